@@ -1,0 +1,48 @@
+"""Losses that learn from fresh rollouts, with a squared-error critic and GAE."""
+
+from typing import TypeVar
+
+from tensordict.nn import TensorDictModuleBase
+from torchrl.objectives import A2CLoss, ClipPPOLoss, ValueEstimators
+
+Loss = TypeVar("Loss", A2CLoss, ClipPPOLoss)
+
+
+def a2c_loss(
+    actor: TensorDictModuleBase,
+    critic: TensorDictModuleBase,
+    *,
+    gamma: float = 0.99,
+    gae_lambda: float = 1.0,
+    value_coeff: float = 0.5,
+    entropy_coeff: float = 0.001,
+    normalize_advantage: bool = False,
+) -> A2CLoss:
+    """`A2CLoss`. With `gae_lambda=1` its targets are bootstrapped n-step returns."""
+    loss = A2CLoss(actor, critic, loss_critic_type="l2", critic_coeff=value_coeff)
+    return _finished(loss, gamma, gae_lambda, entropy_coeff, normalize_advantage)
+
+
+def ppo_loss(
+    actor: TensorDictModuleBase,
+    critic: TensorDictModuleBase,
+    *,
+    gamma: float = 0.99,
+    gae_lambda: float = 0.95,
+    value_coeff: float = 0.5,
+    entropy_coeff: float = 0.001,
+    normalize_advantage: bool = True,
+    clip: float = 0.2,
+) -> ClipPPOLoss:
+    """`ClipPPOLoss`. The actor needs `return_log_prob=True`."""
+    loss = ClipPPOLoss(
+        actor, critic, loss_critic_type="l2", critic_coeff=value_coeff, clip_epsilon=clip
+    )
+    return _finished(loss, gamma, gae_lambda, entropy_coeff, normalize_advantage)
+
+
+def _finished(loss: Loss, gamma: float, lmbda: float, entropy_coeff: float, average: bool) -> Loss:
+    # Set afterwards, because a zero at construction drops the term, and members may differ in it.
+    loss.entropy_coeff = float(entropy_coeff)
+    loss.make_value_estimator(ValueEstimators.GAE, gamma=gamma, lmbda=lmbda, average_gae=average)
+    return loss

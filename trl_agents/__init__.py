@@ -1,0 +1,90 @@
+"""TorchRL's losses as pure functions that compile and vmap.
+
+What `__all__` lists is public. Modules and attributes that start with an underscore are not.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trl_agents import explore, losses, networks, optim, random, schedules
+    from trl_agents._agents.a2c import a2c
+    from trl_agents._agents.ddpg import ddpg
+    from trl_agents._agents.dqn import dqn
+    from trl_agents._agents.ppo import ppo
+    from trl_agents._agents.sac import sac
+    from trl_agents._agents.td3 import td3
+    from trl_agents._base.errors import InputError, RunError
+    from trl_agents._benchmark.speed import benchmark
+    from trl_agents._compose.agent import Agent, State
+    from trl_agents._compose.compose import compose
+    from trl_agents._compose.phases import Phase
+    from trl_agents._envs.source import MaskFromInfo
+    from trl_agents._runtime.check import check
+    from trl_agents._runtime.evaluation import evaluate
+    from trl_agents._runtime.run import Run
+    from trl_agents._transforms.jit import jit
+    from trl_agents._workflows.stored import load, resume, save
+    from trl_agents._workflows.train import train
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Agent",
+    "InputError",
+    "MaskFromInfo",
+    "Phase",
+    "Run",
+    "RunError",
+    "State",
+    "a2c",
+    "benchmark",
+    "check",
+    "compose",
+    "ddpg",
+    "dqn",
+    "evaluate",
+    "explore",
+    "jit",
+    "load",
+    "losses",
+    "networks",
+    "optim",
+    "ppo",
+    "random",
+    "resume",
+    "sac",
+    "save",
+    "schedules",
+    "td3",
+    "train",
+]
+
+# Names load on first use, so that the command line can answer --help without importing torch.
+_HOMES = {
+    **{name: f"_agents.{name}" for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")},
+    **dict.fromkeys(("InputError", "RunError"), "_base.errors"),
+    **dict.fromkeys(("Agent", "State"), "_compose.agent"),
+    **dict.fromkeys(("load", "resume", "save"), "_workflows.stored"),
+    "MaskFromInfo": "_envs.source",
+    "Phase": "_compose.phases",
+    "Run": "_runtime.run",
+    "benchmark": "_benchmark.speed",
+    "check": "_runtime.check",
+    "compose": "_compose.compose",
+    "evaluate": "_runtime.evaluation",
+    "jit": "_transforms.jit",
+    "train": "_workflows.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'trl_agents' has no attribute '{name}'")
+    module = importlib.import_module(f"trl_agents.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""The shipped agents: each a short recipe over `compose`."""

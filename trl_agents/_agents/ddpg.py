@@ -1,0 +1,31 @@
+from trl_agents import losses
+from torchrl.objectives import SoftUpdate
+from trl_agents._agents.modules import deterministic_actor, q_critic, squashed_gaussian_actor
+from trl_agents._agents.recipe import action_noise, optimizer, recipe
+from trl_agents._compose.agent import Agent
+from trl_agents._compose.compose import compose
+from trl_agents._compose.phases import Phase
+from trl_agents._envs.spaces import Spaces
+from trl_agents._settings.agents import DDPGSettings
+
+
+@recipe
+def ddpg(spaces: Spaces, s: DDPGSettings) -> Agent:
+    """Deep deterministic policy gradient on TorchRL's `DDPGLoss`: a critic step, then an actor's."""
+    actor, critic = deterministic_actor(spaces, s), q_critic(spaces, s)
+    reduction = "mean" if s.actor_reduction == "mean" else "none"  # "none" leaves it to the phases
+    loss = losses.ddpg_loss(actor, critic, gamma=s.gamma, distance=s.loss, reduction=reduction)
+    return compose(
+        env=spaces,
+        policy=actor,
+        loss=loss,
+        updater=SoftUpdate(loss, tau=s.tau),
+        phases=[
+            Phase("loss_value", critic, optimizer(s, s.critic_lr)),
+            Phase("loss_actor", actor, optimizer(s, s.actor_lr), reduction=s.actor_reduction),
+        ],
+        explore=action_noise(s),
+        exploit=s.exploit,
+        normalize=s.normalize,
+        weights="fresh",
+    )

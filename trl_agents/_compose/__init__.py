@@ -1,0 +1,1 @@
+"""From TorchRL objects to an `Agent`. The only gradient step is here."""

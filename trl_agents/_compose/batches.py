@@ -1,0 +1,124 @@
+"""Checks what is handed to `act` and `update`, so that nothing is ever broadcast silently."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase, is_non_tensor
+from torch import Tensor, nn
+
+from trl_agents._base.errors import InputError
+from trl_agents._envs.spaces import Path, Spaces
+from trl_agents._parts.actions import Actions
+
+UNCLIPPED = "unclipped_action"
+_FLAGS = ("done", "terminated", "truncated")
+
+
+def checked_observation(observation: TensorDictBase, spaces: Spaces) -> TensorDictBase:
+    """A shallow copy whose fields have the shapes of `spaces`, and our number types."""
+    result = _tensors_of(observation, "observation")
+    for field in spaces.fields:
+        result[field.key] = _entry(result, field.key, field.shape).to(field.dtype)
+    return result
+
+
+class BatchFormat:
+    """What a loss needs of a batch of transitions."""
+
+    def __init__(self, loss: nn.Module, actions: Actions | None) -> None:
+        self.actions = actions
+        self.entries: dict[Path, tuple[tuple[int, ...], torch.dtype]] = {}
+        self.required: set[Path] = set()
+        if actions is None:
+            return
+        names = getattr(loss, "tensor_keys", None)
+        self.flags = {flag: ("next", *_path(getattr(names, flag, flag))) for flag in _FLAGS}
+        for field in actions.spaces.fields:
+            self.entries[field.key] = self.entries[("next", *field.key)] = field.shape, field.dtype
+        self.entries[("action",)] = self.entries[(UNCLIPPED,)] = actions.shape, actions.dtype
+        self.entries[("next", *_path(getattr(names, "reward", "reward")))] = (1,), torch.float32
+        self.entries |= dict.fromkeys(self.flags.values(), ((1,), torch.bool))
+        self.required = {_path(key) for key in getattr(loss, "in_keys", ())} & set(self.entries)
+        # Without `terminated`, TorchRL would take every time limit for the end of the world.
+        if self.flags["done"] in self.required or hasattr(names, "terminated"):
+            self.required |= {self.flags["terminated"], self.flags["done"]}
+        for name in ("advantage", "value_target"):
+            if hasattr(names, name):
+                self.entries[_path(getattr(names, name))] = (1,), torch.float32
+        for name in ("sample_log_prob", "priority_weight"):
+            if isinstance(getattr(names, name, None), str):
+                self.entries[_path(getattr(names, name))] = (), torch.float32
+        self.required |= {_path(key) for key in _old_log_probs(loss)}
+
+    def checked(self, batch: TensorDictBase, needs_outcome: bool) -> TensorDictBase:
+        """A shallow copy with our number types, and with actions as the policy had them."""
+        batch = _tensors_of(batch, "batch")
+        if not batch.ndim or not batch.numel():
+            raise InputError(
+                f"A batch needs a batch_size with at least one row, not {list(batch.batch_size)}."
+            )
+        if self.actions is None:
+            return batch
+        done, terminated, truncated = self.flags.values()
+        if done not in batch and terminated in batch and truncated in batch:
+            batch[done] = batch[terminated].bool() | batch[truncated].bool()
+        for key, (shape, dtype) in self.entries.items():
+            if key in batch or (key in self.required and (needs_outcome or key[0] != "next")):
+                batch[key] = _entry(batch, key, shape).to(dtype)
+        if "action" in batch:
+            # A sampled action's log-probability belongs to it as it was before clipping.
+            action = batch.get(UNCLIPPED, batch["action"])
+            batch["action"] = self.actions.for_loss(action)
+        return batch
+
+
+@contextlib.contextmanager
+def explain_missing_keys(batch: TensorDictBase) -> Iterator[None]:
+    """Name the batch's keys when a module asks for one that isn't there."""
+    try:
+        yield
+    except KeyError as error:
+        present = ", ".join(sorted(_label(_path(key)) for key in batch.keys(True, True)))
+        raise InputError(f"A key is missing: {error.args[0]} The batch has {present}.") from error
+
+
+def _old_log_probs(loss: nn.Module) -> list[str]:
+    name = getattr(getattr(loss, "tensor_keys", None), "sample_log_prob", None)
+    return [name] if isinstance(name, str) and name in getattr(loss, "in_keys", ()) else []
+
+
+def _tensors_of(data: TensorDictBase, noun: str) -> TensorDictBase:
+    if not isinstance(data, TensorDictBase):
+        raise InputError(
+            f"The {noun} must be a TensorDict, such as TensorDict(observation=...), not "
+            f"{type(data).__name__}."
+        )
+    entries = {
+        name: value if isinstance(value, Tensor) else _tensors_of(value, noun)
+        for name, value in data.items()
+        if not is_non_tensor(value)
+    }
+    return TensorDict(entries, data.batch_size)
+
+
+def _entry(data: TensorDictBase, key: Path, shape: tuple[int, ...]) -> Tensor:
+    value = data.get(key, None)
+    if not isinstance(value, Tensor):
+        raise InputError(f"The key {_label(key)} is missing.")
+    expected = [*data.batch_size, *shape]
+    if list(value.shape) != expected:
+        raise InputError(
+            f"The key {_label(key)} has shape {list(value.shape)}, but with batch_size "
+            f"{list(data.batch_size)} it must be {expected}."
+        )
+    return value
+
+
+def _path(key: Any) -> Path:
+    return (key,) if isinstance(key, str) else tuple(part for item in key for part in _path(item))
+
+
+def _label(key: Path) -> str:
+    return repr(key[0] if len(key) == 1 else key)

@@ -1,0 +1,57 @@
+"""A trained policy as an ordinary module, for TorchRL's collectors and `env.rollout`."""
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule, dispatch
+from torch import Tensor, nn
+from torchrl.envs.utils import ExplorationType, exploration_type
+
+from trl_agents._compose.acting import Acting, Nest
+from trl_agents._compose.batches import UNCLIPPED
+from trl_agents._transforms import tree
+
+
+class Policy(TensorDictModule):  # type: ignore[misc]
+    """Greedy, unless TorchRL's exploration type is RANDOM, as it is inside a collector.
+
+    All that it took from the state is in its parameters and buffers, so a collector's weight
+    update carries it over. Like TorchRL's own modules, it explores with the global generator.
+    """
+
+    def __init__(
+        self, online: nn.Module, greedy: nn.Module | None, acting: Acting, state: Nest
+    ) -> None:
+        spaces = acting.actions and acting.actions.spaces
+        in_keys = [field.key for field in spaces.fields] if spaces else online.in_keys
+        out_keys = [key for key in acting.out_keys if not (spaces and key in spaces.keys)]
+        super().__init__(online, in_keys, out_keys + [UNCLIPPED] * acting.keeps_unclipped)
+        self.greedy, self.acting = greedy, acting
+        read = {name: state[name] for name in ("hyper", "normalizer", "counters") if name in state}
+        leaves = tree.by_path(read)
+        self.paths = list(leaves)
+        for number, value in enumerate(leaves.values()):
+            self.register_buffer(f"state_{number}", value.clone())
+        # Not buffers: each copy in a collector has its own, which weight updates must leave alone.
+        self.noise: Tensor | None = None
+        self.steps = 0
+        self.eval()
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        explore = exploration_type() is ExplorationType.RANDOM
+        state = tree.from_paths(zip(self.paths, self.buffers(recurse=False), strict=True))
+        counters = state["counters"]
+        counters["steps"] = counters["steps"] + self.steps
+        key = torch.zeros_like(counters["steps"])
+        network = self.module if explore or self.greedy is None else self.greedy
+        changes, step = self.acting(
+            network,
+            state | {"noise": self.noise},
+            tensordict.select(*self.in_keys, "is_init", strict=False),
+            key.random_() if explore else key,
+            explore,
+        )
+        if explore:
+            self.noise = changes["noise"].detach() if "noise" in changes else None
+            self.steps += step.numel()
+        return tensordict.update(step.select(*self.out_keys, strict=False))

@@ -1,0 +1,1 @@
+"""What an environment is to us: its spaces, and how to make one."""

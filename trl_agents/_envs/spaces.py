@@ -1,0 +1,141 @@
+"""Which spaces we take, and the tensors that stand for their values."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from torch import Tensor
+
+from trl_agents._base.errors import InputError
+
+Path = tuple[str, ...]
+Leaf = Box | Discrete | MultiDiscrete | MultiBinary
+
+MASK = "action_mask"
+_RESERVED = {"action", "next", "reward", "done", "terminated", "truncated", "is_init", "collector"}
+
+
+@dataclass(frozen=True)
+class Field:
+    """One array of an observation."""
+
+    key: Path  # in a TensorDict
+    route: tuple[str | int, ...]  # in the environment's own dicts and tuples
+    space: Leaf
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.space.shape or ())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Floats are float32 and bytes stay bytes, which keeps images small in replay."""
+        if self.key == (MASK,):
+            return torch.bool
+        dtype = np.dtype(self.space.dtype)
+        if dtype.kind == "f" or isinstance(self.space, MultiBinary):
+            return torch.float32
+        return torch.uint8 if isinstance(self.space, Box) and dtype == np.uint8 else torch.int64
+
+    def pick(self, observation: Any) -> Any:
+        for step in self.route:
+            observation = observation[step]
+        return observation
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """One environment's spaces. A Dict's entries are top-level keys, as they are in TorchRL."""
+
+    observation: Space[Any]
+    action: Box | Discrete | MultiDiscrete
+    one_hot: bool = False  # a TorchRL environment wants its Discrete actions one-hot
+
+    def __post_init__(self) -> None:
+        _check_action(self.action)
+        if not self.inputs:
+            raise InputError(f"The observation space {self.observation} has nothing to observe.")
+        if clashes := sorted({field.key[0] for field in self.fields} & _RESERVED):
+            raise InputError(
+                f"The Dict observation has an entry named '{clashes[0]}', which TorchRL uses for "
+                "something else. Rename it with gymnasium.wrappers.TransformObservation."
+            )
+        for field in self.fields:
+            if field.key == (MASK,) and field.shape != (getattr(self.action, "n", None),):
+                raise InputError(
+                    f"'{MASK}' needs a Discrete action space and one entry for each action, but "
+                    f"it has shape {list(field.shape)} and the actions are {self.action}."
+                )
+
+    @functools.cached_property
+    def fields(self) -> list[Field]:
+        root = () if isinstance(self.observation, Dict) else ("observation",)
+        return list(_fields(self.observation, root, ()))
+
+    @property
+    def inputs(self) -> list[Field]:
+        """The fields that a network reads: all but the action mask."""
+        return [field for field in self.fields if field.key != (MASK,)]
+
+    @property
+    def keys(self) -> list[Any]:
+        """The `in_keys` of a network that reads `inputs`."""
+        return [field.key if len(field.key) > 1 else field.key[0] for field in self.inputs]
+
+    @property
+    def masked(self) -> bool:
+        return len(self.inputs) < len(self.fields)
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        assert isinstance(self.action, Box)
+        low, high = (np.array(x, np.float32) for x in (self.action.low, self.action.high))
+        return torch.from_numpy(low), torch.from_numpy(high)
+
+    def signature(self) -> list[str]:
+        """All that weights depend on, as text. Environments with equal ones are interchangeable."""
+        observed = [f"{'.'.join(field.key)}: {_describe(field.space)}" for field in self.fields]
+        bounds = f" in {[x.tolist() for x in self.bounds()]}" if isinstance(self.action, Box) else ""
+        return [*sorted(observed), f"action: {_describe(self.action)}{bounds}"]
+
+
+def _describe(space: Leaf) -> str:
+    if isinstance(space, Discrete | MultiDiscrete):
+        counts = space.n if isinstance(space, Discrete) else space.nvec
+        return f"{counts.tolist()} choices from {space.start.tolist()}"
+    return f"numbers of shape {list(space.shape)}"
+
+
+def _fields(space: Space[Any], key: Path, route: tuple[str | int, ...]) -> Iterator[Field]:
+    if isinstance(space, Dict | Tuple):
+        parts = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+        for name, part in sorted(parts, key=lambda entry: str(entry[0])):
+            yield from _fields(part, (*key, str(name)), (*route, name))
+    elif isinstance(space, Leaf):
+        yield Field(key, route, space)
+    else:
+        raise InputError(
+            f"{type(space).__name__} observations are not supported. Turn them into Box, Discrete, "
+            "MultiDiscrete or MultiBinary, or a Dict or Tuple of those, with "
+            "gymnasium.wrappers.TransformObservation."
+        )
+
+
+def _check_action(space: Space[Any]) -> None:
+    if not isinstance(space, Box | Discrete | MultiDiscrete):
+        instead = "MultiDiscrete([2, 2, ...])" if isinstance(space, MultiBinary) else "one of those"
+        raise InputError(
+            f"{type(space).__name__} actions are not supported, only Discrete, MultiDiscrete and "
+            f"Box. Offer {instead} with gymnasium.wrappers.TransformAction."
+        )
+    if isinstance(space, Box):
+        limit = np.finfo(np.float32).max / 2
+        if not (np.all(space.low > -limit) and np.all(space.high < limit)):
+            raise InputError(
+                f"The action space {space} is unbounded. Use a Box with finite bounds, for "
+                "example through gymnasium.wrappers.TransformAction."
+            )

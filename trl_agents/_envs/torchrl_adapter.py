@@ -1,0 +1,139 @@
+"""A TorchRL environment behind Gymnasium's interface."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+from tensordict import TensorDictBase
+from torchrl.data import Binary, Bounded, Categorical, Composite, OneHot, TensorSpec, Unbounded
+from torchrl.envs import EnvBase, step_mdp
+
+from trl_agents._base.errors import InputError
+
+_BOOKKEEPING = ("step_count", "is_init", "episode_reward")  # added by transforms, not observed
+
+
+def from_torchrl(env: EnvBase) -> gym.Env[Any, Any] | VectorEnv[Any, Any, Any]:
+    if len(env.batch_size) > 1 or len(env.action_keys) != 1:
+        raise InputError(
+            "A TorchRL environment needs one action key and at most one batch dimension, but this "
+            f"one has {env.action_keys} and batch size {list(env.batch_size)}."
+        )
+    return _Batched(env) if env.batch_size else _Single(env)
+
+
+class _Adapter:
+    def __init__(self, env: EnvBase) -> None:
+        self._env = env
+        self._generator_state = torch.Generator().get_state()
+        observed = env.observation_spec_unbatched.exclude(*_BOOKKEEPING)
+        self._observed: spaces.Dict = _space(observed)  # type: ignore[assignment]
+        spec = env.full_action_spec_unbatched[env.action_key]
+        self.one_hot_actions = type(spec) is OneHot
+        self._actions = spaces.Discrete(spec.shape[-1]) if self.one_hot_actions else _space(spec)
+        self._action_spec = env.full_action_spec[env.action_key]
+
+    @contextlib.contextmanager
+    def _own_generator(self) -> Iterator[None]:
+        """TorchRL environments may draw from, and seed, torch's global generator."""
+        outer = torch.get_rng_state()
+        torch.set_rng_state(self._generator_state)
+        try:
+            yield
+        finally:
+            self._generator_state = torch.get_rng_state()
+            torch.set_rng_state(outer)
+
+    def _reset(self, seed: int | None, mask: Any = None) -> Any:
+        with self._own_generator():
+            if seed is not None:
+                torch.default_generator.manual_seed(seed)
+                self._env.set_seed(seed % 2**31)
+            if mask is None:
+                self._current = self._env.reset()
+            else:
+                rows = torch.as_tensor(mask, device=self._env.device).unsqueeze(-1)
+                self._current = self._env.reset(self._current.set("_reset", rows))
+        return _arrays(self._current, self._observed)
+
+    def _step(self, action: Any) -> tuple[Any, ...]:
+        action = torch.as_tensor(action, device=self._action_spec.device)
+        if self.one_hot_actions:
+            action = torch.nn.functional.one_hot(action, self._action_spec.shape[-1])
+        action = action.to(self._action_spec.dtype).reshape(self._action_spec.shape)
+        with self._own_generator():
+            stepped = self._env.step(self._current.set(self._env.action_key, action))
+        after, self._current = stepped["next"], step_mdp(stepped)
+        reward, done, terminated = (
+            after[key].reshape(self._env.batch_size).numpy(force=True)
+            for key in (self._env.reward_key, "done", "terminated")
+        )
+        return _arrays(after, self._observed), reward, terminated, done & ~terminated, {}
+
+
+class _Single(_Adapter, gym.Env[Any, Any]):
+    def __init__(self, env: EnvBase) -> None:
+        super().__init__(env)
+        self.observation_space, self.action_space = self._observed, self._actions
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self._reset(seed), {}
+
+    def step(self, action: Any) -> Any:
+        return self._step(action)
+
+    def close(self) -> None:
+        self._env.close(raise_if_closed=False)
+
+
+class _Batched(_Adapter, VectorEnv[Any, Any, Any]):
+    def __init__(self, env: EnvBase) -> None:
+        super().__init__(env)
+        self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
+        self.num_envs = env.batch_size[0]
+        self.single_observation_space, self.single_action_space = self._observed, self._actions
+        self.observation_space = batch_space(self._observed, self.num_envs)
+        self.action_space = batch_space(self._actions, self.num_envs)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self._reset(seed, (options or {}).get("reset_mask")), {}
+
+    def step(self, actions: Any) -> Any:
+        return self._step(actions)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._env.close(raise_if_closed=False)
+
+
+def _arrays(data: TensorDictBase, space: spaces.Dict) -> dict[str, Any]:
+    return {
+        name: _arrays(data[name], part) if isinstance(part, spaces.Dict) else data[name].numpy(force=True)
+        for name, part in space.items()
+    }
+
+
+def _space(spec: TensorSpec) -> gym.Space[Any]:
+    shape = tuple(spec.shape)
+    if isinstance(spec, Composite):
+        return spaces.Dict({name: _space(part) for name, part in spec.items()})
+    if isinstance(spec, OneHot | Binary):
+        return spaces.MultiBinary(shape)
+    if isinstance(spec, Categorical):
+        counts = spec.nvec.numpy(force=True) if hasattr(spec, "nvec") else spec.n
+        return spaces.MultiDiscrete(np.broadcast_to(counts, shape)) if shape else spaces.Discrete(counts)
+    if isinstance(spec, Bounded | Unbounded):
+        dtype = torch.empty((), dtype=spec.dtype).numpy().dtype
+        if isinstance(spec, Unbounded) and dtype.kind == "f":
+            return spaces.Box(-np.inf, np.inf, shape, dtype)
+        low, high = (x.expand(shape).numpy(force=True) for x in (spec.space.low, spec.space.high))
+        return spaces.Box(low, high, shape, dtype)
+    raise InputError(
+        f"The TorchRL spec {type(spec).__name__} is not supported. Use Bounded, Unbounded, "
+        "Categorical, OneHot or Binary, or remove the entry with ExcludeTransform."
+    )

@@ -1,0 +1,59 @@
+"""Observation normalisation by running statistics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_agents._envs.spaces import Field, Spaces
+from trl_agents._parts.images import Picture
+
+Statistics = dict[str, Any]
+
+_LIMIT = 10.0  # in deviations: a value that was constant so far would otherwise be enormous
+
+
+class Normalizer:
+    """Standardises each Box of an observation that isn't a picture."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        boxes = [f for f in spaces.inputs if isinstance(f.space, Box) and not Picture.of(f.space)]
+        self.fields: dict[str, Field] = {".".join(field.key): field for field in boxes}
+
+    def init(self) -> Statistics:
+        return {
+            name: {
+                "count": torch.zeros((), dtype=torch.int64),
+                "mean": torch.zeros(field.shape),
+                "variance": torch.ones(field.shape),
+            }
+            for name, field in self.fields.items()
+        }
+
+    def update(self, statistics: Statistics, batch: TensorDictBase) -> Statistics:
+        return {
+            name: _merged(statistics[name], batch[field.key].reshape((-1, *field.shape)).float())
+            for name, field in self.fields.items()
+        }
+
+    def apply(self, statistics: Statistics, observation: TensorDictBase) -> TensorDictBase:
+        result = observation.copy()
+        for name, field in self.fields.items():
+            mean, variance = statistics[name]["mean"], statistics[name]["variance"]
+            standard = (observation[field.key] - mean) * (variance + 1e-8).rsqrt()
+            result[field.key] = standard.clamp(-_LIMIT, _LIMIT)
+        return result
+
+
+def _merged(old: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
+    count = old["count"] + len(rows)
+    share, mean = len(rows) / count, rows.mean(0)
+    shift, variance = mean - old["mean"], (rows - mean).square().mean(0)
+    return {
+        "count": count,
+        "mean": old["mean"] + shift * share,
+        "variance": (old["variance"] + shift * shift * share) * (1 - share) + variance * share,
+    }

@@ -1,0 +1,1 @@
+"""Settings, their checks and their files. Nothing here imports torch, so `--help` is quick."""

@@ -1,0 +1,85 @@
+"""Configuration files and presets, and how they are layered."""
+
+import codecs
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from trl_agents._base.errors import InputError
+from trl_agents._settings.agents import AGENTS, agent_name
+from trl_agents._settings.fields import canonical, spelt
+from trl_agents._settings.run import RunSettings
+
+FORMAT = 1
+TABLES = ("env_kwargs", "vary")  # merged name by name, where other settings are replaced
+
+
+@dataclass(frozen=True)
+class Config:
+    """What a `config.toml` says. What was made in code has no name, and is None."""
+
+    agent: str | None
+    env: str | None
+    settings: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        values = read_toml(path)
+        header = {name: values.pop(name) for name in list(values) if canonical(name) in _HEADER}
+        header = spelt(header, _HEADER)
+        if header.get("format", FORMAT) != FORMAT:
+            raise InputError(
+                f"{path} has format {header['format']}, and this version of trl-agents reads "
+                f"format {FORMAT}. Upgrade trl-agents."
+            )
+        agent = agent_name(header["agent"]) if "agent" in header else None
+        return cls(agent, str(header["env"]).strip() if "env" in header else None, values)
+
+    def text(self) -> str:
+        header = {"format": FORMAT, "agent": self.agent, "env": self.env}
+        return tomli_w.dumps({k: v for k, v in header.items() if v is not None} | self.settings)
+
+
+_HEADER = ("format", "agent", "env")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"Can't read {path}: save it as UTF-8 text.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Write `name = value`, with quotes around words."
+        ) from error
+
+
+def preset(agent: str, env: str) -> dict[str, Any]:
+    """The shipped settings for a task: those of its namespace, such as ALE/*, then its own."""
+    file = resources.files(__package__).joinpath("presets", f"{agent}.toml")
+    presets = tomllib.loads(file.read_text("utf-8"))
+    task = env.rpartition(":")[2]
+    return presets.get(f"{task.rpartition('/')[0]}/*", {}) | presets.get(task, {})  # type: ignore[no-any-return]
+
+
+def layered(agent: str, *layers: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Merge settings, later layers winning, and part them into the agent's and the run's."""
+    kind = AGENTS[agent]
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        values = kind.expand(spelt(layer, kind.names() + RunSettings.names()))
+        for table in set(TABLES) & set(values):
+            values[table] = merged.get(table, {}) | RunSettings.read(table, values[table])
+        merged |= values
+    own = {name: merged.pop(name) for name in kind.abouts() if name in merged}
+    return own, merged

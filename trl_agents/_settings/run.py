@@ -1,0 +1,86 @@
+"""The settings of a run: the keyword arguments of `train`, and its flags."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from trl_agents._base.errors import InputError, notify
+from trl_agents._settings.fields import Settings, canonical, setting, spelt
+
+REPLAY_ONLY = (
+    "batch_size",
+    "buffer_size",
+    "warmup",
+    "update_every",
+    "updates",
+    "n_step",
+    "prioritized",
+    "priority_alpha",
+    "priority_beta",
+)
+ROLLOUT_ONLY = ("rollout",)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    steps: int = setting(100_000, "Environment steps for each member, over all its envs.", low=1)
+    seed: int = setting(0, "The seed, or a population's first.", low=0)
+    seeds: int = setting(1, "How many seeds to train at once.", low=1)
+    vary: dict[str, Any] = setting({}, "Numeric settings to try, each value with every seed.")
+    env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the environment.")
+    envs: int = setting(1, "Environments for each member.", low=1)
+    workers: int = setting(0, "Processes that step the environments (0: this one).", low=0)
+    mask_from_info: bool = setting(False, "Allow only the actions in info['action_mask'].")
+    clip_rewards: bool = setting(False, "Learn from rewards clipped to [-1, 1].")
+
+    rollout: int = setting(5, "Steps of each environment for one update.", low=1)
+    batch_size: int = setting(64, "Transitions for one update.", low=1)
+    buffer_size: int = setting(100_000, "Transitions in each member's replay.", low=1)
+    warmup: int = setting(1_000, "Steps of random actions before learning starts.", low=0)
+    update_every: int = setting(1, "Environment steps between rounds of updates.", low=1)
+    updates: int = setting(1, "Updates in each round.", low=1)
+    n_step: int = setting(1, "Rewards to add up before bootstrapping.", low=1)
+    prioritized: bool = setting(False, "Replay transitions with large errors more often.")
+    priority_alpha: float = setting(0.6, "How strongly priorities count.", low=0, sweep=True)
+    priority_beta: float = setting(
+        0.4, "How fully importance weights correct for them.", low=0, high=1, sweep=True
+    )
+
+    backend: Literal["auto", "eager", "traced", "compiled"] = setting("auto", "How steps are run.")
+    device: str = setting("cpu", "Where the networks run, such as cpu or cuda.")
+    threads: int = setting(0, "Torch's threads (0: chosen by the networks' size).", low=0)
+
+    log_every: int = setting(1_000, "Steps between rows of metrics.", low=1)
+    eval_every: int = setting(10_000, "Steps between greedy evaluations (0: never).", low=0)
+    eval_episodes: int = setting(10, "Episodes in each evaluation.", low=1)
+    checkpoint_every: int = setting(50_000, "Steps between checkpoints (0: only the last).", low=0)
+    checkpoint_episodes: int = setting(0, "Episodes between checkpoints (0: never).", low=0)
+    keep: int = setting(2, "How many of the newest checkpoints to keep (0: all).", low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vary = {}
+        for name, values in self.vary.items():
+            values = values.split(",") if isinstance(values, str) else values
+            if not hasattr(values, "__len__") or not len(values):
+                raise InputError(f"vary needs a list of values for '{name}', not {values!r}.")
+            vary[canonical(name)] = list(values)
+        object.__setattr__(self, "vary", vary)
+
+    @classmethod
+    def for_agent(
+        cls, on_policy: bool, defaults: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> Self:
+        given = spelt(given, cls.names())
+        if idle := [name for name in unused(on_policy) if name in given]:
+            kind = "learns from rollouts and has no replay" if on_policy else "learns from replay"
+            notify(f"This agent {kind}, so these settings have no effect: {', '.join(idle)}.")
+        return cls.of({**run_defaults(on_policy, defaults), **given})
+
+
+def run_defaults(on_policy: bool, agent_defaults: Mapping[str, Any]) -> dict[str, Any]:
+    return ({"envs": 8} if on_policy else {}) | dict(agent_defaults)
+
+
+def unused(on_policy: bool) -> tuple[str, ...]:
+    return REPLAY_ONLY if on_policy else ROLLOUT_ONLY

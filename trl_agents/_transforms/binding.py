@@ -1,0 +1,81 @@
+"""Runs stateful modules as pure functions, by lending them tensors and taking them back."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from trl_agents._transforms import tracing, tree
+from trl_agents._transforms.inventory import Inventory
+from trl_agents._transforms.torchrl_internals import branch_free
+
+# Agents may share modules, and `branch_free` is global, so one call is bound at a time.
+LOCK = threading.RLock()
+
+
+@contextlib.contextmanager
+def bound(
+    inventory: Inventory, values: Mapping[str, Tensor]
+) -> Iterator[Callable[[], dict[str, Tensor]]]:
+    """Put `values` in place of the modules' own tensors, and the modules back as they were after.
+
+    Modules may change their buffers, so they get copies. Yields a function that reads those back.
+    """
+    lent = dict(values) | {name: values[name].clone() for name in inventory.mutable}
+
+    def read_buffers() -> dict[str, Tensor]:
+        current = {name: lent[name] for name in inventory.mutable}
+        for slot in inventory.slots:
+            # Besides changing a buffer in place, a module may assign a new tensor to it.
+            if slot.name in current and not slot.detached:
+                now = getattr(slot.owner, slot.attribute)
+                current[slot.name] = current[slot.name] if now is lent[slot.name] else now
+        return {name: value.detach() for name, value in current.items()}
+
+    with LOCK, branch_free(), _restored(inventory.modules):
+        for slot in inventory.slots:
+            owner = slot.owner
+            table: Any = owner._parameters if slot.attribute in owner._parameters else owner._buffers
+            table[slot.attribute] = slot.read(lent)
+        for group in inventory.groups:
+            leaves = tree.from_paths((path, slot.read(lent)) for path, slot in group.slots.items())
+            # An instance attribute hides the registered module without unregistering it.
+            vars(group.owner)[group.attribute] = TensorDict(leaves, group.batch_size).lock_()
+        yield read_buffers
+
+
+@contextlib.contextmanager
+def _restored(modules: list[nn.Module]) -> Iterator[None]:
+    before = [(dict(vars(m)), dict(m._parameters), dict(m._buffers)) for m in modules]
+    for module in modules:
+        if "_cache" in vars(module):  # a loss caches views of whichever weights it saw last
+            vars(module)["_cache"] = {}
+    try:
+        yield
+    finally:
+        for module, (attributes, parameters, buffers) in zip(modules, before, strict=True):
+            registered = {*parameters, *buffers, *module._modules, "_cache"}
+            for name, value in list(vars(module).items()):
+                # The module's other attributes are its own business, unless a trace leaked in.
+                if name in registered or tracing.is_stand_in(value):
+                    del vars(module)[name]
+            vars(module).update(attributes | vars(module))
+            for table, original in ((module._parameters, parameters), (module._buffers, buffers)):
+                table.clear()
+                table.update(original)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a while: no dropout, and BatchNorm reads its running statistics."""
+    modes = [(part, part.training) for part in module.modules()]
+    for part, _ in modes:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training

@@ -1,0 +1,141 @@
+"""Compiles a traced graph with Inductor, and keeps the machine code for later processes."""
+
+import getpass
+import hashlib
+import importlib.util
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from trl_agents._base.errors import InputError, summary
+from trl_agents._transforms import loops, tracing
+from trl_agents._transforms.cpu_tuning import CPU_OPTIONS, tuned_for_cpu
+
+# Takes one list of contiguous tensors, laid out as when the graph was traced.
+Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+class CompileError(InputError):
+    """A graph couldn't be compiled, most often for want of a C++ compiler."""
+
+
+def compile_function(module: fx.GraphModule) -> tracing.FlatFunction:
+    """Compile a graph that changes none of its inputs."""
+    if loops.has_loops(module):
+        return loops.with_bodies(module, compile_function)  # the time goes into the bodies
+    inputs, outputs = tracing.placeholders(module), list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    computed = [node for node in dict.fromkeys(outputs) if node.op != "placeholder"]
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    graph.graph_copy(module.graph, copies)
+    graph.output([own_memory(graph, copies[node]) for node in computed])
+    kernel = compile_kernel(fx.GraphModule(module, graph)) if computed else lambda _: ()
+    sources = [(inputs + computed).index(node) for node in outputs]
+
+    def call(*arguments: Tensor) -> list[Tensor]:
+        values = (*arguments, *kernel([tensor.contiguous() for tensor in arguments]))
+        return [values[source] for source in sources]
+
+    return call
+
+
+def own_memory(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    """A contiguous copy of `node`. Inductor drops the copy wherever it isn't needed."""
+    return graph.call_function(
+        torch.ops.aten.clone.default, (node,), {"memory_format": torch.contiguous_format}
+    )
+
+
+def compile_kernel(module: fx.GraphModule) -> Kernel:
+    """Compile a graph whose results share no memory with its inputs or with each other."""
+    layouts = [node.meta["val"] for node in tracing.placeholders(module)]
+    try:
+        with tracing.outside_transforms(), torch.no_grad():
+            if any(value.device.type != "cpu" for value in layouts):
+                return _inductor(module, {})[0]
+            return _cpu_kernel(module)
+    except Exception as error:
+        missing = "InvalidCxxCompiler" in summary(error)
+        cause = "no working C++ compiler was found (install g++ or clang++)"
+        raise CompileError(f"Can't compile: {cause if missing else summary(error)}.") from error
+
+
+def _cpu_kernel(module: fx.GraphModule) -> Kernel:
+    library = _library_path(module)
+    if library.exists():
+        try:
+            return _load(library)
+        except ImportError:
+            library.unlink(missing_ok=True)
+    wrapped, built = _inductor(tuned_for_cpu(module), CPU_OPTIONS)
+    if built is None:
+        return wrapped
+    library.parent.mkdir(parents=True, exist_ok=True)
+    partial = library.with_suffix(f".{os.getpid()}")
+    shutil.copyfile(built, partial)
+    partial.replace(library)
+    return _load(library)
+
+
+def _inductor(module: fx.GraphModule, options: dict[str, Any]) -> tuple[Kernel, str | None]:
+    """Compile `module`. Also gives the built library, if that can be called on its own."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # takes a second
+
+    layouts = [node.meta["val"] for node in tracing.placeholders(module)]
+    examples = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in layouts]
+    libraries = []
+
+    def keep_library(inner: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+        result: Any = compile_fx_inner(inner, inputs, **settings)
+        entry = getattr(result.current_callable, "__closure__", None) and next(
+            (cell.cell_contents for cell in result.current_callable.__closure__), None
+        )
+        same_outputs = len(inner.graph.output_node().args[0]) == len(  # type: ignore[arg-type]
+            module.graph.output_node().args[0]  # type: ignore[arg-type]
+        )
+        if len(inputs) == len(examples) and same_outputs and not result.constants:
+            libraries.append(getattr(getattr(entry, "__self__", None), "__file__", None))
+        return result
+
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        function: Any = compile_fx(module, examples, keep_library, config_patches=options)
+    return (lambda inputs: function(*inputs)), next(iter(libraries), None)
+
+
+def _load(library: Path) -> Kernel:
+    """Call Inductor's library directly: its Python wrappers cost as much as a small network."""
+    data_pointer = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(data_pointer)
+    spec = importlib.util.spec_from_file_location(f"{library.stem}.inductor_entry_cpp", library)
+    assert spec is not None
+    entry = importlib.util.module_from_spec(spec).inductor_entry_cpp
+    to_handles = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
+    to_tensors = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
+    return lambda inputs: to_tensors(entry(to_handles(inputs)))
+
+
+def _library_path(module: fx.GraphModule) -> Path:
+    """A file of the cache, named after everything that its machine code depends on."""
+    facts = (
+        tracing.digest(module),
+        Path(__file__).with_name("cpu_tuning.py").read_text(),
+        torch.__version__,
+        torch.__file__,
+        torch.get_num_threads(),
+        sorted(torch.cpu.get_capabilities().items()),
+        sys.version,
+        platform.node(),
+        os.environ.get("CXX"),
+    )
+    name = hashlib.sha256(repr(facts).encode()).hexdigest()[:40]
+    default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+    folder = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default), "trl_agents")
+    return folder / f"k{name}{'.pyd' if os.name == 'nt' else '.so'}"

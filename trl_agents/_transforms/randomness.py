@@ -1,0 +1,132 @@
+"""Makes the randomness inside any module or loss come from a key."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trl_agents._base import keys
+from trl_agents._base.keys import Key
+
+aten = torch.ops.aten
+
+
+class KeyedRandomness(TorchDispatchMode):
+    """While active, torch's n-th random operation draws from `fold_in(key, n)`."""
+
+    def __init__(self, key: Key) -> None:
+        super().__init__()
+        self.key = key
+        self.draws = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        given = _arguments(func, args, kwargs)
+        if given.get("dropout_p") == 0:  # attention is tagged as random even without dropout
+            return func(*args, **kwargs)
+        key = keys.fold_in(self.key, self.draws)
+        self.draws += 1
+        draw = _DRAWS.get(func.overloadpacket)
+        if draw is None or "out" in given:
+            # Still pure, but reading the key's value can't be traced.
+            with seeded_generator(key):
+                return func(*args, **kwargs)
+        value = draw(key, given)
+        if func._schema.is_mutable:
+            return args[0].copy_(value)
+        return value.to(given["dtype"]) if given.get("dtype") else value
+
+
+@contextlib.contextmanager
+def seeded_generator(key: Key) -> Iterator[None]:
+    """Lend torch's own generators, seeded by `key`, and put them back afterwards."""
+    seed = int(key) % 2**63
+    on_cpu = key.device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [key.device], device_type=key.device.type):
+        torch.default_generator.manual_seed(seed)
+        if not on_cpu:
+            torch.get_device_module(key.device).manual_seed(seed)
+        yield
+
+
+Arguments = dict[str, Any]
+
+
+def _arguments(func: Any, args: Any, kwargs: Any) -> Arguments:
+    schema = func._schema.arguments
+    defaults = {entry.name: entry.default_value for entry in schema if entry.has_default_value()}
+    return defaults | {entry.name: value for entry, value in zip(schema, args, strict=False)} | kwargs
+
+
+def _shape(given: Arguments) -> keys.Shape:
+    return given["size"] if "size" in given else given["self"].shape
+
+
+def _like(given: Arguments, value: Tensor) -> Tensor:
+    return value.to(given["self"].dtype) if "self" in given else value
+
+
+def _uniform(key: Key, given: Arguments) -> Tensor:
+    return _like(given, keys.uniform(key, _shape(given), given.get("from", 0), given.get("to", 1)))
+
+
+def _standard_normal(key: Key, given: Arguments) -> Tensor:
+    return _like(given, keys.normal(key, _shape(given)))
+
+
+def _normal(key: Key, given: Arguments) -> Tensor:
+    mean, std = given["mean"], given["std"]
+    if "size" in given or "self" in given:
+        return _standard_normal(key, given) * std + mean
+    shape = torch.broadcast_shapes(*(x.shape for x in (mean, std) if isinstance(x, Tensor)))
+    return keys.normal(key, shape) * std + mean
+
+
+def _randint(key: Key, given: Arguments) -> Tensor:
+    return _like(given, keys.randint(key, _shape(given), given.get("low", 0), given["high"]))
+
+
+def _bernoulli(key: Key, given: Arguments) -> Tensor:
+    return _like(given, keys.bernoulli(key, given.get("p", given["self"]), _shape(given)))
+
+
+def _exponential(key: Key, given: Arguments) -> Tensor:
+    return torch.exp(-keys.gumbel(key, _shape(given))) / given["lambd"]
+
+
+def _multinomial(key: Key, given: Arguments) -> Tensor:
+    logits, count = given["self"].log(), given["num_samples"]
+    if given["replacement"] or count == 1:
+        rows = logits.unsqueeze(-2).expand(*logits.shape[:-1], count, -1)
+        return keys.categorical(key, rows)
+    return (logits + keys.gumbel(key, logits.shape)).topk(count).indices
+
+
+def _dropout(key: Key, given: Arguments) -> tuple[Tensor, Tensor]:
+    value, dropped = given["input"], 0.0 if given["train"] is False else given["p"]
+    kept = keys.bernoulli(key, 1 - dropped, value.shape)
+    return value * kept * (1 / (1 - dropped) if dropped < 1 else 0.0), kept
+
+
+_DRAWS: dict[Any, Callable[[Key, Arguments], Any]] = {
+    aten.rand: _uniform,
+    aten.rand_like: _uniform,
+    aten.uniform_: _uniform,
+    aten.randn: _standard_normal,
+    aten.randn_like: _standard_normal,
+    aten.normal: _normal,
+    aten.normal_: _normal,
+    aten.randint: _randint,
+    aten.randint_like: _randint,
+    aten.randperm: lambda key, given: keys.permutation(key, given["n"]),
+    aten.bernoulli: _bernoulli,
+    aten.bernoulli_: _bernoulli,
+    aten.exponential_: _exponential,
+    aten.multinomial: _multinomial,
+    aten.native_dropout: _dropout,
+}
