@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from trl_agents._runtime.evaluation import evaluate
     from trl_agents._runtime.run import Run
     from trl_agents._transforms.jit import jit
-    from trl_agents._workflows.stored import load, resume, save
+    from trl_agents._workflows.stored import load, load_agent, resume, save
     from trl_agents._workflows.train import train
 
 __version__ = "0.1.0"
@@ -47,6 +47,7 @@ __all__ = [
     "explore",
     "jit",
     "load",
+    "load_agent",
     "losses",
     "networks",
     "optim",
@@ -65,7 +66,7 @@ _HOMES = {
     **{name: f"_agents.{name}" for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")},
     **dict.fromkeys(("InputError", "RunError"), "_base.errors"),
     **dict.fromkeys(("Agent", "State"), "_compose.agent"),
-    **dict.fromkeys(("load", "resume", "save"), "_workflows.stored"),
+    **dict.fromkeys(("load", "load_agent", "resume", "save"), "_workflows.stored"),
     "MaskFromInfo": "_envs.source",
     "Phase": "_compose.phases",
     "Run": "_runtime.run",

@@ -42,6 +42,7 @@ class EnvSource:
         try:
             self.num_envs = sample.num_envs if isinstance(sample, VectorEnv) else None
             self.spaces = _spaces(sample)
+            self.time_limit = sample.spec.max_episode_steps if sample.spec else None
         finally:
             if not self.is_instance:
                 sample.close()

@@ -42,7 +42,13 @@ class Config:
 
     def text(self) -> str:
         header = {"format": FORMAT, "agent": self.agent, "env": self.env}
-        return tomli_w.dumps({k: v for k, v in header.items() if v is not None} | self.settings)
+        try:
+            return tomli_w.dumps({k: v for k, v in header.items() if v is not None} | self.settings)
+        except TypeError as error:
+            raise InputError(
+                f"env_kwargs can't be written to config.toml ({error}). Use numbers, text, lists "
+                "and tables, or pass a function that makes the environment."
+            ) from error
 
 
 _HEADER = ("format", "agent", "env")

@@ -19,6 +19,8 @@ REPLAY_ONLY = (
     "priority_beta",
 )
 ROLLOUT_ONLY = ("rollout",)
+# What a resume may change. None of it alters what the run would have learned, rounding aside.
+ADJUSTABLE = ("steps", "backend", "device", "threads", "workers", "checkpoint_every", "keep")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

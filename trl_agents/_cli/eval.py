@@ -1,0 +1,58 @@
+"""`trl-agents eval`"""
+
+import contextlib
+import json
+import statistics
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from trl_agents._cli.flags import parse
+from trl_agents._cli.report import member_label
+
+
+@dataclass
+class Options:
+    """Play a run's policy greedily, on seeded episodes: the same call gives the same returns."""
+
+    dir: tyro.conf.Positional[Path]
+    """The run folder."""
+    episodes: int = 10
+    """Episodes for each member."""
+    checkpoint: str = "latest"
+    """latest, best, step:N or episode:N."""
+    member: int | None = None
+    """Play only this member of a population, counting from 0."""
+    seed: int = 0
+    """Chooses the episodes."""
+    max_steps: int | None = None
+    """Cut episodes off at this length."""
+    json: bool = False
+    """Print JSON, and nothing else, on standard output."""
+
+
+def main(arguments: list[str]) -> None:
+    options, _ = parse(Options, "eval", arguments)
+    with contextlib.redirect_stdout(sys.stderr):  # an environment may print
+        from trl_agents._workflows.scoring import score
+
+        result = score(
+            options.dir,
+            options.episodes,
+            options.checkpoint,
+            options.member,
+            options.seed,
+            options.max_steps,
+        )
+    if options.json:
+        print(json.dumps(result))
+        return
+    for member in result["members"]:
+        returns, steps = member.pop("returns"), member.pop("steps")
+        print(
+            f"{member_label(member)}: mean return {statistics.fmean(returns):.1f} "
+            f"(deviation {statistics.pstdev(returns):.1f}) over {len(returns)} episodes, "
+            f"after {steps:,} steps"
+        )

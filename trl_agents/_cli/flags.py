@@ -1,0 +1,93 @@
+"""Flags for settings. They are parsed as text, so that they read exactly as files do."""
+
+import ast
+import contextlib
+import dataclasses
+import json
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+import tyro
+
+from trl_agents._base.errors import InputError
+from trl_agents._settings.fields import Settings
+
+T = TypeVar("T")
+
+_TABLE_EXAMPLES = {"vary": "NAME=A,B,C", "env_kwargs": "NAME=VALUE"}
+
+
+def parse(
+    kind: type[T], command: str, arguments: Sequence[str], flags: Iterable[Any] = ()
+) -> tuple[T, dict[str, Any]]:
+    """The command's own options, and those of the settings' `flags` that were given."""
+    flags = list(flags)
+    whole = dataclasses.make_dataclass(kind.__name__, flags, bases=(kind,), kw_only=True)
+    options: Any = tyro.cli(
+        whole,
+        prog=f"trl-agents {command}",
+        description=kind.__doc__,
+        args=list(arguments),
+        config=(tyro.conf.DisallowNone,),
+    )
+    given = {name: getattr(options, name) for name, *_ in flags}
+    for name in set(_TABLE_EXAMPLES) & set(given):
+        given[name] = _table(name, given[name]) or None
+    return options, {name: value for name, value in given.items() if value is not None}
+
+
+def flags_for(
+    kind: type[Settings], names: Iterable[str], defaults: Mapping[str, Any] | None = None
+) -> list[tuple[str, Any, Any]]:
+    """Dataclass fields that are None unless their flag is given."""
+    shown = kind().as_dict() | dict(defaults or {})
+    fields = []
+    for name in names:
+        parts = kind.shorthands.get(name)
+        hint = kind.kind(parts[0] if parts else name)
+        help = f"Sets {' and '.join(parts)}." if parts else kind.abouts()[name].help
+        default = "" if parts or name in _TABLE_EXAMPLES else f"(default: {_text(shown[name])})"
+        parsed, metavar = _parsed_as(name, hint)
+        about = tyro.conf.arg(help=help, metavar=metavar, help_behavior_hint=default)
+        blank: dict[str, Any] = {"default_factory": list} if name in _TABLE_EXAMPLES else {"default": None}
+        fields.append((name, Annotated[parsed, about], dataclasses.field(**blank)))
+    return fields
+
+
+def _parsed_as(name: str, hint: Any) -> tuple[Any, str | None]:
+    if name in _TABLE_EXAMPLES:
+        return tyro.conf.UseAppendAction[list[list[str]]], f"{_TABLE_EXAMPLES[name]} ..."
+    if hint is bool:
+        return bool | None, None
+    if typing.get_origin(hint) is tuple:
+        return list[str] | None, "N ..."
+    if typing.get_origin(hint) is Literal:
+        return str | None, "{" + ",".join(typing.get_args(hint)) + "}"
+    return str | None, {int: "N", float: "X"}.get(hint, "NAME")
+
+
+def _text(value: Any) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+
+
+def _table(flag: str, groups: list[list[str]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for entry in (entry for group in groups for entry in group):
+        if entry.startswith("{") and isinstance(whole := _literal(entry), dict):
+            table |= whole
+            continue
+        name, equals, text = entry.partition("=")
+        if not equals:
+            flag_name = flag.replace("_", "-")
+            raise InputError(f"--{flag_name} takes {_TABLE_EXAMPLES[flag]}, not '{entry}'.")
+        table[name] = text if flag == "vary" else _literal(text)
+    return table
+
+
+def _literal(text: str) -> Any:
+    """A JSON or Python literal if `text` is one, and otherwise the text itself."""
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return read(text)
+    return {"true": True, "false": False}.get(text.lower(), text)

@@ -1,0 +1,52 @@
+"""Picks the command, and turns errors and warnings into one-line messages."""
+
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from trl_agents import __version__
+from trl_agents._base.errors import InputError, Notice, RunError, suggestion
+
+COMMANDS = {
+    "train": "ALGO ENV   train an agent, or many seeds of it",
+    "eval": "DIR        play a run's policy greedily",
+    "resume": "DIR        finish a run, or extend it",
+    "benchmark": "[ALGO ENV] compare speed with stock TorchRL",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if not arguments or arguments[0] in ("-h", "--help", "--version"):
+        print(__version__ if arguments == ["--version"] else _usage())
+        return 0
+    command, *rest = arguments
+    if os.getcwd() not in sys.path:  # so that my_module:MyEnv-v0 is found, as `python -m` finds it
+        sys.path.append(os.getcwd())
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", Notice)
+        warnings.showwarning = _show_warning
+        try:
+            if command not in COMMANDS:
+                raise InputError(f"Unknown command '{command}'. {suggestion(command, COMMANDS)}")
+            importlib.import_module(f"trl_agents._cli.{command}").main(rest)
+        except (InputError, RunError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt as stop:
+            print(str(stop) or "Stopped.", file=sys.stderr)
+            return 128 + int(getattr(stop, "signal", signal.SIGINT))
+    return 0
+
+
+def _usage() -> str:
+    lines = [f"  {name:10} {purpose}" for name, purpose in COMMANDS.items()]
+    return "\n".join(["usage: trl-agents COMMAND ...", "", *lines, "", "Each command has --help."])
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

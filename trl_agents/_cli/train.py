@@ -1,0 +1,78 @@
+"""`trl-agents train`"""
+
+import itertools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from trl_agents._base.errors import InputError, notify
+from trl_agents._cli.flags import flags_for, parse
+from trl_agents._cli.report import report
+from trl_agents._settings.agents import AGENTS, agent_name
+from trl_agents._settings.config import Config, layered, preset
+from trl_agents._settings.run import RunSettings, run_defaults
+
+
+@dataclass
+class Options:
+    """Train an agent. Settings come from, in rising order: defaults, the preset for ALGO and ENV,
+    --config, and flags. `trl-agents train ALGO --help` lists that agent's own."""
+
+    algo: tyro.conf.Positional[str]
+    """dqn, ddpg, a2c, td3, sac or ppo."""
+    env: tyro.conf.Positional[str]
+    """A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0."""
+    out: Path | None = None
+    """The run folder. By default a new one under runs/."""
+    config: Path | None = None
+    """A TOML file of settings, such as a run's own config.toml."""
+    preset: bool = True
+    """Start from the shipped settings for this agent and environment, if there are any."""
+
+
+def main(arguments: list[str]) -> None:
+    named = next((word for word in arguments if word.lower() in AGENTS), None)
+    if arguments and not arguments[0].startswith("-"):
+        named = arguments[0]
+    options, given = parse(Options, "train", arguments, _flags(named and agent_name(named)))
+    algo = agent_name(options.algo)
+    shipped = preset(algo, options.env) if options.preset else {}
+    own, settings = layered(algo, shipped, _config_file(options, algo), given)
+    AGENTS[algo].of(own)  # so that a mistake is reported before the slow imports
+    checked = RunSettings.of(settings)
+
+    from trl_agents._envs.source import EnvSource
+    from trl_agents._workflows.stored import make_agent
+    from trl_agents._workflows.train import train
+
+    spaces = EnvSource(options.env, checked.env_kwargs, checked.mask_from_info).spaces
+    agent = make_agent(algo, spaces, own)
+    report(train(agent, options.env, out=options.out or _new_folder(algo, options.env), **settings))
+
+
+def _flags(algo: str | None) -> list[Any]:
+    if algo is None:
+        return flags_for(RunSettings, RunSettings.names())
+    kind = AGENTS[algo]
+    defaults = run_defaults(kind.on_policy, kind.run_defaults)
+    return flags_for(kind, kind.names()) + flags_for(RunSettings, RunSettings.names(), defaults)
+
+
+def _config_file(options: Options, algo: str) -> dict[str, Any]:
+    if options.config is None:
+        return {}
+    config = Config.read(options.config)
+    if config.agent not in (None, algo):
+        raise InputError(f"{options.config} is for {config.agent}, not for {algo}.")
+    if config.env not in (None, options.env):
+        notify(f"{options.config} is for {config.env}. Using its settings on {options.env}.")
+    return config.settings
+
+
+def _new_folder(algo: str, env: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", f"{algo}-{env}")
+    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
+    return next(path for name in names if not (path := Path("runs", name)).exists())

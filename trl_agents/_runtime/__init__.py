@@ -1,0 +1,1 @@
+"""Environments, memory and the training loop. All mutation lives here."""

@@ -1,0 +1,1 @@
+"""Batches of environments that write into fixed arrays."""

@@ -1,0 +1,114 @@
+"""The training loop: steps, with logs, evaluations and checkpoints as they fall due."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from trl_agents._base.errors import RunError
+from trl_agents._runtime.envs.base import Array, EnvError
+from trl_agents._runtime.records import Records
+from trl_agents._runtime.run import Callback
+from trl_agents._runtime.trainer import Trainer
+from trl_agents._settings.run import RunSettings
+from trl_agents._storage.checkpoint import Checkpoint
+from trl_agents._storage.folder import Row, RunFolder
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    records: Records
+    settings: RunSettings
+    evaluator: Callable[[], Array] | None
+    folder: RunFolder | None
+    callbacks: Sequence[Callback] = ()
+    stopped: bool = False  # by a callback
+
+    def start(self, saved: Checkpoint | None, rows: list[Row]) -> None:
+        try:
+            if saved is None:
+                self.trainer.envs.start()
+            else:
+                self.trainer.restore(saved)
+                records = Checkpoint(saved.tensors.get("records", {}), saved.facts["records"])
+                self.records.restore(records, rows)
+        except EnvError as error:
+            raise RunError(f"{error}, at step {self.trainer.steps:,}.") from error
+
+    def run(self, signals: list[int]) -> Checkpoint:
+        """Train up to the last step, a signal, or a callback's stop. Gives the last checkpoint."""
+        self.records.start_clock()
+        try:
+            while self.trainer.steps < self.settings.steps and not (signals or self.stopped):
+                self._until_next_event(signals)
+            return self._save(None) if signals else self._finish()
+        except EnvError as error:
+            self.records.check_health(weights_too=False)  # what broke first is the cause
+            step = self.trainer.steps + self.settings.envs
+            raise RunError(f"{error}, at step {step:,}.") from error
+
+    def _until_next_event(self, signals: list[int]) -> None:
+        trainer, records, s = self.trainer, self.records, self.settings
+        before, episodes_before = trainer.steps, records.episodes[0]
+        periods = (s.log_every, s.eval_every, s.checkpoint_every)
+        stop = min(s.steps, *((before // period + 1) * period for period in periods if period))
+        while trainer.steps < stop and not signals:
+            if finished := trainer.step():
+                records.count(finished)
+                if _crossed(episodes_before, records.episodes[0], s.checkpoint_episodes):
+                    break
+
+        logs, evaluates, saves = (_crossed(before, trainer.steps, period) for period in periods)
+        if logs or evaluates:
+            records.check_health(weights_too=evaluates)
+            self._publish(records.close_window(self._scores() if evaluates else None))
+        saves |= _crossed(episodes_before, records.episodes[0], s.checkpoint_episodes)
+        if saves and self.folder and trainer.steps < s.steps:
+            self._save(None)
+
+    def _finish(self) -> Checkpoint:
+        """The last row is off the schedule, so no checkpoint counts it, and a resume drops it."""
+        records = self.records
+        records.check_health(weights_too=True)
+        rows = records.rows[-len(self.trainer.members) :]
+        logged = records.last_row_step == self.trainer.steps
+        scores = None if logged and rows and rows[0]["eval_return"] is not None else self._scores()
+        checkpoint = self._save(scores)
+        if not logged:
+            rows = records.current_rows(scores)
+            records.rows += rows
+            self._publish(rows)
+        return checkpoint
+
+    def _scores(self) -> Array | None:
+        return self.evaluator().mean(1) if self.evaluator else None
+
+    def _publish(self, rows: list[Row]) -> None:
+        if self.folder:
+            self.folder.append_metrics(rows)
+        for callback in self.callbacks:
+            self.stopped |= bool(callback([dict(row) for row in rows]))
+
+    def _save(self, last_scores: Array | None) -> Checkpoint:
+        self.records.check_health(weights_too=True)
+        trainer, records = self.trainer.saved(), self.records.saved()
+        facts = {
+            "records": records.facts,
+            "episodes": self.records.episodes[0],
+            "members": [{"seed": m.seed, **m.settings} for m in self.trainer.members],
+            "spaces": self.trainer.envs.spaces.signature(),
+            "layout": {name: getattr(self.settings, name) for name in LAYOUT},
+            "last_scores": None if last_scores is None else self.records.usable(last_scores),
+        }
+        tensors = trainer.tensors | {"records": records.tensors}
+        checkpoint = Checkpoint(tensors, trainer.facts | facts)
+        if self.folder:
+            self.folder.write_checkpoint(checkpoint, self.settings.keep)
+        return checkpoint
+
+
+# The settings that a checkpoint's contents are laid out by, and that a resume can't change.
+LAYOUT = ("seed", "seeds", "envs", "rollout", "buffer_size", "n_step", "prioritized")
+
+
+def _crossed(before: int, after: int, period: int) -> bool:
+    return bool(period) and after // period > before // period

@@ -1,0 +1,1 @@
+"""Where transitions wait: written from NumPy, and read inside the compiled step."""

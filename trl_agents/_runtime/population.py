@@ -1,0 +1,110 @@
+"""Who is in a run: each member's seed and settings, and their stacked state."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from trl_agents._base import keys
+from trl_agents._base.errors import InputError, suggestion
+from trl_agents._compose.agent import Agent, State
+from trl_agents._settings.fields import checked
+from trl_agents._settings.run import RunSettings
+from trl_agents._transforms import tree
+
+Nest = dict[str, Any]
+
+# One vmapped call should fit the processor's cache. Measured: larger groups are no faster.
+_WEIGHTS_IN_ONE_CALL = 80_000
+_WIDEST = 8
+
+
+@dataclass(frozen=True)
+class Member:
+    seed: int
+    settings: dict[str, float]  # its values of the varied settings
+
+
+def varied_values(agent: Agent, settings: RunSettings) -> dict[str, list[float]]:
+    return {name: [_read(agent, name, x) for x in xs] for name, xs in settings.vary.items()}
+
+
+def members_of(agent: Agent, settings: RunSettings) -> list[Member]:
+    """Each combination of the varied values, with every seed. Seeds change fastest."""
+    choices = [[(name, x) for x in xs] for name, xs in varied_values(agent, settings).items()]
+    seeds = range(settings.seed, settings.seed + settings.seeds)
+    return [Member(seed, dict(c)) for c in itertools.product(*choices) for seed in seeds]
+
+
+def initial_states(agent: Agent, members: list[Member], device: torch.device) -> Nest:
+    """The members' states, stacked. Each is what its seed and settings would give alone."""
+    states = []
+    for _, group in itertools.groupby(members, lambda member: member.settings):
+        alike = list(group)
+        own = {n: x for n, x in alike[0].settings.items() if n not in RunSettings.abouts()}
+        variant = agent._recipe.remake(own) if agent._recipe and own else agent
+        for member in alike:
+            state = as_nest(variant.init(keys.key(member.seed)))
+            if agent._recipe is None:
+                for name, value in own.items():
+                    for entry in _hyper_entries(state, name):
+                        state["hyper"][entry] = torch.tensor(value).to(state["hyper"][entry])
+            states.append(state)
+    if any(tree.flatten(state)[1] != tree.flatten(states[0])[1] for state in states):
+        raise InputError(
+            f"Can't vary {', '.join(members[0].settings)} like this: 0 switches a part of the agent "
+            "off, and members must be built alike. Train that value in a run of its own."
+        )
+    return tree.map_leaves(lambda *leaves: torch.stack(leaves).to(device), *states)
+
+
+def as_nest(state: State) -> Nest:
+    return tree.from_paths(tree.by_path(state).items())
+
+
+def as_state(stacked: Nest) -> State:
+    """A copy of stacked tensors as users see it: a lone member has no leading axis."""
+    state = TensorDict(stacked, [len(stacked["counters"]["steps"])]).clone()
+    return state[0] if len(state) == 1 else state
+
+
+def weight_count(stacked: Nest) -> int:
+    return sum(weight[0].numel() for weight in stacked["params"].values())
+
+
+def call_width(stacked: Nest) -> int:
+    """How many members one vmapped call takes."""
+    steps = stacked["counters"]["steps"]
+    if steps.device.type != "cpu" or torch.get_num_threads() > 1:
+        return len(steps)
+    widest = min(_WIDEST, max(1, _WEIGHTS_IN_ONE_CALL // weight_count(stacked)))
+    return max(width for width in range(1, widest + 1) if len(steps) % width == 0)
+
+
+def _read(agent: Agent, name: str, value: Any) -> float:
+    kind = type(agent._recipe.settings) if agent._recipe else None
+    owner = RunSettings if name in RunSettings.abouts() else kind
+    if owner is None:
+        return checked(name, value)  # type: ignore[no-any-return]
+    if name not in owner.names():
+        raise InputError(f"Can't vary the unknown setting '{name}'. {suggestion(name, owner.names())}")
+    if not owner.abouts()[owner.shorthands.get(name, (name,))[0]].sweep:
+        raise InputError(
+            f"Can't vary '{name}': it is structural, and the members of a population share one "
+            "program. Train each value in a run of its own."
+        )
+    return owner.read(name, value)  # type: ignore[no-any-return]
+
+
+def _hyper_entries(state: Nest, name: str) -> list[str]:
+    """The entries of a composed agent's `hyper` that `name` stands for, whole or by its end."""
+    entries = [entry for entry in state["hyper"] if f".{entry}".endswith(f".{name}")]
+    if not entries:
+        known = {*state["hyper"], *(entry.rpartition(".")[2] for entry in state["hyper"])}
+        raise InputError(
+            f"Can't vary '{name}': it is structural, or unknown. Only the numbers in "
+            f"state['hyper'] can differ between members. {suggestion(name, known)}"
+        )
+    return entries

@@ -1,0 +1,87 @@
+"""The two pure steps of the training loop, each for one member: acting and learning."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from trl_agents._base import keys
+from trl_agents._compose.agent import Agent
+from trl_agents._compose.batches import UNCLIPPED
+from trl_agents._envs.spaces import MASK
+from trl_agents._parts.actions import Actions
+from trl_agents._runtime.memory.base import Memory
+from trl_agents._runtime.population import as_nest
+
+Nest = dict[str, Any]
+
+ACT, WARM_UP, SAMPLE, UPDATE = range(4)  # each member has a key for each
+
+
+def member_keys(seed: int) -> keys.Key:
+    return keys.split(keys.key(seed), 4)
+
+
+def act(agent: Agent, own: Nest) -> Nest:
+    """Fills "taken", which is stored, and "action", which goes to the environments."""
+    actions, steps = _actions(agent), own["state"]["counters"]["steps"]
+    state, step = agent.act(
+        TensorDict(own["state"], []), _observation(own), keys.fold_in(own["keys"][ACT], steps)
+    )
+    if "warmup" in own:
+        key = keys.fold_in(own["keys"][WARM_UP], steps)
+        random = actions.in_space(actions.random(key, step["action"], step.get(MASK, None)))
+        step["action"] = torch.where(steps < own["warmup"], random, step["action"])
+    names = ["action"]
+    if agent._learning.on_policy:
+        names += [UNCLIPPED, *getattr(agent._policy, "log_prob_keys", ())]
+    taken = as_nest(step.select(*names, strict=False))
+    return {"state": as_nest(state), "taken": taken, "action": _playable(actions, step["action"])}
+
+
+def act_greedily(agent: Agent, own: Nest) -> Nest:
+    state = TensorDict(own["state"], [])
+    key = keys.fold_in(own["keys"][ACT], own["clock"])
+    _, step = agent.act(state, _observation(own), key, explore=False)
+    return {"action": _playable(_actions(agent), step["action"]), "clock": own["clock"] + 1}
+
+
+def learn(agent: Agent, memory: Memory, own: Nest) -> tuple[Nest, dict[str, Tensor]]:
+    """The changes that one update makes, and its scalar metrics."""
+    state = own["state"]
+    updates = state["counters"]["updates"]
+    sample_key, update_key = (keys.fold_in(own["keys"][use], updates) for use in (SAMPLE, UPDATE))
+    # Memory stays beside the environments, on the CPU, and only the batch goes to the device.
+    batch = memory.batch(own["memory"], state["hyper"], sample_key.cpu())
+    on_device = batch.exclude("index").apply(lambda leaf: leaf.to(updates.device))
+    state, metrics = agent.update(TensorDict(state, []), on_device, update_key)
+    changes = {"state": as_nest(state), "memory": memory.revised(own["memory"], batch, metrics)}
+    return changes, {name: value for name, value in sorted(metrics.items()) if not value.ndim}
+
+
+def learn_and_tally(agent: Agent, memory: Memory, own: Nest) -> Nest:
+    """Also adds up each metric, and notes the step at which it first wasn't finite."""
+    changes, metrics = learn(agent, memory, own)
+    steps, tally = own["state"]["counters"]["steps"], own["tally"]
+    values = torch.stack([value.float() for value in metrics.values()])
+    settled = values.isfinite() | (tally["broke_at"] > 0)
+    broke_at = torch.where(settled, tally["broke_at"], steps)
+    return changes | {"tally": {"totals": tally["totals"] + values, "broke_at": broke_at}}
+
+
+def _actions(agent: Agent) -> Actions:
+    assert agent._acting.actions is not None
+    return agent._acting.actions
+
+
+def _observation(own: Nest) -> TensorDict:
+    observation = TensorDict(own["observation"], own["observation"]["is_init"].shape[:1])
+    return observation.apply(lambda leaf: leaf.to(own["keys"].device))
+
+
+def _playable(actions: Actions, action: Tensor) -> Tensor:
+    """A member that has diverged must not hand NaN to an environment, which might crash on it."""
+    if actions.continuous:
+        return actions.in_space(torch.where(action.isnan(), 0.0, action)).float()
+    return actions.for_gymnasium(action).long()

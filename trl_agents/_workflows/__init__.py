@@ -1,0 +1,1 @@
+"""Whole jobs, as Python and the command line both ask for them."""

@@ -1,0 +1,31 @@
+"""Evaluating what a run folder holds."""
+
+from pathlib import Path
+from typing import Any
+
+from trl_agents._base.errors import InputError
+from trl_agents._runtime.evaluation import evaluate_on
+from trl_agents._workflows.stored import StoredRun, stored_state
+
+
+def score(
+    path: Path, episodes: int, checkpoint: str, member: int | None, seed: int, max_steps: int | None
+) -> dict[str, Any]:
+    """Each member's returns, in the form that `eval --json` prints."""
+    stored = StoredRun.open(path)
+    state, saved = stored_state(stored.folder, checkpoint)
+    state, members = state.reshape(-1), saved.facts["members"]
+    diverged = saved.facts["records"]["diverged"]
+    if member is not None and not 0 <= member < len(members):
+        raise InputError(f"There is no member {member}: they go from 0 to {len(members) - 1}.")
+    chosen = list(range(len(members))) if member is None else [member]
+    returns = evaluate_on(stored.agent, state[chosen], stored.source, episodes, seed, max_steps)
+    # Each member's best policy is from a step of its own.
+    steps = state["counters", "steps"].clamp(max=saved.facts["steps"]).tolist()
+    results = [
+        members[index]
+        | ({"diverged": True} if str(index) in diverged else {})
+        | {"steps": steps[index], "returns": own}
+        for index, own in zip(chosen, returns.tolist(), strict=True)
+    ]
+    return {"steps": max(result["steps"] for result in results), "members": results}

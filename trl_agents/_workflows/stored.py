@@ -1,0 +1,187 @@
+"""Runs and states on disk: saving, loading and resuming them."""
+
+import dataclasses
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+
+from trl_agents._base.errors import InputError
+from trl_agents._compose.agent import Agent, State
+from trl_agents._envs.source import EnvLike, EnvSource
+from trl_agents._envs.spaces import Spaces
+from trl_agents._runtime import population
+from trl_agents._runtime.loop import LAYOUT
+from trl_agents._runtime.records import best_state
+from trl_agents._runtime.run import Callback, Run
+from trl_agents._settings.config import layered
+from trl_agents._settings.fields import spelt
+from trl_agents._settings.run import ADJUSTABLE, RunSettings
+from trl_agents._storage.checkpoint import Checkpoint
+from trl_agents._storage.folder import RunFolder
+from trl_agents._transforms import tree
+from trl_agents._workflows.train import Job
+
+
+def make_agent(name: str, spaces: Spaces, settings: dict[str, Any]) -> Agent:
+    """A shipped agent, by a name that `agent_name` has checked."""
+    agent: Agent = getattr(importlib.import_module(f"trl_agents._agents.{name}"), name)(
+        spaces, **settings
+    )
+    return agent
+
+
+def save(what: State | Run, path: str | Path) -> None:
+    """Save a state as one file, or a whole run as a folder that `resume` continues."""
+    if isinstance(what, Run):
+        folder = RunFolder(path)
+        with folder.locked():
+            folder.check_unused()
+            folder.write_config(what._config)
+            folder.start_metrics(list(what.metrics[0]) if what.metrics else [], what.metrics)
+            folder.write_checkpoint(what._checkpoint, keep=0)
+    elif isinstance(what, TensorDictBase) and "counters" in what:
+        Checkpoint({"state": population.as_nest(what)}, {}).write(Path(path).expanduser())
+    else:
+        raise InputError(f"save takes a state or a run, then a path, not {type(what).__name__}.")
+
+
+def load(path: str | Path, agent: Agent | None = None, checkpoint: str | int = "latest") -> State:
+    """The state in a file, or in a run folder, on the CPU. With `agent`, it is checked to fit.
+
+    In a folder, `checkpoint` is "latest", "best", "step:N" or "episode:N".
+    """
+    path = Path(path).expanduser()
+    if path.is_dir():
+        state = stored_state(RunFolder(path), checkpoint)[0]
+    else:
+        saved = Checkpoint.read(path)
+        nest = tree.map_leaves(lambda leaf: leaf.clone(), saved.tensors["state"])
+        whole_run = bool(saved.facts)
+        state = population.as_state(nest) if whole_run else _as_saved(nest)
+    if agent is not None:
+        agent._opened(state[0] if state.ndim else state)
+    return state
+
+
+def load_agent(path: str | Path) -> Agent:
+    """The shipped agent that a run folder trained, with its settings."""
+    return StoredRun.open(path).agent
+
+
+def resume(
+    path: str | Path,
+    agent: Agent | None = None,
+    env: EnvLike | None = None,
+    *,
+    checkpoint: str | int = "latest",
+    out: str | Path | None = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Finish the run in a folder, or extend it to `steps` in all, as if it had never stopped.
+
+    Args:
+        agent: Needed if it was composed in code.
+        env: Needed if it has no id.
+        checkpoint: "latest", "step:N" or "episode:N". An older one needs `out`.
+        out: Continue in this new folder, and leave the old one as it is.
+        settings: `steps`, `backend`, `device`, `threads`, `workers`, `checkpoint_every`, `keep`.
+    """
+    changes = spelt(settings, RunSettings.names())
+    if fixed := [name for name in changes if name not in ADJUSTABLE]:
+        raise InputError(f"A resume can't change {fixed[0]}, only {', '.join(ADJUSTABLE)}.")
+    if str(checkpoint).lower() == "best":
+        raise InputError("The best policy has no replay or environments to resume with.")
+    if checkpoint != "latest" and out is None:
+        raise InputError(
+            "Resuming from an older checkpoint would overwrite what came after it. Give a new "
+            "folder with --out."
+        )
+    stored = StoredRun.open(path, agent, env)
+    target = stored.folder if out is None else RunFolder(out)
+    with target.locked():
+        if out is not None:
+            target.check_unused()
+        chosen = dataclasses.replace(stored.settings, **changes)
+        saved = None
+        if stored.folder.saved() or checkpoint != "latest":
+            saved = stored.folder.read_checkpoint(str(checkpoint).lower())
+            stored.check_matches(saved)
+            if "steps" in changes and chosen.steps <= saved.facts["steps"] - chosen.envs:
+                raise InputError(
+                    f"steps counts from the start, and the run has already taken "
+                    f"{saved.facts['steps']:,}."
+                )
+        job = Job(stored.agent, stored.source, chosen, callback, progress)
+        return job.run(target, saved, stored.folder.read_metrics())
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+    folder: RunFolder
+    agent: Agent
+    source: EnvSource
+    settings: RunSettings
+
+    @classmethod
+    def open(
+        cls, path: str | Path, agent: Agent | None = None, env: EnvLike | None = None
+    ) -> "StoredRun":
+        folder = RunFolder(path)
+        config = folder.read_config()
+        own, rest = layered(config.agent, config.settings) if config.agent else ({}, config.settings)
+        settings = RunSettings.of(rest)
+        if env is None and config.env is not None:
+            _refuse_code_inside(folder, config.env)
+            env = config.env
+        if env is None or (agent is None and config.agent is None):
+            missing = "environment" if env is None else "agent"
+            raise InputError(
+                f"The {missing} of {folder.path} was made in code. Use ta.load or ta.resume, and "
+                "pass it again."
+            )
+        source = EnvSource(env, settings.env_kwargs, settings.mask_from_info)
+        return cls(folder, agent or make_agent(str(config.agent), source.spaces, own), source, settings)
+
+    def check_matches(self, saved: Checkpoint) -> None:
+        if saved.facts["spaces"] != self.source.spaces.signature():
+            raise InputError(
+                f"The run was trained on {'; '.join(saved.facts['spaces'])}. The environment now "
+                f"has {'; '.join(self.source.spaces.signature())}."
+            )
+        for name in LAYOUT:
+            if saved.facts["layout"][name] != getattr(self.settings, name):
+                raise InputError(
+                    f"{name} in config.toml was changed from {saved.facts['layout'][name]}, which "
+                    "the checkpoint was written with. Change it back."
+                )
+
+
+def stored_state(folder: RunFolder, choice: str | int) -> tuple[State, Checkpoint]:
+    choice = str(choice).strip().lower()
+    saved = folder.read_checkpoint("latest" if choice == "best" else choice)
+    stacked = best_state(saved) if choice == "best" else saved.tensors["state"]
+    if stacked is None:
+        raise InputError(f"{folder.path} has no best policy, as it hasn't been evaluated.")
+    return population.as_state(stacked), saved
+
+
+def _as_saved(nest: dict[str, Any]) -> State:
+    return TensorDict(nest, nest["counters"]["steps"].shape)
+
+
+def _refuse_code_inside(folder: RunFolder, env: str) -> None:
+    """An id may name a module to import. It must not be one that came with the run."""
+    module, colon, _ = env.partition(":")
+    package = module.partition(".")[0]
+    spec = importlib.util.find_spec(package) if colon and package.isidentifier() else None
+    for place in [spec.origin, *(spec.submodule_search_locations or ())] if spec else []:
+        if place and Path(place).exists() and Path(place).resolve().is_relative_to(folder.path.resolve()):
+            raise InputError(
+                f"The environment's module, {place}, is inside the run folder, and nothing there "
+                "is ever imported. Move it out, or install it."
+            )

@@ -1,0 +1,149 @@
+"""`train`: sets a run up, and sees it through."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from trl_agents._base.errors import InputError, notify
+from trl_agents._compose.agent import Agent
+from trl_agents._envs.source import EnvLike, EnvSource
+from trl_agents._runtime import machine, population, progress
+from trl_agents._runtime.envs.base import Array, Seeds
+from trl_agents._runtime.envs.opening import open_envs
+from trl_agents._runtime.evaluation import Evaluator, check_fit
+from trl_agents._runtime.loop import Loop
+from trl_agents._runtime.records import Records, best_state
+from trl_agents._runtime.run import Callback, Interrupted, Run
+from trl_agents._runtime.trainer import Trainer
+from trl_agents._settings.config import Config
+from trl_agents._settings.fields import canonical
+from trl_agents._settings.run import RunSettings, unused
+from trl_agents._storage.checkpoint import Checkpoint
+from trl_agents._storage.folder import Row, RunFolder
+
+
+def train(
+    agent: Agent,
+    env: EnvLike,
+    *,
+    out: str | Path | None = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Train `agent`, or a population of it, from the start.
+
+    Args:
+        env: An id, a `gymnasium.Env`, a vector environment, a TorchRL `EnvBase`, or a factory.
+        out: A folder for the configuration, metrics and checkpoints. Without one, nothing is
+            written, and nothing is evaluated unless `eval_every` is given.
+        callback: Gets a row of metrics for each member whenever they are logged. Returning True
+            ends the run there.
+        progress: Show a progress bar, if standard error is a terminal.
+        settings: By the names of the flags: `steps`, `seed`, `seeds`, `vary`, `envs`,
+            `batch_size`, `warmup`, `backend`, and so on.
+
+    Raises:
+        KeyboardInterrupt: After saving, on Ctrl-C or SIGTERM. Its `run` is the run so far.
+    """
+    if not isinstance(agent, Agent):
+        raise InputError(f"Expected an agent, such as ta.dqn(env), not {type(agent).__name__}.")
+    own = agent._recipe.settings if agent._recipe else None
+    if misplaced := [name for name in settings if own and canonical(name) in own.names()]:
+        raise InputError(f"'{misplaced[0]}' is a setting of the agent: pass it where that is made.")
+    defaults = (own.run_defaults if own else {}) | ({} if out else {"eval_every": 0})
+    chosen = RunSettings.for_agent(agent._learning.on_policy, defaults, settings)
+    source = EnvSource(env, chosen.env_kwargs, chosen.mask_from_info)
+    if source.num_envs not in (None, chosen.envs) and "envs" in settings:
+        raise InputError(f"envs is {chosen.envs}, but the vector environment has {source.num_envs}.")
+    job = Job(agent, source, chosen, callback, progress)
+    if out is None:
+        return job.run(None)
+    folder = RunFolder(out)
+    with folder.locked():
+        folder.check_unused()
+        return job.run(folder)
+
+
+@dataclasses.dataclass
+class Job:
+    agent: Agent
+    source: EnvSource
+    settings: RunSettings
+    callback: Callback | None
+    progress: bool
+
+    def run(
+        self, folder: RunFolder | None, saved: Checkpoint | None = None, rows: list[Row] | None = None
+    ) -> Run:
+        """Train from the start or from `saved`. Nothing is written until all has been checked."""
+        check_fit(self.agent, self.source)
+        with contextlib.ExitStack() as stack:
+            loop = self._loop(stack, folder)
+            config = self._config()
+            loop.start(saved, rows or [])
+            with progress.compiling_notice(self.progress):
+                backend = loop.trainer.prepare()
+            signals = stack.enter_context(machine.deferred_signals())
+            if folder:
+                folder.write_config(config)
+                folder.set_aside_after(loop.trainer.steps)
+                folder.start_metrics(loop.records.columns, loop.records.rows)
+            bar = progress.progress_bar(loop.trainer.steps, self.settings.steps, self.progress)
+            loop.callbacks = stack.enter_context(bar) + ([self.callback] if self.callback else [])
+            checkpoint = loop.run(signals)
+        run = self._result(loop, checkpoint, config, backend)
+        if signals:
+            raise Interrupted(signals[0], run)
+        return run
+
+    def _loop(self, stack: contextlib.ExitStack, folder: RunFolder | None) -> Loop:
+        s = self.settings
+        members = population.members_of(self.agent, s)
+        state = population.initial_states(self.agent, members, machine.usable_device(s.device))
+        threads = stack.enter_context(machine.torch_settings(state, s.threads))
+        s = self.settings = dataclasses.replace(s, threads=threads, envs=self.source.num_envs or s.envs)
+        seeds = Seeds(tuple(member.seed for member in members), s.envs)
+        envs = stack.enter_context(contextlib.closing(open_envs(self.source, seeds, s.workers)))
+        trainer = Trainer(self.agent, members, state, envs, s)
+        return Loop(trainer, Records(trainer), s, self._evaluator(stack, state), folder)
+
+    def _evaluator(
+        self, stack: contextlib.ExitStack, state: dict[str, Any]
+    ) -> Callable[[], Array] | None:
+        s = self.settings
+        if not s.eval_every:
+            return None
+        try:
+            evaluator = Evaluator(self.agent, state, self.source, s.eval_episodes, 0, None, True)
+        except InputError as error:
+            notify(f"Training without evaluation. {error}")
+            return None
+        return stack.enter_context(contextlib.closing(evaluator))
+
+    def _config(self) -> Config:
+        recipe, s = self.agent._recipe, self.settings
+        values: Mapping[str, Any] = recipe.settings.as_dict() if recipe else {}
+        idle = unused(self.agent._learning.on_policy)
+        own = {name: value for name, value in s.as_dict().items() if name not in idle}
+        own["vary"] = population.varied_values(self.agent, s)
+        return Config(recipe.name if recipe else None, self.source.id, {**values, **own})
+
+    def _result(self, loop: Loop, checkpoint: Checkpoint, config: Config, backend: str) -> Run:
+        trainer, best = loop.trainer, best_state(checkpoint)
+        return Run(
+            agent=self.agent,
+            state=population.as_state(trainer.state),
+            best=population.as_state(best) if best else None,
+            replay=trainer.memory.as_replay_buffer(self.settings.seed),
+            metrics=loop.records.rows,
+            members=trainer.members,
+            diverged=loop.records.diverged,
+            steps=trainer.steps,
+            backend=backend,
+            out=loop.folder.path if loop.folder else None,
+            _config=config,
+            _checkpoint=checkpoint,
+        )
