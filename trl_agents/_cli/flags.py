@@ -11,9 +11,14 @@ from typing import Annotated, Any, Literal, TypeVar
 import tyro
 
 from trl_agents._base.errors import InputError
+from trl_agents._settings.agents import AGENTS, agent_name
 from trl_agents._settings.fields import Settings
+from trl_agents._settings.run import RunSettings, run_defaults
 
 T = TypeVar("T")
+
+Algo = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ALGO")]
+Env = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV")]
 
 _TABLE_EXAMPLES = {"vary": "NAME=A,B,C", "env_kwargs": "NAME=VALUE"}
 
@@ -27,7 +32,7 @@ def parse(
     options: Any = tyro.cli(
         whole,
         prog=f"trl-agents {command}",
-        description=kind.__doc__,
+        description=" ".join(str(kind.__doc__).split()),
         args=list(arguments),
         config=(tyro.conf.DisallowNone,),
     )
@@ -35,6 +40,22 @@ def parse(
     for name in set(_TABLE_EXAMPLES) & set(given):
         given[name] = _table(name, given[name]) or None
     return options, {name: value for name, value in given.items() if value is not None}
+
+
+def named_agent(arguments: Sequence[str]) -> str | None:
+    """The agent on a command line. Its flags depend on it, so it is found before parsing."""
+    if arguments and not arguments[0].startswith("-"):
+        return agent_name(arguments[0])
+    return next((word.lower() for word in arguments if word.lower() in AGENTS), None)
+
+
+def setting_flags(agent: str | None) -> list[tuple[str, Any, Any]]:
+    """The flags of a run, and of `agent` if it is known."""
+    if agent is None:
+        return flags_for(RunSettings, RunSettings.names())
+    kind = AGENTS[agent]
+    defaults = run_defaults(kind.on_policy, kind.run_defaults)
+    return flags_for(kind, kind.names()) + flags_for(RunSettings, RunSettings.names(), defaults)
 
 
 def flags_for(

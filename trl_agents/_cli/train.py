@@ -6,24 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tyro
-
 from trl_agents._base.errors import InputError, notify
-from trl_agents._cli.flags import flags_for, parse
+from trl_agents._cli.flags import Algo, Env, named_agent, parse, setting_flags
 from trl_agents._cli.report import report
 from trl_agents._settings.agents import AGENTS, agent_name
 from trl_agents._settings.config import Config, layered, preset
-from trl_agents._settings.run import RunSettings, run_defaults
+from trl_agents._settings.run import RunSettings
 
 
 @dataclass
 class Options:
     """Train an agent. Settings come from, in rising order: defaults, the preset for ALGO and ENV,
-    --config, and flags. `trl-agents train ALGO --help` lists that agent's own."""
+    --config, and flags. `trl-agents train ALGO --help` lists that agent's own settings."""
 
-    algo: tyro.conf.Positional[str]
+    algo: Algo
     """dqn, ddpg, a2c, td3, sac or ppo."""
-    env: tyro.conf.Positional[str]
+    env: Env
     """A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0."""
     out: Path | None = None
     """The run folder. By default a new one under runs/."""
@@ -34,10 +32,7 @@ class Options:
 
 
 def main(arguments: list[str]) -> None:
-    named = next((word for word in arguments if word.lower() in AGENTS), None)
-    if arguments and not arguments[0].startswith("-"):
-        named = arguments[0]
-    options, given = parse(Options, "train", arguments, _flags(named and agent_name(named)))
+    options, given = parse(Options, "train", arguments, setting_flags(named_agent(arguments)))
     algo = agent_name(options.algo)
     shipped = preset(algo, options.env) if options.preset else {}
     own, settings = layered(algo, shipped, _config_file(options, algo), given)
@@ -51,14 +46,6 @@ def main(arguments: list[str]) -> None:
     spaces = EnvSource(options.env, checked.env_kwargs, checked.mask_from_info).spaces
     agent = make_agent(algo, spaces, own)
     report(train(agent, options.env, out=options.out or _new_folder(algo, options.env), **settings))
-
-
-def _flags(algo: str | None) -> list[Any]:
-    if algo is None:
-        return flags_for(RunSettings, RunSettings.names())
-    kind = AGENTS[algo]
-    defaults = run_defaults(kind.on_policy, kind.run_defaults)
-    return flags_for(kind, kind.names()) + flags_for(RunSettings, RunSettings.names(), defaults)
 
 
 def _config_file(options: Options, algo: str) -> dict[str, Any]:

@@ -22,6 +22,7 @@ Rule = Callable[[Tensor, Tensor, Tensors, Hyper, Tensor], tuple[Tensor, Tensors]
 class Optimizer:
     """A rule for one weight, the moments that it keeps, and the numbers that it reads."""
 
+    name: str  # of its twin in torch.optim
     rule: Rule
     moments: tuple[str, ...]
     hyper: dict[str, Scalar]
@@ -63,7 +64,7 @@ def adam(
         "beta2": checked("betas", betas[1], low=0, below=1),
         "eps": checked("eps", eps, low=0),
     }
-    return Optimizer(_adam, ("mean", "square"), hyper)
+    return Optimizer("Adam", _adam, ("mean", "square"), hyper)
 
 
 def adamw(
@@ -76,7 +77,7 @@ def adamw(
 ) -> Optimizer:
     """Adam, with weight decay that doesn't pass through the moments."""
     plain = adam(lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm)
-    return Optimizer(functools.partial(_adam, decoupled=True), plain.moments, plain.hyper)
+    return Optimizer("AdamW", functools.partial(_adam, decoupled=True), plain.moments, plain.hyper)
 
 
 def rmsprop(
@@ -93,7 +94,7 @@ def rmsprop(
         "alpha": checked("alpha", alpha, low=0, high=1),
         "eps": checked("eps", eps, low=0),
     }
-    return Optimizer(_rmsprop, ("square", "velocity") if momentum else ("square",), hyper)
+    return Optimizer("RMSprop", _rmsprop, ("square", "velocity") if momentum else ("square",), hyper)
 
 
 def sgd(
@@ -105,7 +106,7 @@ def sgd(
 ) -> Optimizer:
     """Stochastic gradient descent."""
     hyper = _hyper(lr, weight_decay, max_grad_norm, momentum)
-    return Optimizer(_sgd, ("velocity",) if momentum else (), hyper)
+    return Optimizer("SGD", _sgd, ("velocity",) if momentum else (), hyper)
 
 
 def _hyper(

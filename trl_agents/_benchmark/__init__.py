@@ -1,0 +1,1 @@
+"""Our agents beside stock TorchRL and Stable-Baselines3, on the same work."""

@@ -1,0 +1,80 @@
+"""trl-agents as a contender, and the floor that no implementation could get under."""
+
+import tempfile
+import time
+from typing import Any
+
+import torch
+from gymnasium.vector import VectorEnv
+from torch.utils.flop_counter import FlopCounterMode
+
+from trl_agents._benchmark.workloads import Play, Tick, Workload
+from trl_agents._runtime.evaluation import evaluate_on
+from trl_agents._runtime.run import Run
+from trl_agents._workflows.train import train
+
+
+def run(workload: Workload, seed: int, tick: Tick, seeds: int = 1) -> Play:
+    """An ordinary run, with its folder and its log."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = _train(
+            workload,
+            out=folder,
+            seed=seed,
+            seeds=seeds,
+            log_every=1_000 if workload.on_policy else 100,
+            callback=lambda rows: tick(rows[0]["step"]),
+        )
+    return lambda episodes: evaluate_on(
+        workload.agent, result.state, workload.source, episodes, 0, None
+    ).tolist()
+
+
+def floor(workload: Workload) -> dict[str, float]:
+    """Seconds a step: its matrix work at the best rate measured here, and the environment's own."""
+    counter, marks = FlopCounterMode(display=False), []
+
+    def mark(rows: list[dict[str, Any]]) -> bool:
+        marks.append((rows[0]["step"], counter.get_total_flops()))
+        return len(marks) == 2
+
+    s = workload.settings
+    period = s.envs * (s.rollout if workload.on_policy else s.update_every)
+    extra = {} if workload.on_policy else {"warmup": 0}
+    with counter:  # the traced backend runs the same operations, where they can be counted
+        _train(workload, backend="traced", log_every=period, callback=mark, **extra)
+    flops = (marks[1][1] - marks[0][1]) / (marks[1][0] - marks[0][0])
+    rate = max(_matrix_rate(side) for side in (128, 256, 512))
+    return {"flops": flops, "gflops": rate / 1e9, "matrix": flops / rate, "env": _env_time(workload)}
+
+
+def _train(workload: Workload, **changes: Any) -> Run:
+    settings = workload.train_settings() | {"steps": 2**60, "eval_every": 0, "checkpoint_every": 0}
+    return train(workload.agent, workload.source.given, progress=False, **settings | changes)
+
+
+def _matrix_rate(side: int) -> float:
+    matrix, result, best = torch.ones(side, side), torch.empty(side, side), float("inf")
+    for _ in range(50):
+        start = time.perf_counter()
+        torch.mm(matrix, matrix, out=result)
+        best = min(best, time.perf_counter() - start)
+    return 2 * side**3 / best
+
+
+def _env_time(workload: Workload, seconds: float = 0.5) -> float:
+    """The time inside `step`, under random actions. Resets are left out, as they depend on skill."""
+    env: Any = workload.source.make()
+    assert not isinstance(env, VectorEnv)
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(100)]
+    actions = [action.item() if not action.shape and action.dtype.kind == "i" else action for action in actions]
+    spent, steps = 0.0, 0
+    while spent < seconds:
+        start = time.perf_counter()
+        _, _, terminated, truncated, _ = env.step(actions[steps % len(actions)])
+        spent, steps = spent + time.perf_counter() - start, steps + 1
+        if terminated or truncated:
+            env.reset()
+    env.close()
+    return spent / steps

@@ -1,0 +1,157 @@
+"""`benchmark`: every contender on one workload."""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import multiprocessing
+import platform
+import statistics
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from trl_agents._base.errors import InputError, RunError, suggestion
+from trl_agents._benchmark import baselines3, ours, stock_torchrl, turns, whole_process
+from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
+from trl_agents._compose.agent import Agent
+from trl_agents._envs.source import EnvLike, EnvSource
+from trl_agents._runtime.evaluation import check_fit
+from trl_agents._settings.fields import checked
+from trl_agents._settings.run import RunSettings
+
+Contender = Callable[[Workload, int, Tick], Play]
+Result = dict[str, Any]
+
+OURS, EAGER, COMPILED, SB3 = "trl-agents", "TorchRL", "TorchRL, compiled", "Stable-Baselines3"
+PARTS = ("compile", "sb3", "floor", "score", "process")
+_SCORE_EPISODES = 10
+
+
+def benchmark(
+    agent: Agent,
+    env: EnvLike,
+    *,
+    seconds: float = 3.0,
+    rounds: int = 3,
+    populations: Collection[int] = (),
+    score_seeds: int = 3,
+    skip: Collection[str] = (),
+    **settings: Any,
+) -> Result:
+    """Measure `agent` beside stock TorchRL and, if it is installed, Stable-Baselines3.
+
+    All get the same networks, batch size, update ratio and threads, and take turns. The result
+    holds only JSON values.
+
+    Args:
+        seconds: The length of one turn.
+        rounds: Turns for each contender.
+        populations: Also train this many seeds at once, for each number given.
+        score_seeds: Runs of `steps` steps for each library, whose greedy scores are compared.
+        skip: Any of "compile" (TorchRL under torch.compile), "sb3", "floor", "score", "process".
+        settings: Those of `train`. `steps` is the length of the scored and whole-process runs.
+    """
+    if "fork" not in multiprocessing.get_all_start_methods():
+        raise InputError("The benchmark needs a system with fork, such as Linux or macOS.")
+    for part in set(skip) - set(PARTS):
+        raise InputError(f"Can't skip '{part}'. {suggestion(part, PARTS)}")
+    seconds, rounds = checked("seconds", seconds, above=0), checked("rounds", rounds, int, low=1)
+    sizes = [checked("populations", size, int, low=2) for size in populations]
+    workload = _workload(agent, env, settings)
+    contenders: dict[str, Contender] = {OURS: ours.run, EAGER: stock_torchrl.run}
+    if "compile" not in skip:
+        contenders[COMPILED] = functools.partial(stock_torchrl.run, compiled=True)
+    if "sb3" not in skip and importlib.util.find_spec("stable_baselines3"):
+        contenders[SB3] = baselines3.run
+    members = {f"{OURS}, {size} seeds": size for size in sizes}
+    contenders |= {name: functools.partial(ours.run, seeds=size) for name, size in members.items()}
+
+    rows = _race(workload, contenders, members, seconds, rounds)
+    result: Result = {"workload": workload.name, "machine": _machine(workload), "contenders": rows}
+    if "floor" not in skip:
+        with contextlib.suppress(UnsupportedError):  # an untraceable loss can't be counted
+            floor = result["floor"] = turns.once(lambda: ours.floor(workload), workload.settings.threads)
+            for row in rows.values():
+                if "steps_per_second" in row:
+                    row["share_of_floor"] = row["steps_per_second"] * (floor["matrix"] + floor["env"])
+    if "score" not in skip:
+        result["score_steps"] = workload.settings.steps
+        for name in {OURS, EAGER, SB3} & {name for name in rows if "skipped" not in rows[name]}:
+            seeds = range(checked("score_seeds", score_seeds, int, low=1))
+            rows[name]["scores"] = [_score(workload, contenders[name], seed) for seed in seeds]
+    if "process" not in skip:
+        result["whole_process"] = whole_process.measure(workload, workload.settings.steps, not settings)
+    return result
+
+
+def _workload(agent: Agent, env: EnvLike, given: dict[str, Any]) -> Workload:
+    check_fit(agent, EnvSource(env, given.get("env_kwargs")))
+    on_policy, recipe = agent._learning.on_policy, agent._recipe
+    defaults = {"threads": 1, "steps": 50_000 if on_policy else 5_000}
+    settings = RunSettings.for_agent(
+        on_policy, (recipe.settings.run_defaults if recipe else {}) | defaults, given
+    )
+    source = EnvSource(env, settings.env_kwargs)
+    if source.num_envs is not None:
+        raise InputError("Benchmark one environment, and give the number to run with `envs`.")
+    if settings.seeds > 1 or settings.vary or not settings.threads:
+        raise InputError("A benchmark takes `populations`, not seeds or vary, and a thread count.")
+    return Workload(agent, source, settings)
+
+
+def _race(
+    workload: Workload,
+    contenders: dict[str, Contender],
+    members: dict[str, int],
+    seconds: float,
+    rounds: int,
+) -> dict[str, Result]:
+    rows: dict[str, Result] = {name: {} for name in contenders}
+    with contextlib.ExitStack() as stack:
+        ready = {}
+        for name, contender in contenders.items():
+            job = turns.in_turns(functools.partial(contender, workload, 0), workload.warmup)
+            process = stack.enter_context(contextlib.closing(turns.Apart(job, workload.settings.threads)))
+            try:
+                process.answer()
+                ready[name] = process
+            except UnsupportedError as reason:
+                if name == OURS:
+                    raise RunError(f"Can't benchmark this agent: {reason}") from None
+                rows[name]["skipped"] = str(reason)
+        try:
+            for _ in range(rounds):
+                for name, process in ready.items():
+                    rate, rows[name]["peak_megabytes"] = process.ask(seconds)
+                    rows[name].setdefault("rounds", []).append(rate * members.get(name, 1))
+        except UnsupportedError as reason:
+            raise RunError(f"{name} stopped in mid-benchmark: {reason}") from None
+
+    for name in ready:
+        rows[name]["steps_per_second"] = statistics.median(rows[name]["rounds"])
+    if stock := [rows[name]["steps_per_second"] for name in (EAGER, COMPILED) if name in ready]:
+        for name in ready:
+            rows[name]["times_torchrl"] = rows[name]["steps_per_second"] / max(stock)
+    return rows
+
+
+def _score(workload: Workload, contender: Contender, seed: int) -> float:
+    def job() -> float:
+        play = contender(workload, seed, lambda steps: steps >= workload.settings.steps)
+        return statistics.fmean(play(_SCORE_EPISODES))
+
+    try:
+        return float(turns.once(job, workload.settings.threads))
+    except UnsupportedError as reason:
+        raise RunError(f"A scored run stopped: {reason}") from None
+
+
+def _machine(workload: Workload) -> Result:
+    return {
+        "processor": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
+        "threads": workload.settings.threads,
+        "device": workload.settings.device,
+        **{name: importlib.metadata.version(name) for name in ("torch", "torchrl", "gymnasium")},
+    }

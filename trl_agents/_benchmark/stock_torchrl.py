@@ -1,0 +1,170 @@
+"""The agent's own modules and loss in an ordinary TorchRL loop. It trains them in place."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictSequential
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import GymWrapper, InitTracker, TransformedEnv
+from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
+from torchrl.objectives import HardUpdate, SoftUpdate
+
+from trl_agents._base import keys
+from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
+from trl_agents._compose.phases import PhaseRunner
+from trl_agents._parts import explore
+from trl_agents._parts.schedules import Scalar, Schedule
+from trl_agents._runtime.evaluation import evaluate_on
+
+_FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead more often
+
+
+def run(workload: Workload, seed: int, tick: Tick, compiled: bool = False) -> Play:
+    agent, s = workload.agent, workload.settings
+    learning = agent._learning
+    if learning.normalizer or (not workload.on_policy and (s.prioritized or s.n_step > 1)):
+        raise UnsupportedError("the stock loop has no normalisation, priorities or n-step returns")
+    torch.manual_seed(seed)
+    state = agent.init(keys.key(seed))
+    updater = _updater(learning)  # first, as making one overwrites the targets
+    agent.write_back(state)
+    env, exploration = _env_and_exploration(workload, seed)
+    policy = TensorDictSequential(agent._policy, exploration) if exploration else agent._policy
+    frames = s.envs * (s.rollout if workload.on_policy else max(1, _FRAMES_AT_A_TIME // s.envs))
+    collector = Collector(
+        env,
+        policy,
+        frames_per_batch=frames,
+        init_random_frames=None if workload.on_policy else s.warmup,
+        compile_policy=compiled,
+        auto_register_policy_transforms=False,
+    )
+    step = _gradient_step(learning, updater, compiled)
+    learn = (_from_rollouts if workload.on_policy else _from_replay)(workload, step, compiled)
+    for number, batch in enumerate(collector, 1):
+        learn(batch, (number - 1) * frames, number * frames)
+        if exploration:
+            exploration.step(frames)
+        if tick(number * frames):
+            break
+    collector.shutdown()
+
+    for name in learning.inventory.names("params"):
+        state["params", name] = learning.inventory.originals[name].detach()
+    for name in learning.inventory.names("targets"):
+        state["targets", name] = learning.inventory.originals[name].detach()
+    return lambda episodes: evaluate_on(agent, state, workload.source, episodes, 0, None).tolist()
+
+
+Step = Callable[[TensorDictBase], None]
+Learn = Callable[[TensorDictBase, int, int], None]
+
+
+def _from_replay(workload: Workload, step: Step, compiled: bool) -> Learn:
+    s = workload.settings
+    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(s.buffer_size), batch_size=s.batch_size)
+    stored = [*(field.key for field in workload.source.spaces.fields), "action", "next"]
+
+    def learn(batch: TensorDictBase, before: int, after: int) -> None:
+        replay.extend(batch.reshape(-1).select(*stored))
+        rounds = after // s.update_every - max(before, s.warmup) // s.update_every
+        for _ in range(rounds * s.updates):
+            step(replay.sample())
+
+    return learn
+
+
+def _from_rollouts(workload: Workload, step: Step, compiled: bool) -> Learn:
+    learning: Any = workload.agent._learning
+    phase, estimator = learning.phases[0].phase, learning.loss.value_estimator
+    estimator = torch.compile(estimator) if compiled else estimator
+
+    def learn(batch: TensorDictBase, before: int, after: int) -> None:
+        with torch.no_grad():
+            batch = estimator(batch).reshape(-1)
+        for _ in range(phase.repeat):
+            shuffled = batch[torch.randperm(len(batch))] if phase.minibatches > 1 else batch
+            for part in shuffled.chunk(phase.minibatches):
+                step(part)
+
+    return learn
+
+
+def _gradient_step(learning: Any, updater: Any, compiled: bool) -> Step:
+    """One call of the loss and one backward pass serve all phases, as in TorchRL's tutorials."""
+    optimizers = [(runner.phase, _optimizer(runner)) for runner in learning.phases]
+    named = [name for phase, _ in optimizers for name in phase.objectives]
+
+    def total_loss(batch: TensorDictBase) -> Any:
+        outputs = learning.loss(batch)
+        names = named or [name for name, _ in outputs.items() if name.startswith("loss")]
+        return sum(outputs[name].mean() for name in names)
+
+    objective = torch.compile(total_loss) if compiled else total_loss
+    counter = itertools.count(1)
+
+    def step(batch: TensorDictBase) -> None:
+        count = next(counter)
+        objective(batch).backward()
+        for phase, optimizer in optimizers:
+            if count % phase.every == 0:
+                if limit := phase.optimizer.hyper.get("max_grad_norm"):
+                    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], limit)
+                optimizer.step()
+            optimizer.zero_grad()
+        if updater is not None and count % learning.updater_every == 0:
+            updater.step()
+
+    return step
+
+
+def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
+    ours = runner.phase.optimizer
+    hyper: dict[str, Any] = {"weight_decay": 0.0}
+    hyper |= {name: _course(x)[0] for name, x in ours.hyper.items() if name != "max_grad_norm"}
+    if "beta1" in hyper:
+        hyper |= {"betas": (hyper.pop("beta1"), hyper.pop("beta2")), "fused": True}
+    weights = [runner.inventory.originals[name] for name in runner.trained]
+    optimizer: torch.optim.Optimizer = getattr(torch.optim, ours.name)(weights, **hyper)
+    return optimizer
+
+
+def _updater(learning: Any) -> SoftUpdate | HardUpdate | None:
+    if learning.target_update is None:
+        return None
+    hyper = learning.target_update.hyper
+    if "tau" in hyper:
+        return SoftUpdate(learning.loss, tau=hyper["tau"])
+    return HardUpdate(learning.loss, value_network_update_interval=hyper["target_every"])
+
+
+def _env_and_exploration(workload: Workload, seed: int) -> tuple[Any, Any]:
+    source, count, acting = workload.source, workload.settings.envs, workload.agent._acting
+    made: Any = source.make
+    inner = made() if count == 1 else SyncVectorEnv([made] * count, autoreset_mode=AutoresetMode.SAME_STEP)
+    one_hot = acting.actions is not None and acting.actions.one_hot
+    env = GymWrapper(inner, categorical_action_encoding=not one_hot)
+    env.set_seed(seed)
+    ours, spec = acting.exploration, env.action_spec
+    if ours is None:
+        return env, None
+    if isinstance(ours, explore.EpsilonGreedy):
+        return env, EGreedyModule(spec, *_course(ours.hyper["epsilon"]))
+    low, high = source.spaces.bounds()
+    sigma = _course(ours.hyper["sigma"])[0] * float((high - low).mean()) / 2
+    start, end, steps = _course(ours.hyper["scale"])
+    if isinstance(ours, explore.Gaussian):
+        return env, AdditiveGaussianModule(spec, start, end, steps, std=sigma)
+    noise = OrnsteinUhlenbeckProcessModule(
+        spec, start, end, steps, theta=ours.hyper["theta"], sigma=sigma, dt=ours.hyper["dt"]
+    )
+    return TransformedEnv(env, InitTracker()), noise
+
+
+def _course(scalar: Scalar) -> tuple[float, float, int]:
+    return (scalar.start, scalar.end, scalar.steps) if isinstance(scalar, Schedule) else (scalar, scalar, 1)

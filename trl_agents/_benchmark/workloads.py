@@ -1,0 +1,45 @@
+"""What is measured: an agent, an environment, and settings that every library is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from trl_agents._compose.agent import Agent
+from trl_agents._envs.source import EnvSource
+from trl_agents._settings.run import RunSettings, unused
+
+# A contender calls this with its step count as it goes, and stops when it returns True.
+Tick = Callable[[int], bool]
+# Greedy returns of the policy that a contender trained, for a number of episodes.
+Play = Callable[[int], list[float]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    agent: Agent
+    source: EnvSource
+    settings: RunSettings
+
+    @property
+    def name(self) -> str:
+        recipe = self.agent._recipe
+        algorithm = recipe.name if recipe else type(self.agent._learning.loss).__name__
+        return f"{algorithm} {self.source.id or 'on your environment'}"
+
+    @property
+    def on_policy(self) -> bool:
+        return self.agent._learning.on_policy
+
+    @property
+    def warmup(self) -> int:
+        """Steps that aren't timed: the random ones, and the first few updates."""
+        s = self.settings
+        return 4 * s.envs * s.rollout if self.on_policy else s.warmup + max(200, 2 * s.update_every)
+
+    def train_settings(self) -> dict[str, Any]:
+        idle = unused(self.on_policy)
+        return {name: x for name, x in self.settings.as_dict().items() if name not in idle}
+
+
+class UnsupportedError(Exception):
+    """A library has no like-for-like way to run this workload."""
