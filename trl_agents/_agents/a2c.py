@@ -3,7 +3,6 @@ from trl_agents._agents.policy_gradient import actor_and_critic, orthogonal
 from trl_agents._agents.recipe import optimizer, recipe
 from trl_agents._compose.agent import Agent
 from trl_agents._compose.compose import compose
-from trl_agents._compose.phases import Phase
 from trl_agents._envs.spaces import Spaces
 from trl_agents._settings.agents import A2CSettings
 

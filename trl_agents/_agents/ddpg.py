@@ -1,6 +1,7 @@
-from trl_agents import losses
 from torchrl.objectives import SoftUpdate
-from trl_agents._agents.modules import deterministic_actor, q_critic, squashed_gaussian_actor
+
+from trl_agents import losses
+from trl_agents._agents.modules import deterministic_actor, q_critic
 from trl_agents._agents.recipe import action_noise, optimizer, recipe
 from trl_agents._compose.agent import Agent
 from trl_agents._compose.compose import compose

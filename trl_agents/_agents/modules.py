@@ -50,7 +50,9 @@ class LocationAndScale(nn.Module):
 
 
 def q_critic(spaces: Spaces, s: AgentSettings) -> TensorDictModule:
-    return TensorDictModule(ActionValue(spaces, s), [*spaces.keys, "action"], ["state_action_value"])
+    return TensorDictModule(
+        ActionValue(spaces, s), [*spaces.keys, "action"], ["state_action_value"]
+    )
 
 
 def deterministic_actor(spaces: Spaces, s: AgentSettings) -> TensorDictModule:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -41,18 +41,16 @@ def recipe(build: Callable[[Spaces, S], Agent]) -> MakeAgent:
     @functools.wraps(build)
     def make(env: EnvLike | Spaces, **settings: Any) -> Agent:
         chosen, spaces = kind.of(settings), spaces_of(env)
-        fitting = next(names for space, names in _FITTING.items() if isinstance(spaces.action, space))
+        fitting = next(
+            names for space, names in _FITTING.items() if isinstance(spaces.action, space)
+        )
         if name not in fitting:
             raise InputError(
                 f"{name} can't act in {spaces.action}. Use one of: {', '.join(fitting)}."
             )
         with torch.random.fork_rng([]):  # building a layer draws weights, which `init` replaces
             agent = build(spaces, chosen)
-
-        def remake(changes: Mapping[str, Any]) -> Agent:
-            return make(spaces, **chosen.as_dict() | kind.expand(changes))
-
-        agent._recipe = Recipe(name, chosen, remake)
+        agent._recipe = Recipe(name, chosen, make)
         return agent
 
     _document(make, kind)

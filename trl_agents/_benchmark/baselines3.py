@@ -77,7 +77,9 @@ def _options(workload: Workload, name: str, own: Any) -> dict[str, Any]:
         return options | {
             "learning_rate": own.lr,
             "tau": own.tau or 1.0,
-            "target_update_interval": (1 if own.tau else own.target_every) * s.update_every // s.updates,
+            "target_update_interval": (1 if own.tau else own.target_every)
+            * s.update_every
+            // s.updates,
             "exploration_fraction": own.epsilon_steps / _HORIZON,
             "exploration_initial_eps": own.epsilon_start,
             "exploration_final_eps": own.epsilon_end,

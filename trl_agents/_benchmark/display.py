@@ -32,7 +32,9 @@ def print_table(result: Result) -> None:
             f"{row['times_torchrl']:.1f}" if "times_torchrl" in row else "",
             f"{row['share_of_floor']:.0%}" if "share_of_floor" in row else "",
             f"{row['peak_megabytes']:,.0f}",
-            f"{statistics.median(scores):.0f} ({min(scores):.0f} to {max(scores):.0f})" if scores else "",
+            f"{statistics.median(scores):.0f} ({min(scores):.0f} to {max(scores):.0f})"
+            if scores
+            else "",
         )
     if floor := result.get("floor"):
         notes.append(
@@ -57,7 +59,9 @@ def draw_chart(results: list[Result], path: Path) -> None:
     figure = require("matplotlib.figure", "benchmark").Figure(
         figsize=(8, 0.4 + 1.9 * len(results)), layout="constrained"
     )
-    for axes, result in zip(figure.subplots(len(results), squeeze=False)[:, 0], results, strict=True):
+    for axes, result in zip(
+        figure.subplots(len(results), squeeze=False)[:, 0], results, strict=True
+    ):
         rows = {name: row for name, row in result["contenders"].items() if "skipped" not in row}
         rows = dict(sorted(rows.items(), key=lambda entry: entry[1]["steps_per_second"]))
         speeds = [row["steps_per_second"] for row in rows.values()]
@@ -77,7 +81,9 @@ def draw_chart(results: list[Result], path: Path) -> None:
         axes.margins(x=0.22)
         axes.spines[["top", "right"]].set_visible(False)
     machine = results[0]["machine"]
-    axes.set_xlabel(f"Environment steps a second ({machine['processor']}, threads: {machine['threads']})")
+    axes.set_xlabel(
+        f"Environment steps a second ({machine['processor']}, threads: {machine['threads']})"
+    )
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=130)

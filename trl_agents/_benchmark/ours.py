@@ -1,5 +1,6 @@
 """trl-agents as a contender, and the floor that no implementation could get under."""
 
+import contextlib
 import tempfile
 import time
 from typing import Any
@@ -35,17 +36,27 @@ def floor(workload: Workload) -> dict[str, float]:
     counter, marks = FlopCounterMode(display=False), []
 
     def mark(rows: list[dict[str, Any]]) -> bool:
-        marks.append((rows[0]["step"], counter.get_total_flops()))
+        marks.append(rows[0]["step"])
+        if len(marks) == 1:
+            counting.enter_context(counter)
+        else:
+            counting.close()
         return len(marks) == 2
 
     s = workload.settings
     period = s.envs * (s.rollout if workload.on_policy else s.update_every)
     extra = {} if workload.on_policy else {"warmup": 0}
-    with counter:  # the traced backend runs the same operations, where they can be counted
+    # The traced backend runs the same operations, where they can be counted.
+    with contextlib.ExitStack() as counting:
         _train(workload, backend="traced", log_every=period, callback=mark, **extra)
-    flops = (marks[1][1] - marks[0][1]) / (marks[1][0] - marks[0][0])
+    flops = counter.get_total_flops() / (marks[1] - marks[0])
     rate = max(_matrix_rate(side) for side in (128, 256, 512))
-    return {"flops": flops, "gflops": rate / 1e9, "matrix": flops / rate, "env": _env_time(workload)}
+    return {
+        "flops": flops,
+        "gflops": rate / 1e9,
+        "matrix": flops / rate,
+        "env": _env_time(workload),
+    }
 
 
 def _train(workload: Workload, **changes: Any) -> Run:
@@ -68,7 +79,10 @@ def _env_time(workload: Workload, seconds: float = 0.5) -> float:
     assert not isinstance(env, VectorEnv)
     env.reset(seed=0)
     actions = [env.action_space.sample() for _ in range(100)]
-    actions = [action.item() if not action.shape and action.dtype.kind == "i" else action for action in actions]
+    actions = [
+        action.item() if not action.shape and action.dtype.kind == "i" else action
+        for action in actions
+    ]
     spent, steps = 0.0, 0
     while spent < seconds:
         start = time.perf_counter()

@@ -72,17 +72,23 @@ def benchmark(
     result: Result = {"workload": workload.name, "machine": _machine(workload), "contenders": rows}
     if "floor" not in skip:
         with contextlib.suppress(UnsupportedError):  # an untraceable loss can't be counted
-            floor = result["floor"] = turns.once(lambda: ours.floor(workload), workload.settings.threads)
+            floor = result["floor"] = turns.once(
+                lambda: ours.floor(workload), workload.settings.threads
+            )
             for row in rows.values():
                 if "steps_per_second" in row:
-                    row["share_of_floor"] = row["steps_per_second"] * (floor["matrix"] + floor["env"])
+                    row["share_of_floor"] = row["steps_per_second"] * (
+                        floor["matrix"] + floor["env"]
+                    )
     if "score" not in skip:
         result["score_steps"] = workload.settings.steps
         for name in {OURS, EAGER, SB3} & {name for name in rows if "skipped" not in rows[name]}:
             seeds = range(checked("score_seeds", score_seeds, int, low=1))
             rows[name]["scores"] = [_score(workload, contenders[name], seed) for seed in seeds]
     if "process" not in skip:
-        result["whole_process"] = whole_process.measure(workload, workload.settings.steps, not settings)
+        result["whole_process"] = whole_process.measure(
+            workload, workload.settings.steps, not settings
+        )
     return result
 
 
@@ -113,7 +119,9 @@ def _race(
         ready = {}
         for name, contender in contenders.items():
             job = turns.in_turns(functools.partial(contender, workload, 0), workload.warmup)
-            process = stack.enter_context(contextlib.closing(turns.Apart(job, workload.settings.threads)))
+            process = stack.enter_context(
+                contextlib.closing(turns.Apart(job, workload.settings.threads))
+            )
             try:
                 process.answer()
                 ready[name] = process

@@ -67,7 +67,9 @@ Learn = Callable[[TensorDictBase, int, int], None]
 
 def _from_replay(workload: Workload, step: Step, compiled: bool) -> Learn:
     s = workload.settings
-    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(s.buffer_size), batch_size=s.batch_size)
+    replay = TensorDictReplayBuffer(
+        storage=LazyTensorStorage(s.buffer_size), batch_size=s.batch_size
+    )
     stored = [*(field.key for field in workload.source.spaces.fields), "action", "next"]
 
     def learn(batch: TensorDictBase, before: int, after: int) -> None:
@@ -146,7 +148,11 @@ def _updater(learning: Any) -> SoftUpdate | HardUpdate | None:
 def _env_and_exploration(workload: Workload, seed: int) -> tuple[Any, Any]:
     source, count, acting = workload.source, workload.settings.envs, workload.agent._acting
     made: Any = source.make
-    inner = made() if count == 1 else SyncVectorEnv([made] * count, autoreset_mode=AutoresetMode.SAME_STEP)
+    inner = (
+        made()
+        if count == 1
+        else SyncVectorEnv([made] * count, autoreset_mode=AutoresetMode.SAME_STEP)
+    )
     one_hot = acting.actions is not None and acting.actions.one_hot
     env = GymWrapper(inner, categorical_action_encoding=not one_hot)
     env.set_seed(seed)
@@ -167,4 +173,8 @@ def _env_and_exploration(workload: Workload, seed: int) -> tuple[Any, Any]:
 
 
 def _course(scalar: Scalar) -> tuple[float, float, int]:
-    return (scalar.start, scalar.end, scalar.steps) if isinstance(scalar, Schedule) else (scalar, scalar, 1)
+    return (
+        (scalar.start, scalar.end, scalar.steps)
+        if isinstance(scalar, Schedule)
+        else (scalar, scalar, 1)
+    )

@@ -71,7 +71,9 @@ def flags_for(
         default = "" if parts or name in _TABLE_EXAMPLES else f"(default: {_text(shown[name])})"
         parsed, metavar = _parsed_as(name, hint)
         about = tyro.conf.arg(help=help, metavar=metavar, help_behavior_hint=default)
-        blank: dict[str, Any] = {"default_factory": list} if name in _TABLE_EXAMPLES else {"default": None}
+        blank: dict[str, Any] = (
+            {"default_factory": list} if name in _TABLE_EXAMPLES else {"default": None}
+        )
         fields.append((name, Annotated[parsed, about], dataclasses.field(**blank)))
     return fields
 

@@ -1,11 +1,11 @@
 """Picks the command, and turns errors and warnings into one-line messages."""
 
+import gc
 import importlib
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from trl_agents import __version__
@@ -19,8 +19,15 @@ COMMANDS = {
 }
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+def main() -> int:
+    # Torch makes a million objects. Scanning them, at import and at exit, would take seconds.
+    gc.set_threshold(100_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    return status
+
+
+def run(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help", "--version"):
         print(__version__ if arguments == ["--version"] else _usage())
         return 0

@@ -10,14 +10,20 @@ def report(run: "Run") -> None:
     print(f"Trained for {run.steps:,} steps on the {run.backend} backend. Saved in {run.out}")
     for index, member in enumerate(run.members):
         rows = [row for row in run.metrics if row["member"] == index]
-        greedy = run._checkpoint.facts["last_scores"] or [row["eval_return"] for row in run.metrics[-len(run.members) :]]
-        training = next((row["return"] for row in reversed(rows) if row["return"] is not None), None)
+        greedy = run._checkpoint.facts["last_scores"] or [
+            row["eval_return"] for row in run.metrics[-len(run.members) :]
+        ]
+        training = next(
+            (row["return"] for row in reversed(rows) if row["return"] is not None), None
+        )
         if index in run.diverged:
             result = f"diverged. {run.diverged[index]}"
         elif greedy and greedy[index] is not None:
             result = f"greedy return {greedy[index]:.1f}"
         else:
-            result = "no episode finished" if training is None else f"training return {training:.1f}"
+            result = (
+                "no episode finished" if training is None else f"training return {training:.1f}"
+            )
         print(f"{member_label({'seed': member.seed, **member.settings})}: {result}")
 
 

@@ -1,7 +1,8 @@
 """The pure agent that `compose` returns."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class Recipe:
 
     name: str
     settings: AgentSettings
-    remake: Callable[[Mapping[str, Any]], "Agent"] = field(repr=False)
+    make: Callable[..., "Agent"]
 
 
 class Agent:
@@ -56,6 +57,7 @@ class Agent:
     ) -> None:
         self._policy, self._acting, self._learning = policy, acting, learning
         self._initializer, self._greedy_names = initializer, greedy_names
+        self._template = weights.Template(policy, learning.inventory)
         self._recipe: Recipe | None = None
         # A stock loss can't be vmapped, but its graph can, and an eager `jit` traces only for that.
         self._mappable_act = jit(self._act, "eager")
@@ -65,6 +67,19 @@ class Agent:
         if self._recipe is None:
             return f"Agent({type(self._learning.loss).__name__})"
         return f"Agent({self._recipe.name}, {self._recipe.settings})"
+
+    def __deepcopy__(self, memo: object) -> "Agent":
+        return self  # it holds nothing that changes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._recipe is None:
+            raise InputError(
+                "A composed agent can't be pickled. Compose it again where it is needed, and send "
+                "its state, or agent.policy(state)."
+            )
+        return functools.partial(self._recipe.make, **self._recipe.settings.as_dict()), (
+            self._spaces,
+        )
 
     def init(self, key: Key) -> State:
         """A new state, on the device of `key`. `torch.vmap` over keys gives a population."""
@@ -93,11 +108,9 @@ class Agent:
 
         It is greedy, and explores only under `ExplorationType.RANDOM`, which collectors set.
         """
-        nest, inventory = self._opened(state), self._learning.inventory
-        online = weights.copy_with(self._policy, inventory, module_tensors(nest))
-        greedy = None
-        if self._greedy_names:
-            greedy = weights.copy_with(self._policy, inventory, self._greedy_tensors(nest))
+        nest = self._opened(state)
+        online = self._template.holding(module_tensors(nest))
+        greedy = self._template.holding(self._greedy_tensors(nest)) if self._greedy_names else None
         return Policy(online, greedy, self._acting, nest)
 
     def write_back(self, state: State) -> None:

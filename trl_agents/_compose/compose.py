@@ -16,7 +16,7 @@ from trl_agents._compose.agent import Agent
 from trl_agents._compose.batches import BatchFormat
 from trl_agents._compose.learning import Learning, advantage_key
 from trl_agents._compose.phases import Phase, PhaseRunner
-from trl_agents._compose.weights import Initialization, Initializer, copy_with
+from trl_agents._compose.weights import Initialization, Initializer, Template
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
 from trl_agents._parts.actions import Actions
@@ -78,7 +78,7 @@ def compose(
     _check_policy_is_trained(inventory, policy)
     initializer = Initializer(inventory, policy, weights)
     spaces = None if env is None else spaces_of(env)
-    actions = spaces and _actions_of(copy_with(policy, inventory, initializer.kept), spaces)
+    actions = spaces and _actions_of(Template(policy, inventory).holding(initializer.kept), spaces)
     _check_exploration(explore, actions)
     normalizer = Normalizer(spaces) if spaces and normalize else None
     normalizer = normalizer if normalizer and normalizer.fields else None

@@ -40,7 +40,9 @@ class Learning:
         for runner in self.phases:
             optimizer = runner.phase.optimizer
             numbers |= schedules.as_numbers(optimizer.hyper, runner.name)
-            state["optimizers"][runner.name] = optimizer.init({n: values[n] for n in runner.trained})
+            state["optimizers"][runner.name] = optimizer.init(
+                {n: values[n] for n in runner.trained}
+            )
         state["hyper"] |= {name: torch.tensor(float(value)) for name, value in numbers.items()}
         state["counters"] = {name: torch.tensor(0) for name in ("steps", "updates")}
         state["normalizer"] = self.normalizer.init() if self.normalizer else {}
@@ -69,11 +71,17 @@ class Learning:
         batch = batch.exclude(priority_key(self.loss))
         if self.normalizer is not None:
             statistics = self.normalizer.update(state["normalizer"], batch)
-            state, batch = state | {"normalizer": statistics}, self.normalizer.apply(statistics, batch)
+            state, batch = (
+                state | {"normalizer": statistics},
+                self.normalizer.apply(statistics, batch),
+            )
             if "next" in batch and not given:
                 batch["next"] = self.normalizer.apply(statistics, batch["next"])
         if estimator is not None and not given:
-            with bound(self.inventory, module_tensors(state)), KeyedRandomness(keys.fold_in(key, -2)):
+            with (
+                bound(self.inventory, module_tensors(state)),
+                KeyedRandomness(keys.fold_in(key, -2)),
+            ):
                 batch = returns.with_advantages(estimator, batch).reshape(-1)
         return state, batch
 
@@ -97,7 +105,9 @@ class Learning:
         for name, target in state["targets"].items():
             online = state["params"][self.inventory.sources[name].name]
             moved = self.target_update(target, online, state["hyper"], count)
-            targets[name] = moved if every == 1 else torch.where(updates % every == 0, moved, target)
+            targets[name] = (
+                moved if every == 1 else torch.where(updates % every == 0, moved, target)
+            )
         return state | {"targets": targets}
 
 

@@ -98,7 +98,9 @@ class PhaseRunner:
         """The objective's gradients, the metrics, and the modules' buffers afterwards."""
         # A custom backward pass may read the modules' tensors or draw, so it stays inside too.
         with torch.inference_mode(False), torch.enable_grad():
-            trained = {name: state["params"][name].detach().requires_grad_() for name in self.trained}
+            trained = {
+                name: state["params"][name].detach().requires_grad_() for name in self.trained
+            }
             with bound(self.inventory, module_tensors(state) | trained) as read_buffers:
                 batch = batch.clone()  # a loss may write to its input
                 with KeyedRandomness(key), explain_missing_keys(batch):
@@ -170,7 +172,9 @@ class PhaseRunner:
             chosen = set(everything)
         else:
             parts = [weights] if isinstance(weights, nn.Module | Tensor) else weights
-            tensors = [x for p in parts for x in (p.parameters() if isinstance(p, nn.Module) else [p])]
+            tensors = [
+                x for p in parts for x in (p.parameters() if isinstance(p, nn.Module) else [p])
+            ]
             stacked = {id(x): slot.name for x, slot in self.inventory.ensemble_templates()}
             chosen = {stacked.get(id(x)) or self.inventory.name_of(x) or "" for x in tensors}
         if chosen.isdisjoint(everything):

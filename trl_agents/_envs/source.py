@@ -37,7 +37,9 @@ class EnvSource:
                 f"EnvBase or a function that makes one, not {type(env).__name__}."
             )
         if self.is_instance and self.kwargs:
-            raise InputError("env_kwargs need an id or a factory: this environment is already made.")
+            raise InputError(
+                "env_kwargs need an id or a factory: this environment is already made."
+            )
         sample = self._adapted(env) if self.is_instance else self.make()
         try:
             self.num_envs = sample.num_envs if isinstance(sample, VectorEnv) else None

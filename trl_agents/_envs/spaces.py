@@ -99,7 +99,9 @@ class Spaces:
     def signature(self) -> list[str]:
         """All that weights depend on, as text. Environments with equal ones are interchangeable."""
         observed = [f"{'.'.join(field.key)}: {_describe(field.space)}" for field in self.fields]
-        bounds = f" in {[x.tolist() for x in self.bounds()]}" if isinstance(self.action, Box) else ""
+        bounds = (
+            f" in {[x.tolist() for x in self.bounds()]}" if isinstance(self.action, Box) else ""
+        )
         return [*sorted(observed), f"action: {_describe(self.action)}{bounds}"]
 
 

@@ -113,7 +113,9 @@ class _Batched(_Adapter, VectorEnv[Any, Any, Any]):
 
 def _arrays(data: TensorDictBase, space: spaces.Dict) -> dict[str, Any]:
     return {
-        name: _arrays(data[name], part) if isinstance(part, spaces.Dict) else data[name].numpy(force=True)
+        name: _arrays(data[name], part)
+        if isinstance(part, spaces.Dict)
+        else data[name].numpy(force=True)
         for name, part in space.items()
     }
 
@@ -126,7 +128,11 @@ def _space(spec: TensorSpec) -> gym.Space[Any]:
         return spaces.MultiBinary(shape)
     if isinstance(spec, Categorical):
         counts = spec.nvec.numpy(force=True) if hasattr(spec, "nvec") else spec.n
-        return spaces.MultiDiscrete(np.broadcast_to(counts, shape)) if shape else spaces.Discrete(counts)
+        return (
+            spaces.MultiDiscrete(np.broadcast_to(counts, shape))
+            if shape
+            else spaces.Discrete(counts)
+        )
     if isinstance(spec, Bounded | Unbounded):
         dtype = torch.empty((), dtype=spec.dtype).numpy().dtype
         if isinstance(spec, Unbounded) and dtype.kind == "f":

@@ -24,7 +24,9 @@ class Actions:
         if isinstance(space, Box):
             fits = self.shape == space.shape and self.dtype.is_floating_point
         else:
-            index = self.shape == space.shape or (isinstance(space, Discrete) and self.shape == (1,))
+            index = self.shape == space.shape or (
+                isinstance(space, Discrete) and self.shape == (1,)
+            )
             fits = self.one_hot or (index and not self.dtype.is_floating_point)
         if not fits:
             raise InputError(
@@ -54,7 +56,9 @@ class Actions:
 
     def for_loss(self, action: Tensor) -> Tensor:
         """An action that the agent gave out, as the policy had it."""
-        return action.to(self.dtype) if self.continuous else self._shifted(action.to(self.dtype), -1)
+        return (
+            action.to(self.dtype) if self.continuous else self._shifted(action.to(self.dtype), -1)
+        )
 
     def for_gymnasium(self, action: Tensor) -> Tensor:
         """An action that the agent gave out, as a Gymnasium environment takes it."""
@@ -71,7 +75,9 @@ class Actions:
         if isinstance(space, Box):
             return keys.uniform(key, like.shape, *self.bounds(like))
         if not isinstance(space, Discrete):
-            return keys.randint(key, like.shape, 0, torch.tensor(space.nvec.tolist()).to(like.device))
+            return keys.randint(
+                key, like.shape, 0, torch.tensor(space.nvec.tolist()).to(like.device)
+            )
         if mask is None:
             index = keys.randint(key, like.shape[: like.ndim - len(self.shape)], 0, int(space.n))
         else:

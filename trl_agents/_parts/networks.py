@@ -27,7 +27,9 @@ def mlp(
 
 def hidden_layers(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
     if activation not in _ACTIVATIONS:
-        raise InputError(f"Unknown activation '{activation}'. {suggestion(activation, _ACTIVATIONS)}")
+        raise InputError(
+            f"Unknown activation '{activation}'. {suggestion(activation, _ACTIVATIONS)}"
+        )
     layers = nn.Sequential()
     for before, after in itertools.pairwise([inputs, *hidden]):
         layers.extend([nn.Linear(before, after), _ACTIVATIONS[activation]()])

@@ -94,7 +94,9 @@ def rmsprop(
         "alpha": checked("alpha", alpha, low=0, high=1),
         "eps": checked("eps", eps, low=0),
     }
-    return Optimizer("RMSprop", _rmsprop, ("square", "velocity") if momentum else ("square",), hyper)
+    return Optimizer(
+        "RMSprop", _rmsprop, ("square", "velocity") if momentum else ("square",), hyper
+    )
 
 
 def sgd(

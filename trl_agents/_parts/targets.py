@@ -21,7 +21,9 @@ class TargetUpdate:
             return cls({"tau": 1 - updater.eps})
         if type(updater) is HardUpdate:
             return cls({"target_every": updater.value_network_update_interval})
-        raise InputError(f"updater must be a SoftUpdate or HardUpdate, not {type(updater).__name__}.")
+        raise InputError(
+            f"updater must be a SoftUpdate or HardUpdate, not {type(updater).__name__}."
+        )
 
     def __call__(
         self, target: Tensor, online: Tensor, hyper: Mapping[str, Tensor], count: Tensor

@@ -51,7 +51,9 @@ def evaluate_on(
     if not isinstance(state, State):
         raise InputError(f"Expected a state, such as run.state, not {type(state).__name__}.")
     many = state["counters", "steps"].ndim > 0
-    stacked = tree.map_leaves(lambda x: (x if many else x[None]).contiguous(), population.as_nest(state))
+    stacked = tree.map_leaves(
+        lambda x: (x if many else x[None]).contiguous(), population.as_nest(state)
+    )
     episodes, seed = checked("episodes", episodes, int, low=1), checked("seed", seed, int, low=0)
     max_steps = max_steps if max_steps is None else checked("max_steps", max_steps, int, low=1)
     with torch_settings(stacked, threads=0):

@@ -44,7 +44,7 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
     for _, group in itertools.groupby(members, lambda member: member.settings):
         alike = list(group)
         own = {n: x for n, x in alike[0].settings.items() if n not in RunSettings.abouts()}
-        variant = agent._recipe.remake(own) if agent._recipe and own else agent
+        variant = _remade(agent, own) if own else agent
         for member in alike:
             state = as_nest(variant.init(keys.key(member.seed)))
             if agent._recipe is None:
@@ -83,13 +83,21 @@ def call_width(stacked: Nest) -> int:
     return max(width for width in range(1, widest + 1) if len(steps) % width == 0)
 
 
+def _remade(agent: Agent, changes: dict[str, float]) -> Agent:
+    if (recipe := agent._recipe) is None:
+        return agent
+    return recipe.make(agent._spaces, **recipe.settings.as_dict() | recipe.settings.expand(changes))
+
+
 def _read(agent: Agent, name: str, value: Any) -> float:
     kind = type(agent._recipe.settings) if agent._recipe else None
     owner = RunSettings if name in RunSettings.abouts() else kind
     if owner is None:
         return checked(name, value)  # type: ignore[no-any-return]
     if name not in owner.names():
-        raise InputError(f"Can't vary the unknown setting '{name}'. {suggestion(name, owner.names())}")
+        raise InputError(
+            f"Can't vary the unknown setting '{name}'. {suggestion(name, owner.names())}"
+        )
     if not owner.abouts()[owner.shorthands.get(name, (name,))[0]].sweep:
         raise InputError(
             f"Can't vary '{name}': it is structural, and the members of a population share one "

@@ -36,7 +36,9 @@ class Records:
         return list(self.current_rows(None)[0])
 
     def start_clock(self) -> None:
-        self._started = time.perf_counter() - (self.rows[-1].get("seconds") or 0 if self.rows else 0)
+        self._started = time.perf_counter() - (
+            self.rows[-1].get("seconds") or 0 if self.rows else 0
+        )
 
     def count(self, finished: list[Finished]) -> None:
         for slot, score, length in finished:
@@ -155,7 +157,9 @@ def better_of(old: Nest, old_scores: list[Any], new: Nest, new_scores: list[Any]
     wins = torch.tensor([_beats(*pair) for pair in zip(new_scores, old_scores, strict=True)])
 
     def choose(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-        return torch.where(wins.to(after.device).reshape(-1, *[1] * (after.ndim - 1)), after, before)
+        return torch.where(
+            wins.to(after.device).reshape(-1, *[1] * (after.ndim - 1)), after, before
+        )
 
     return tree.map_leaves(choose, old, new)
 

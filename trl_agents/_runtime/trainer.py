@@ -61,7 +61,9 @@ class Trainer:
         learn = functools.partial(steps.learn_and_tally, self.agent, self.memory)
         self._learn = Program(learn, self._learning, self._settings.backend, width)
         # After a fallback there is no point in trying, and failing, once more.
-        backend = self._settings.backend if self._learn.backend == "compiled" else self._learn.backend
+        backend = (
+            self._settings.backend if self._learn.backend == "compiled" else self._learn.backend
+        )
         self._act = Program(functools.partial(steps.act, self.agent), self._acting, backend, width)
         return self._act.backend
 
@@ -88,7 +90,9 @@ class Trainer:
     def restore(self, saved: Checkpoint) -> None:
         tensors, facts = saved.tensors, saved.facts
         if _shapes(tensors["state"]) != _shapes(self.state):
-            raise InputError("The checkpoint is of another agent, or of other settings, than these.")
+            raise InputError(
+                "The checkpoint is of another agent, or of other settings, than these."
+            )
         copy_into(self.state, tensors["state"])
         copy_into(self.tally, tensors["tally"])
         self.steps = facts["steps"]

@@ -148,7 +148,9 @@ class PPOSettings(PolicyGradientSettings):
 
     gae_lambda: float = _fraction(0.95, "GAE's lambda (1: n-step returns over the rollout).")
     normalize_advantage: bool = setting(True, "Standardise each rollout's advantages.")
-    clip: float = setting(0.2, "How far the probability ratio may move.", above=0, below=1, sweep=True)
+    clip: float = setting(
+        0.2, "How far the probability ratio may move.", above=0, below=1, sweep=True
+    )
     epochs: int = setting(10, "Passes over each rollout.", low=1)
     minibatches: int = setting(4, "Gradient steps in each pass.", low=1)
 

@@ -35,7 +35,11 @@ class Checkpoint:
             "/".join(quote(name, safe="+") for name in names): tensor.detach().cpu().contiguous()
             for names, tensor in tree.by_path(self.tensors).items()
         }
-        header = {"format": FORMAT, "facts": self.facts, "sha256": _digest(self.facts, flat.items())}
+        header = {
+            "format": FORMAT,
+            "facts": self.facts,
+            "sha256": _digest(self.facts, flat.items()),
+        }
         with replacing(path) as partial:
             save_file(_unshared(flat), partial, {_HEADER: json.dumps(header, sort_keys=True)})
 
@@ -50,7 +54,10 @@ class Checkpoint:
                         f"reads format {FORMAT}. Upgrade trl-agents."
                     )
                 flat = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if (header["format"], header["sha256"]) != (FORMAT, _digest(header["facts"], flat.items())):
+            if (header["format"], header["sha256"]) != (
+                FORMAT,
+                _digest(header["facts"], flat.items()),
+            ):
                 raise DamagedError(f"{path} is damaged: its checksum doesn't match.")
         except InputError:
             raise

@@ -38,7 +38,9 @@ def bound(
     with LOCK, branch_free(), _restored(inventory.modules):
         for slot in inventory.slots:
             owner = slot.owner
-            table: Any = owner._parameters if slot.attribute in owner._parameters else owner._buffers
+            table: Any = (
+                owner._parameters if slot.attribute in owner._parameters else owner._buffers
+            )
             table[slot.attribute] = slot.read(lent)
         for group in inventory.groups:
             leaves = tree.from_paths((path, slot.read(lent)) for path, slot in group.slots.items())

@@ -1,15 +1,18 @@
 """What Inductor is told, and how a graph is rewritten, to suit small networks on a CPU."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 aten = torch.ops.aten
 
 CPU_OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,  # no Python between kernels
     "size_asserts": False,  # we trace again for each shape
+    # Inductor's masked vector tails are slow, and their idle lanes can raise "division by zero".
+    "cpp.enable_loop_tail_vec": False,
     "compile_threads": 1,  # a pool takes longer to start than one file takes to compile
     "cpp.vec_isa_ok": True,  # trust the processor's flags, which saves several trial builds
     # Compute a value once if it is used twice. Otherwise the keys' hash, which uses every
@@ -18,17 +21,58 @@ CPU_OPTIONS: dict[str, Any] = {
     "pattern_matcher": False,  # slow to load, and it would undo `tuned_for_cpu`
 }
 
+_THIN = 4
+_SMALL = 2**14  # numbers in a matrix that stays in the nearest caches
+
 
 def tuned_for_cpu(module: fx.GraphModule) -> fx.GraphModule:
-    """Add each bias after its product, where it fuses with the activation.
-
-    `addmm` would first copy the bias into every row of the result.
-    """
-    for node in module.graph.find_nodes(op="call_function", target=aten.addmm.default):
-        if not node.kwargs:
-            bias, *factors = node.args
-            with module.graph.inserting_before(node):
-                product = module.graph.call_function(aten.mm.default, tuple(factors))
-            node.target, node.args = aten.add.Tensor, (product, bias)
+    """Rewrite matrix products. On small networks the calls cost more than the arithmetic."""
+    graph = module.graph
+    for node in list(graph.nodes):
+        if (
+            node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default)
+            or node.kwargs
+        ):
+            continue
+        *bias, left, right = node.args
+        node.target = _product(left.meta["val"], right.meta["val"])  # type: ignore[union-attr]
+        node.args = (left, right)
+        if bias:  # added afterwards it fuses with the activation, where addmm would copy it first
+            with graph.inserting_before(node):
+                node.args = (graph.call_function(node.target, node.args), *bias)
+            node.target = aten.add.Tensor
     module.recompile()
     return module
+
+
+def _product(left: Tensor, right: Tensor) -> Callable[..., Tensor]:
+    """The matrix library pads thin products, such as a first or last layer's, to its blocks."""
+    (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    if 0 < inner <= _THIN:
+        return _unrolled
+    if columns <= _THIN:
+        return _dot_products if left.stride(-1) == 1 else _sum_of_columns
+    if rows <= 2 and inner * columns <= _SMALL:
+        return _dot_products if right.stride(-2) == 1 else _sum_of_rows
+    return aten.mm.default if left.ndim == 2 else aten.bmm.default  # type: ignore[no-any-return]
+
+
+def _dot_products(left: Tensor, right: Tensor) -> Tensor:
+    return (left.unsqueeze(-2) * right.mT.unsqueeze(-3)).sum(-1)
+
+
+def _sum_of_rows(left: Tensor, right: Tensor) -> Tensor:
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+
+
+def _sum_of_columns(left: Tensor, right: Tensor) -> Tensor:
+    return _sum_of_rows(right.mT, left.mT).mT
+
+
+def _unrolled(left: Tensor, right: Tensor) -> Tensor:
+    from torch._inductor.inductor_prims import force_stride_order
+
+    packed = right.contiguous()  # Inductor would skip this copy, and gather in its inner loop
+    packed = force_stride_order(packed, list(packed.stride()))
+    first, *rest = (left[..., k : k + 1] * packed[..., k : k + 1, :] for k in range(left.shape[-1]))
+    return sum(rest, first)

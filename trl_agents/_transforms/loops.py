@@ -52,7 +52,9 @@ def with_bodies(
 
 
 def _loop_nodes(module: fx.GraphModule) -> list[fx.Node]:
-    return list(module.graph.find_nodes(op="call_function", target=torch.ops.trl_agents.loop.default))
+    return list(
+        module.graph.find_nodes(op="call_function", target=torch.ops.trl_agents.loop.default)
+    )
 
 
 def _register(graph: tracing.Graph) -> str:
@@ -92,7 +94,11 @@ def _(body: str, carry: list[Tensor], rows: list[Tensor], shared: list[Tensor]) 
 @_loop.register_vmap
 def _(info: Any, axes: Any, body: str, *groups: list[Tensor]) -> tuple[list[Tensor], list[int]]:
     def in_front(tensor: Tensor, axis: int | None) -> Tensor:
-        return tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+        return (
+            tensor.expand(info.batch_size, *tensor.shape)
+            if axis is None
+            else tensor.movedim(axis, 0)
+        )
 
     carry, rows, shared = (
         [in_front(*pair) for pair in zip(group, group_axes or [None] * len(group), strict=True)]

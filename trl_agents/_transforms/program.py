@@ -89,8 +89,11 @@ class Program:
         graph, replaced = self._graph
         module, used = _writing_back(graph.module, replaced)
         kernel = convert(module)
-        arguments = [inputs + graph.constants for inputs in self._groups(self._width)]
-        return [functools.partial(kernel, [inputs[i] for i in used]) for inputs in arguments]
+        groups = [inputs + graph.constants for inputs in self._groups(self._width)]
+        arguments = [[inputs[index].detach() for index in used] for inputs in groups]
+        # A view is a second owner in C++. Without one, each call takes the GIL for every tensor.
+        self._owners = [tensor.view_as(tensor) for inputs in arguments for tensor in inputs]
+        return [functools.partial(kernel, inputs) for inputs in arguments]
 
 
 def _write(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
@@ -120,6 +123,8 @@ def _writing_back(module: fx.GraphModule, replaced: list[int]) -> tuple[fx.Graph
 
 
 def _views_input(node: fx.Node) -> bool:
-    while getattr(node.target, "is_view", False) or getattr(node.target, "__name__", "") == "getitem":
+    while (
+        getattr(node.target, "is_view", False) or getattr(node.target, "__name__", "") == "getitem"
+    ):
         node = node.all_input_nodes[0]
     return node.op == "placeholder"

@@ -60,7 +60,9 @@ Arguments = dict[str, Any]
 def _arguments(func: Any, args: Any, kwargs: Any) -> Arguments:
     schema = func._schema.arguments
     defaults = {entry.name: entry.default_value for entry in schema if entry.has_default_value()}
-    return defaults | {entry.name: value for entry, value in zip(schema, args, strict=False)} | kwargs
+    return (
+        defaults | {entry.name: value for entry, value in zip(schema, args, strict=False)} | kwargs
+    )
 
 
 def _shape(given: Arguments) -> keys.Shape:

@@ -55,7 +55,9 @@ def _is_idle(node: fx.Node) -> bool:
     if node.target not in _MAYBE_IDLE:
         return False
     before, after = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
-    return isinstance(before, Tensor) and isinstance(after, Tensor) and _kind(before) == _kind(after)
+    return (
+        isinstance(before, Tensor) and isinstance(after, Tensor) and _kind(before) == _kind(after)
+    )
 
 
 def _kind(value: Tensor) -> Hashable:

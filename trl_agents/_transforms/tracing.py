@@ -180,7 +180,9 @@ def _batch_norm(
     return tuple(outputs)
 
 
-_NORMS = get_decompositions([aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional])
+_NORMS = get_decompositions(
+    [aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional]
+)
 # Operations that vmap has no rule for, or a wrong one, in terms of those that it has.
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **get_decompositions(

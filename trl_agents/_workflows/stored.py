@@ -133,7 +133,9 @@ class StoredRun:
     ) -> "StoredRun":
         folder = RunFolder(path)
         config = folder.read_config()
-        own, rest = layered(config.agent, config.settings) if config.agent else ({}, config.settings)
+        own, rest = (
+            layered(config.agent, config.settings) if config.agent else ({}, config.settings)
+        )
         settings = RunSettings.of(rest)
         if env is None and config.env is not None:
             _refuse_code_inside(folder, config.env)
@@ -145,7 +147,9 @@ class StoredRun:
                 "pass it again."
             )
         source = EnvSource(env, settings.env_kwargs, settings.mask_from_info)
-        return cls(folder, agent or make_agent(str(config.agent), source.spaces, own), source, settings)
+        return cls(
+            folder, agent or make_agent(str(config.agent), source.spaces, own), source, settings
+        )
 
     def check_matches(self, saved: Checkpoint) -> None:
         if saved.facts["spaces"] != self.source.spaces.signature():
@@ -180,7 +184,11 @@ def _refuse_code_inside(folder: RunFolder, env: str) -> None:
     package = module.partition(".")[0]
     spec = importlib.util.find_spec(package) if colon and package.isidentifier() else None
     for place in [spec.origin, *(spec.submodule_search_locations or ())] if spec else []:
-        if place and Path(place).exists() and Path(place).resolve().is_relative_to(folder.path.resolve()):
+        if (
+            place
+            and Path(place).exists()
+            and Path(place).resolve().is_relative_to(folder.path.resolve())
+        ):
             raise InputError(
                 f"The environment's module, {place}, is inside the run folder, and nothing there "
                 "is ever imported. Move it out, or install it."

@@ -57,7 +57,9 @@ def train(
     chosen = RunSettings.for_agent(agent._learning.on_policy, defaults, settings)
     source = EnvSource(env, chosen.env_kwargs, chosen.mask_from_info)
     if source.num_envs not in (None, chosen.envs) and "envs" in settings:
-        raise InputError(f"envs is {chosen.envs}, but the vector environment has {source.num_envs}.")
+        raise InputError(
+            f"envs is {chosen.envs}, but the vector environment has {source.num_envs}."
+        )
     job = Job(agent, source, chosen, callback, progress)
     if out is None:
         return job.run(None)
@@ -76,7 +78,10 @@ class Job:
     progress: bool
 
     def run(
-        self, folder: RunFolder | None, saved: Checkpoint | None = None, rows: list[Row] | None = None
+        self,
+        folder: RunFolder | None,
+        saved: Checkpoint | None = None,
+        rows: list[Row] | None = None,
     ) -> Run:
         """Train from the start or from `saved`. Nothing is written until all has been checked."""
         check_fit(self.agent, self.source)
@@ -104,7 +109,9 @@ class Job:
         members = population.members_of(self.agent, s)
         state = population.initial_states(self.agent, members, machine.usable_device(s.device))
         threads = stack.enter_context(machine.torch_settings(state, s.threads))
-        s = self.settings = dataclasses.replace(s, threads=threads, envs=self.source.num_envs or s.envs)
+        s = self.settings = dataclasses.replace(
+            s, threads=threads, envs=self.source.num_envs or s.envs
+        )
         seeds = Seeds(tuple(member.seed for member in members), s.envs)
         envs = stack.enter_context(contextlib.closing(open_envs(self.source, seeds, s.workers)))
         trainer = Trainer(self.agent, members, state, envs, s)

@@ -97,6 +97,7 @@ class Envs(abc.ABC):
         }
         self.transition[REWARD] = zeros((1,), torch.float32)
         self.transition |= {flag: zeros((1,), torch.bool) for flag in (DONE, TERMINATED, TRUNCATED)}
+        self._discrete = isinstance(spaces.action, Discrete)
         self._floats = [
             (key, array.reshape(-1))
             for key, array in self.transition.items()
@@ -124,7 +125,7 @@ class Envs(abc.ABC):
     def _in_space(self, actions: Array) -> Any:
         """A new copy of `actions`, in the number type of the action space."""
         space = self.spaces.action
-        if isinstance(space, Discrete):
+        if self._discrete:
             return actions.tolist()
         if not isinstance(space, Box) or space.dtype == actions.dtype:
             return actions.astype(space.dtype)
@@ -134,8 +135,9 @@ class Envs(abc.ABC):
 
     def _check_outcome(self) -> None:
         for key, numbers in self._floats:
-            # A dot product is the quickest test. It may overflow, so look closer before blaming.
-            if not math.isfinite(np.vdot(numbers, numbers)):
+            # The quickest tests for each size. They may overflow, so look closer before blaming.
+            total = sum(numbers.tolist()) if len(numbers) < 64 else np.vdot(numbers, numbers)
+            if not math.isfinite(total):
                 check_finite(key[1:], numbers)
 
     def _check_observation(self) -> None:

@@ -74,7 +74,9 @@ def restore_episodes(envs: Envs, saved: Checkpoint) -> list[int]:
     for key, array in envs.observation.items():
         equal = array == saved.tensors["observation"]["/".join(key)].numpy()
         same &= equal.reshape(envs.count, -1).all(1)
-    lost = list(range(envs.count)) if isinstance(envs, VectorEnvs) else np.flatnonzero(~same).tolist()
+    lost = (
+        list(range(envs.count)) if isinstance(envs, VectorEnvs) else np.flatnonzero(~same).tolist()
+    )
     if lost:
         notify(
             f"Playing their actions again didn't restore {len(lost)} of {envs.count} environments, "

@@ -45,7 +45,9 @@ class SerialEnvs(Envs):
         self._envs, self._seeds, self._borrowed, self._renew = list(envs), seeds, borrowed, renew
         self._episodes = [Episode() for _ in envs]
         self.active = list(range(self.count))  # the slots that `step` moves
-        self._write_next = self._writer({f.key: self.transition["next", *f.key] for f in spaces.fields})
+        self._write_next = self._writer(
+            {f.key: self.transition["next", *f.key] for f in spaces.fields}
+        )
         self._write_first = self._writer(self.observation)
         self._stages = [
             (self.transition[key], array, self.transition["next", *key])

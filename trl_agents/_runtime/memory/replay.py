@@ -35,6 +35,13 @@ class Replay(Memory):
             layout[_PRIORITY] = (members, sampling.padded(self._capacity)), np.float32
         self._arrays = allocate(layout, f"A replay with buffer_size {self._capacity:,}")
         self._pairs = [(self._arrays["rows", *key], array) for key, array in source.items()]
+        # One member's rows are contiguous, and copying bytes takes a fifth of NumPy's time.
+        self._bytes = [
+            (target.data.cast("B"), array.data.cast("B"), array.nbytes // envs)
+            for target, array in self._pairs
+            if members == 1
+        ]
+        self._envs = envs
         self._cursor = self._size = 0
         self._sizes = np.zeros(members, np.int64)
         self._highest = np.ones(members, np.float32)  # the priority that new rows get
@@ -43,14 +50,18 @@ class Replay(Memory):
         self.buffers = as_tensors(self._arrays | extras) | exponents
 
     def add(self, valid: Array | None) -> None:
-        count = self._open.shape[1] if valid is None else int(valid.sum())
+        count = self._envs if valid is None else int(valid.sum())
         start, stop = self._cursor, self._cursor + count
         rows = slice(start, stop) if stop <= self._capacity else self._wrapped(count)
-        for target, array in self._pairs:
-            target[:, rows] = array if valid is None else array[:, valid]
-        if _PRIORITY in self._arrays:
+        if self._bytes and valid is None and stop <= self._capacity:
+            for memory, fresh, width in self._bytes:
+                memory[start * width : stop * width] = fresh
+        else:
+            for target, array in self._pairs:
+                target[:, rows] = array if valid is None else array[:, valid]
+        if self._settings.prioritized:
             self._arrays[_PRIORITY][:, rows] = self._highest[:, None]
-        if _SUCCESSOR in self._arrays:
+        if self._settings.n_step > 1:
             self._link(self._wrapped(count), slice(None) if valid is None else valid)
         self._cursor = stop % self._capacity
         if self._size < self._capacity:
@@ -108,7 +119,8 @@ class Replay(Memory):
         rows = TensorDict(self.buffers["rows"], [len(self._sizes), self._capacity])
         rows = rows[0] if len(rows) == 1 else rows.transpose(0, 1)
         buffer = TensorDictReplayBuffer(
-            storage=TensorStorage(rows, ndim=rows.ndim), generator=torch.Generator().manual_seed(seed)
+            storage=TensorStorage(rows, ndim=rows.ndim),
+            generator=torch.Generator().manual_seed(seed),
         )
         set_filled(buffer, self._size, self._cursor)
         return buffer
