@@ -12,7 +12,7 @@ from trl_agents._settings.agents import DDPGSettings
 
 @recipe
 def ddpg(spaces: Spaces, s: DDPGSettings) -> Agent:
-    """Deep deterministic policy gradient on TorchRL's `DDPGLoss`: a critic step, then an actor's."""
+    """Deep deterministic policy gradient on TorchRL's `DDPGLoss`: critic step, then actor step."""
     actor, critic = deterministic_actor(spaces, s), q_critic(spaces, s)
     reduction = "mean" if s.actor_reduction == "mean" else "none"  # "none" leaves it to the phases
     loss = losses.ddpg_loss(actor, critic, gamma=s.gamma, distance=s.loss, reduction=reduction)

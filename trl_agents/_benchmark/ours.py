@@ -60,7 +60,8 @@ def floor(workload: Workload) -> dict[str, float]:
 
 
 def _train(workload: Workload, **changes: Any) -> Run:
-    settings = workload.train_settings() | {"steps": 2**60, "eval_every": 0, "checkpoint_every": 0}
+    settings = workload.train_settings()
+    settings.update(steps=2**60, eval_every=0, checkpoint_every=0)
     return train(workload.agent, workload.source.given, progress=False, **settings | changes)
 
 
@@ -74,7 +75,7 @@ def _matrix_rate(side: int) -> float:
 
 
 def _env_time(workload: Workload, seconds: float = 0.5) -> float:
-    """The time inside `step`, under random actions. Resets are left out, as they depend on skill."""
+    """The time inside `step`, under random actions. Resets depend on skill, so are left out."""
     env: Any = workload.source.make()
     assert not isinstance(env, VectorEnv)
     env.reset(seed=0)

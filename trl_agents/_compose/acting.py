@@ -11,7 +11,7 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 from trl_agents._base import keys
 from trl_agents._compose.batches import UNCLIPPED, checked_observation, explain_missing_keys
-from trl_agents._envs.spaces import MASK
+from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents._parts import schedules
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.explore import EpsilonGreedy, Exploration, Noise
@@ -32,6 +32,10 @@ class Acting:
     keeps_unclipped: bool
 
     @property
+    def spaces(self) -> Spaces | None:
+        return self.actions.spaces if self.actions else None
+
+    @property
     def remembers_noise(self) -> bool:
         return isinstance(self.exploration, Noise) and self.exploration.remembers
 
@@ -44,7 +48,7 @@ class Acting:
         explore: bool,
     ) -> tuple[Nest, TensorDictBase]:
         """The changes to `state`, and `observation` with the policy's outputs added."""
-        spaces = self.actions and self.actions.spaces
+        spaces = self.spaces
         step = checked_observation(observation, spaces) if spaces else observation.copy()
         seen = self.normalizer.apply(state["normalizer"], step) if self.normalizer else step.copy()
         seen = seen.exclude(*(key for key in self.out_keys if key not in self._observed))
@@ -70,7 +74,7 @@ class Acting:
 
     @property
     def _observed(self) -> list[Any]:
-        return self.actions.spaces.keys if self.actions else []
+        return self.spaces.keys if self.spaces else []
 
     def _disturbed(
         self, action: Tensor, state: Nest, step: TensorDictBase, key: keys.Key

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -27,7 +27,7 @@ from trl_agents._transforms.binding import bound, evaluating
 from trl_agents._transforms.jit import jit, vmap_by_loop
 from trl_agents._transforms.randomness import KeyedRandomness
 
-State = TensorDict
+State: TypeAlias = TensorDict
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Agent:
 
     @property
     def _spaces(self) -> Spaces | None:
-        return self._acting.actions and self._acting.actions.spaces
+        return self._acting.spaces
 
     def _init(self, key: Key) -> State:
         acting = self._acting
@@ -141,9 +141,9 @@ class Agent:
         values = module_tensors(nest) if explore else self._greedy_tensors(nest)
 
         def run_policy(seen: TensorDictBase) -> TensorDictBase:
-            with bound(self._learning.inventory, values), evaluating(self._policy):
-                with KeyedRandomness(key):
-                    return self._policy(seen.clone())
+            inventory = self._learning.inventory
+            with bound(inventory, values), evaluating(self._policy), KeyedRandomness(key):
+                return self._policy(seen.clone())
 
         with torch.no_grad():
             changes, step = self._acting(run_policy, nest, observation, keys.check(key), explore)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import torch
+from gymnasium.spaces import Discrete
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
@@ -78,7 +79,8 @@ def compose(
     _check_policy_is_trained(inventory, policy)
     initializer = Initializer(inventory, policy, weights)
     spaces = None if env is None else spaces_of(env)
-    actions = spaces and _actions_of(Template(policy, inventory).holding(initializer.kept), spaces)
+    trial = Template(policy, inventory).holding(initializer.kept)
+    actions = _actions_of(trial, spaces) if spaces else None
     _check_exploration(explore, actions)
     normalizer = Normalizer(spaces) if spaces and normalize else None
     normalizer = normalizer if normalizer and normalizer.fields else None
@@ -120,14 +122,18 @@ def _actions_of(policy: nn.Module, spaces: Spaces) -> Actions:
     mode = set_exploration_type(ExplorationType.DETERMINISTIC)
     with torch.random.fork_rng([]), torch.no_grad(), mode:
         try:
-            action = policy.eval()(TensorDict(blank, [2])).get("action", None)
+            outputs = policy.eval()(TensorDict(blank, [2]))
         except Exception as error:
             cause = summary(error.__cause__ or error)
             raise InputError(
                 f"The policy fails on observations of {spaces.observation}: {cause}"
             ) from error
-    if action is None:
+    if (action := outputs.get("action", None)) is None:
         raise InputError(f"The policy must write 'action', but it writes {policy.out_keys}.")
+    for name in {"action_value", "logits"} & set(outputs.keys()):
+        width = outputs[name].shape[-1]
+        if isinstance(spaces.action, Discrete) and width != spaces.action.n:
+            raise InputError(f"The policy's '{name}' has {width} entries, for {spaces.action}.")
     return Actions(spaces, tuple(action.shape[1:]), action.dtype)
 
 

@@ -21,12 +21,14 @@ class Policy(TensorDictModule):  # type: ignore[misc]
     def __init__(
         self, online: nn.Module, greedy: nn.Module | None, acting: Acting, state: Nest
     ) -> None:
-        spaces = acting.actions and acting.actions.spaces
+        spaces = acting.spaces
         in_keys = [field.key for field in spaces.fields] if spaces else online.in_keys
         out_keys = [key for key in acting.out_keys if not (spaces and key in spaces.keys)]
         super().__init__(online, in_keys, out_keys + [UNCLIPPED] * acting.keeps_unclipped)
         self.greedy, self.acting = greedy, acting
-        read = {name: state[name] for name in ("hyper", "normalizer", "counters") if name in state}
+        read: Nest = {
+            name: state[name] for name in ("hyper", "normalizer", "counters") if name in state
+        }
         leaves = tree.by_path(read)
         self.paths = list(leaves)
         for number, value in enumerate(leaves.values()):

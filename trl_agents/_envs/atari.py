@@ -14,7 +14,7 @@ def is_game(name: str) -> bool:
 
 
 def make(name: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
-    """Stacks of four grey 84 x 84 frames, four emulator frames apart. An episode is a whole game."""
+    """Stacks of four grey 84 x 84 frames, four emulator frames apart. An episode is a game."""
     ale = require("ale_py", "atari")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     options = {"disable_env_checker": True, "obs_type": "grayscale", **kwargs}

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +17,7 @@ from trl_agents._envs.torchrl_adapter import from_torchrl
 
 GymEnv = gym.Env[Any, Any]
 Instance = GymEnv | VectorEnv[Any, Any, Any]
-EnvLike = str | Instance | EnvBase | Callable[..., Instance | EnvBase]
+EnvLike: TypeAlias = str | Instance | EnvBase | Callable[..., Instance | EnvBase]
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}  # a word in Gymnasium's complaint, and our extra
 

@@ -114,7 +114,7 @@ def _describe(space: Leaf) -> str:
 
 def _fields(space: Space[Any], key: Path, route: tuple[str | int, ...]) -> Iterator[Field]:
     if isinstance(space, Dict | Tuple):
-        parts = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+        parts: Any = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
         for name, part in sorted(parts, key=lambda entry: str(entry[0])):
             yield from _fields(part, (*key, str(name)), (*route, name))
     elif isinstance(space, Leaf):

@@ -41,7 +41,7 @@ class Actions:
     @property
     def one_hot(self) -> bool:
         space = self.spaces.action
-        return isinstance(space, Discrete) and space.n > 1 and self.shape == (space.n,)
+        return isinstance(space, Discrete) and self.shape == (int(space.n),) != (1,)
 
     def bounds(self, like: Tensor) -> tuple[Tensor, Tensor]:
         low, high = self.spaces.bounds()

@@ -65,7 +65,7 @@ _FALLING_EPSILON = linear(1.0, 0.05, 10_000)
 
 
 def epsilon_greedy(epsilon: Scalar = _FALLING_EPSILON) -> Exploration:
-    """A uniformly random action with chance `epsilon`: by default from 1 to 0.05 in 10,000 steps."""
+    """A random action with chance `epsilon`: by default from 1 to 0.05 in 10,000 steps."""
     return EpsilonGreedy({"epsilon": schedules.check("epsilon", epsilon, low=0, high=1)})
 
 

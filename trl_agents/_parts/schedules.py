@@ -55,7 +55,7 @@ def exponential(start: float, end: float, steps: int, per: Clock | None = None) 
 
 def check(name: str, scalar: Scalar, **limits: float) -> Scalar:
     if not isinstance(scalar, Schedule):
-        return checked(name, scalar, **limits)  # type: ignore[no-any-return]
+        return checked(name, scalar, **limits)
     for value in (scalar.start, scalar.end):
         checked(name, value, **limits)
     return scalar

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 
 from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._compose.agent import Agent, State
@@ -48,7 +49,7 @@ def evaluate_on(
     agent: Agent, state: State, source: EnvSource, episodes: int, seed: int, max_steps: int | None
 ) -> Array:
     check_fit(agent, source)
-    if not isinstance(state, State):
+    if not isinstance(state, TensorDictBase):
         raise InputError(f"Expected a state, such as run.state, not {type(state).__name__}.")
     many = state["counters", "steps"].ndim > 0
     stacked = tree.map_leaves(
@@ -71,7 +72,8 @@ def check_fit(agent: Agent, source: EnvSource) -> None:
     made_for, found = agent._spaces.signature(), source.spaces.signature()
     if made_for != found:
         raise InputError(
-            f"The agent was made for {'; '.join(made_for)}. This environment has {'; '.join(found)}."
+            f"The agent was made for {'; '.join(made_for)}. "
+            f"This environment has {'; '.join(found)}."
         )
 
 
@@ -99,7 +101,7 @@ class Evaluator:
         self._envs = open_envs(source, seeds, borrow=not selecting)
         self._unasked_limit = not (max_steps or source.time_limit)
         self._longest = max_steps or source.time_limit or _LONGEST_WITHOUT_LIMIT
-        buffers = {
+        buffers: dict[str, Any] = {
             "state": state,
             "clock": clock,
             "keys": torch.stack([steps.member_keys(seed)] * self._members).to(clock.device),

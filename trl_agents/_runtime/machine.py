@@ -45,7 +45,7 @@ def torch_settings(stacked: dict[str, Any], threads: int) -> Iterator[int]:
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, to be dealt with between steps. A second one acts at once."""
+    """Note Ctrl-C and SIGTERM in a list, to deal with between steps. A second Ctrl-C acts now."""
     received: list[int] = []
 
     def note(number: int, frame: object) -> None:

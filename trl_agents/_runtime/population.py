@@ -54,8 +54,8 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
             states.append(state)
     if any(tree.flatten(state)[1] != tree.flatten(states[0])[1] for state in states):
         raise InputError(
-            f"Can't vary {', '.join(members[0].settings)} like this: 0 switches a part of the agent "
-            "off, and members must be built alike. Train that value in a run of its own."
+            f"Can't vary {', '.join(members[0].settings)} like this: 0 switches a part of the "
+            "agent off, and members must be built alike. Train that value in a run of its own."
         )
     return tree.map_leaves(lambda *leaves: torch.stack(leaves).to(device), *states)
 
@@ -93,7 +93,7 @@ def _read(agent: Agent, name: str, value: Any) -> float:
     kind = type(agent._recipe.settings) if agent._recipe else None
     owner = RunSettings if name in RunSettings.abouts() else kind
     if owner is None:
-        return checked(name, value)  # type: ignore[no-any-return]
+        return checked(name, value)
     if name not in owner.names():
         raise InputError(
             f"Can't vary the unknown setting '{name}'. {suggestion(name, owner.names())}"
@@ -103,7 +103,7 @@ def _read(agent: Agent, name: str, value: Any) -> float:
             f"Can't vary '{name}': it is structural, and the members of a population share one "
             "program. Train each value in a run of its own."
         )
-    return owner.read(name, value)  # type: ignore[no-any-return]
+    return owner.read(name, value)
 
 
 def _hyper_entries(state: Nest, name: str) -> list[str]:

@@ -37,14 +37,14 @@ def act(agent: Agent, own: Nest) -> Nest:
     if agent._learning.on_policy:
         names += [UNCLIPPED, *getattr(agent._policy, "log_prob_keys", ())]
     taken = as_nest(step.select(*names, strict=False))
-    return {"state": as_nest(state), "taken": taken, "action": _playable(actions, step["action"])}
+    return {"state": as_nest(state), "taken": taken, "action": playable(actions, step["action"])}
 
 
 def act_greedily(agent: Agent, own: Nest) -> Nest:
     state = TensorDict(own["state"], [])
     key = keys.fold_in(own["keys"][ACT], own["clock"])
     _, step = agent.act(state, _observation(own), key, explore=False)
-    return {"action": _playable(_actions(agent), step["action"]), "clock": own["clock"] + 1}
+    return {"action": playable(_actions(agent), step["action"]), "clock": own["clock"] + 1}
 
 
 def learn(agent: Agent, memory: Memory, own: Nest) -> tuple[Nest, dict[str, Tensor]]:
@@ -80,7 +80,7 @@ def _observation(own: Nest) -> TensorDict:
     return observation.apply(lambda leaf: leaf.to(own["keys"].device))
 
 
-def _playable(actions: Actions, action: Tensor) -> Tensor:
+def playable(actions: Actions, action: Tensor) -> Tensor:
     """A member that has diverged must not hand NaN to an environment, which might crash on it."""
     if actions.continuous:
         return actions.in_space(torch.where(action.isnan(), 0.0, action)).float()

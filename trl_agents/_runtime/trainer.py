@@ -37,7 +37,11 @@ class Trainer:
             state["noise"] = torch.stack([state["noise"]] * settings.envs, 1)
         keys = torch.stack([steps.member_keys(member.seed) for member in members]).to(device)
 
-        acting = {"state": state, "keys": keys, "observation": observation_buffers(envs, count)}
+        acting: Nest = {
+            "state": state,
+            "keys": keys,
+            "observation": observation_buffers(envs, count),
+        }
         if not agent._learning.on_policy:
             acting["warmup"] = torch.full((count,), settings.warmup, device=device)
         # A first call shows what the steps write, and reports a misfit before anything starts.

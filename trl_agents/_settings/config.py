@@ -75,7 +75,7 @@ def preset(agent: str, env: str) -> dict[str, Any]:
     file = resources.files(__package__).joinpath("presets", f"{agent}.toml")
     presets = tomllib.loads(file.read_text("utf-8"))
     task = env.rpartition(":")[2]
-    return presets.get(f"{task.rpartition('/')[0]}/*", {}) | presets.get(task, {})  # type: ignore[no-any-return]
+    return presets.get(f"{task.rpartition('/')[0]}/*", {}) | presets.get(task, {})
 
 
 def layered(agent: str, *layers: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -139,7 +139,7 @@ def _number(name: str, value: Any, kind: type) -> float:
             raise ValueError
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"{name} must be {noun}, not {value!r}.") from None
-    return kind(number)  # type: ignore[no-any-return]
+    return kind(number)
 
 
 def _within(name: str, number: float, about: About) -> float:

@@ -31,7 +31,7 @@ def compile_function(module: fx.GraphModule) -> tracing.FlatFunction:
     """Compile a graph that changes none of its inputs."""
     if loops.has_loops(module):
         return loops.with_bodies(module, compile_function)  # the time goes into the bodies
-    inputs, outputs = tracing.placeholders(module), list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    inputs, outputs = tracing.placeholders(module), tracing.results(module)
     computed = [node for node in dict.fromkeys(outputs) if node.op != "placeholder"]
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
@@ -98,9 +98,7 @@ def _inductor(module: fx.GraphModule, options: dict[str, Any]) -> tuple[Kernel, 
         entry = getattr(result.current_callable, "__closure__", None) and next(
             (cell.cell_contents for cell in result.current_callable.__closure__), None
         )
-        same_outputs = len(inner.graph.output_node().args[0]) == len(  # type: ignore[arg-type]
-            module.graph.output_node().args[0]  # type: ignore[arg-type]
-        )
+        same_outputs = len(tracing.results(inner)) == len(tracing.results(module))
         if len(inputs) == len(examples) and same_outputs and not result.constants:
             libraries.append(getattr(getattr(entry, "__self__", None), "__file__", None))
         return result

@@ -54,7 +54,7 @@ def _product(left: Tensor, right: Tensor) -> Callable[..., Tensor]:
         return _dot_products if left.stride(-1) == 1 else _sum_of_columns
     if rows <= 2 and inner * columns <= _SMALL:
         return _dot_products if right.stride(-2) == 1 else _sum_of_rows
-    return aten.mm.default if left.ndim == 2 else aten.bmm.default  # type: ignore[no-any-return]
+    return aten.mm.default if left.ndim == 2 else aten.bmm.default
 
 
 def _dot_products(left: Tensor, right: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ def _loop(body: str, carry: list[Tensor], rows: list[Tensor], shared: list[Tenso
 
 @_loop.register_fake
 def _(body: str, carry: list[Tensor], rows: list[Tensor], shared: list[Tensor]) -> list[Tensor]:
-    values = [node.meta["val"] for node in _BODIES[body].graph.output_node().args[0]]  # type: ignore[union-attr]
+    values = [node.meta["val"] for node in tracing.results(_BODIES[body])]
     shapes = [x.shape if i < len(carry) else (len(rows[0]), *x.shape) for i, x in enumerate(values)]
     return [
         torch.empty(shape, dtype=value.dtype, device=value.device)

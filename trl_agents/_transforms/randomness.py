@@ -94,7 +94,7 @@ def _randint(key: Key, given: Arguments) -> Tensor:
 
 
 def _bernoulli(key: Key, given: Arguments) -> Tensor:
-    return _like(given, keys.bernoulli(key, given.get("p", given["self"]), _shape(given)))
+    return _like(given, keys.bernoulli(key, given["p" if "p" in given else "self"], _shape(given)))
 
 
 def _exponential(key: Key, given: Arguments) -> Tensor:

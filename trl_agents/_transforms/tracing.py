@@ -45,14 +45,14 @@ class Graph:
 def trace_nested(function: Callable[..., Any], *args: Any) -> tuple[Graph, tree.Structure]:
     """Trace a function of nests. The graph is flat, and comes with its result's structure."""
     inputs, structure = tree.flatten(args)
-    results = []
+    structures = []
 
     def flat(*leaves: Tensor) -> list[Tensor]:
         outputs, result = tree.flatten(function(*tree.unflatten(leaves, structure)))
-        results.append(result)
+        structures.append(result)
         return outputs
 
-    return trace(flat, inputs), results[0]
+    return trace(flat, inputs), structures[0]
 
 
 def trace(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
@@ -106,6 +106,10 @@ def is_stand_in(value: object) -> bool:
 
 def placeholders(module: fx.GraphModule) -> list[fx.Node]:
     return list(module.graph.find_nodes(op="placeholder"))
+
+
+def results(module: fx.GraphModule) -> list[fx.Node]:
+    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def digest(module: fx.GraphModule) -> str:
@@ -180,6 +184,10 @@ def _batch_norm(
     return tuple(outputs)
 
 
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(target.device, target.dtype).expand(target.shape).clone()
+
+
 _NORMS = get_decompositions(
     [aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional]
 )
@@ -202,7 +210,5 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
         ]
     ),
     aten.native_batch_norm.default: _batch_norm,
-    aten.copy.default: lambda target, source, non_blocking=False: (
-        source.to(target.device, target.dtype).expand(target.shape).clone()
-    ),
+    aten.copy.default: _copy,
 }

@@ -48,12 +48,13 @@ def unflatten(leaves: Iterable[Tensor], structure: Structure) -> Any:
 
 
 def _build(leaves: Iterator[Tensor], structure: Structure) -> Any:
+    kind: Any
     kind, detail, names, children = structure
     if children is None:
         return next(leaves) if kind is Tensor else detail
     values = [_build(leaves, child) for child in children]
     if kind is TensorDict:
-        return TensorDict._new_unsafe(dict(zip(names, values, strict=True)), batch_size=detail)
+        return kind._new_unsafe(dict(zip(names, values, strict=True)), batch_size=detail)
     if kind is dict:
         return dict(zip(names, values, strict=True))
     return kind(*values) if hasattr(kind, "_fields") else kind(values)
@@ -62,11 +63,10 @@ def _build(leaves: Iterator[Tensor], structure: Structure) -> Any:
 def map_leaves(function: Callable[..., Tensor], first: T, *others: T) -> T:
     """Apply `function` to the matching leaves of nested dicts."""
     if isinstance(first, dict):
-        mapped = {
+        return {  # type: ignore[return-value]
             name: map_leaves(function, value, *(other[name] for other in others))  # type: ignore[index]
             for name, value in first.items()
         }
-        return mapped  # type: ignore[return-value]
     return function(first, *others)  # type: ignore[return-value]
 
 

@@ -1,0 +1,165 @@
+"""Twelve stock losses: gradients as in TorchRL, pure, compiled and vmapped."""
+
+import pytest
+import torch
+from tensordict.nn import NormalParamExtractor
+from tensordict.nn import TensorDictModule as Module
+from torch import nn
+from torch.distributions import Categorical
+from torchrl import objectives as o
+from torchrl.data import Bounded
+from torchrl.data import Categorical as CategoricalSpec
+from torchrl.modules import (
+    MLP,
+    DistributionalQValueActor,
+    ProbabilisticActor,
+    QValueActor,
+    TanhNormal,
+)
+
+import trl_agents as ta
+from trl_agents._transforms.randomness import KeyedRandomness
+
+from helpers import KEY, assert_close, assert_same, transitions
+
+BOX, TWO = Bounded(-2.0, 2.0, (1,)), CategoricalSpec(2)
+DISCRETE, CONTINUOUS = "CartPole-v1", "Pendulum-v1"
+
+
+def net(inputs, outputs):
+    return MLP(inputs, outputs, num_cells=[8])
+
+
+def actor():
+    return Module(nn.Sequential(net(3, 1), nn.Tanh()), ["observation"], ["action"])
+
+
+def gaussian():
+    module = Module(
+        nn.Sequential(net(3, 2), NormalParamExtractor()), ["observation"], ["loc", "scale"]
+    )
+    bounds = {"low": -2.0, "high": 2.0}
+    return ProbabilisticActor(
+        module,
+        ["loc", "scale"],
+        spec=BOX,
+        distribution_class=TanhNormal,
+        distribution_kwargs=bounds,
+    )
+
+
+def softmax():
+    module = Module(net(4, 2), ["observation"], ["logits"])
+    return ProbabilisticActor(
+        module, ["logits"], distribution_class=Categorical, return_log_prob=True
+    )
+
+
+def q():
+    return Module(net(4, 1), ["observation", "action"], ["state_action_value"])
+
+
+def v(inputs):
+    return Module(net(inputs, 1), ["observation"], ["state_value"])
+
+
+def distributional():
+    return DistributionalQValueActor(net(4, (5, 2)), torch.linspace(-2, 2, 5), spec=TWO)
+
+
+LOSSES = {
+    "DQNLoss": (
+        DISCRETE,
+        lambda: QValueActor(net(4, 2), spec=TWO),
+        lambda p: o.DQNLoss(p, action_space=TWO),
+    ),
+    "DistributionalDQNLoss": (
+        DISCRETE,
+        distributional,
+        lambda p: o.DistributionalDQNLoss(p, gamma=0.9),
+    ),
+    "DDPGLoss": (CONTINUOUS, actor, lambda p: o.DDPGLoss(p, q())),
+    "TD3Loss": (CONTINUOUS, actor, lambda p: o.TD3Loss(p, q(), action_spec=BOX)),
+    "TD3BCLoss": (CONTINUOUS, actor, lambda p: o.TD3BCLoss(p, q(), action_spec=BOX)),
+    "SACLoss": (CONTINUOUS, gaussian, lambda p: o.SACLoss(p, q())),
+    "DiscreteSACLoss": (
+        DISCRETE,
+        softmax,
+        lambda p: o.DiscreteSACLoss(
+            p,
+            Module(net(4, 2), ["observation"], ["action_value"]),
+            action_space="categorical",
+            num_actions=2,
+        ),
+    ),
+    "A2CLoss": (DISCRETE, softmax, lambda p: o.A2CLoss(p, v(4))),
+    "ClipPPOLoss": (DISCRETE, softmax, lambda p: o.ClipPPOLoss(p, v(4))),
+    "ReinforceLoss": (DISCRETE, softmax, lambda p: o.ReinforceLoss(p, v(4))),
+    "IQLLoss": (CONTINUOUS, gaussian, lambda p: o.IQLLoss(p, q(), v(3))),
+    "CQLLoss": (CONTINUOUS, gaussian, lambda p: o.CQLLoss(p, q(), action_spec=BOX, num_random=2)),
+}
+
+
+@pytest.fixture(params=LOSSES)
+def case(request):
+    env, make_policy, make_loss = LOSSES[request.param]
+    policy = make_policy()
+    loss = make_loss(policy)
+    has_targets = any(name.startswith("target_") for name, _ in loss.named_children())
+    agent = ta.compose(
+        env=env,
+        policy=policy,
+        loss=loss,
+        updater=o.SoftUpdate(loss, tau=0.1) if has_targets else None,
+        optimizer=ta.optim.sgd(1.0),  # so that a step is the gradient
+        weights="fresh",
+    )
+    batch = transitions(env, *((4, 4) if agent._learning.on_policy else (16,)))
+    if request.param == "ClipPPOLoss":
+        batch["action_log_prob"] = torch.full((4, 4), -0.7)
+    return agent, loss, batch
+
+
+def test_gradients_match_stock_given_the_same_noise(case):
+    agent, loss, batch = case
+    state = agent.init(KEY)
+    state["params"] = state["params"].apply(
+        lambda x: x + 0.1 * torch.randn_like(x)
+    )  # unlike targets
+    after, _ = agent.update(state, batch, KEY)
+    agent.write_back(state)
+    with KeyedRandomness(KEY):
+        outputs = loss(batch.clone())
+    sum(value.mean() for name, value in outputs.items() if name.startswith("loss")).backward()
+    originals = agent._learning.inventory.originals
+    assert len(state["params"].keys()) == len(list(loss.parameters()))
+    for name, before in state["params"].items():
+        assert originals[name].grad.any(), name
+        torch.testing.assert_close(
+            before - after["params", name], originals[name].grad, atol=1e-5, rtol=1e-4
+        )
+
+
+def test_is_pure_and_vmaps(case):
+    agent, _, batch = case
+    keys = ta.random.split(KEY)
+    states = torch.vmap(agent.init)(keys)
+    copies, generator = (states.clone(), batch.clone()), torch.get_rng_state()
+    alone = [agent.update(states[k], batch, keys[k])[0] for k in (0, 1, 0)]
+    together, _ = torch.vmap(agent.update, (0, None, 0))(states, batch, keys)
+    assert torch.equal(generator, torch.get_rng_state())
+    for pair in ((alone[0], alone[2]), (states, copies[0]), (batch, copies[1])):
+        assert_same(*pair)
+    assert_close(together, torch.stack(alone[:2]))
+
+
+@pytest.mark.compiles_a_lot
+def test_compiles(case):
+    agent, _, batch = case
+    state = agent.init(KEY)
+    for pair in zip(
+        ta.jit(agent.update, "compiled")(state, batch, KEY),
+        agent.update(state, batch, KEY),
+        strict=True,
+    ):
+        assert_close(*pair)

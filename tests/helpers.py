@@ -1,0 +1,90 @@
+import csv
+
+import gymnasium as gym
+import torch
+from tensordict import TensorDict
+
+import trl_agents as ta
+from trl_agents._transforms.tree import by_path
+
+KEY = ta.random.key(0)
+BACKENDS = ("eager", "traced", "compiled")
+TASKS = {
+    "dqn": "CartPole-v1",
+    "ddpg": "Pendulum-v1",
+    "a2c": "CartPole-v1",
+    "td3": "Pendulum-v1",
+    "sac": "Pendulum-v1",
+    "ppo": "CartPole-v1",
+}
+
+
+def small(name, env=None, **settings):
+    if name == "ppo":
+        settings = {"epochs": 2, "minibatches": 2} | settings
+    return getattr(ta, name)(env or TASKS[name], **{"hidden": (16, 16)} | settings)
+
+
+def quick(name):
+    """Run settings that reach the first updates soon."""
+    return {"envs": 2, "rollout": 4} if name in ("a2c", "ppo") else {"warmup": 10, "batch_size": 8}
+
+
+def transitions(env, *shape, seed=0):
+    """Random transitions in the spaces of `env`, with both kinds of ending among them."""
+    env = gym.make(env) if isinstance(env, str) else env
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*size):
+        return torch.randn(*shape, *size, generator=generator)
+
+    space = env.action_space
+    if isinstance(space, gym.spaces.Discrete):
+        action = torch.randint(int(space.n), shape, generator=generator)
+    else:
+        action = normal(*space.shape).tanh() * 0.9 * torch.as_tensor(space.high)
+    terminated, truncated = normal(1) > 1, normal(1) > 1
+    after = {
+        "observation": normal(*env.observation_space.shape),
+        "reward": normal(1),
+        "terminated": terminated,
+        "truncated": truncated,
+        "done": terminated | truncated,
+    }
+    observation = normal(*env.observation_space.shape)
+    return TensorDict({"observation": observation, "action": action, "next": after}, shape)
+
+
+def batch_for(name, seed=0):
+    if name not in ("a2c", "ppo"):
+        return transitions(TASKS[name], 16, seed=seed)
+    return transitions(TASKS[name], 4, 4, seed=seed).set(
+        "action_log_prob", torch.full((4, 4), -0.7)
+    )
+
+
+def observe(*rows):
+    return TensorDict(observation=torch.tensor(rows), batch_size=[len(rows)])
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(by_path(first), by_path(second), rtol=0, atol=0)
+
+
+def assert_close(first, second, atol=2e-5):
+    torch.testing.assert_close(by_path(first), by_path(second), rtol=1e-4, atol=atol)
+
+
+def stored(run):
+    """All that a run's replay holds, in the order of its rows."""
+    return run.replay[: len(run.replay)]
+
+
+def metrics_of(folder):
+    """The rows of metrics.csv, without the one column that depends on the machine."""
+    with open(folder / "metrics.csv") as file:
+        return [{**row, "seconds": None} for row in csv.DictReader(file)]
+
+
+def last_checkpoint(folder):
+    return max((folder / "checkpoints").glob("step-*.safetensors"))

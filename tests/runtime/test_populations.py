@@ -1,0 +1,113 @@
+import pytest
+import torch
+from tensordict import TensorDict
+from torch import nn
+from torchrl.modules import QValueActor
+from torchrl.objectives import SoftUpdate
+
+import trl_agents as ta
+from trl_agents._base.errors import Notice
+
+from helpers import KEY, TASKS, assert_close, assert_same, quick, small
+
+
+def train(name, agent=None, updates=50, **settings):
+    steps = updates * 8 if name in ("a2c", "ppo") else 10 + updates
+    settings = {"steps": steps, "backend": "traced"} | quick(name) | settings
+    return ta.train(agent or small(name), TASKS[name], **settings)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_a_member_is_its_seed_alone(name):
+    alone, many = train(name, seed=7), train(name, seed=5, seeds=3)
+    assert (many.state.shape, many.state["counters", "updates"].tolist()) == ((3,), [50] * 3)
+    assert_close(many.state[2], alone.state, atol=2e-4)
+    assert [row["seed"] for row in many.metrics] == [5, 6, 7]
+
+
+def test_draws_do_not_depend_on_the_populations_size():
+    first, second = (train("dqn", seeds=size).replay.storage._storage for size in (2, 12))
+    assert torch.equal(first["action"][:60, 1], second["action"][:60, 1])
+    assert torch.equal(first["observation"][:60, 1], second["observation"][:60, 1])
+
+
+def test_each_varied_value_goes_with_every_seed():
+    run = train("ddpg", updates=10, seeds=2, vary={"lr": [1e-4, 1e-2], "gamma": "0.5,0.9"})
+    assert [(m.seed, *m.settings.values()) for m in run.members[:5]] == [
+        (0, 1e-4, 0.5), (1, 1e-4, 0.5), (0, 1e-4, 0.9), (1, 1e-4, 0.9), (0, 1e-2, 0.5),
+    ]  # fmt: skip
+    assert_close(
+        run.state[5], train("ddpg", small("ddpg", lr=1e-2, gamma=0.5), 10, seed=1).state, atol=2e-4
+    )
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_every_sweepable_setting_lives_in_the_state(name):
+    """If one were frozen into the trace, its members would silently be alike."""
+    on = {"weight_decay": 0.1, "max_grad_norm": 1.0, "lr_decay_updates": 9}
+    on |= {"noise": "ou", "noise_steps": 9} if name in ("ddpg", "td3") else {}
+    settings = small(name, **on)._recipe.settings
+    for setting, about in settings.abouts().items():
+        if about.sweep:
+            values = (2, 3) if settings.kind(setting) is int else (0.2, 0.3)
+            first, second = (small(name, **on | {setting: x}).init(KEY) for x in values)
+            assert (first != second).any(), setting
+
+
+def test_a_composed_agent_varies_by_the_names_in_its_state():
+    def agent(lr):
+        q = QValueActor(nn.Linear(4, 2), action_space="categorical")
+        loss = ta.losses.dqn_loss(q)
+        updater = SoftUpdate(loss, tau=0.1)
+        return ta.compose(
+            env=TASKS["dqn"],
+            policy=q,
+            loss=loss,
+            updater=updater,
+            optimizer=ta.optim.adam(lr),
+            weights="fresh",
+        )
+
+    assert_close(
+        train("dqn", agent(1.0), vary={"lr": [0.1, 0.01]}).state[1], train("dqn", agent(0.01)).state
+    )
+    with pytest.raises(ta.InputError, match="Did you mean 'gamma'"):
+        train("dqn", agent(1.0), vary={"gama": [0.9]})
+
+
+@pytest.mark.parametrize(
+    ("vary", "message"),
+    [
+        ({"hidden": [8, 16]}, "'hidden': it is structural"),
+        ({"batch_size": [8, 16]}, "'batch_size': it is structural"),
+        ({"max_grad_norm": [0, 1]}, "0 switches a part"),
+        ({"gamma": [0.9, 2]}, "gamma must be"),
+        ({"lr": 0.1}, "needs a list"),
+        ({"gama": [0.9]}, "Did you mean 'gamma'"),
+    ],
+)
+def test_what_cannot_vary_is_refused(vary, message):
+    with pytest.raises(ta.InputError, match=message):
+        train("dqn", vary=vary)
+
+
+@pytest.mark.parametrize("name", ["dqn", "ddpg", "a2c"])
+def test_a_member_that_diverges_is_reported_and_harms_no_other(name, tmp_path):
+    agent = small(name, optimizer="sgd", max_grad_norm=0)
+    with pytest.warns(Notice, match=r"Member 1 \(seed 0, lr .*diverged. The loss '\w+' turned NaN"):
+        run = train(name, agent, vary={"lr": [1e-3, 1e15]}, out=tmp_path, eval_episodes=1)
+    assert list(run.diverged) == [1]
+    assert_same(run.state[0], train(name, agent, vary={"lr": [1e-3, 1e-2]}).state[0])
+    assert list(ta.resume(tmp_path, steps=run.steps + 8).diverged) == [1]
+
+
+def test_one_of_many_is_saved_loaded_and_used_alone(tmp_path):
+    run = train("dqn", updates=5, seeds=8)
+    ta.save(run.state[3], tmp_path / "new" / "fourth.safetensors")
+    agent = small("dqn")
+    state = ta.load(tmp_path / "new" / "fourth.safetensors", agent)
+    assert_same(state, run.state[3])
+    assert agent.act(state, TensorDict(observation=torch.zeros(4)), KEY)[1]["action"].shape == ()
+    together = ta.evaluate(agent, run.state, "CartPole-v1", episodes=3)
+    assert together[3].tolist() == ta.evaluate(agent, state, "CartPole-v1", episodes=3).tolist()
+    assert len(run.replay) == 8 * run.steps
