@@ -201,7 +201,7 @@ def test_a_bad_batch_is_refused_by_key(spoil, message, backend):
 
 def test_a_key_that_only_the_loss_knows_is_named():
     agent = regression()
-    with pytest.raises(ta.InputError, match=r"missing.*\by\b.*has 'x'"):
+    with pytest.raises(ta.InputError, match=r'missing.*"y"'):
         agent.update(agent.init(KEY), ONES.exclude("y"), KEY)
 
 

@@ -139,6 +139,8 @@ def test_a2c_with_a_shared_trunk():
 
     for number in range(8):
         b = transitions("CartPole-v1", 3, 5, seed=number)
+        goes_on = ~b["next", "done"][:, :-1, 0]
+        b["observation"][:, 1:][goes_on] = b["next", "observation"][:, :-1][goes_on]
         state, metrics = agent.update(state, b, KEY)
         after, returns = b["next"], []
         bootstrap = value(after["observation"]).detach() * ~after["terminated"]

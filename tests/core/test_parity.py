@@ -31,7 +31,9 @@ def compare(agent, backend, batches, stock_loop):
     expected = stock_tensors(loss)
     for group in ("params", "targets"):
         for name, value in state.get(group, {}).items():
-            torch.testing.assert_close(value, expected[name], rtol=1e-3, atol=2e-5, msg=name)
+            torch.testing.assert_close(
+                value, expected[name], rtol=1e-3, atol=2e-5, msg=f"{name}: {{}}".format
+            )
             assert not torch.equal(value, start[group, name])
 
 
@@ -146,7 +148,7 @@ def test_td3_delays_its_actor_and_targets(backend):
 
     def stock_loop():
         actor, critic = networks_of(agent, "actor_network", "qvalue_network")
-        loss = TD3Loss(actor, critic, bounds=(-2.0, 2.0), policy_noise=0.0)
+        loss = TD3Loss(actor, critic, bounds=(-2.0, 2.0), policy_noise=0.0, loss_function="l2")
         loss.qvalue_network_params.data.update_(agent._learning.loss.qvalue_network_params.data)
         updater, counts = SoftUpdate(loss, tau=0.05), iter(range(1, UPDATES + 1))
         for_actor = torch.optim.Adam(actor.parameters(), 1e-3)

@@ -140,22 +140,36 @@ def test_gradients_match_stock_given_the_same_noise(case):
         )
 
 
+def is_untraceable(agent, loss, batch):
+    """This one loss reads its support as Python numbers, so it has only the eager backend."""
+    if not isinstance(loss, o.DistributionalDQNLoss):
+        return False
+    with pytest.raises(ta.InputError, match=r"support.min\(\).item\(\)\) can't be traced"):
+        ta.jit(agent.update, "traced")(agent.init(KEY), batch, KEY)
+    return True
+
+
 def test_is_pure_and_vmaps(case):
     agent, _, batch = case
     keys = ta.random.split(KEY)
     states = torch.vmap(agent.init)(keys)
     copies, generator = (states.clone(), batch.clone()), torch.get_rng_state()
     alone = [agent.update(states[k], batch, keys[k])[0] for k in (0, 1, 0)]
-    together, _ = torch.vmap(agent.update, (0, None, 0))(states, batch, keys)
+    if not is_untraceable(*case):
+        together, _ = torch.vmap(agent.update, (0, None, 0))(states, batch, keys)
+        assert_close(together, torch.stack(alone[:2]))
     assert torch.equal(generator, torch.get_rng_state())
     for pair in ((alone[0], alone[2]), (states, copies[0]), (batch, copies[1])):
         assert_same(*pair)
-    assert_close(together, torch.stack(alone[:2]))
 
 
 @pytest.mark.compiles_a_lot
 def test_compiles(case):
     agent, _, batch = case
+    if is_untraceable(*case):
+        run = ta.train(agent, DISCRETE, steps=12, warmup=8, seeds=2, n_step=2, backend="eager")
+        assert run.state["counters", "updates"].tolist() == [4, 4]
+        return
     state = agent.init(KEY)
     for pair in zip(
         ta.jit(agent.update, "compiled")(state, batch, KEY),

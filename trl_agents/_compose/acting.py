@@ -53,7 +53,7 @@ class Acting:
         seen = self.normalizer.apply(state["normalizer"], step) if self.normalizer else step.copy()
         seen = seen.exclude(*(key for key in self.out_keys if key not in self._observed))
         mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
-        with set_exploration_type(mode), explain_missing_keys(seen):
+        with set_exploration_type(mode), explain_missing_keys():
             # Many modules need a batch dimension.
             outputs = run_policy(seen) if seen.ndim else run_policy(seen.unsqueeze(0))[0]
         step.update(outputs.select(*self.out_keys, strict=False).exclude(*self._observed))

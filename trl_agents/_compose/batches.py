@@ -75,13 +75,13 @@ class BatchFormat:
 
 
 @contextlib.contextmanager
-def explain_missing_keys(batch: TensorDictBase) -> Iterator[None]:
-    """Name the batch's keys when a module asks for one that isn't there."""
+def explain_missing_keys() -> Iterator[None]:
+    """A module that asks for a key which isn't there has been given bad input."""
     try:
         yield
     except KeyError as error:
-        present = ", ".join(sorted(_label(_path(key)) for key in batch.keys(True, True)))
-        raise InputError(f"A key is missing: {error.args[0]} The batch has {present}.") from error
+        cause = str(error.args[0] if error.args else "").rstrip(".")
+        raise InputError(f"A key is missing from the input: {cause}.") from error
 
 
 def _old_log_probs(loss: nn.Module) -> list[str]:

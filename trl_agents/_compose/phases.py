@@ -98,12 +98,14 @@ class PhaseRunner:
         """The objective's gradients, the metrics, and the modules' buffers afterwards."""
         # A custom backward pass may read the modules' tensors or draw, so it stays inside too.
         with torch.inference_mode(False), torch.enable_grad():
-            trained = {
-                name: state["params"][name].detach().requires_grad_() for name in self.trained
+            # What was made under inference mode can't take part in a backward pass, but a copy can.
+            values = {
+                n: x.clone() if x.is_inference() else x for n, x in module_tensors(state).items()
             }
-            with bound(self.inventory, module_tensors(state) | trained) as read_buffers:
+            trained = {name: values[name].detach().requires_grad_() for name in self.trained}
+            with bound(self.inventory, values | trained) as read_buffers:
                 batch = batch.clone()  # a loss may write to its input
-                with KeyedRandomness(key), explain_missing_keys(batch):
+                with KeyedRandomness(key), explain_missing_keys():
                     outputs = self.loss(batch)
                     objectives = self._objectives(outputs)
                     total = functools.reduce(torch.add, objectives.values())

@@ -39,7 +39,7 @@ class KeyedRandomness(TorchDispatchMode):
         value = draw(key, given)
         if func._schema.is_mutable:
             return args[0].copy_(value)
-        return value.to(given["dtype"]) if given.get("dtype") else value
+        return value.to(kwargs["dtype"]) if kwargs.get("dtype") else value
 
 
 @contextlib.contextmanager

@@ -1,0 +1,61 @@
+"""Every example, shortened, and all the Python in the README and the docs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import trl_agents as ta
+from trl_agents._settings.agents import AGENTS
+from trl_agents._settings.run import RunSettings
+
+ROOT = Path(__file__).parents[1]
+SHORT = {
+    "dqn": {"steps": 1020, "seeds": 2},
+    "ddpg_many_envs": {"steps": 1040},
+    "ddpg_huber": {"steps": 1020, "env": "Pendulum-v1", "save_every": 2},
+    "a2c": {"steps": 200},
+    "from_parts": {"steps": 1020},
+    "new_loss": {"steps": 1020},
+    "collect_gymnasium": {"steps": 40, "warmup": 20},
+    "collect_torchrl": {"steps": 32, "rollout": 16},
+    "collect_async": {"steps": 20, "frames": 5},
+}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
+def test_example(path, capsys):
+    runpy.run_path(str(path))["main"](backend="traced", **SHORT[path.stem])
+    assert re.search(r"Mean return.*: \[? *-?\d", capsys.readouterr().out)
+
+
+def code_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page",
+    filter(code_of, [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]),
+    ids=lambda p: p.stem,
+)
+def test_the_code_in_a_page(page, tmp_path, monkeypatch):
+    """Runs are cut short and nothing is compiled. The rest is as it is written."""
+    monkeypatch.chdir(tmp_path)
+    train, resume, jit = ta.train, ta.resume, ta.jit
+    monkeypatch.setattr(
+        ta, "train", lambda *a, **k: train(*a, **k | {"steps": 1016, "backend": "traced"})
+    )
+    monkeypatch.setattr(ta, "resume", lambda *a, **k: resume(*a, **k | {"steps": 1024}))
+    monkeypatch.setattr(ta, "jit", lambda function: jit(function, "traced"))
+    names = {}
+    for block in code_of(page):
+        exec(compile(block, page.name, "exec"), names)
+    assert isinstance(names["agent"], ta.Agent)
+
+
+def test_the_docs_name_every_setting_and_export():
+    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    settings = {name for kind in (RunSettings, *AGENTS.values()) for name in kind.names()}
+    assert [name for name in settings if f"`{name}`" not in text] == []
+    assert [name for name in ta.__all__ if f"ta.{name}" not in text or not getattr(ta, name)] == []
