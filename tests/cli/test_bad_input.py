@@ -49,7 +49,7 @@ def refuses(cli):
         ("train dqn CartPole-v1 --vary lr", ["NAME=A,B,C"]),
         ("train dqn CartPole-v1 --env-kwargs weight=1", ["weight"]),
         ("train dqn CartPole-v1 --config absent.toml", ["absent.toml"]),
-        ("train dqn CartPole-v1 --buffer-size 1e12", ["buffer_size", "47,000.0 GB"]),
+        ("train dqn CartPole-v1 --no-preset --buffer-size 1e12", ["buffer_size", "47,000.0 GB"]),
         ("train dqn CartPole-v1 --buffer-size 2 --envs 4", ["too small"]),
         ("train dqn CartPol-v1", ["CartPol-v1", "CartPole"]),
         ("train dqn absent:Env-v0", ["absent"]),

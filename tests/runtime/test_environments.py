@@ -28,10 +28,22 @@ def moves(rows):
     return list(zip(before.tolist(), after.tolist(), strict=True))
 
 
+def copying(env):
+    return gym.wrappers.TransformObservation(env, np.copy, None)
+
+
+def test_final_observations_that_gymnasium_overwrites_are_refused():
+    env = VectorWrapper(SyncVectorEnv([Counter], autoreset_mode=AutoresetMode.SAME_STEP))
+    with pytest.raises(ta.InputError, match="in place.*another autoreset_mode"):
+        collect(env, 5)
+
+
 VECTORS = {
     "sync": SyncVectorEnv,
     "async": AsyncVectorEnv,
-    "wrapped": lambda makers, **options: VectorWrapper(SyncVectorEnv(makers, **options)),
+    "wrapped": lambda makers, **options: VectorWrapper(
+        SyncVectorEnv([lambda make=make: copying(make()) for make in makers], **options)
+    ),
 }
 
 
@@ -195,11 +207,3 @@ def test_evaluation_is_seeded_and_cuts_off_an_endless_episode(monkeypatch):
             20,
             20,
         ]
-
-
-def test_an_atari_game_has_the_standard_frames():
-    pytest.importorskip("ale_py")
-    run = collect("ALE/Pong-v5", 3, buffer_size=10)
-    rows = stored(run)
-    assert (rows["observation"].shape, rows["observation"].dtype) == ((3, 4, 84, 84), torch.uint8)
-    assert torch.equal(rows["observation"][:, 1:], rows["next", "observation"][:, :-1])

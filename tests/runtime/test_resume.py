@@ -28,7 +28,6 @@ from helpers import (
     assert_same,
     last_checkpoint,
     metrics_of,
-    observe,
     quick,
     small,
     stored,
@@ -290,7 +289,7 @@ def test_a_reloaded_policy_normalises_alike(tmp_path):
     )
     ta.save(run.state, tmp_path / "state")
     agent = small("ddpg", env, normalize=True)
-    state, seen = ta.load(tmp_path / "state", agent), observe([1020.0, 990.0, 1000.0])
+    state, seen = ta.load(tmp_path / "state", agent), run.replay[30:31].select("observation")
     ta.evaluate(agent, state, env, episodes=1)
     assert_same(state, run.state)
     assert state["normalizer", "observation", "mean"].min() > 800

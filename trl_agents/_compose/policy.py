@@ -1,7 +1,7 @@
 """A trained policy as an ordinary module, for TorchRL's collectors and `env.rollout`."""
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, dispatch
 from torch import Tensor, nn
 from torchrl.envs.utils import ExplorationType, exploration_type
@@ -37,6 +37,11 @@ class Policy(TensorDictModule):  # type: ignore[misc]
         self.noise: Tensor | None = None
         self.steps = 0
         self.eval()
+
+    @property
+    def data(self) -> TensorDictBase:
+        """The weights. A stock `Collector` asks whatever it is updated from for this."""
+        return TensorDict.from_module(self).data
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

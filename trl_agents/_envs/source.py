@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Dict, MultiBinary
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, TimeLimit
 from torchrl.envs import EnvBase
 
 from trl_agents._base.errors import InputError, install_advice, location, summary
@@ -64,6 +65,12 @@ class EnvSource:
             registered.additional_wrappers,
         )
         return spec.id if unchanged else None
+
+    @property
+    def registration(self) -> dict[str, Any]:
+        """The id's entry in Gymnasium's registry, which another process may lack."""
+        name = self.given if isinstance(self.given, str) else None
+        return {name: gym.registry[name]} if name in gym.registry else {}
 
     def make(self, borrow: bool = False) -> Instance:
         """A new instance. With `borrow`, the user's own if they gave one: don't close that."""
@@ -141,4 +148,17 @@ def _spaces(env: Instance) -> Spaces:
     one_hot = getattr(env, "one_hot_actions", False)
     if isinstance(env, VectorEnv):
         return Spaces(env.single_observation_space, env.single_action_space, one_hot)  # type: ignore[arg-type]
-    return Spaces(env.observation_space, env.action_space, one_hot)  # type: ignore[arg-type]
+    return Spaces(env.observation_space, env.action_space, one_hot, _stacks_frames(env))  # type: ignore[arg-type]
+
+
+def _stacks_frames(env: GymEnv) -> bool:
+    while isinstance(env, gym.Wrapper) and (
+        type(env) in (TimeLimit, RecordEpisodeStatistics)
+        or type(env).step in (gym.RewardWrapper.step, gym.ActionWrapper.step)
+    ):
+        env = env.env  # these leave observations alone
+    return (
+        type(env) is FrameStackObservation
+        and env.padding_type == "reset"
+        and isinstance(env.observation_space, gym.spaces.Box)
+    )

@@ -55,6 +55,7 @@ class Spaces:
     observation: Space[Any]
     action: Box | Discrete | MultiDiscrete
     one_hot: bool = False  # a TorchRL environment wants its Discrete actions one-hot
+    stacked: bool = False  # an observation is the last few frames, and starts as one repeated
 
     def __post_init__(self) -> None:
         _check_action(self.action)

@@ -32,8 +32,8 @@ class _Adapter:
     def __init__(self, env: EnvBase) -> None:
         self._env = env
         self._generator_state = torch.Generator().get_state()
-        observed = env.observation_spec_unbatched.exclude(*_BOOKKEEPING)
-        self._observed: spaces.Dict = _space(observed)  # type: ignore[assignment]
+        specs = env.observation_spec_unbatched.items()
+        self._observed = spaces.Dict({n: _space(x) for n, x in specs if n not in _BOOKKEEPING})
         spec = env.full_action_spec_unbatched[env.action_key]
         self.one_hot_actions = type(spec) is OneHot
         self._actions = spaces.Discrete(spec.shape[-1]) if self.one_hot_actions else _space(spec)

@@ -51,7 +51,8 @@ class Trainer:
         self.memory = self._memory({k: x.numpy() for k, x in tree.by_path(acting["taken"]).items()})
 
         learning = {"state": state, "keys": keys, "memory": self.memory.buffers}
-        self.metric_names = list(steps.learn(agent, self.memory, first_member(learning))[1])
+        trial = _with_action(first_member(learning), example["taken"]["action"][0])
+        self.metric_names = list(steps.learn(agent, self.memory, trial)[1])
         shape = (count, len(self.metric_names))
         self.tally = learning["tally"] = {
             "totals": torch.zeros(shape, device=device),
@@ -114,7 +115,7 @@ class Trainer:
             )
             for short, name in (("alpha", "priority_alpha"), ("beta", "priority_beta"))
         }
-        return Replay(source, self._settings, exponents)
+        return Replay(source, self._settings, exponents, self.envs.spaces.stacked)
 
 
 def by_member(arrays: Arrays, members: int) -> Arrays:
@@ -132,6 +133,13 @@ def first_member(buffers: Nest) -> Nest:
 
 def blank_like(example: Any, members: int) -> Any:
     return tree.map_leaves(lambda x: torch.zeros(members, *x.shape, dtype=x.dtype), example)
+
+
+def _with_action(own: Nest, action: torch.Tensor) -> Nest:
+    """An empty memory holds zeros, and zero may be no action of the space."""
+    rows = own["memory"].get("rows", own["memory"])
+    rows["action"] = action.expand_as(rows["action"])
+    return own
 
 
 def _shapes(nest: Nest) -> dict[tree.Path, torch.Size]:

@@ -35,8 +35,12 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other writers out. The system frees the lock if we are killed."""
+        """Keep other writers out. The system frees the lock if we are killed.
+
+        A new folder that nothing was written to is taken away again.
+        """
         lock = FileLock(self.path / ".lock", blocking=False)
+        new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -48,6 +52,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
+            if new and not self.holds_run():
+                with contextlib.suppress(OSError):
+                    Path(lock.lock_file).unlink(missing_ok=True)
+                    for folder in new:
+                        folder.rmdir()
 
     def holds_run(self) -> bool:
         return self.config_file.exists() or self.metrics_file.exists() or bool(self.saved())

@@ -11,7 +11,7 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.source import EnvSource
 from trl_agents._runtime.envs.base import Envs, Episode, Seeds
 from trl_agents._runtime.envs.serial import SerialEnvs
-from trl_agents._runtime.envs.vector import VectorEnvs
+from trl_agents._runtime.envs.vector import VectorEnvs, loses_final_observations
 from trl_agents._runtime.envs.workers import WorkerEnvs
 from trl_agents._storage.checkpoint import Checkpoint
 
@@ -30,7 +30,7 @@ def open_envs(source: EnvSource, seeds: Seeds, workers: int = 0, borrow: bool = 
         return _vector(source, seeds, borrow and source.is_instance)
     if workers:
         make = functools.partial(_serial, source, seeds, False)
-        return WorkerEnvs(source.spaces, len(seeds), workers, make)
+        return WorkerEnvs(source, len(seeds), workers, make)
     return _serial(source, seeds, borrow and source.is_instance, range(len(seeds)))
 
 
@@ -51,7 +51,18 @@ def _vector(source: EnvSource, seeds: Seeds, borrow: bool) -> Envs:
     assert isinstance(env, VectorEnv)
     if type(env) is SyncVectorEnv:  # only a list of environments, which we can also restore
         return SerialEnvs(source.spaces, env.envs, seeds, borrowed=borrow * env.num_envs)
-    return VectorEnvs(source.spaces, env, seeds, borrow)
+    if not loses_final_observations(env):
+        return VectorEnvs(source.spaces, env, seeds, borrow)
+    makers = getattr(env, "env_fns", None) if env is env.unwrapped else None
+    if not borrow:
+        env.close()
+    if makers is None:
+        raise InputError(
+            "These environments change one observation array in place, so in same-step mode "
+            "Gymnasium overwrites each final observation. Use another autoreset_mode, or have "
+            "them return copies."
+        )
+    return SerialEnvs(source.spaces, [make() for make in makers], seeds)
 
 
 def saved_episodes(envs: Envs) -> Checkpoint:

@@ -1,8 +1,11 @@
 """A Gymnasium vector environment, in any of its three reset modes."""
 
+import contextlib
+import copy
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import flatten
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from trl_agents._envs.spaces import Spaces
@@ -30,9 +33,7 @@ class VectorEnvs(Envs):
         super().__init__(spaces, env.num_envs)
         self._env, self._seeds, self._borrowed = env, seeds, borrowed
         self._episodes = [Episode() for _ in range(self.count)]
-        # The attribute comes first: some versions share one metadata dict between instances.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._mode = _reset_mode(env)
         self._next = {key: self.transition["next", *key] for key in self.observation}
         self._resetting = np.zeros(self.count, bool)
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -101,3 +102,23 @@ class VectorEnvs(Envs):
                 finished.append(Finished(slot, episode.score, episode.length))
                 self._episodes[slot] = Episode(episode.number + 1)
         return finished
+
+
+def loses_final_observations(env: VectorEnv[Any, Any, Any]) -> bool:
+    """In same-step mode Gymnasium resets without copying, which may overwrite the last one."""
+    makers = getattr(env.unwrapped, "env_fns", None)
+    if _reset_mode(env) is not AutoresetMode.SAME_STEP or not makers:
+        return False
+    with contextlib.closing(makers[0]()) as trial:
+        trial.reset(seed=0)
+        trial.action_space.seed(0)
+        last = trial.step(trial.action_space.sample())[0]
+        kept = copy.deepcopy(last)
+        trial.reset(seed=1)
+        return not np.array_equal(*(flatten(trial.observation_space, x) for x in (last, kept)))
+
+
+def _reset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    # The attribute comes first: some versions share one metadata dict between instances.
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))

@@ -4,31 +4,36 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
+import gymnasium as gym
 import numpy as np
 import torch
 
 from trl_agents._base.errors import InputError
-from trl_agents._envs.spaces import Spaces
+from trl_agents._envs.source import EnvSource
 from trl_agents._runtime.envs.base import Array, EnvError, Envs, Episode, Finished
+
+# TorchRL makes "spawn" the default, which takes seconds and runs the user's script again.
+PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 
 class WorkerEnvs(Envs):
     """Each worker runs `make(slots)`, for its own share of the slots."""
 
     def __init__(
-        self, spaces: Spaces, count: int, workers: int, make: Callable[[range], Envs]
+        self, source: EnvSource, count: int, workers: int, make: Callable[[range], Envs]
     ) -> None:
-        super().__init__(spaces, count)
+        super().__init__(source.spaces, count)
         shares = np.array_split(np.arange(count), min(workers, count))
         self._shares = [slice(int(share[0]), int(share[-1]) + 1) for share in shares]
         self._pipes, self._processes = [], []
         try:
-            recipe = cloudpickle.dumps(make)
+            recipe = cloudpickle.dumps((make, source.registration))
         except Exception as error:
             raise InputError(
                 f"The environment can't be sent to workers ({error}). Pass its id or a factory."
@@ -36,7 +41,7 @@ class WorkerEnvs(Envs):
         for share in self._shares:
             ours, theirs = multiprocessing.Pipe()
             arguments = (theirs, recipe, range(count)[share])
-            process = multiprocessing.Process(target=_serve, args=arguments, daemon=True)
+            process = PROCESSES.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -98,7 +103,10 @@ def _serve(pipe: Connection, recipe: bytes, slots: range) -> None:
             continue
         try:
             method, arguments = pipe.recv()
-            envs = envs or cloudpickle.loads(recipe)(slots)
+            if envs is None:
+                make, registration = cloudpickle.loads(recipe)
+                gym.registry.update(registration)
+                envs = make(slots)
             answer = getattr(envs, method)(*arguments)
             if method == "close":
                 return

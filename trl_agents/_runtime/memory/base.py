@@ -62,12 +62,15 @@ class Memory(abc.ABC):
 def allocate(layout: dict[tree.Path, tuple[tuple[int, ...], Any]], advice: str) -> Arrays:
     """Zeros of these shapes and types, if they will fit. Pages are taken only as they fill."""
     size = sum(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in layout.values())
-    free = _free_memory()
-    if size > free:
+    check_room(size, advice)
+    return {key: np.zeros(shape, kind) for key, (shape, kind) in layout.items()}
+
+
+def check_room(size: int, advice: str) -> None:
+    if size > (free := _free_memory()):
         raise InputError(
             f"{advice} would take {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free."
         )
-    return {key: np.zeros(shape, kind) for key, (shape, kind) in layout.items()}
 
 
 def as_tensors(arrays: Arrays) -> Nest:

@@ -1,0 +1,119 @@
+"""Stacks of frames in replay, and real Atari games."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from gymnasium.wrappers import FrameStackObservation, TransformObservation
+
+import trl_agents as ta
+from trl_agents._envs.source import EnvSource
+
+from helpers import assert_same, last_checkpoint, small, stored
+
+
+class Film(gym.Env):
+    """Each frame is filled with its step number, plus something for its episode."""
+
+    observation_space, action_space = Box(0, 255, (3, 3), np.uint8), Discrete(2)
+
+    def __init__(self, length=6, rewards=None):
+        self.length, self.rewards = length, rewards or {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.first = self.number = int(self.np_random.integers(200))
+        return np.full((3, 3), self.number, np.uint8), {}
+
+    def step(self, action):
+        self.number += 1
+        steps = self.number - self.first
+        frame = np.full((3, 3), self.number, np.uint8)
+        return frame, self.rewards.get(steps, 0), False, steps == self.length, {}
+
+
+def stacked(length=6):
+    return FrameStackObservation(Film(length), 4)
+
+
+def naive(length=6):
+    """The same stacks, behind a wrapper that might change them, so they are stored whole."""
+    return TransformObservation(stacked(length), lambda stack: stack, None)
+
+
+@pytest.mark.parametrize(
+    ("length", "settings"),
+    [
+        (6, {}),
+        (1, {"envs": 3}),
+        (6, {"envs": 3, "seeds": 2, "n_step": 3}),
+        (50, {"envs": 20, "prioritized": True}),
+    ],
+)
+def test_every_sample_equals_a_naive_buffers(length, settings):
+    assert EnvSource(stacked).spaces.stacked
+    assert not EnvSource(naive).spaces.stacked
+    settings = {"steps": 140, "buffer_size": 20, "warmup": 0, "backend": "traced"} | settings
+    once, whole = (
+        ta.train(small("dqn", make), make, env_kwargs={"length": length}, **settings)
+        for make in (stacked, naive)
+    )
+    assert_same(once.state, whole.state)  # so every batch along the way was the same
+    assert_same(once.replay.sample(200), whole.replay.sample(200))
+    assert_same(once.replay[:], whole.replay[:])
+
+
+def test_frames_are_stored_once_and_come_back_in_a_resume(tmp_path):
+    agent, settings = small("dqn", stacked), {"buffer_size": 20, "warmup": 0, "eval_every": 0}
+    for name, steps in (("whole", 90), ("parts", 45)):
+        ta.train(agent, stacked, steps=steps, out=tmp_path / name, backend="traced", **settings)
+    run = ta.resume(tmp_path / "parts", agent, stacked, steps=90)
+    whole, parts = (last_checkpoint(tmp_path / name) for name in ("whole", "parts"))
+    assert whole.read_bytes() == parts.read_bytes()
+    assert len(run._checkpoint.tensors["memory"]["frames"]["0"]) <= 20 + 20 // 6 + 6
+    with pytest.raises(ta.InputError, match="must stack frames as it did"):
+        ta.resume(tmp_path / "parts", agent, naive, steps=100)
+
+
+def test_a_whole_game_is_reported_unclipped():
+    def three_lives():
+        return Film(length=6, rewards={2: 7, 4: 7, 6: 7})
+
+    agent = small("dqn", three_lives)
+    run = ta.train(agent, three_lives, steps=12, clip_rewards=True, backend="eager")
+    assert stored(run)["next", "reward"].flatten().tolist() == [0, 1] * 6
+    assert run.metrics[-1]["return"] == ta.evaluate(agent, run.state, three_lives).mean() == 21
+
+
+def test_losing_a_life_ends_no_episode_and_four_frames_make_a_step():
+    pytest.importorskip("ale_py")
+    env = EnvSource("ALE/Breakout-v5").make()
+    env.reset(seed=0)
+    ale, lives = env.unwrapped.ale, set()
+    while True:
+        before = ale.getEpisodeFrameNumber()
+        if env.step(1)[2]:  # serves, and stands still
+            break
+        assert ale.getEpisodeFrameNumber() - before == 4
+        lives.add(ale.lives())
+    assert lives == {5, 4, 3, 2, 1}
+
+
+@pytest.mark.parametrize(("name", "more"), [("dqn", "--warmup 8 --batch-size 2"), ("a2c", "")])
+def test_pong_trains_and_resumes_with_its_preset(cli, name, more):
+    pytest.importorskip("ale_py")
+    short = f"--steps 20 --envs 2 --backend eager --eval-every 0 {more}"
+    assert cli(f"train {name} ALE/Pong-v5 {short} --out run")[0] == 0
+    run = ta.resume("run", steps=30)
+    shapes = {tuple(weight.shape) for weight in run.state["params"].values()}
+    assert shapes >= {(32, 4, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (512, 3136)}
+    assert run.state["counters", "updates"] >= 2
+    if name == "dqn":
+        rows = stored(run)
+        assert (rows["observation"].shape[1:], rows["observation"].dtype) == (
+            (4, 84, 84),
+            torch.uint8,
+        )
+        assert torch.equal(rows["observation"][:, 1:], rows["next", "observation"][:, :-1])
+        assert len(run._checkpoint.tensors["memory"]["frames"]["0"]) == 30 + 2
