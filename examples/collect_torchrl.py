@@ -14,7 +14,13 @@ def main(steps: int = 20_480, rollout: int = 512, backend: str = "auto") -> None
     key = ta.random.key(0)
     state = agent.init(key)
 
-    collector = Collector(env, agent.policy(state), frames_per_batch=rollout, total_frames=steps)
+    collector = Collector(
+        env,
+        agent.policy(state),
+        frames_per_batch=rollout,
+        total_frames=steps,
+        auto_register_policy_transforms=True,
+    )
     for count, batch in enumerate(collector):
         state, _ = update(state, batch, ta.random.fold_in(key, count))
         collector.update_policy_weights_(agent.policy(state))

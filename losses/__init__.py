@@ -1,6 +1,7 @@
-"""Stock TorchRL losses, made with the defaults that the papers use."""
+"""Stock TorchRL losses with the defaults that the papers use, and losses that TorchRL lacks."""
 
 from trl_agents.losses._off_policy import ddpg_loss, dqn_loss, sac_loss, td3_loss
 from trl_agents.losses._on_policy import a2c_loss, ppo_loss
+from trl_agents.losses._teams import TeamDDPGLoss
 
-__all__ = ["a2c_loss", "ddpg_loss", "dqn_loss", "ppo_loss", "sac_loss", "td3_loss"]
+__all__ = ["TeamDDPGLoss", "a2c_loss", "ddpg_loss", "dqn_loss", "ppo_loss", "sac_loss", "td3_loss"]

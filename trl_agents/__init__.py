@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trl_agents import explore, losses, networks, optim, random, schedules
     from trl_agents._agents.a2c import a2c
+    from trl_agents._agents.bicnet import bicnet
     from trl_agents._agents.ddpg import ddpg
     from trl_agents._agents.dqn import dqn
+    from trl_agents._agents.iddpg import iddpg
+    from trl_agents._agents.maddpg import maddpg
     from trl_agents._agents.ppo import ppo
     from trl_agents._agents.sac import sac
     from trl_agents._agents.td3 import td3
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from trl_agents._compose.agent import Agent, State
     from trl_agents._compose.compose import compose
     from trl_agents._compose.phases import Phase
+    from trl_agents._compose.team import groups, team
     from trl_agents._envs.source import MaskFromInfo
     from trl_agents._runtime.check import check
     from trl_agents._runtime.evaluation import evaluate
@@ -39,16 +43,20 @@ __all__ = [
     "State",
     "a2c",
     "benchmark",
+    "bicnet",
     "check",
     "compose",
     "ddpg",
     "dqn",
     "evaluate",
     "explore",
+    "groups",
+    "iddpg",
     "jit",
     "load",
     "load_agent",
     "losses",
+    "maddpg",
     "networks",
     "optim",
     "ppo",
@@ -58,12 +66,15 @@ __all__ = [
     "save",
     "schedules",
     "td3",
+    "team",
     "train",
 ]
 
 # Names load on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
     **{name: f"_agents.{name}" for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")},
+    **{name: f"_agents.{name}" for name in ("bicnet", "iddpg", "maddpg")},
+    **dict.fromkeys(("groups", "team"), "_compose.team"),
     **dict.fromkeys(("InputError", "RunError"), "_base.errors"),
     **dict.fromkeys(("Agent", "State"), "_compose.agent"),
     **dict.fromkeys(("load", "load_agent", "resume", "save"), "_workflows.stored"),

@@ -42,7 +42,8 @@ def test_train_eval_and_resume(cli):
 def test_settings_are_layered(cli):
     Path("mine.toml").write_text("gamma = 0.5\ntau = 0.25\ncritic_lr = 0.5")
     cli(
-        f"train ddpg Pendulum-v1 {SHORT} --config mine.toml --gamma 0.75 --lr 0.1 --actor-lr 0.2 --out a"
+        f"train ddpg Pendulum-v1 {SHORT} --config mine.toml --out a "
+        "--gamma 0.75 --lr 0.1 --actor-lr 0.2"
     )
     config = config_of("a")
     assert [config[name] for name in ("gamma", "tau", "actor_lr", "critic_lr")] == [
@@ -59,7 +60,19 @@ def test_settings_are_layered(cli):
 def test_a_runs_own_config_reproduces_it(cli):
     cli(
         DQN,
-        *"--no-preset --seed 3 --hidden 8 4 --no-double --env-kwargs max_episode_steps=7 --out a".split(),
+        *[
+            "--no-preset",
+            "--seed",
+            "3",
+            "--hidden",
+            "8",
+            "4",
+            "--no-double",
+            "--env-kwargs",
+            "max_episode_steps=7",
+            "--out",
+            "a",
+        ],
     )
     assert cli("train dqn CartPole-v1 --config a/config.toml --out b")[0] == 0
     assert config_of("a") == config_of("b")
@@ -165,7 +178,8 @@ def test_benchmark(cli):
         "--seconds 0.1 --rounds 2 --score-seeds 2 --steps 40 --backend traced --hidden 8 --envs 2"
     )
     status, out, _ = cli(
-        f"benchmark a2c CartPole-v1 {brief} --populations 2 --skip compile process --chart c.png --save r.json"
+        f"benchmark a2c CartPole-v1 {brief} --populations 2 --skip compile process "
+        "--chart c.png --save r.json"
     )
     (result,) = json.loads(Path("r.json").read_text())["workloads"]
     rows = result["contenders"]

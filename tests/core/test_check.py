@@ -49,7 +49,7 @@ def test_a_detached_value_head():
         optimizer=ta.optim.adam(),
         weights="fresh",
     )
-    with pytest.raises(ta.InputError, match="no gradient reaches 'critic_network.module.1.bias'"):
+    with pytest.raises(ta.InputError, match=r"no gradient reaches 'critic_network.module.1.bias'"):
         ta.check(agent, ENV)
 
 

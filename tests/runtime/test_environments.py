@@ -34,7 +34,7 @@ def copying(env):
 
 def test_final_observations_that_gymnasium_overwrites_are_refused():
     env = VectorWrapper(SyncVectorEnv([Counter], autoreset_mode=AutoresetMode.SAME_STEP))
-    with pytest.raises(ta.InputError, match="in place.*another autoreset_mode"):
+    with pytest.raises(ta.InputError, match=r"in place.*another autoreset_mode"):
         collect(env, 5)
 
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 from gymnasium.vector import AsyncVectorEnv
 from hypothesis import given
-from torchrl.objectives import SoftUpdate
 from hypothesis import strategies as st
+from torchrl.objectives import SoftUpdate
 
 import trl_agents as ta
 from trl_agents._base.errors import Notice
@@ -226,7 +226,7 @@ def test_older_checkpoints_by_step_and_by_episode(tmp_path):
     at_twelve = ta.train(agent, "Counter-v0", steps=12, **settings).state
     for choice in ("episode:4", "step:12", 12):
         assert_same(ta.load(out, checkpoint=choice), at_twelve)
-    with pytest.raises(ta.InputError, match="episode 3. There are: 2, 4, 6"):
+    with pytest.raises(ta.InputError, match=r"episode 3\. There are: 2, 4, 6"):
         ta.load(out, checkpoint="episode:3")
     with pytest.raises(ta.InputError, match="would overwrite"):
         ta.resume(out, checkpoint="episode:2")

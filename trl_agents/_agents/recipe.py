@@ -10,14 +10,16 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from trl_agents import explore, optim
-from trl_agents._base.errors import InputError
+from trl_agents._base.errors import InputError, suggestion
 from trl_agents._compose.agent import Agent, Recipe
+from trl_agents._compose.team import groups, team
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
+from trl_agents._envs.teams import Group, TeamSpaces
 from trl_agents._parts.explore import Exploration
 from trl_agents._parts.optim import Optimizer
 from trl_agents._parts.schedules import Scalar
-from trl_agents._settings.agents import AGENTS, AgentSettings, NoisyActorSettings
+from trl_agents._settings.agents import AGENTS, AgentSettings, NoisyActorSettings, TeamSettings
 from trl_agents.schedules import linear
 
 S = TypeVar("S", bound=AgentSettings)
@@ -27,34 +29,56 @@ _FITTING = {
     MultiDiscrete: ("a2c", "ppo"),
     Box: ("ddpg", "td3", "sac", "a2c", "ppo"),
 }
+_FOR_TEAMS = [name for name, kind in AGENTS.items() if issubclass(kind, TeamSettings)]
 
 
 class MakeAgent(Protocol):
     def __call__(self, env: EnvLike | Spaces, **settings: Any) -> Agent: ...
 
 
-def recipe(build: Callable[[Spaces, S], Agent]) -> MakeAgent:
+def recipe(build: Callable[[Any, S], Agent]) -> MakeAgent:
     """Give a recipe its public form: an environment, and its settings as keyword arguments."""
     name = build.__name__
     kind: Any = AGENTS[name]
+    fit = _for_team if issubclass(kind, TeamSettings) else _for_one
 
     @functools.wraps(build)
     def make(env: EnvLike | Spaces, **settings: Any) -> Agent:
         chosen, spaces = kind.of(settings), spaces_of(env)
-        fitting = next(
-            names for space, names in _FITTING.items() if isinstance(spaces.action, space)
-        )
-        if name not in fitting:
-            raise InputError(
-                f"{name} can't act in {spaces.action}. Use one of: {', '.join(fitting)}."
-            )
         with torch.random.fork_rng([]):  # building a layer draws weights, which `init` replaces
-            agent = build(spaces, chosen)
+            agent = fit(build, spaces, chosen)
         agent._recipe = Recipe(name, chosen, make)
         return agent
 
     _document(make, kind)
     return make
+
+
+def _for_one(build: Callable[..., Agent], spaces: Spaces, s: Any) -> Agent:
+    name = build.__name__
+    if isinstance(spaces, TeamSpaces):
+        raise InputError(
+            f"This environment has several agents. Use one of: {', '.join(_FOR_TEAMS)}. In "
+            f"Python, ta.team can also give a group to {name}."
+        )
+    spaces = spaces.each if isinstance(spaces, Group) else spaces
+    fitting = next(names for space, names in _FITTING.items() if isinstance(spaces.action, space))
+    if name not in fitting:
+        raise InputError(f"{name} can't act in {spaces.action}. Use one of: {', '.join(fitting)}.")
+    return build(spaces, s)
+
+
+def _for_team(build: Callable[..., Agent], spaces: Spaces, s: Any) -> Agent:
+    if isinstance(spaces, Group):
+        return build(spaces, s)
+    found = groups(spaces)
+    for name in set(s.random_groups) - {name.lower() for name in found}:
+        raise InputError(f"There is no group '{name}'. {suggestion(name, found)}")
+    policies = {
+        name: "random" if name.lower() in s.random_groups else build(group, s)
+        for name, group in found.items()
+    }
+    return team(spaces, policies)
 
 
 def _document(make: Any, kind: type[AgentSettings]) -> None:

@@ -28,7 +28,7 @@ def run(workload: Workload, seed: int, tick: Tick, seeds: int = 1) -> Play:
         )
     return lambda episodes: evaluate_on(
         workload.agent, result.state, workload.source, episodes, 0, None
-    ).tolist()
+    ).overall.tolist()
 
 
 def floor(workload: Workload) -> dict[str, float]:

@@ -16,6 +16,7 @@ from trl_agents._base.errors import InputError, RunError, suggestion
 from trl_agents._benchmark import baselines3, ours, stock_torchrl, turns, whole_process
 from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
 from trl_agents._compose.agent import Agent
+from trl_agents._compose.composed import composed
 from trl_agents._envs.source import EnvLike, EnvSource
 from trl_agents._runtime.evaluation import check_fit
 from trl_agents._settings.fields import checked
@@ -94,7 +95,7 @@ def benchmark(
 
 def _workload(agent: Agent, env: EnvLike, given: dict[str, Any]) -> Workload:
     check_fit(agent, EnvSource(env, given.get("env_kwargs")))
-    on_policy, recipe = agent._learning.on_policy, agent._recipe
+    on_policy, recipe = agent._on_policy, agent._recipe
     defaults = {"threads": 1, "steps": 50_000 if on_policy else 5_000}
     settings = RunSettings.for_agent(
         on_policy, (recipe.settings.run_defaults if recipe else {}) | defaults, given
@@ -104,7 +105,7 @@ def _workload(agent: Agent, env: EnvLike, given: dict[str, Any]) -> Workload:
         raise InputError("Benchmark one environment, and give the number to run with `envs`.")
     if settings.seeds > 1 or settings.vary or not settings.threads:
         raise InputError("A benchmark takes `populations`, not seeds or vary, and a thread count.")
-    return Workload(agent, source, settings)
+    return Workload(composed(agent, "benchmark"), source, settings)
 
 
 def _race(

@@ -58,7 +58,9 @@ def run(workload: Workload, seed: int, tick: Tick, compiled: bool = False) -> Pl
         state["params", name] = learning.inventory.originals[name].detach()
     for name in learning.inventory.names("targets"):
         state["targets", name] = learning.inventory.originals[name].detach()
-    return lambda episodes: evaluate_on(agent, state, workload.source, episodes, 0, None).tolist()
+    return lambda episodes: evaluate_on(
+        agent, state, workload.source, episodes, 0, None
+    ).overall.tolist()
 
 
 Step = Callable[[TensorDictBase], None]

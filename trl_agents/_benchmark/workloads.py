@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trl_agents._compose.agent import Agent
+from trl_agents._compose.composed import Composed
 from trl_agents._envs.source import EnvSource
 from trl_agents._settings.run import RunSettings, unused
 
@@ -16,19 +16,17 @@ Play = Callable[[int], list[float]]
 
 @dataclass(frozen=True)
 class Workload:
-    agent: Agent
+    agent: Composed
     source: EnvSource
     settings: RunSettings
 
     @property
     def name(self) -> str:
-        recipe = self.agent._recipe
-        algorithm = recipe.name if recipe else type(self.agent._learning.loss).__name__
-        return f"{algorithm} {self.source.id or 'on your environment'}"
+        return f"{self.agent._name} {self.source.id or 'on your environment'}"
 
     @property
     def on_policy(self) -> bool:
-        return self.agent._learning.on_policy
+        return self.agent._on_policy
 
     @property
     def warmup(self) -> int:

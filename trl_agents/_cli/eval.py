@@ -51,8 +51,11 @@ def main(arguments: list[str]) -> None:
         return
     for member in result["members"]:
         returns, steps = member.pop("returns"), member.pop("steps")
+        groups = member.pop("groups", {})
         print(
             f"{member_label(member)}: mean return {statistics.fmean(returns):.1f} "
             f"(deviation {statistics.pstdev(returns):.1f}) over {len(returns)} episodes, "
             f"after {steps:,} steps"
         )
+        for name, own in groups.items():
+            print(f"  {name}: {statistics.fmean(own):.1f} for each agent")

@@ -84,7 +84,7 @@ def _parsed_as(name: str, hint: Any) -> tuple[Any, str | None]:
     if hint is bool:
         return bool | None, None
     if typing.get_origin(hint) is tuple:
-        return list[str] | None, "N ..."
+        return list[str] | None, "NAME ..." if str in typing.get_args(hint) else "N ..."
     if typing.get_origin(hint) is Literal:
         return str | None, "{" + ",".join(typing.get_args(hint)) + "}"
     return str | None, {int: "N", float: "X"}.get(hint, "NAME")

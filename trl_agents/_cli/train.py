@@ -20,9 +20,10 @@ class Options:
     --config, and flags. `trl-agents train ALGO --help` lists that agent's own settings."""
 
     algo: Algo
-    """dqn, ddpg, a2c, td3, sac or ppo."""
+    """dqn, ddpg, a2c, td3, sac or ppo. For teams: bicnet, iddpg or maddpg."""
     env: Env
-    """A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0."""
+    """A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0, or a PettingZoo module, such as
+    mpe2:simple_spread_v4."""
     out: Path | None = None
     """The run folder. By default a new one under runs/."""
     config: Path | None = None

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
+from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import Path, Spaces
+from trl_agents._envs.teams import PRESENT, Group
 from trl_agents._parts.actions import Actions
 
 UNCLIPPED = "unclipped_action"
@@ -18,9 +20,9 @@ _FLAGS = ("done", "terminated", "truncated")
 
 def checked_observation(observation: TensorDictBase, spaces: Spaces) -> TensorDictBase:
     """A shallow copy whose fields have the shapes of `spaces`, and our number types."""
-    result = _tensors_of(observation, "observation")
+    result = tensors_of(observation, "observation")
     for field in spaces.fields:
-        result[field.key] = _entry(result, field.key, field.shape).to(field.dtype)
+        result[field.key] = entry(result, field.key, field.shape).to(field.dtype)
     return result
 
 
@@ -38,8 +40,9 @@ class BatchFormat:
         for field in actions.spaces.fields:
             self.entries[field.key] = self.entries[("next", *field.key)] = field.shape, field.dtype
         self.entries[("action",)] = self.entries[(UNCLIPPED,)] = actions.shape, actions.dtype
-        self.entries[("next", *_path(getattr(names, "reward", "reward")))] = (1,), torch.float32
-        self.entries |= dict.fromkeys(self.flags.values(), ((1,), torch.bool))
+        shape = actions.spaces.outcome_shape
+        self.entries[("next", *_path(getattr(names, "reward", "reward")))] = shape, torch.float32
+        self.entries |= dict.fromkeys(self.flags.values(), (shape, torch.bool))
         self.required = {_path(key) for key in getattr(loss, "in_keys", ())} & set(self.entries)
         # Without `terminated`, TorchRL would take every time limit for the end of the world.
         if self.flags["done"] in self.required or hasattr(names, "terminated"):
@@ -54,7 +57,7 @@ class BatchFormat:
 
     def checked(self, batch: TensorDictBase, needs_outcome: bool) -> TensorDictBase:
         """A shallow copy with our number types, and with actions as the policy had them."""
-        batch = _tensors_of(batch, "batch")
+        batch = tensors_of(batch, "batch")
         if not batch.ndim or not batch.numel():
             raise InputError(
                 f"A batch needs a batch_size with at least one row, not {list(batch.batch_size)}."
@@ -66,12 +69,28 @@ class BatchFormat:
             batch[done] = batch[terminated].bool() | batch[truncated].bool()
         for key, (shape, dtype) in self.entries.items():
             if key in batch or (key in self.required and (needs_outcome or key[0] != "next")):
-                batch[key] = _entry(batch, key, shape).to(dtype)
+                batch[key] = entry(batch, key, shape).to(dtype)
         if "action" in batch:
             # A sampled action's log-probability belongs to it as it was before clipping.
             action = batch.get(UNCLIPPED, batch["action"])
             batch["action"] = self.actions.for_loss(action)
-        return batch
+        return without_absent(batch) if isinstance(self.actions.spaces, Group) else batch
+
+
+def without_absent(batch: TensorDictBase) -> TensorDictBase:
+    """A group's transitions, with zeros for absent agents, and a mask that tells the loss."""
+    present, batch = batch[PRESENT].bool().squeeze(-1), batch.copy()
+    visible = batch["next", PRESENT].bool().squeeze(-1)
+    masks = {"observation": present, "action": present, ("next", "observation"): visible}
+    masks |= {("next", name): present for name in ("reward", "done", "terminated")}
+    for key, mask in masks.items():
+        value = batch[key]
+        batch[key] = torch.where(expand_as_right(mask, value), value, torch.zeros_like(value))
+    if "priority_weight" in batch:  # a stock loss that has both weights and a mask can't be traced
+        batch["priority_weight"] = (batch["priority_weight"][..., None] * present).clamp(min=1e-30)
+    else:
+        batch["collector", "mask"] = present
+    return batch
 
 
 @contextlib.contextmanager
@@ -89,21 +108,21 @@ def _old_log_probs(loss: nn.Module) -> list[str]:
     return [name] if isinstance(name, str) and name in getattr(loss, "in_keys", ()) else []
 
 
-def _tensors_of(data: TensorDictBase, noun: str) -> TensorDictBase:
+def tensors_of(data: TensorDictBase, noun: str) -> TensorDictBase:
     if not isinstance(data, TensorDictBase):
         raise InputError(
             f"The {noun} must be a TensorDict, such as TensorDict(observation=...), not "
             f"{type(data).__name__}."
         )
     entries = {
-        name: value if isinstance(value, Tensor) else _tensors_of(value, noun)
+        name: value if isinstance(value, Tensor) else tensors_of(value, noun)
         for name, value in data.items()
         if not is_non_tensor(value)
     }
     return TensorDict(entries, data.batch_size)
 
 
-def _entry(data: TensorDictBase, key: Path, shape: tuple[int, ...]) -> Tensor:
+def entry(data: TensorDictBase, key: Path, shape: tuple[int, ...]) -> Tensor:
     value = data.get(key, None)
     if not isinstance(value, Tensor):
         raise InputError(f"The key {_label(key)} is missing.")

@@ -15,11 +15,13 @@ from trl_agents._base.errors import InputError, summary
 from trl_agents._compose.acting import Acting
 from trl_agents._compose.agent import Agent
 from trl_agents._compose.batches import BatchFormat
+from trl_agents._compose.composed import Composed
 from trl_agents._compose.learning import Learning, advantage_key
 from trl_agents._compose.phases import Phase, PhaseRunner
 from trl_agents._compose.weights import Initialization, Initializer, Template
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
+from trl_agents._envs.teams import TeamSpaces
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.explore import Exploration, Noise
 from trl_agents._parts.normalization import Normalizer
@@ -79,6 +81,8 @@ def compose(
     _check_policy_is_trained(inventory, policy)
     initializer = Initializer(inventory, policy, weights)
     spaces = None if env is None else spaces_of(env)
+    if isinstance(spaces, TeamSpaces):
+        raise InputError("Compose an agent for each of ta.groups(env), and join them with ta.team.")
     trial = Template(policy, inventory).holding(initializer.kept)
     actions = _actions_of(trial, spaces) if spaces else None
     _check_exploration(explore, actions)
@@ -98,7 +102,8 @@ def compose(
         normalizer=normalizer,
         on_policy=on_policy,
     )
-    return Agent(policy, acting, learning, initializer, _greedy_names(inventory, policy, exploit))
+    greedy_names = _greedy_names(inventory, policy, exploit)
+    return Composed(policy, acting, learning, initializer, greedy_names)
 
 
 def _runners(phases: Sequence[Phase], loss: nn.Module, inventory: Inventory) -> list[PhaseRunner]:

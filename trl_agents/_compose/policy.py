@@ -1,11 +1,15 @@
 """A trained policy as an ordinary module, for TorchRL's collectors and `env.rollout`."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, dispatch
 from torch import Tensor, nn
+from torchrl.data import OneHot
 from torchrl.envs.utils import ExplorationType, exploration_type
 
+from trl_agents._base.errors import InputError
 from trl_agents._compose.acting import Acting, Nest
 from trl_agents._compose.batches import UNCLIPPED
 from trl_agents._transforms import tree
@@ -42,6 +46,15 @@ class Policy(TensorDictModule):  # type: ignore[misc]
     def data(self) -> TensorDictBase:
         """The weights. A stock `Collector` asks whatever it is updated from for this."""
         return TensorDict.from_module(self).data
+
+    def register_collector(self, collector: Any) -> None:
+        """A collector calls this. A one-hot environment would take every index for action 0."""
+        env, actions = collector.env, self.acting.actions
+        if actions is not None and not actions.one_hot and type(env.action_spec) is OneHot:
+            raise InputError(
+                "This environment takes one-hot actions, and the policy gives indices. Make the "
+                "agent from this environment, or pass categorical_action_encoding=True to it."
+            )
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -12,7 +12,8 @@ from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, T
 from torchrl.envs import EnvBase
 
 from trl_agents._base.errors import InputError, install_advice, location, summary
-from trl_agents._envs import atari
+from trl_agents._envs import atari, pettingzoo_adapter
+from trl_agents._envs.pettingzoo_adapter import TeamEnv, is_parallel_env
 from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents._envs.torchrl_adapter import from_torchrl
 
@@ -31,11 +32,12 @@ class EnvSource:
     ) -> None:
         self.given = env
         self.kwargs, self.mask_from_info = dict(kwargs or {}), mask_from_info
-        self.is_instance = isinstance(env, gym.Env | VectorEnv | EnvBase)
+        self.is_instance = isinstance(env, gym.Env | VectorEnv | EnvBase) or is_parallel_env(env)
         if not (self.is_instance or isinstance(env, str) or callable(env)):
             raise InputError(
                 "An environment is an id, a gymnasium.Env, a vector environment, a TorchRL "
-                f"EnvBase or a function that makes one, not {type(env).__name__}."
+                "EnvBase, a PettingZoo ParallelEnv, or a function that makes one, not "
+                f"{type(env).__name__}."
             )
         if self.is_instance and self.kwargs:
             raise InputError(
@@ -103,6 +105,7 @@ class EnvSource:
 
     def _adapted(self, env: Any) -> Instance:
         env = from_torchrl(env) if isinstance(env, EnvBase) else env
+        env = TeamEnv(env) if is_parallel_env(env) else env
         if not isinstance(env, gym.Env | VectorEnv):
             raise InputError(f"The factory returned a {type(env).__name__}, not an environment.")
         return MaskFromInfo(env) if self.mask_from_info else env  # type: ignore[arg-type]
@@ -137,7 +140,9 @@ def spaces_of(env: EnvLike | Spaces) -> Spaces:
     return env if isinstance(env, Spaces) else EnvSource(env).spaces
 
 
-def _make(name: str, kwargs: dict[str, Any]) -> GymEnv:
+def _make(name: str, kwargs: dict[str, Any]) -> Any:
+    if make := pettingzoo_adapter.maker(name):
+        return make(**kwargs)
     if atari.is_game(name):
         return atari.make(name, kwargs)
     # We check what environments return ourselves, at every step.
@@ -145,6 +150,8 @@ def _make(name: str, kwargs: dict[str, Any]) -> GymEnv:
 
 
 def _spaces(env: Instance) -> Spaces:
+    if isinstance(env, TeamEnv):
+        return env.spaces
     one_hot = getattr(env, "one_hot_actions", False)
     if isinstance(env, VectorEnv):
         return Spaces(env.single_observation_space, env.single_action_space, one_hot)  # type: ignore[arg-type]

@@ -92,6 +92,15 @@ class Spaces:
     def masked(self) -> bool:
         return len(self.inputs) < len(self.fields)
 
+    @property
+    def outcome_shape(self) -> tuple[int, ...]:
+        """Of one step's reward, and of each of its flags."""
+        return (1,)
+
+    @property
+    def reward_keys(self) -> list[Path]:
+        return [("next", "reward")]
+
     def bounds(self) -> tuple[Tensor, Tensor]:
         assert isinstance(self.action, Box)
         low, high = (np.array(x, np.float32) for x in (self.action.low, self.action.high))

@@ -14,7 +14,7 @@ from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Field, Spaces
 from trl_agents._parts.images import Convolutions, Picture
 
-_ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
 
 def mlp(
@@ -26,13 +26,13 @@ def mlp(
 
 
 def hidden_layers(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
-    if activation not in _ACTIVATIONS:
+    if activation not in ACTIVATIONS:
         raise InputError(
-            f"Unknown activation '{activation}'. {suggestion(activation, _ACTIVATIONS)}"
+            f"Unknown activation '{activation}'. {suggestion(activation, ACTIVATIONS)}"
         )
     layers = nn.Sequential()
     for before, after in itertools.pairwise([inputs, *hidden]):
-        layers.extend([nn.Linear(before, after), _ACTIVATIONS[activation]()])
+        layers.extend([nn.Linear(before, after), ACTIVATIONS[activation]()])
     return layers
 
 

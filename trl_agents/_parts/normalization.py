@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_agents._envs.spaces import Field, Spaces
+from trl_agents._envs.teams import Group
 from trl_agents._parts.images import Picture
 
 Statistics = dict[str, Any]
@@ -20,6 +21,7 @@ class Normalizer:
     """Standardises each Box of an observation that isn't a picture."""
 
     def __init__(self, spaces: Spaces) -> None:
+        spaces = spaces.each if isinstance(spaces, Group) else spaces  # whatever its size
         boxes = [f for f in spaces.inputs if isinstance(f.space, Box) and not Picture.of(f.space)]
         self.fields: dict[str, Field] = {".".join(field.key): field for field in boxes}
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from trl_agents._base import keys
 from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._compose.agent import Agent, State
+from trl_agents._compose.composed import Composed, composed
 from trl_agents._envs.source import EnvLike, EnvSource
 from trl_agents._runtime.envs.base import EnvError, Seeds
 from trl_agents._runtime.envs.opening import open_envs
@@ -42,7 +43,7 @@ def check(agent: Agent, env: EnvLike, *, backend: Backend = "traced") -> list[st
     """
     source = EnvSource(env)
     check_fit(agent, source)
-    trial = _Trial(agent, source, backend)
+    trial = _Trial(composed(agent, "check"), source, backend)
     checks: dict[str, Callable[[], Iterator[str]]] = {
         "purity": trial.purity,
         "backends": trial.backends,
@@ -68,7 +69,7 @@ def check(agent: Agent, env: EnvLike, *, backend: Backend = "traced") -> list[st
 class _Trial:
     """Each check yields the problems that it finds."""
 
-    def __init__(self, agent: Agent, source: EnvSource, backend: Backend) -> None:
+    def __init__(self, agent: Composed, source: EnvSource, backend: Backend) -> None:
         self.agent, self.backend, self.key = agent, backend, keys.key(0)
         self.attributes = self._attributes()
         self.state, self.batch = self._collect(source)

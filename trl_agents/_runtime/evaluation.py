@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from trl_agents._runtime.envs.base import Array, EnvError, Seeds
 from trl_agents._runtime.envs.opening import open_envs
 from trl_agents._runtime.envs.serial import SerialEnvs
 from trl_agents._runtime.machine import torch_settings
+from trl_agents._runtime.scores import Scorer
 from trl_agents._runtime.trainer import blank_like, first_member, observation_buffers
 from trl_agents._settings.fields import checked
 from trl_agents._transforms import tree
@@ -35,19 +36,25 @@ def evaluate(
     seed: int = 0,
     max_steps: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
-) -> Array:
+) -> Any:
     """The greedy policy's return in each episode: [episodes], or [members, episodes].
 
     The same call plays the same episodes, and so does every member. An episode is cut off after
     `max_steps`: by default the environment's own limit, or 27,000 if it declares none.
+    A group's return is the mean over its agents. For several groups, a dict gives each one's.
     """
-    source = EnvSource(env, env_kwargs)
-    return evaluate_on(agent, state, source, episodes, seed, max_steps)
+    returns = evaluate_on(agent, state, EnvSource(env, env_kwargs), episodes, seed, max_steps)
+    return returns.groups or returns.overall
+
+
+class Returns(NamedTuple):
+    overall: Array
+    groups: dict[str, Array]  # empty unless there are several
 
 
 def evaluate_on(
     agent: Agent, state: State, source: EnvSource, episodes: int, seed: int, max_steps: int | None
-) -> Array:
+) -> Returns:
     check_fit(agent, source)
     if not isinstance(state, TensorDictBase):
         raise InputError(f"Expected a state, such as run.state, not {type(state).__name__}.")
@@ -60,8 +67,8 @@ def evaluate_on(
     with torch_settings(stacked, threads=0):
         evaluator = Evaluator(agent, stacked, source, episodes, seed, max_steps, selecting=False)
         with contextlib.closing(evaluator):
-            returns = evaluator()
-    return returns if many else returns[0]
+            overall, *own = evaluator() if many else evaluator()[:, 0]
+    return Returns(overall, dict(zip(evaluator.score.groups, own, strict=True)))
 
 
 def check_fit(agent: Agent, source: EnvSource) -> None:
@@ -78,7 +85,7 @@ def check_fit(agent: Agent, source: EnvSource) -> None:
 
 
 class Evaluator:
-    """Plays whatever the stacked `state` holds when it is called.
+    """Plays whatever the stacked `state` holds when it is called: [scores, members, episodes].
 
     While `selecting` the best policy it has episodes, and environments, of its own, so that
     neither the training nor the final score is touched by it.
@@ -99,6 +106,7 @@ class Evaluator:
         self._slots = source.num_envs or (1 if source.is_instance else min(episodes, _MOST_AT_ONCE))
         seeds = Seeds((seed,) * self._members, self._slots, "select" if selecting else "evaluate")
         self._envs = open_envs(source, seeds, borrow=not selecting)
+        self.score = Scorer(agent, self._envs)
         self._unasked_limit = not (max_steps or source.time_limit)
         self._longest = max_steps or source.time_limit or _LONGEST_WITHOUT_LIMIT
         buffers: dict[str, Any] = {
@@ -126,7 +134,7 @@ class Evaluator:
 
     def _play(self) -> Array:
         envs, slots = self._envs, self._slots
-        returns = np.zeros((self._members, self._episodes))
+        returns = np.zeros((1 + len(self.score.groups), self._members, self._episodes))
         # Each slot plays a fixed share. Taking the first to finish would favour short episodes.
         upcoming = {s: s % slots for s in range(envs.count) if s % slots < self._episodes}
         self._clock.zero_()
@@ -136,12 +144,13 @@ class Evaluator:
             if isinstance(envs, SerialEnvs):
                 envs.active = list(upcoming)
             self._act()
-            for slot, score, length in envs.step(self._action):
+            for episode in envs.step(self._action):
+                slot, _, length = episode
                 if length == self._longest and self._unasked_limit:
                     self._unasked_limit = False
                     notify(f"An episode didn't end, and was cut off after {length:,} steps.")
                 if slot in upcoming:
-                    returns[slot // slots, upcoming[slot]] = score
+                    returns[:, slot // slots, upcoming[slot]] = self.score(episode)
                     upcoming[slot] += slots
                     if upcoming[slot] >= self._episodes:
                         del upcoming[slot]

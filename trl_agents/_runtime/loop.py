@@ -80,7 +80,7 @@ class Loop:
         return checkpoint
 
     def _scores(self) -> Array | None:
-        return self.evaluator().mean(1) if self.evaluator else None
+        return self.evaluator()[0].mean(1) if self.evaluator else None
 
     def _publish(self, rows: list[Row]) -> None:
         if self.folder:

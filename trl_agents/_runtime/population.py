@@ -48,9 +48,11 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
         for member in alike:
             state = as_nest(variant.init(keys.key(member.seed)))
             if agent._recipe is None:
+                leaves = tree.by_path(state)
                 for name, value in own.items():
-                    for entry in _hyper_entries(state, name):
-                        state["hyper"][entry] = torch.tensor(value).to(state["hyper"][entry])
+                    for path in _hyper_entries(state, name):
+                        leaves[path] = torch.tensor(value).to(leaves[path])
+                state = tree.from_paths(leaves.items())
             states.append(state)
     if any(tree.flatten(state)[1] != tree.flatten(states[0])[1] for state in states):
         raise InputError(
@@ -70,8 +72,14 @@ def as_state(stacked: Nest) -> State:
     return state[0] if len(state) == 1 else state
 
 
+def entries(state: Nest, role: str) -> dict[tree.Path, torch.Tensor]:
+    """The tensors of a role, such as "params". For a team, those of all its groups."""
+    leaves = tree.by_path(state)
+    return {path: x for path, x in leaves.items() if path[2 if path[0] == "groups" else 0] == role}
+
+
 def weight_count(stacked: Nest) -> int:
-    return sum(weight[0].numel() for weight in stacked["params"].values())
+    return sum(weight[0].numel() for weight in entries(stacked, "params").values())
 
 
 def call_width(stacked: Nest) -> int:
@@ -79,7 +87,7 @@ def call_width(stacked: Nest) -> int:
     steps = stacked["counters"]["steps"]
     if steps.device.type != "cpu" or torch.get_num_threads() > 1:
         return len(steps)
-    widest = min(_WIDEST, max(1, _WEIGHTS_IN_ONE_CALL // weight_count(stacked)))
+    widest = min(_WIDEST, max(1, _WEIGHTS_IN_ONE_CALL // max(1, weight_count(stacked))))
     return max(width for width in range(1, widest + 1) if len(steps) % width == 0)
 
 
@@ -106,13 +114,14 @@ def _read(agent: Agent, name: str, value: Any) -> float:
     return owner.read(name, value)
 
 
-def _hyper_entries(state: Nest, name: str) -> list[str]:
+def _hyper_entries(state: Nest, name: str) -> list[tree.Path]:
     """The entries of a composed agent's `hyper` that `name` stands for, whole or by its end."""
-    entries = [entry for entry in state["hyper"] if f".{entry}".endswith(f".{name}")]
-    if not entries:
-        known = {*state["hyper"], *(entry.rpartition(".")[2] for entry in state["hyper"])}
+    paths = list(entries(state, "hyper"))
+    found = [path for path in paths if f".{path[-1]}".endswith(f".{name}")]
+    if not found:
+        known = {word for *_, entry in paths for word in (entry, entry.rpartition(".")[2])}
         raise InputError(
             f"Can't vary '{name}': it is structural, or unknown. Only the numbers in "
             f"state['hyper'] can differ between members. {suggestion(name, known)}"
         )
-    return entries
+    return found

@@ -8,6 +8,8 @@ import torch
 
 from trl_agents._base.errors import RunError, notify
 from trl_agents._runtime.envs.base import Array, Finished
+from trl_agents._runtime.population import entries
+from trl_agents._runtime.scores import Scorer
 from trl_agents._runtime.trainer import Trainer
 from trl_agents._storage.checkpoint import Checkpoint
 from trl_agents._storage.folder import Row
@@ -24,8 +26,8 @@ class Records:
         self.episodes = [0] * count
         self.diverged: dict[int, str] = {}
         self.last_row_step = 0
-        # Since the last row: each member's episodes, their summed returns and lengths.
-        self._window = [[0, 0.0, 0] for _ in range(count)]
+        self._score = Scorer(trainer.agent, trainer.envs)
+        self._window = self._empty_window()
         self._updates_at_last_row = 0
         self._best: Nest = {}
         self._best_scores: list[float | None] = [None] * count
@@ -41,10 +43,11 @@ class Records:
         )
 
     def count(self, finished: list[Finished]) -> None:
-        for slot, score, length in finished:
-            window = self._window[slot // self._envs]
-            window[:] = window[0] + 1, window[1] + score, window[2] + length
-            self.episodes[slot // self._envs] += 1
+        for episode in finished:
+            member = episode.slot // self._envs
+            for column, value in enumerate([1, episode.length, *self._score(episode)]):
+                self._window[member][column] += value
+            self.episodes[member] += 1
 
     def current_rows(self, scores: Array | None) -> list[Row]:
         """A row for each member, of averages since the last rows."""
@@ -53,12 +56,13 @@ class Records:
         fresh = updates - self._updates_at_last_row
         seconds = round(time.perf_counter() - self._started, 3)
         for index, totals in enumerate(trainer.tally["totals"].tolist()):
-            member, (episodes, score, length) = trainer.members[index], self._window[index]
+            member, (episodes, length, *returns) = trainer.members[index], self._window[index]
             row: Row = {"step": trainer.steps, "member": index, "seed": member.seed}
             row |= member.settings
             row |= {"episodes": self.episodes[index], "updates": updates}
-            row["return"] = score / episodes if episodes else None
-            row["length"] = length / episodes if episodes else None
+            names = ["return", *(f"return/{group}" for group in self._score.groups), "length"]
+            for name, total in zip(names, [*returns, length], strict=True):
+                row[name] = total / episodes if episodes else None
             row["eval_return"] = None if scores is None else float(scores[index])
             for name, total in zip(trainer.metric_names, totals, strict=True):
                 # A loss's output may be named like a setting, as SAC's alpha is.
@@ -71,7 +75,7 @@ class Records:
         rows = self.current_rows(scores)
         self.rows += rows
         self.last_row_step, self._updates_at_last_row = self._trainer.steps, self._updates()
-        self._window = [[0, 0.0, 0] for _ in self._window]
+        self._window = self._empty_window()
         self._trainer.tally["totals"].zero_()
         if scores is not None:
             state, usable = self._trainer.state, self.usable(scores)
@@ -88,16 +92,15 @@ class Records:
         trainer = self._trainer
         problems = {}
         if weights_too:
-            leaves = trainer.state["params"].values()
+            leaves = entries(trainer.state, "params").values()
             finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in leaves]).all(0)
             problem = f"The weights turned NaN or infinite by step {trainer.steps:,}"
             problems = {k: problem for k, sound in enumerate(finite.tolist()) if not sound}
-        objectives = {name for r in trainer.agent._learning.phases for name in r.phase.objectives}
         for index, steps in enumerate(trainer.tally["broke_at"].tolist()):
             broken = [
                 (step, name)
                 for name, step in zip(trainer.metric_names, steps, strict=True)
-                if step and (name.startswith("loss") or name in objectives)
+                if step and (name.startswith("loss") or name in trainer.agent._objectives)
             ]
             if broken:
                 step, name = min(broken)
@@ -135,6 +138,10 @@ class Records:
         self.last_row_step, self._updates_at_last_row = facts["last_row"]
         self._best = tree.map_leaves(lambda leaf: leaf.to(device), saved.tensors)
         self._best_scores = facts["best_scores"]
+
+    def _empty_window(self) -> list[list[float]]:
+        """Each member's sums since the last row: episodes, their lengths, and their scores."""
+        return [[0, 0, 0.0, *(0.0 for _ in self._score.groups)] for _ in self._trainer.members]
 
     def _updates(self) -> int:
         return int(self._trainer.state["counters"]["updates"][0])

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from trl_agents._base import keys
 from trl_agents._compose.agent import Agent
-from trl_agents._compose.batches import UNCLIPPED
-from trl_agents._envs.spaces import MASK
 from trl_agents._parts.actions import Actions
 from trl_agents._runtime.memory.base import Memory
 from trl_agents._runtime.population import as_nest
@@ -31,12 +29,9 @@ def act(agent: Agent, own: Nest) -> Nest:
     )
     if "warmup" in own:
         key = keys.fold_in(own["keys"][WARM_UP], steps)
-        random = actions.in_space(actions.random(key, step["action"], step.get(MASK, None)))
+        random = agent._warm_up_action(step, key)
         step["action"] = torch.where(steps < own["warmup"], random, step["action"])
-    names = ["action"]
-    if agent._learning.on_policy:
-        names += [UNCLIPPED, *getattr(agent._policy, "log_prob_keys", ())]
-    taken = as_nest(step.select(*names, strict=False))
+    taken = as_nest(step.select(*agent._stored_outputs, strict=False))
     return {"state": as_nest(state), "taken": taken, "action": playable(actions, step["action"])}
 
 
@@ -53,7 +48,7 @@ def learn(agent: Agent, memory: Memory, own: Nest) -> tuple[Nest, dict[str, Tens
     updates = state["counters"]["updates"]
     sample_key, update_key = (keys.fold_in(own["keys"][use], updates) for use in (SAMPLE, UPDATE))
     # Memory stays beside the environments, on the CPU, and only the batch goes to the device.
-    batch = memory.batch(own["memory"], state["hyper"], sample_key.cpu())
+    batch = memory.batch(own["memory"], state.get("hyper", {}), sample_key.cpu())
     on_device = batch.exclude("index").apply(lambda leaf: leaf.to(updates.device))
     state, metrics = agent.update(TensorDict(state, []), on_device, update_key)
     changes = {"state": as_nest(state), "memory": memory.revised(own["memory"], batch, metrics)}
@@ -71,8 +66,8 @@ def learn_and_tally(agent: Agent, memory: Memory, own: Nest) -> Nest:
 
 
 def _actions(agent: Agent) -> Actions:
-    assert agent._acting.actions is not None
-    return agent._acting.actions
+    assert agent._actions is not None
+    return agent._actions
 
 
 def _observation(own: Nest) -> TensorDict:

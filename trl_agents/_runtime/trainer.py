@@ -9,7 +9,7 @@ import torch
 from trl_agents._base.errors import InputError
 from trl_agents._compose.agent import Agent
 from trl_agents._runtime import population, steps
-from trl_agents._runtime.envs.base import REWARD, Arrays, Envs, Finished
+from trl_agents._runtime.envs.base import Arrays, Envs, Finished
 from trl_agents._runtime.envs.opening import restore_episodes, saved_episodes
 from trl_agents._runtime.memory.base import Memory, as_tensors, copy_into
 from trl_agents._runtime.memory.replay import Replay
@@ -33,8 +33,9 @@ class Trainer:
         self.steps = 0
         self._settings = settings
         count, device = len(members), state["counters"]["steps"].device
-        if "noise" in state:  # one for each environment
-            state["noise"] = torch.stack([state["noise"]] * settings.envs, 1)
+        for own in (state, *state.get("groups", {}).values()):
+            if "noise" in own:  # one for each environment
+                own["noise"] = torch.stack([own["noise"]] * settings.envs, 1)
         keys = torch.stack([steps.member_keys(member.seed) for member in members]).to(device)
 
         acting: Nest = {
@@ -42,7 +43,7 @@ class Trainer:
             "keys": keys,
             "observation": observation_buffers(envs, count),
         }
-        if not agent._learning.on_policy:
+        if not agent._on_policy:
             acting["warmup"] = torch.full((count,), settings.warmup, device=device)
         # A first call shows what the steps write, and reports a misfit before anything starts.
         example = steps.act(agent, first_member(acting))
@@ -78,7 +79,8 @@ class Trainer:
         envs, before = self.envs, self.steps
         finished = envs.step(self._action)
         if self._settings.clip_rewards:
-            np.clip(envs.transition[REWARD], -1, 1, out=envs.transition[REWARD])
+            for key in envs.spaces.reward_keys:
+                np.clip(envs.transition[key], -1, 1, out=envs.transition[key])
         self.memory.add(envs.valid)
         self.steps += self._settings.envs if envs.valid is None else int(envs.valid.sum())
         for _ in range(self.memory.updates_due(before, self.steps)):
@@ -107,8 +109,10 @@ class Trainer:
 
     def _memory(self, taken: Arrays) -> Memory:
         source = by_member(self.envs.transition, len(self.members)) | taken
-        if self.agent._learning.on_policy:
+        if self.agent._on_policy:
             return Rollout(source, self._settings.rollout, self.envs.valid is not None)
+        if self._settings.n_step > 1 and "gamma" not in self.state.get("hyper", {}):
+            raise InputError("n_step needs a single agent, whose loss has a value estimator.")
         exponents = {
             short: torch.tensor(
                 [m.settings.get(name, getattr(self._settings, name)) for m in self.members]

@@ -122,6 +122,33 @@ class SACSettings(ActorCriticSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TeamSettings(NoisyActorSettings):
+    hidden: tuple[int, ...] = _hidden(64, 64)
+    gamma: float = _fraction(0.95, "The discount.")
+    max_grad_norm: float = _max_grad_norm(0.5)
+    tau: float = _fraction(0.001, "The share by which targets move at each of their updates.")
+    noise: Literal["gaussian", "ou"] = setting("ou", "The kind of exploration noise.")
+    sigma: float = _weight(0.2, "The noise's deviation, in half action ranges.")
+    action_penalty: float = _weight(1e-3, "The weight of the actions' mean square.")
+    random_groups: tuple[str, ...] = setting((), "Groups that act at random, and don't learn.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiCNetSettings(TeamSettings):
+    """A bidirectionally coordinated network, for teams."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class IDDPGSettings(TeamSettings):
+    """Independent DDPG learners, for teams."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MADDPGSettings(TeamSettings):
+    """DDPG with centralised critics, for teams."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PolicyGradientSettings(AgentSettings):
     on_policy: ClassVar[bool] = True
 
@@ -162,6 +189,9 @@ AGENTS: dict[str, type[AgentSettings]] = {
     "td3": TD3Settings,
     "sac": SACSettings,
     "ppo": PPOSettings,
+    "bicnet": BiCNetSettings,
+    "iddpg": IDDPGSettings,
+    "maddpg": MADDPGSettings,
 }
 
 

@@ -25,7 +25,9 @@ def score(
     results = [
         members[index]
         | ({"diverged": True} if str(index) in diverged else {})
-        | {"steps": steps[index], "returns": own}
-        for index, own in zip(chosen, returns.tolist(), strict=True)
+        | {"steps": steps[index], "returns": returns.overall[row].tolist()}
+        for row, index in enumerate(chosen)
     ]
+    for row, result in enumerate(results if returns.groups else []):
+        result["groups"] = {name: own[row].tolist() for name, own in returns.groups.items()}
     return {"steps": max(result["steps"] for result in results), "members": results}

@@ -54,7 +54,7 @@ def train(
     if misplaced := [name for name in settings if own and canonical(name) in own.names()]:
         raise InputError(f"'{misplaced[0]}' is a setting of the agent: pass it where that is made.")
     defaults = (own.run_defaults if own else {}) | ({} if out else {"eval_every": 0})
-    chosen = RunSettings.for_agent(agent._learning.on_policy, defaults, settings)
+    chosen = RunSettings.for_agent(agent._on_policy, defaults, settings)
     source = EnvSource(env, chosen.env_kwargs, chosen.mask_from_info)
     if source.num_envs not in (None, chosen.envs) and "envs" in settings:
         raise InputError(
@@ -133,7 +133,7 @@ class Job:
     def _config(self) -> Config:
         recipe, s = self.agent._recipe, self.settings
         values: Mapping[str, Any] = recipe.settings.as_dict() if recipe else {}
-        idle = unused(self.agent._learning.on_policy)
+        idle = unused(self.agent._on_policy)
         own = {name: value for name, value in s.as_dict().items() if name not in idle}
         own["vary"] = population.varied_values(self.agent, s)
         return Config(recipe.name if recipe else None, self.source.id, {**values, **own})

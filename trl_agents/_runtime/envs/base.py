@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Discrete
 
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._envs.spaces import Path, Spaces
+from trl_agents._envs.teams import EPISODE_REWARD
 
 Array = np.ndarray[Any, Any]
 Arrays = dict[Path, Array]
@@ -148,7 +149,7 @@ class Envs(abc.ABC):
 
 def check_finite(key: Path, numbers: Array) -> None:
     if not np.isfinite(numbers).all():
-        noun = "reward" if key == ("reward",) else "observation"
+        noun = "reward" if key[-1] in ("reward", EPISODE_REWARD) else "observation"
         entry = "" if key == (noun,) else f" ('{'.'.join(key)}')"
         kind = "a NaN" if np.isnan(numbers).any() else "an infinite"
         raise EnvError(f"The environment gave {kind} {noun}{entry}")

@@ -98,8 +98,6 @@ class Replay(Memory):
             index = keys.randint(key, (count,), 0, own["size"].clamp(min=1))
         rows = tree.map_leaves(lambda leaf: leaf[index], own["rows"])
         if self._settings.n_step > 1:
-            if "gamma" not in hyper:
-                raise InputError("n_step needs a loss with a value estimator, which holds gamma.")
             gamma = hyper["gamma"].cpu()
             rows |= sampling.looking_ahead(own, index, self._settings.n_step, gamma)
         batch = TensorDict(rows | extra | {"index": index}, [count])

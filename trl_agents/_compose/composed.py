@@ -1,0 +1,105 @@
+"""The agent that `compose` returns: one policy, and one loss."""
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+from trl_agents._base import keys
+from trl_agents._base.errors import InputError
+from trl_agents._base.keys import Key
+from trl_agents._compose import weights
+from trl_agents._compose.acting import Acting, Nest
+from trl_agents._compose.agent import Agent, State
+from trl_agents._compose.batches import UNCLIPPED
+from trl_agents._compose.learning import Learning
+from trl_agents._compose.phases import module_tensors
+from trl_agents._compose.policy import Policy
+from trl_agents._parts import schedules
+from trl_agents._parts.optim import Tensors
+from trl_agents._transforms import tree
+from trl_agents._transforms.binding import bound, evaluating
+from trl_agents._transforms.randomness import KeyedRandomness
+
+
+class Composed(Agent):
+    def __init__(
+        self,
+        policy: nn.Module,
+        acting: Acting,
+        learning: Learning,
+        initializer: weights.Initializer,
+        greedy_names: dict[str, str],
+    ) -> None:
+        super().__init__()
+        self._policy, self._acting, self._learning = policy, acting, learning
+        self._initializer, self._greedy_names = initializer, greedy_names
+        self._template = weights.Template(policy, learning.inventory)
+        self._actions, self._on_policy = acting.actions, learning.on_policy
+        self._objectives = {name for runner in learning.phases for name in runner.phase.objectives}
+        of_sampling = [UNCLIPPED, *getattr(policy, "log_prob_keys", ())]
+        self._stored_outputs = ["action", *(of_sampling if learning.on_policy else ())]
+
+    def policy(self, state: State) -> TensorDictModule:
+        nest = self._opened(state)
+        online = self._template.holding(module_tensors(nest))
+        greedy = self._template.holding(self._greedy_tensors(nest)) if self._greedy_names else None
+        return Policy(online, greedy, self._acting, nest)
+
+    def write_back(self, state: State) -> None:
+        weights.write_back(self._learning.inventory, module_tensors(self._opened(state)))
+
+    @property
+    def _name(self) -> str:
+        return self._recipe.name if self._recipe else type(self._learning.loss).__name__
+
+    def _init(self, key: Key) -> State:
+        acting = self._acting
+        state = self._learning.init(self._initializer(key))
+        if acting.exploration is not None:
+            numbers = schedules.as_numbers(acting.exploration.hyper, "explore")
+            state["hyper"] |= {name: torch.tensor(float(x)) for name, x in numbers.items()}
+        if acting.remembers_noise and acting.actions is not None:
+            state["noise"] = torch.zeros(acting.actions.shape)
+        return TensorDict(tree.map_leaves(lambda x: x.to(key.device), state), [])
+
+    def _act(
+        self, state: State, observation: TensorDictBase, key: Key, explore: bool
+    ) -> tuple[State, TensorDictBase]:
+        nest = self._opened(state)
+        values = module_tensors(nest) if explore else self._greedy_tensors(nest)
+
+        def run_policy(seen: TensorDictBase) -> TensorDictBase:
+            inventory = self._learning.inventory
+            with bound(inventory, values), evaluating(self._policy), KeyedRandomness(key):
+                return self._policy(seen.clone())
+
+        with torch.no_grad():
+            changes, step = self._acting(run_policy, nest, observation, keys.check(key), explore)
+        return TensorDict(nest | changes, []), step
+
+    def _update(self, state: State, batch: TensorDictBase, key: Key) -> tuple[State, TensorDict]:
+        with torch.no_grad():
+            nest, metrics = self._learning(self._opened(state), batch, keys.check(key))
+        return TensorDict(nest, []), TensorDict(metrics, [])
+
+    def _greedy_tensors(self, state: Nest) -> Tensors:
+        values = module_tensors(state)
+        return values | {online: values[target] for online, target in self._greedy_names.items()}
+
+    def _opened(self, state: State) -> Nest:
+        nest = super()._opened(state)
+        values = module_tensors(nest)
+        for name, original in self._learning.inventory.originals.items():
+            if name not in values or values[name].shape != original.shape:
+                raise InputError(
+                    f"This state is another agent's: it has no '{name}' of shape "
+                    f"{list(original.shape)}."
+                )
+        return nest
+
+
+def composed(agent: Agent, user: str) -> Composed:
+    if not isinstance(agent, Composed):
+        raise InputError(f"{user} takes an agent from compose or a single-agent recipe.")
+    return agent

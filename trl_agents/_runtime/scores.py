@@ -1,0 +1,28 @@
+"""What a finished episode is worth."""
+
+import statistics
+
+from trl_agents._compose.agent import Agent
+from trl_agents._compose.team import Team
+from trl_agents._envs.teams import EPISODE_REWARD
+from trl_agents._runtime.envs.base import Envs, Finished
+
+
+class Scorer:
+    """Gives an episode's return and then, if there are several `groups`, that of each.
+
+    A group's is the mean over its agents. The first is the mean over the groups that learn.
+    """
+
+    def __init__(self, agent: Agent, envs: Envs) -> None:
+        self.groups: list[str] = []
+        if isinstance(agent, Team) and len(agent._players) > 1:
+            self.groups = list(agent._players)
+            self._judged = list(agent._learners) or self.groups
+        self._totals = {name: envs.transition["next", name, EPISODE_REWARD] for name in self.groups}
+
+    def __call__(self, episode: Finished) -> list[float]:
+        if not self.groups:
+            return [episode.score]
+        own = {name: float(totals[episode.slot].mean()) for name, totals in self._totals.items()}
+        return [statistics.fmean(own[name] for name in self._judged), *own.values()]
