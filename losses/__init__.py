@@ -2,6 +2,18 @@
 
 from trl_agents.losses._off_policy import ddpg_loss, dqn_loss, sac_loss, td3_loss
 from trl_agents.losses._on_policy import a2c_loss, ppo_loss
+from trl_agents.losses._rewriting import RewriteLoss
 from trl_agents.losses._teams import TeamDDPGLoss
+from trl_agents.losses._wgan import WGANLoss
 
-__all__ = ["TeamDDPGLoss", "a2c_loss", "ddpg_loss", "dqn_loss", "ppo_loss", "sac_loss", "td3_loss"]
+__all__ = [
+    "RewriteLoss",
+    "TeamDDPGLoss",
+    "WGANLoss",
+    "a2c_loss",
+    "ddpg_loss",
+    "dqn_loss",
+    "ppo_loss",
+    "sac_loss",
+    "td3_loss",
+]

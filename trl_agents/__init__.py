@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trl_agents import explore, losses, networks, optim, random, schedules
+    from trl_agents import data, explore, losses, networks, optim, random, schedules
     from trl_agents._agents.a2c import a2c
     from trl_agents._agents.bicnet import bicnet
     from trl_agents._agents.ddpg import ddpg
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trl_agents._agents.ppo import ppo
     from trl_agents._agents.sac import sac
     from trl_agents._agents.td3 import td3
+    from trl_agents._agents.wgan import wgan
     from trl_agents._base.errors import InputError, RunError
     from trl_agents._benchmark.speed import benchmark
     from trl_agents._compose.agent import Agent, State
@@ -46,6 +47,7 @@ __all__ = [
     "bicnet",
     "check",
     "compose",
+    "data",
     "ddpg",
     "dqn",
     "evaluate",
@@ -68,12 +70,13 @@ __all__ = [
     "td3",
     "team",
     "train",
+    "wgan",
 ]
 
 # Names load on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
     **{name: f"_agents.{name}" for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")},
-    **{name: f"_agents.{name}" for name in ("bicnet", "iddpg", "maddpg")},
+    **{name: f"_agents.{name}" for name in ("bicnet", "iddpg", "maddpg", "wgan")},
     **dict.fromkeys(("groups", "team"), "_compose.team"),
     **dict.fromkeys(("InputError", "RunError"), "_base.errors"),
     **dict.fromkeys(("Agent", "State"), "_compose.agent"),

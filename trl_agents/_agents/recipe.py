@@ -13,6 +13,7 @@ from trl_agents import explore, optim
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._compose.agent import Agent, Recipe
 from trl_agents._compose.team import groups, team
+from trl_agents._envs.datasets import DataLike, DataSource, SampleForm
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import Group, TeamSpaces
@@ -33,7 +34,7 @@ _FOR_TEAMS = [name for name, kind in AGENTS.items() if issubclass(kind, TeamSett
 
 
 class MakeAgent(Protocol):
-    def __call__(self, env: EnvLike | Spaces, **settings: Any) -> Agent: ...
+    def __call__(self, env: EnvLike | Spaces | DataLike, **settings: Any) -> Agent: ...
 
 
 def recipe(build: Callable[[Any, S], Agent]) -> MakeAgent:
@@ -41,17 +42,23 @@ def recipe(build: Callable[[Any, S], Agent]) -> MakeAgent:
     name = build.__name__
     kind: Any = AGENTS[name]
     fit = _for_team if issubclass(kind, TeamSettings) else _for_one
+    of_data = kind.diet == "data"
 
     @functools.wraps(build)
-    def make(env: EnvLike | Spaces, **settings: Any) -> Agent:
-        chosen, spaces = kind.of(settings), spaces_of(env)
+    def make(env: Any, **settings: Any) -> Agent:
+        chosen = kind.of(settings)
+        subject: Any = _form_of(env) if of_data else spaces_of(env)
         with torch.random.fork_rng([]):  # building a layer draws weights, which `init` replaces
-            agent = fit(build, spaces, chosen)
-        agent._recipe = Recipe(name, chosen, make)
+            agent = build(subject, chosen) if of_data else fit(build, subject, chosen)
+        agent._recipe = Recipe(name, chosen, make, subject)
         return agent
 
     _document(make, kind)
     return make
+
+
+def _form_of(data: DataLike | SampleForm) -> SampleForm:
+    return data if isinstance(data, SampleForm) else DataSource(data).form
 
 
 def _for_one(build: Callable[..., Agent], spaces: Spaces, s: Any) -> Agent:

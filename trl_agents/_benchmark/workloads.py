@@ -6,7 +6,7 @@ from typing import Any
 
 from trl_agents._compose.composed import Composed
 from trl_agents._envs.source import EnvSource
-from trl_agents._settings.run import RunSettings, unused
+from trl_agents._settings.run import RunSettings
 
 # A contender calls this with its step count as it goes, and stops when it returns True.
 Tick = Callable[[int], bool]
@@ -26,7 +26,7 @@ class Workload:
 
     @property
     def on_policy(self) -> bool:
-        return self.agent._on_policy
+        return self.agent._diet == "rollouts"
 
     @property
     def warmup(self) -> int:
@@ -35,8 +35,7 @@ class Workload:
         return 4 * s.envs * s.rollout if self.on_policy else s.warmup + max(200, 2 * s.update_every)
 
     def train_settings(self) -> dict[str, Any]:
-        idle = unused(self.on_policy)
-        return {name: x for name, x in self.settings.as_dict().items() if name not in idle}
+        return self.settings.used_for(self.agent._diet)
 
 
 class UnsupportedError(Exception):

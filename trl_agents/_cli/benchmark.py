@@ -85,7 +85,7 @@ def _measure(task: tuple[str, str], options: Options, given: dict[str, Any]) -> 
     (algo, env), (standard, populations) = task, STANDARD.get(task, ({}, ()))
     own, settings = layered(algo, standard, given)
     return benchmark(
-        make_agent(algo, EnvSource(env, settings.get("env_kwargs")).spaces, own),
+        make_agent(algo, EnvSource(env, settings.get("env_kwargs")), own),
         env,
         seconds=options.seconds,
         rounds=options.rounds,

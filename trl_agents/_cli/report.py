@@ -9,23 +9,23 @@ if TYPE_CHECKING:
 def report(run: "Run") -> None:
     print(f"Trained for {run.steps:,} steps on the {run.backend} backend. Saved in {run.out}")
     for index, member in enumerate(run.members):
-        rows = [row for row in run.metrics if row["member"] == index]
-        greedy = run._checkpoint.facts["last_scores"] or [
-            row["eval_return"] for row in run.metrics[-len(run.members) :]
-        ]
-        training = next(
-            (row["return"] for row in reversed(rows) if row["return"] is not None), None
-        )
-        if index in run.diverged:
-            result = f"diverged. {run.diverged[index]}"
-        elif greedy and greedy[index] is not None:
-            result = f"greedy return {greedy[index]:.1f}"
-        else:
-            result = (
-                "no episode finished" if training is None else f"training return {training:.1f}"
-            )
-        print(f"{member_label({'seed': member.seed, **member.settings})}: {result}")
+        print(f"{member_label({'seed': member.seed, **member.settings})}: {_result(run, index)}")
 
 
 def member_label(member: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in member.items())
+
+
+def _result(run: "Run", index: int) -> str:
+    if index in run.diverged:
+        return f"diverged. {run.diverged[index]}"
+    rows = [row for row in run.metrics if row["member"] == index] or [{"return": None}]
+    if "return" not in rows[-1]:  # it learned from data
+        named = ("step", "member", "seed", *run.members[index].settings)
+        return member_label({name: x for name, x in rows[-1].items() if name not in named})
+    last_scores = run._checkpoint.facts["last_scores"]
+    greedy = last_scores[index] if last_scores else rows[-1].get("eval_return")
+    if greedy is not None:
+        return f"greedy return {greedy:.1f}"
+    training = next((row["return"] for row in reversed(rows) if row["return"] is not None), None)
+    return "no episode finished" if training is None else f"training return {training:.1f}"

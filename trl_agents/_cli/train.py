@@ -20,10 +20,10 @@ class Options:
     --config, and flags. `trl-agents train ALGO --help` lists that agent's own settings."""
 
     algo: Algo
-    """dqn, ddpg, a2c, td3, sac or ppo. For teams: bicnet, iddpg or maddpg."""
+    """dqn, ddpg, a2c, td3, sac or ppo. For teams: bicnet, iddpg or maddpg. For data: wgan."""
     env: Env
     """A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0, or a PettingZoo module, such as
-    mpe2:simple_spread_v4."""
+    mpe2:simple_spread_v4. For wgan, a folder of images."""
     out: Path | None = None
     """The run folder. By default a new one under runs/."""
     config: Path | None = None
@@ -40,12 +40,10 @@ def main(arguments: list[str]) -> None:
     AGENTS[algo].of(own)  # so that a mistake is reported before the slow imports
     checked = RunSettings.of(settings)
 
-    from trl_agents._envs.source import EnvSource
     from trl_agents._workflows.stored import make_agent
-    from trl_agents._workflows.train import train
+    from trl_agents._workflows.train import open_source, train
 
-    spaces = EnvSource(options.env, checked.env_kwargs, checked.mask_from_info).spaces
-    agent = make_agent(algo, spaces, own)
+    agent = make_agent(algo, open_source(AGENTS[algo].diet, options.env, checked), own)
     report(train(agent, options.env, out=options.out or _new_folder(algo, options.env), **settings))
 
 

@@ -16,6 +16,7 @@ from trl_agents._base.keys import Key
 from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents._parts.actions import Actions
 from trl_agents._settings.agents import AgentSettings
+from trl_agents._settings.run import Diet
 from trl_agents._transforms import tree
 from trl_agents._transforms.jit import jit, vmap_by_loop
 
@@ -29,6 +30,10 @@ class Recipe:
     name: str
     settings: AgentSettings
     make: Callable[..., "Agent"]
+    subject: Any  # what `make` takes before the settings: spaces, or the form of the data
+
+    def remade(self, **changes: Any) -> "Agent":
+        return self.make(self.subject, **self.settings.as_dict() | self.settings.expand(changes))
 
 
 class Agent(abc.ABC):
@@ -41,7 +46,7 @@ class Agent(abc.ABC):
 
     # All that the training loop knows of an agent, besides its public functions.
     _actions: Actions | None  # None for an agent without an environment
-    _on_policy: bool
+    _diet: Diet
     _objectives: set[str]  # the metrics that are minimised
     _stored_outputs: list[Any]  # what `update` needs of the results of `act`
     _recipe: Recipe | None = None
@@ -65,7 +70,7 @@ class Agent(abc.ABC):
                 "its state, or agent.policy(state)."
             )
         make = functools.partial(self._recipe.make, **self._recipe.settings.as_dict())
-        return make, (self._spaces,)
+        return make, (self._recipe.subject,)
 
     def init(self, key: Key) -> State:
         """A new state, on the device of `key`. `torch.vmap` over keys gives a population."""

@@ -35,7 +35,8 @@ class Composed(Agent):
         self._policy, self._acting, self._learning = policy, acting, learning
         self._initializer, self._greedy_names = initializer, greedy_names
         self._template = weights.Template(policy, learning.inventory)
-        self._actions, self._on_policy = acting.actions, learning.on_policy
+        self._actions = acting.actions
+        self._diet = "rollouts" if learning.on_policy else "replay" if acting.actions else "data"
         self._objectives = {name for runner in learning.phases for name in runner.phase.objectives}
         of_sampling = [UNCLIPPED, *getattr(policy, "log_prob_keys", ())]
         self._stored_outputs = ["action", *(of_sampling if learning.on_policy else ())]

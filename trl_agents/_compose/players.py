@@ -145,7 +145,7 @@ def player(name: str, group: Group, choice: Choice) -> Player:
 
 
 def _learner(name: str, group: Group, agent: Agent) -> Learner:
-    if agent._on_policy:
+    if agent._diet == "rollouts":
         raise InputError(f"A team learns from replay, and the agent for '{name}' is on-policy.")
     made_for = agent._spaces.signature() if agent._spaces else []
     if made_for == group.signature():

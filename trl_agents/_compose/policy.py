@@ -56,7 +56,7 @@ class Policy(TensorDictModule):  # type: ignore[misc]
                 "agent from this environment, or pass categorical_action_encoding=True to it."
             )
 
-    @dispatch
+    @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         explore = exploration_type() is ExplorationType.RANDOM
         state = tree.from_paths(zip(self.paths, self.buffers(recurse=False), strict=True))
@@ -67,7 +67,7 @@ class Policy(TensorDictModule):  # type: ignore[misc]
         changes, step = self.acting(
             network,
             state | {"noise": self.noise},
-            tensordict.select(*self.in_keys, "is_init", strict=False),
+            self._observation(tensordict),
             key.random_() if explore else key,
             explore,
         )
@@ -75,3 +75,10 @@ class Policy(TensorDictModule):  # type: ignore[misc]
             self.noise = changes["noise"].detach() if "noise" in changes else None
             self.steps += step.numel()
         return tensordict.update(step.select(*self.out_keys, strict=False))
+
+    def _observation(self, tensordict: TensorDictBase) -> TensorDictBase:
+        seen = tensordict.select(*self.in_keys, "is_init", strict=False)
+        field = self.acting.spaces.fields[0] if self.acting.spaces else None
+        if field and not seen.ndim and field.key in seen:  # plain tensors bring no batch size
+            seen.batch_size = seen[field.key].shape[: seen[field.key].ndim - len(field.shape)]
+        return seen

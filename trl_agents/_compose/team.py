@@ -45,7 +45,7 @@ def team(env: EnvLike | Spaces, policies: Mapping[str, Choice]) -> Agent:
 class Team(Agent):
     """Its state has each learning group's own under ("groups", name)."""
 
-    _on_policy = False
+    _diet = "replay"
 
     def __init__(self, spaces: TeamSpaces, players: dict[str, Player]) -> None:
         super().__init__()

@@ -12,12 +12,13 @@ from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._compose.agent import Agent, State
 from trl_agents._envs.source import EnvLike, EnvSource
 from trl_agents._runtime import population, steps
+from trl_agents._runtime.env_trainer import blank_like, observation_buffers
 from trl_agents._runtime.envs.base import Array, EnvError, Seeds
 from trl_agents._runtime.envs.opening import open_envs
 from trl_agents._runtime.envs.serial import SerialEnvs
 from trl_agents._runtime.machine import torch_settings
 from trl_agents._runtime.scores import Scorer
-from trl_agents._runtime.trainer import blank_like, first_member, observation_buffers
+from trl_agents._runtime.trainer import first_member
 from trl_agents._settings.fields import checked
 from trl_agents._transforms import tree
 from trl_agents._transforms.program import Program
@@ -75,7 +76,7 @@ def check_fit(agent: Agent, source: EnvSource) -> None:
     if not isinstance(agent, Agent):
         raise InputError(f"Expected an agent, such as ta.dqn(env), not {type(agent).__name__}.")
     if agent._spaces is None:
-        raise InputError("This agent was composed without an environment.")
+        raise InputError("This agent learns from data, and has no environment to play in.")
     made_for, found = agent._spaces.signature(), source.spaces.signature()
     if made_for != found:
         raise InputError(

@@ -26,7 +26,7 @@ class Loop:
     def start(self, saved: Checkpoint | None, rows: list[Row]) -> None:
         try:
             if saved is None:
-                self.trainer.envs.start()
+                self.trainer.start()
             else:
                 self.trainer.restore(saved)
                 records = Checkpoint(saved.tensors.get("records", {}), saved.facts["records"])
@@ -71,7 +71,8 @@ class Loop:
         records.check_health(weights_too=True)
         rows = records.rows[-len(self.trainer.members) :]
         logged = records.last_row_step == self.trainer.steps
-        scores = None if logged and rows and rows[0]["eval_return"] is not None else self._scores()
+        scored = logged and rows and rows[0].get("eval_return") is not None
+        scores = None if scored else self._scores()
         checkpoint = self._save(scores)
         if not logged:
             rows = records.current_rows(scores)
@@ -85,6 +86,7 @@ class Loop:
     def _publish(self, rows: list[Row]) -> None:
         if self.folder:
             self.folder.append_metrics(rows)
+            self.trainer.illustrate(self.folder.path)
         for callback in self.callbacks:
             self.stopped |= bool(callback([dict(row) for row in rows]))
 
@@ -95,7 +97,7 @@ class Loop:
             "records": records.facts,
             "episodes": self.records.episodes[0],
             "members": [{"seed": m.seed, **m.settings} for m in self.trainer.members],
-            "spaces": self.trainer.envs.spaces.signature(),
+            "spaces": self.trainer.signature,
             "layout": {name: getattr(self.settings, name) for name in LAYOUT},
             "last_scores": None if last_scores is None else self.records.usable(last_scores),
         }

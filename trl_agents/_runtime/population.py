@@ -44,7 +44,7 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
     for _, group in itertools.groupby(members, lambda member: member.settings):
         alike = list(group)
         own = {n: x for n, x in alike[0].settings.items() if n not in RunSettings.abouts()}
-        variant = _remade(agent, own) if own else agent
+        variant = agent._recipe.remade(**own) if own and agent._recipe else agent
         for member in alike:
             state = as_nest(variant.init(keys.key(member.seed)))
             if agent._recipe is None:
@@ -89,12 +89,6 @@ def call_width(stacked: Nest) -> int:
         return len(steps)
     widest = min(_WIDEST, max(1, _WEIGHTS_IN_ONE_CALL // max(1, weight_count(stacked))))
     return max(width for width in range(1, widest + 1) if len(steps) % width == 0)
-
-
-def _remade(agent: Agent, changes: dict[str, float]) -> Agent:
-    if (recipe := agent._recipe) is None:
-        return agent
-    return recipe.make(agent._spaces, **recipe.settings.as_dict() | recipe.settings.expand(changes))
 
 
 def _read(agent: Agent, name: str, value: Any) -> float:

@@ -40,7 +40,7 @@ def progress_bar(start: int, total: int, shown: bool) -> Iterator[list[Callback]
             bar.update(task, completed=rows[0]["step"])
             if speed := bar.tasks[0].speed:
                 bar.update(task, speed=f"{speed * len(rows):,.0f}")
-            if scores := [row["return"] for row in rows if row["return"] is not None]:
+            if scores := [row["return"] for row in rows if row.get("return") is not None]:
                 bar.update(task, score=f"{statistics.median(scores):.1f}")
 
         yield [show]

@@ -21,7 +21,7 @@ Nest = dict[str, Any]
 class Records:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, count = trainer, len(trainer.members)
-        self._envs = trainer.envs.count // count
+        self._envs = trainer.envs.count // count if trainer.envs else 0
         self.rows: list[Row] = []
         self.episodes = [0] * count
         self.diverged: dict[int, str] = {}
@@ -56,14 +56,13 @@ class Records:
         fresh = updates - self._updates_at_last_row
         seconds = round(time.perf_counter() - self._started, 3)
         for index, totals in enumerate(trainer.tally["totals"].tolist()):
-            member, (episodes, length, *returns) = trainer.members[index], self._window[index]
+            member = trainer.members[index]
             row: Row = {"step": trainer.steps, "member": index, "seed": member.seed}
             row |= member.settings
-            row |= {"episodes": self.episodes[index], "updates": updates}
-            names = ["return", *(f"return/{group}" for group in self._score.groups), "length"]
-            for name, total in zip(names, [*returns, length], strict=True):
-                row[name] = total / episodes if episodes else None
-            row["eval_return"] = None if scores is None else float(scores[index])
+            if trainer.envs:
+                row |= {"episodes": self.episodes[index], "updates": updates}
+                row |= self._episode_means(index)
+                row["eval_return"] = None if scores is None else float(scores[index])
             for name, total in zip(trainer.metric_names, totals, strict=True):
                 # A loss's output may be named like a setting, as SAC's alpha is.
                 label = f"{name}_mean" if name in row or name == "seconds" else name
@@ -138,6 +137,12 @@ class Records:
         self.last_row_step, self._updates_at_last_row = facts["last_row"]
         self._best = tree.map_leaves(lambda leaf: leaf.to(device), saved.tensors)
         self._best_scores = facts["best_scores"]
+
+    def _episode_means(self, member: int) -> Row:
+        episodes, length, *returns = self._window[member]
+        names = ["return", *(f"return/{group}" for group in self._score.groups), "length"]
+        means = [total / episodes if episodes else None for total in (*returns, length)]
+        return dict(zip(names, means, strict=True))
 
     def _empty_window(self) -> list[list[float]]:
         """Each member's sums since the last row: episodes, their lengths, and their scores."""

@@ -14,12 +14,12 @@ class Scorer:
     A group's is the mean over its agents. The first is the mean over the groups that learn.
     """
 
-    def __init__(self, agent: Agent, envs: Envs) -> None:
+    def __init__(self, agent: Agent, envs: Envs | None) -> None:
         self.groups: list[str] = []
-        if isinstance(agent, Team) and len(agent._players) > 1:
+        if envs and isinstance(agent, Team) and len(agent._players) > 1:
             self.groups = list(agent._players)
             self._judged = list(agent._learners) or self.groups
-        self._totals = {name: envs.transition["next", name, EPISODE_REWARD] for name in self.groups}
+            self._totals = {n: envs.transition["next", n, EPISODE_REWARD] for n in self.groups}
 
     def __call__(self, episode: Finished) -> list[float]:
         if not self.groups:

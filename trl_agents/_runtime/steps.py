@@ -9,7 +9,7 @@ from torch import Tensor
 from trl_agents._base import keys
 from trl_agents._compose.agent import Agent
 from trl_agents._parts.actions import Actions
-from trl_agents._runtime.memory.base import Memory
+from trl_agents._runtime.memory.base import Batches
 from trl_agents._runtime.population import as_nest
 
 Nest = dict[str, Any]
@@ -42,12 +42,12 @@ def act_greedily(agent: Agent, own: Nest) -> Nest:
     return {"action": playable(_actions(agent), step["action"]), "clock": own["clock"] + 1}
 
 
-def learn(agent: Agent, memory: Memory, own: Nest) -> tuple[Nest, dict[str, Tensor]]:
+def learn(agent: Agent, memory: Batches, own: Nest) -> tuple[Nest, dict[str, Tensor]]:
     """The changes that one update makes, and its scalar metrics."""
     state = own["state"]
     updates = state["counters"]["updates"]
     sample_key, update_key = (keys.fold_in(own["keys"][use], updates) for use in (SAMPLE, UPDATE))
-    # Memory stays beside the environments, on the CPU, and only the batch goes to the device.
+    # Batches stays beside the environments, on the CPU, and only the batch goes to the device.
     batch = memory.batch(own["memory"], state.get("hyper", {}), sample_key.cpu())
     on_device = batch.exclude("index").apply(lambda leaf: leaf.to(updates.device))
     state, metrics = agent.update(TensorDict(state, []), on_device, update_key)
@@ -55,7 +55,7 @@ def learn(agent: Agent, memory: Memory, own: Nest) -> tuple[Nest, dict[str, Tens
     return changes, {name: value for name, value in sorted(metrics.items()) if not value.ndim}
 
 
-def learn_and_tally(agent: Agent, memory: Memory, own: Nest) -> Nest:
+def learn_and_tally(agent: Agent, memory: Batches, own: Nest) -> Nest:
     """Also adds up each metric, and notes the step at which it first wasn't finite."""
     changes, metrics = learn(agent, memory, own)
     steps, tally = own["state"]["counters"]["steps"], own["tally"]

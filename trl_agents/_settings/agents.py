@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._settings.fields import Settings, setting
+from trl_agents._settings.run import Diet
 
 Activation = Literal["relu", "tanh", "elu", "silu"]
 Distance = Literal["l2", "smooth_l1", "l1"]
@@ -33,13 +34,11 @@ def _max_grad_norm(default: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings(Settings):
-    on_policy: ClassVar[bool] = False
+    diet: ClassVar[Diet] = "replay"
     run_defaults: ClassVar[dict[str, Any]] = {}
 
     hidden: tuple[int, ...] = _hidden(64, 64)
     activation: Activation = setting("relu", "The hidden layers' activation.")
-    normalize: bool = setting(False, "Standardise observations by their running statistics.")
-    gamma: float = _fraction(0.99, "The discount.")
     optimizer: OptimizerName = setting("adam", "The optimizer.")
     betas: tuple[float, float] = setting((0.9, 0.999), "Adam's decay rates.", low=0, below=1)
     optimizer_eps: float = setting(1e-8, "Adam's or RMSprop's epsilon.", above=0, sweep=True)
@@ -52,7 +51,30 @@ class AgentSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNSettings(AgentSettings):
+class WGANSettings(AgentSettings):
+    """A Wasserstein GAN with a gradient penalty, which learns from data alone."""
+
+    diet: ClassVar[Diet] = "data"
+    shorthands: ClassVar[dict[str, tuple[str, ...]]] = {"lr": ("generator_lr", "critic_lr")}
+
+    hidden: tuple[int, ...] = _hidden(128, 128)
+    betas: tuple[float, float] = setting((0.0, 0.9), "Adam's decay rates.", low=0, below=1)
+    generator_lr: float = _rate(1e-4, "The generator's")
+    critic_lr: float = _rate(1e-4, "The critic's")
+    latent: int = setting(512, "Random numbers that a sample is made from.", low=1)
+    critic_steps: int = setting(5, "Critic steps for each of the generator.", low=1)
+    penalty: float = _weight(10.0, "The weight of the gradient penalty.")
+    channels: int = setting(32, "The first convolution's width, for large pictures.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReinforcementSettings(AgentSettings):
+    normalize: bool = setting(False, "Standardise observations by their running statistics.")
+    gamma: float = _fraction(0.99, "The discount.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNSettings(ReinforcementSettings):
     """Deep Q-learning, for discrete actions."""
 
     lr: float = _rate(1e-3)
@@ -71,7 +93,7 @@ class DQNSettings(AgentSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorCriticSettings(AgentSettings):
+class ActorCriticSettings(ReinforcementSettings):
     shorthands: ClassVar[dict[str, tuple[str, ...]]] = {"lr": ("actor_lr", "critic_lr")}
     run_defaults: ClassVar[dict[str, Any]] = {"batch_size": 128}
 
@@ -149,8 +171,8 @@ class MADDPGSettings(TeamSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyGradientSettings(AgentSettings):
-    on_policy: ClassVar[bool] = True
+class PolicyGradientSettings(ReinforcementSettings):
+    diet: ClassVar[Diet] = "rollouts"
 
     activation: Activation = setting("tanh", "The hidden layers' activation.")
     max_grad_norm: float = _max_grad_norm(0.5)
@@ -192,6 +214,7 @@ AGENTS: dict[str, type[AgentSettings]] = {
     "bicnet": BiCNetSettings,
     "iddpg": IDDPGSettings,
     "maddpg": MADDPGSettings,
+    "wgan": WGANSettings,
 }
 
 

@@ -73,7 +73,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 def preset(agent: str, env: str) -> dict[str, Any]:
     """The shipped settings for a task: those of its namespace, such as ALE/*, then its own."""
     file = resources.files(__package__).joinpath("presets", f"{agent}.toml")
-    presets = tomllib.loads(file.read_text("utf-8"))
+    presets = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
     task = env.rpartition(":")[2]
     return presets.get(f"{task.rpartition('/')[0]}/*", {}) | presets.get(task, {})
 

@@ -7,8 +7,18 @@ from typing import Any, Literal, Self
 from trl_agents._base.errors import InputError, notify
 from trl_agents._settings.fields import Settings, canonical, setting, spelt
 
-REPLAY_ONLY = (
-    "batch_size",
+Diet = Literal["replay", "rollouts", "data"]  # what an agent learns from
+
+_FOR_ENVS = (
+    "envs",
+    "workers",
+    "mask_from_info",
+    "clip_rewards",
+    "eval_every",
+    "eval_episodes",
+    "checkpoint_episodes",
+)
+_FOR_REPLAY = (
     "buffer_size",
     "warmup",
     "update_every",
@@ -18,7 +28,16 @@ REPLAY_ONLY = (
     "priority_alpha",
     "priority_beta",
 )
-ROLLOUT_ONLY = ("rollout",)
+UNUSED: dict[Diet, tuple[str, ...]] = {
+    "replay": ("rollout",),
+    "rollouts": ("batch_size", *_FOR_REPLAY),
+    "data": ("rollout", *_FOR_REPLAY, *_FOR_ENVS),
+}
+DEFAULTS: dict[Diet, dict[str, Any]] = {
+    "replay": {},
+    "rollouts": {"envs": 8},
+    "data": {"steps": 5_000, "log_every": 500, "checkpoint_every": 2_500},
+}
 # What a resume may change. None of it alters what the run would have learned, rounding aside.
 ADJUSTABLE = ("steps", "backend", "device", "threads", "workers", "checkpoint_every", "keep")
 
@@ -70,19 +89,12 @@ class RunSettings(Settings):
         object.__setattr__(self, "vary", vary)
 
     @classmethod
-    def for_agent(
-        cls, on_policy: bool, defaults: Mapping[str, Any], given: Mapping[str, Any]
-    ) -> Self:
+    def for_agent(cls, diet: Diet, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
         given = spelt(given, cls.names())
-        if idle := [name for name in unused(on_policy) if name in given]:
-            kind = "learns from rollouts and has no replay" if on_policy else "learns from replay"
-            notify(f"This agent {kind}, so these settings have no effect: {', '.join(idle)}.")
-        return cls.of({**run_defaults(on_policy, defaults), **given})
+        if idle := ", ".join(name for name in UNUSED[diet] if name in given):
+            notify(f"This agent learns from {diet}, so these settings have no effect: {idle}.")
+        used = {name: value for name, value in given.items() if name not in UNUSED[diet]}
+        return cls.of({**DEFAULTS[diet], **defaults, **used})
 
-
-def run_defaults(on_policy: bool, agent_defaults: Mapping[str, Any]) -> dict[str, Any]:
-    return ({"envs": 8} if on_policy else {}) | dict(agent_defaults)
-
-
-def unused(on_policy: bool) -> tuple[str, ...]:
-    return REPLAY_ONLY if on_policy else ROLLOUT_ONLY
+    def used_for(self, diet: Diet) -> dict[str, Any]:
+        return {name: x for name, x in self.as_dict().items() if name not in UNUSED[diet]}

@@ -19,7 +19,9 @@ def score(
     if member is not None and not 0 <= member < len(members):
         raise InputError(f"There is no member {member}: they go from 0 to {len(members) - 1}.")
     chosen = list(range(len(members))) if member is None else [member]
-    returns = evaluate_on(stored.agent, state[chosen], stored.source, episodes, seed, max_steps)
+    returns = evaluate_on(
+        stored.agent, state[chosen], stored.env_source(), episodes, seed, max_steps
+    )
     # Each member's best policy is from a step of its own.
     steps = state["counters", "steps"].clamp(max=saved.facts["steps"]).tolist()
     results = [

@@ -10,25 +10,27 @@ from tensordict import TensorDict, TensorDictBase
 
 from trl_agents._base.errors import InputError
 from trl_agents._compose.agent import Agent, State
+from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.source import EnvLike, EnvSource
-from trl_agents._envs.spaces import Spaces
 from trl_agents._runtime import population
 from trl_agents._runtime.loop import LAYOUT
 from trl_agents._runtime.records import best_state
 from trl_agents._runtime.run import Callback, Run
+from trl_agents._settings.agents import AGENTS
 from trl_agents._settings.config import layered
 from trl_agents._settings.fields import spelt
 from trl_agents._settings.run import ADJUSTABLE, RunSettings
 from trl_agents._storage.checkpoint import Checkpoint
 from trl_agents._storage.folder import RunFolder
 from trl_agents._transforms import tree
-from trl_agents._workflows.train import Job
+from trl_agents._workflows.train import Job, open_source
 
 
-def make_agent(name: str, spaces: Spaces, settings: dict[str, Any]) -> Agent:
+def make_agent(name: str, source: EnvSource | DataSource, settings: dict[str, Any]) -> Agent:
     """A shipped agent, by a name that `agent_name` has checked."""
-    agent: Agent = getattr(importlib.import_module(f"trl_agents._agents.{name}"), name)(
-        spaces, **settings
+    make = getattr(importlib.import_module(f"trl_agents._agents.{name}"), name)
+    agent: Agent = make(
+        source.form if isinstance(source, DataSource) else source.spaces, **settings
     )
     return agent
 
@@ -74,7 +76,7 @@ def load_agent(path: str | Path) -> Agent:
 def resume(
     path: str | Path,
     agent: Agent | None = None,
-    env: EnvLike | None = None,
+    env: EnvLike | DataLike | None = None,
     *,
     checkpoint: str | int = "latest",
     out: str | Path | None = None,
@@ -124,12 +126,12 @@ def resume(
 class StoredRun:
     folder: RunFolder
     agent: Agent
-    source: EnvSource
+    source: EnvSource | DataSource
     settings: RunSettings
 
     @classmethod
     def open(
-        cls, path: str | Path, agent: Agent | None = None, env: EnvLike | None = None
+        cls, path: str | Path, agent: Agent | None = None, env: EnvLike | DataLike | None = None
     ) -> "StoredRun":
         folder = RunFolder(path)
         config = folder.read_config()
@@ -137,25 +139,30 @@ class StoredRun:
             layered(config.agent, config.settings) if config.agent else ({}, config.settings)
         )
         settings = RunSettings.of(rest)
-        if env is None and config.env is not None:
-            _refuse_code_inside(folder, config.env)
-            env = config.env
-        if env is None or (agent is None and config.agent is None):
-            missing = "environment" if env is None else "agent"
+        if (env is None and config.env is None) or (agent is None and config.agent is None):
+            missing = "agent" if agent is None and config.agent is None else "environment or data"
             raise InputError(
                 f"The {missing} of {folder.path} was made in code. Use ta.load or ta.resume, and "
                 "pass it again."
             )
-        source = EnvSource(env, settings.env_kwargs, settings.mask_from_info)
-        return cls(
-            folder, agent or make_agent(str(config.agent), source.spaces, own), source, settings
-        )
+        diet = agent._diet if agent else AGENTS[str(config.agent)].diet
+        if env is None and diet != "data":
+            _refuse_code_inside(folder, str(config.env))
+        source = open_source(diet, config.env if env is None else env, settings)
+        return cls(folder, agent or make_agent(str(config.agent), source, own), source, settings)
+
+    def env_source(self) -> EnvSource:
+        if isinstance(self.source, DataSource):
+            raise InputError(f"{self.folder.path} learned from data, and has no environment.")
+        return self.source
 
     def check_matches(self, saved: Checkpoint) -> None:
-        if saved.facts["spaces"] != self.source.spaces.signature():
+        source = self.source
+        found = source.signature if isinstance(source, DataSource) else source.spaces.signature()
+        if saved.facts["spaces"] != found:
             raise InputError(
-                f"The run was trained on {'; '.join(saved.facts['spaces'])}. The environment now "
-                f"has {'; '.join(self.source.spaces.signature())}."
+                f"The run was trained on {'; '.join(saved.facts['spaces'])}. It is now given "
+                f"{'; '.join(found)}."
             )
         for name in LAYOUT:
             if saved.facts["layout"][name] != getattr(self.settings, name):

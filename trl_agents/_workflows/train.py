@@ -8,25 +8,27 @@ from typing import Any
 
 from trl_agents._base.errors import InputError, notify
 from trl_agents._compose.agent import Agent
+from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.source import EnvLike, EnvSource
 from trl_agents._runtime import machine, population, progress
+from trl_agents._runtime.data_trainer import DataTrainer
+from trl_agents._runtime.env_trainer import EnvTrainer
 from trl_agents._runtime.envs.base import Array, Seeds
 from trl_agents._runtime.envs.opening import open_envs
 from trl_agents._runtime.evaluation import Evaluator, check_fit
 from trl_agents._runtime.loop import Loop
 from trl_agents._runtime.records import Records, best_state
 from trl_agents._runtime.run import Callback, Interrupted, Run
-from trl_agents._runtime.trainer import Trainer
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import canonical
-from trl_agents._settings.run import RunSettings, unused
+from trl_agents._settings.run import Diet, RunSettings
 from trl_agents._storage.checkpoint import Checkpoint
 from trl_agents._storage.folder import Row, RunFolder
 
 
 def train(
     agent: Agent,
-    env: EnvLike,
+    env: EnvLike | DataLike,
     *,
     out: str | Path | None = None,
     callback: Callback | None = None,
@@ -36,7 +38,8 @@ def train(
     """Train `agent`, or a population of it, from the start.
 
     Args:
-        env: An id, a `gymnasium.Env`, a vector environment, a TorchRL `EnvBase`, or a factory.
+        env: An id, a `gymnasium.Env`, a vector environment, a TorchRL `EnvBase`, a PettingZoo
+            parallel environment, or a factory. For an agent that was made without one, its data.
         out: A folder for the configuration, metrics and checkpoints. Without one, nothing is
             written, and nothing is evaluated unless `eval_every` is given.
         callback: Gets a row of metrics for each member whenever they are logged. Returning True
@@ -54,12 +57,11 @@ def train(
     if misplaced := [name for name in settings if own and canonical(name) in own.names()]:
         raise InputError(f"'{misplaced[0]}' is a setting of the agent: pass it where that is made.")
     defaults = (own.run_defaults if own else {}) | ({} if out else {"eval_every": 0})
-    chosen = RunSettings.for_agent(agent._on_policy, defaults, settings)
-    source = EnvSource(env, chosen.env_kwargs, chosen.mask_from_info)
-    if source.num_envs not in (None, chosen.envs) and "envs" in settings:
-        raise InputError(
-            f"envs is {chosen.envs}, but the vector environment has {source.num_envs}."
-        )
+    chosen = RunSettings.for_agent(agent._diet, defaults, settings)
+    source = open_source(agent._diet, env, chosen)
+    count = source.num_envs if isinstance(source, EnvSource) else None
+    if count not in (None, chosen.envs) and "envs" in settings:
+        raise InputError(f"envs is {chosen.envs}, but the vector environment has {count}.")
     job = Job(agent, source, chosen, callback, progress)
     if out is None:
         return job.run(None)
@@ -69,10 +71,16 @@ def train(
         return job.run(folder)
 
 
+def open_source(diet: Diet, env: Any, settings: RunSettings) -> EnvSource | DataSource:
+    if diet == "data":
+        return DataSource(env, settings.env_kwargs)
+    return EnvSource(env, settings.env_kwargs, settings.mask_from_info)
+
+
 @dataclasses.dataclass
 class Job:
     agent: Agent
-    source: EnvSource
+    source: EnvSource | DataSource
     settings: RunSettings
     callback: Callback | None
     progress: bool
@@ -84,7 +92,6 @@ class Job:
         rows: list[Row] | None = None,
     ) -> Run:
         """Train from the start or from `saved`. Nothing is written until all has been checked."""
-        check_fit(self.agent, self.source)
         with contextlib.ExitStack() as stack:
             loop = self._loop(stack, folder)
             config = self._config()
@@ -109,22 +116,25 @@ class Job:
         members = population.members_of(self.agent, s)
         state = population.initial_states(self.agent, members, machine.usable_device(s.device))
         threads = stack.enter_context(machine.torch_settings(state, s.threads))
-        s = self.settings = dataclasses.replace(
-            s, threads=threads, envs=self.source.num_envs or s.envs
-        )
+        s = self.settings = dataclasses.replace(s, threads=threads)
+        if isinstance(source := self.source, DataSource):
+            learner = DataTrainer(self.agent, members, state, source, s)
+            return Loop(learner, Records(learner), s, None, folder)
+        check_fit(self.agent, source)
+        s = self.settings = dataclasses.replace(s, envs=source.num_envs or s.envs)
         seeds = Seeds(tuple(member.seed for member in members), s.envs)
-        envs = stack.enter_context(contextlib.closing(open_envs(self.source, seeds, s.workers)))
-        trainer = Trainer(self.agent, members, state, envs, s)
-        return Loop(trainer, Records(trainer), s, self._evaluator(stack, state), folder)
+        envs = stack.enter_context(contextlib.closing(open_envs(source, seeds, s.workers)))
+        trainer = EnvTrainer(self.agent, members, state, envs, s)
+        return Loop(trainer, Records(trainer), s, self._evaluator(stack, state, source), folder)
 
     def _evaluator(
-        self, stack: contextlib.ExitStack, state: dict[str, Any]
+        self, stack: contextlib.ExitStack, state: dict[str, Any], source: EnvSource
     ) -> Callable[[], Array] | None:
         s = self.settings
         if not s.eval_every:
             return None
         try:
-            evaluator = Evaluator(self.agent, state, self.source, s.eval_episodes, 0, None, True)
+            evaluator = Evaluator(self.agent, state, source, s.eval_episodes, 0, None, True)
         except InputError as error:
             notify(f"Training without evaluation. {error}")
             return None
@@ -133,8 +143,7 @@ class Job:
     def _config(self) -> Config:
         recipe, s = self.agent._recipe, self.settings
         values: Mapping[str, Any] = recipe.settings.as_dict() if recipe else {}
-        idle = unused(self.agent._on_policy)
-        own = {name: value for name, value in s.as_dict().items() if name not in idle}
+        own = s.used_for(self.agent._diet)
         own["vary"] = population.varied_values(self.agent, s)
         return Config(recipe.name if recipe else None, self.source.id, {**values, **own})
 
@@ -144,7 +153,7 @@ class Job:
             agent=self.agent,
             state=population.as_state(trainer.state),
             best=population.as_state(best) if best else None,
-            replay=trainer.memory.as_replay_buffer(self.settings.seed),
+            replay=trainer.batches.as_replay_buffer(self.settings.seed),
             metrics=loop.records.rows,
             members=trainer.members,
             diverged=loop.records.diverged,

@@ -20,15 +20,30 @@ from trl_agents._transforms import tree
 Nest = dict[str, Any]
 
 
-class Memory(abc.ABC):
-    """Holds copies of `source`, whose arrays are [members, environments, ...].
+class Batches(abc.ABC):
+    """Where an update's batch comes from.
 
     `buffers` are tensors with a leading member axis. `batch` and `revised` are pure functions of
     one member's share of them.
     """
 
-    source: Arrays
     buffers: Nest
+
+    @abc.abstractmethod
+    def batch(self, own: Nest, hyper: Nest, key: Key) -> TensorDict: ...
+
+    def revised(self, own: Nest, batch: TensorDict, metrics: TensorDict) -> Nest:
+        """The buffers that change because of an update on `batch`."""
+        return {}
+
+    def as_replay_buffer(self, seed: int) -> TensorDictReplayBuffer | None:
+        return None
+
+
+class Memory(Batches):
+    """Holds copies of `source`, whose arrays are [members, environments, ...]."""
+
+    source: Arrays
 
     @abc.abstractmethod
     def add(self, valid: Array | None) -> None:
@@ -39,13 +54,6 @@ class Memory(abc.ABC):
         """How many updates to run, now that the step count has gone from `before` to `after`."""
 
     @abc.abstractmethod
-    def batch(self, own: Nest, hyper: Nest, key: Key) -> TensorDict: ...
-
-    def revised(self, own: Nest, batch: TensorDict, metrics: TensorDict) -> Nest:
-        """The buffers that change because of an update on `batch`."""
-        return {}
-
-    @abc.abstractmethod
     def cut(self, member: int, env: int) -> None:
         """This environment's next transition won't follow from its last."""
 
@@ -54,9 +62,6 @@ class Memory(abc.ABC):
 
     @abc.abstractmethod
     def restore(self, saved: Checkpoint) -> None: ...
-
-    def as_replay_buffer(self, seed: int) -> TensorDictReplayBuffer | None:
-        return None
 
 
 def allocate(layout: dict[tree.Path, tuple[tuple[int, ...], Any]], advice: str) -> Arrays:

@@ -1,0 +1,104 @@
+"""Turns whatever the user calls data into tensors. Data takes an environment's place in a run."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from PIL import Image
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from trl_agents._base.errors import InputError
+from trl_agents._envs.images import load_images, plain
+
+SAMPLE = "sample"
+
+DataLike: TypeAlias = Tensor | np.ndarray[Any, Any] | TensorDictBase | Dataset[Any] | str | Path
+
+
+@dataclass(frozen=True)
+class SampleForm:
+    shape: tuple[int, ...]
+    unit: bool  # every number is in [0, 1]
+
+    @property
+    def as_picture(self) -> tuple[int, ...] | None:
+        """Its channels, height and width, if it looks like a picture."""
+        shape = (1, *self.shape) if len(self.shape) == 2 else self.shape
+        return shape if len(shape) == 3 and shape[0] in (1, 3) else None
+
+
+class DataSource:
+    """Rows in memory. A TensorDict keeps its keys, and anything else goes under "sample"."""
+
+    def __init__(self, data: DataLike, kwargs: Mapping[str, Any] | None = None) -> None:
+        self.id = str(Path(data).expanduser().resolve()) if isinstance(data, str | Path) else None
+        if set(kwargs or {}) - ({"size"} if self.id else set()):
+            raise InputError("For data, env_kwargs can give only the size of a folder's images.")
+        if isinstance(data, TensorDictBase):
+            rows = data.reshape(-1)
+        else:
+            samples = load_images(self.id, **kwargs or {}) if self.id else columns_of(data)[0]
+            rows = TensorDict({SAMPLE: samples}, [len(samples)])
+        if not len(rows):
+            raise InputError("The data has no rows.")
+        self.rows = rows.apply(lambda leaf: leaf.detach().cpu().contiguous())
+        for key, leaf in self.rows.items(True, True):
+            if leaf.is_floating_point() and not leaf.isfinite().all():
+                row = int(leaf.isfinite().logical_not().nonzero()[0, 0])
+                raise InputError(f"Row {row} of the data is NaN or infinite, in {key!r}.")
+
+    @property
+    def form(self) -> SampleForm:
+        if SAMPLE not in self.rows:
+            raise InputError(f"The data has no entry '{SAMPLE}'.")
+        samples = self.rows[SAMPLE]
+        unit = samples.dtype == torch.uint8 or 0 <= samples.min() <= samples.max() <= 1
+        return SampleForm(tuple(samples.shape[1:]), bool(unit))
+
+    @functools.cached_property
+    def signature(self) -> list[str]:
+        """A resumed run must go on with the same data."""
+        return sorted(
+            f"{key}: {list(leaf.shape)} with checksum "
+            + hashlib.sha256(leaf.flatten().view(torch.uint8).numpy().data).hexdigest()[:12]
+            for key, leaf in self.rows.items(True, True)
+        )
+
+
+def as_floats(samples: Tensor) -> Tensor:
+    """Bytes are pixels, and are scaled to 1."""
+    return samples / 255 if samples.dtype == torch.uint8 else samples.float()
+
+
+def columns_of(data: Any) -> list[Tensor]:
+    """The samples of `data`, then their labels if it has any."""
+    if isinstance(data, Tensor | np.ndarray) and data.ndim:
+        return [torch.as_tensor(data)]
+    if isinstance(data, tuple):
+        return [columns_of(part)[0] for part in data]
+    if not (isinstance(data, Dataset) and hasattr(data, "__len__")):
+        raise InputError(
+            "Data is a tensor, a Dataset with a length, or a folder of images, not "
+            f"{type(data).__name__}."
+        )
+    items = iter(data) if hasattr(data, "__iter__") else map(data.__getitem__, range(len(data)))
+    rows = [item if isinstance(item, tuple | list) else (item,) for item in items]
+    if not rows:
+        raise InputError("The data has no rows.")
+    try:
+        return [torch.stack([_tensor(row[k]) for row in rows]) for k in range(min(2, len(rows[0])))]
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"The Dataset's items must be arrays of one shape: {error}") from error
+
+
+def _tensor(value: Any) -> Tensor:
+    if isinstance(value, Image.Image):
+        return torch.tensor(np.atleast_3d(np.asarray(plain(value)))).permute(2, 0, 1)
+    return torch.as_tensor(value)
