@@ -1,10 +1,13 @@
 """Small real environments whose right answers are known."""
 
+import contextlib
 import itertools
 import os
+import signal
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 
@@ -103,6 +106,20 @@ class Faulty(Counter):
         return observation, reward, *rest
 
 
+class Fatal(CartPoleEnv):
+    """Kills its process in mid-run, if it is the one to remove the file that KILL_ONCE names."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 25:
+            with contextlib.suppress(KeyError, FileNotFoundError):
+                os.unlink(os.environ["KILL_ONCE"])
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+
 class Unrepeatable(Counter):
     """Never shows the same thing twice, whatever its seed."""
 
@@ -139,3 +156,4 @@ gym.register("Counter-v0", Counter)
 gym.register("Faulty-v0", Faulty)
 gym.register("Unrepeatable-v0", Unrepeatable)
 gym.register("Text-v0", lambda: Spaces(observations=gym.spaces.Text(5)))
+gym.register("Fatal-v0", Fatal, max_episode_steps=50)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from trl_agents._runtime.evaluation import evaluate
     from trl_agents._runtime.run import Run
     from trl_agents._transforms.jit import jit
+    from trl_agents._workflows.export import export
     from trl_agents._workflows.stored import load, load_agent, resume, save
     from trl_agents._workflows.train import train
 
@@ -52,6 +53,7 @@ __all__ = [
     "dqn",
     "evaluate",
     "explore",
+    "export",
     "groups",
     "iddpg",
     "jit",
@@ -88,6 +90,7 @@ _HOMES = {
     "check": "_runtime.check",
     "compose": "_compose.compose",
     "evaluate": "_runtime.evaluation",
+    "export": "_workflows.export",
     "jit": "_transforms.jit",
     "train": "_workflows.train",
 }

@@ -56,7 +56,7 @@ def print_table(result: Result) -> None:
 
 
 def draw_chart(results: list[Result], path: Path) -> None:
-    figure = require("matplotlib.figure", "benchmark").Figure(
+    figure = require("matplotlib.figure", "plot").Figure(
         figsize=(8, 0.4 + 1.9 * len(results)), layout="constrained"
     )
     for axes, result in zip(

@@ -8,7 +8,7 @@ from typing import Any
 
 import tyro
 
-from trl_agents._base.errors import InputError, require
+from trl_agents._base.errors import InputError
 from trl_agents._cli.flags import named_agent, parse, setting_flags
 from trl_agents._settings.agents import agent_name
 from trl_agents._settings.config import layered
@@ -53,14 +53,13 @@ def main(arguments: list[str]) -> None:
     options, given = parse(Options, "benchmark", arguments, setting_flags(named_agent(arguments)))
     if options.algo and not options.env:
         raise InputError("Give an environment after the agent, such as CartPole-v1.")
-    if options.chart:
-        require("matplotlib", "benchmark")
-        if options.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise InputError(f"A chart is a .png, .svg or .pdf file, not {options.chart}.")
 
     from trl_agents._benchmark import display
     from trl_agents._storage.files import replacing
+    from trl_agents._workflows.plot import check_figure
 
+    if options.chart:
+        check_figure(options.chart)
     results = []
     for task in [(agent_name(options.algo), str(options.env))] if options.algo else STANDARD:
         print(f"Measuring {' on '.join(task)}. This takes some minutes.", file=sys.stderr)

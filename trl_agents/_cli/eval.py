@@ -29,6 +29,8 @@ class Options:
     """Chooses the episodes."""
     max_steps: int | None = None
     """Cut episodes off at this length."""
+    video: Path | None = None
+    """Record the first episode, of the first member that is played, as a .gif or .mp4 file."""
     json: bool = False
     """Print JSON, and nothing else, on standard output."""
 
@@ -45,6 +47,7 @@ def main(arguments: list[str]) -> None:
             options.member,
             options.seed,
             options.max_steps,
+            options.video,
         )
     if options.json:
         print(json.dumps(result))

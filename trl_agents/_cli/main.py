@@ -15,6 +15,9 @@ COMMANDS = {
     "train": "ALGO ENV   train an agent, or many seeds of it",
     "eval": "DIR        play a run's policy greedily",
     "resume": "DIR        finish a run, or extend it",
+    "sweep": "FILE       search over agents, environments, settings and seeds",
+    "plot": "DIR...     draw learning curves",
+    "export": "DIR        write a policy as .onnx or .pt2",
     "benchmark": "[ALGO ENV] compare speed with stock TorchRL",
 }
 

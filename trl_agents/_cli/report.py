@@ -1,5 +1,6 @@
-"""What `train` and `resume` print at the end."""
+"""What the commands print at the end."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -10,6 +11,14 @@ def report(run: "Run") -> None:
     print(f"Trained for {run.steps:,} steps on the {run.backend} backend. Saved in {run.out}")
     for index, member in enumerate(run.members):
         print(f"{member_label({'seed': member.seed, **member.settings})}: {_result(run, index)}")
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Plain columns, which are never cut to fit a terminal."""
+    lines = [[str(cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def member_label(member: dict[str, Any]) -> str:

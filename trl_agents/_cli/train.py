@@ -1,7 +1,6 @@
 """`trl-agents train`"""
 
 import itertools
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,6 +58,8 @@ def _config_file(options: Options, algo: str) -> dict[str, Any]:
 
 
 def _new_folder(algo: str, env: str) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", f"{algo}-{env}")
+    from trl_agents._storage.folder import folder_name
+
+    stem = folder_name(algo, env)
     names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
     return next(path for name in names if not (path := Path("runs", name)).exists())

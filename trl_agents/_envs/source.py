@@ -150,8 +150,8 @@ def _make(name: str, kwargs: dict[str, Any]) -> Any:
 
 
 def _spaces(env: Instance) -> Spaces:
-    if isinstance(env, TeamEnv):
-        return env.spaces
+    if isinstance(env.unwrapped, TeamEnv):
+        return env.unwrapped.spaces
     one_hot = getattr(env, "one_hot_actions", False)
     if isinstance(env, VectorEnv):
         return Spaces(env.single_observation_space, env.single_action_space, one_hot)  # type: ignore[arg-type]

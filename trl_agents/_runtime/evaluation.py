@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from trl_agents._runtime.envs.serial import SerialEnvs
 from trl_agents._runtime.machine import torch_settings
 from trl_agents._runtime.scores import Scorer
 from trl_agents._runtime.trainer import first_member
+from trl_agents._runtime.video import recording
 from trl_agents._settings.fields import checked
 from trl_agents._transforms import tree
 from trl_agents._transforms.program import Program
@@ -37,14 +39,17 @@ def evaluate(
     seed: int = 0,
     max_steps: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    video: str | Path | None = None,
 ) -> Any:
     """The greedy policy's return in each episode: [episodes], or [members, episodes].
 
     The same call plays the same episodes, and so does every member. An episode is cut off after
     `max_steps`: by default the environment's own limit, or 27,000 if it declares none.
     A group's return is the mean over its agents. For several groups, a dict gives each one's.
+    `video` is a .gif or .mp4 file for the first episode, of the first member.
     """
-    returns = evaluate_on(agent, state, EnvSource(env, env_kwargs), episodes, seed, max_steps)
+    source = EnvSource(env, env_kwargs)
+    returns = evaluate_on(agent, state, source, episodes, seed, max_steps, video)
     return returns.groups or returns.overall
 
 
@@ -54,7 +59,13 @@ class Returns(NamedTuple):
 
 
 def evaluate_on(
-    agent: Agent, state: State, source: EnvSource, episodes: int, seed: int, max_steps: int | None
+    agent: Agent,
+    state: State,
+    source: EnvSource,
+    episodes: int,
+    seed: int,
+    max_steps: int | None,
+    video: str | Path | None = None,
 ) -> Returns:
     check_fit(agent, source)
     if not isinstance(state, TensorDictBase):
@@ -65,6 +76,9 @@ def evaluate_on(
     )
     episodes, seed = checked("episodes", episodes, int, low=1), checked("seed", seed, int, low=0)
     max_steps = max_steps if max_steps is None else checked("max_steps", max_steps, int, low=1)
+    if video is not None:
+        with recording(source, Path(video).expanduser()) as filmed:
+            evaluate_on(agent, state[0] if many else state, filmed, 1, seed, max_steps)
     with torch_settings(stacked, threads=0):
         evaluator = Evaluator(agent, stacked, source, episodes, seed, max_steps, selecting=False)
         with contextlib.closing(evaluator):

@@ -16,6 +16,10 @@ _WEIGHTS_WORTH_THREADS = 500_000  # below this, waking a thread costs more than 
 _MOST_THREADS = 8
 
 
+def cores() -> int:
+    return len(getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0))
+
+
 def usable_device(name: str) -> torch.device:
     try:
         torch.zeros(1, device=name).cpu()
@@ -28,9 +32,8 @@ def usable_device(name: str) -> torch.device:
 def torch_settings(stacked: dict[str, Any], threads: int) -> Iterator[int]:
     """Use `threads`, or as many as suit the state, and flush denormal numbers, for a while."""
     if not threads:
-        cores = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0)
         large = weight_count(stacked) >= _WEIGHTS_WORTH_THREADS
-        threads = min(len(cores), _MOST_THREADS) if large else 1
+        threads = min(cores(), _MOST_THREADS) if large else 1
     threads_before = torch.get_num_threads()
     flushed_before = bool(torch.tensor(torch.finfo(torch.float32).tiny) / 2 == 0)
     torch.set_num_threads(threads)

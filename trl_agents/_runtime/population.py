@@ -35,7 +35,9 @@ def members_of(agent: Agent, settings: RunSettings) -> list[Member]:
     """Each combination of the varied values, with every seed. Seeds change fastest."""
     choices = [[(name, x) for x in xs] for name, xs in varied_values(agent, settings).items()]
     seeds = range(settings.seed, settings.seed + settings.seeds)
-    return [Member(seed, dict(c)) for c in itertools.product(*choices) for seed in seeds]
+    paired = settings.paired and choices
+    combinations = zip(*choices, strict=True) if paired else itertools.product(*choices)
+    return [Member(seed, dict(combination)) for combination in combinations for seed in seeds]
 
 
 def initial_states(agent: Agent, members: list[Member], device: torch.device) -> Nest:
@@ -100,7 +102,7 @@ def _read(agent: Agent, name: str, value: Any) -> float:
         raise InputError(
             f"Can't vary the unknown setting '{name}'. {suggestion(name, owner.names())}"
         )
-    if not owner.abouts()[owner.shorthands.get(name, (name,))[0]].sweep:
+    if not owner.can_vary(name):
         raise InputError(
             f"Can't vary '{name}': it is structural, and the members of a population share one "
             "program. Train each value in a run of its own."

@@ -54,6 +54,10 @@ class Settings:
         return {field.name: field.metadata["about"] for field in dataclasses.fields(cls)}
 
     @classmethod
+    def can_vary(cls, name: str) -> bool:
+        return cls.abouts()[cls.shorthands.get(name, (name,))[0]].sweep
+
+    @classmethod
     def kind(cls, name: str) -> Any:
         return _hints(cls)[name]
 

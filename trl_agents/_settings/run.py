@@ -39,7 +39,16 @@ DEFAULTS: dict[Diet, dict[str, Any]] = {
     "data": {"steps": 5_000, "log_every": 500, "checkpoint_every": 2_500},
 }
 # What a resume may change. None of it alters what the run would have learned, rounding aside.
-ADJUSTABLE = ("steps", "backend", "device", "threads", "workers", "checkpoint_every", "keep")
+ADJUSTABLE = (
+    "steps",
+    "backend",
+    "device",
+    "threads",
+    "workers",
+    "checkpoint_every",
+    "keep",
+    "tensorboard",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +57,7 @@ class RunSettings(Settings):
     seed: int = setting(0, "The seed, or a population's first.", low=0)
     seeds: int = setting(1, "How many seeds to train at once.", low=1)
     vary: dict[str, Any] = setting({}, "Numeric settings to try, each value with every seed.")
+    paired: bool = setting(False, "Pair the varied lists by position, not in every combination.")
     env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the environment.")
     envs: int = setting(1, "Environments for each member.", low=1)
     workers: int = setting(0, "Processes that step the environments (0: this one).", low=0)
@@ -72,6 +82,7 @@ class RunSettings(Settings):
     threads: int = setting(0, "Torch's threads (0: chosen by the networks' size).", low=0)
 
     log_every: int = setting(1_000, "Steps between rows of metrics.", low=1)
+    tensorboard: bool = setting(False, "Also log them for TensorBoard, in the run folder.")
     eval_every: int = setting(10_000, "Steps between greedy evaluations (0: never).", low=0)
     eval_episodes: int = setting(10, "Episodes in each evaluation.", low=1)
     checkpoint_every: int = setting(50_000, "Steps between checkpoints (0: only the last).", low=0)
@@ -86,6 +97,8 @@ class RunSettings(Settings):
             if not hasattr(values, "__len__") or not len(values):
                 raise InputError(f"vary needs a list of values for '{name}', not {values!r}.")
             vary[canonical(name)] = list(values)
+        if self.paired and len({len(values) for values in vary.values()}) > 1:
+            raise InputError("paired needs the same number of values in each list of vary.")
         object.__setattr__(self, "vary", vary)
 
     @classmethod

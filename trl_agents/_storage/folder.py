@@ -39,7 +39,8 @@ class RunFolder:
 
         A new folder that nothing was written to is taken away again.
         """
-        lock = FileLock(self.path / ".lock", blocking=False)
+        # The workers of a killed run hold its lock until they notice, which takes a second.
+        lock = FileLock(self.path / ".lock", timeout=2)
         new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -142,6 +143,10 @@ class RunFolder:
             if entry.step > step:
                 with writing(entry.path):
                     entry.path.replace(entry.path.with_suffix(".damaged"))
+
+
+def folder_name(agent: str, env: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", f"{agent}-{env}")
 
 
 def _chosen(saved: list[Saved], choice: str) -> Path:

@@ -9,18 +9,22 @@ from trl_agents._workflows.stored import StoredRun, stored_state
 
 
 def score(
-    path: Path, episodes: int, checkpoint: str, member: int | None, seed: int, max_steps: int | None
+    path: Path,
+    episodes: int,
+    checkpoint: str = "latest",
+    member: int | None = None,
+    seed: int = 0,
+    max_steps: int | None = None,
+    video: Path | None = None,
 ) -> dict[str, Any]:
     """Each member's returns, in the form that `eval --json` prints."""
     stored = StoredRun.open(path)
     state, saved = stored_state(stored.folder, checkpoint)
     state, members = state.reshape(-1), saved.facts["members"]
     diverged = saved.facts["records"]["diverged"]
-    if member is not None and not 0 <= member < len(members):
-        raise InputError(f"There is no member {member}: they go from 0 to {len(members) - 1}.")
-    chosen = list(range(len(members))) if member is None else [member]
+    chosen = chosen_members(member, len(members))
     returns = evaluate_on(
-        stored.agent, state[chosen], stored.env_source(), episodes, seed, max_steps
+        stored.agent, state[chosen], stored.env_source(), episodes, seed, max_steps, video
     )
     # Each member's best policy is from a step of its own.
     steps = state["counters", "steps"].clamp(max=saved.facts["steps"]).tolist()
@@ -33,3 +37,9 @@ def score(
     for row, result in enumerate(results if returns.groups else []):
         result["groups"] = {name: own[row].tolist() for name, own in returns.groups.items()}
     return {"steps": max(result["steps"] for result in results), "members": results}
+
+
+def chosen_members(member: int | None, count: int) -> list[int]:
+    if member is not None and not 0 <= member < count:
+        raise InputError(f"There is no member {member}: they go from 0 to {count - 1}.")
+    return list(range(count)) if member is None else [member]

@@ -81,6 +81,7 @@ def resume(
     checkpoint: str | int = "latest",
     out: str | Path | None = None,
     callback: Callback | None = None,
+    logger: Any = None,
     progress: bool = True,
     **settings: Any,
 ) -> Run:
@@ -91,7 +92,8 @@ def resume(
         env: Needed if it has no id.
         checkpoint: "latest", "step:N" or "episode:N". An older one needs `out`.
         out: Continue in this new folder, and leave the old one as it is.
-        settings: `steps`, `backend`, `device`, `threads`, `workers`, `checkpoint_every`, `keep`.
+        settings: `steps`, `backend`, `device`, `threads`, `workers`, `checkpoint_every`, `keep`,
+            `tensorboard`.
     """
     changes = spelt(settings, RunSettings.names())
     if fixed := [name for name in changes if name not in ADJUSTABLE]:
@@ -118,7 +120,7 @@ def resume(
                     f"steps counts from the start, and the run has already taken "
                     f"{saved.facts['steps']:,}."
                 )
-        job = Job(stored.agent, stored.source, chosen, callback, progress)
+        job = Job(stored.agent, stored.source, chosen, callback, logger, progress)
         return job.run(target, saved, stored.folder.read_metrics())
 
 

@@ -10,7 +10,7 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._compose.agent import Agent
 from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.source import EnvLike, EnvSource
-from trl_agents._runtime import machine, population, progress
+from trl_agents._runtime import loggers, machine, population, progress
 from trl_agents._runtime.data_trainer import DataTrainer
 from trl_agents._runtime.env_trainer import EnvTrainer
 from trl_agents._runtime.envs.base import Array, Seeds
@@ -32,6 +32,7 @@ def train(
     *,
     out: str | Path | None = None,
     callback: Callback | None = None,
+    logger: Any = None,
     progress: bool = True,
     **settings: Any,
 ) -> Run:
@@ -44,6 +45,7 @@ def train(
             written, and nothing is evaluated unless `eval_every` is given.
         callback: Gets a row of metrics for each member whenever they are logged. Returning True
             ends the run there.
+        logger: A TorchRL `Logger`, which gets each metric too. It is left open.
         progress: Show a progress bar, if standard error is a terminal.
         settings: By the names of the flags: `steps`, `seed`, `seeds`, `vary`, `envs`,
             `batch_size`, `warmup`, `backend`, and so on.
@@ -62,7 +64,7 @@ def train(
     count = source.num_envs if isinstance(source, EnvSource) else None
     if count not in (None, chosen.envs) and "envs" in settings:
         raise InputError(f"envs is {chosen.envs}, but the vector environment has {count}.")
-    job = Job(agent, source, chosen, callback, progress)
+    job = Job(agent, source, chosen, callback, logger, progress)
     if out is None:
         return job.run(None)
     folder = RunFolder(out)
@@ -83,6 +85,7 @@ class Job:
     source: EnvSource | DataSource
     settings: RunSettings
     callback: Callback | None
+    logger: Any
     progress: bool
 
     def run(
@@ -92,6 +95,7 @@ class Job:
         rows: list[Row] | None = None,
     ) -> Run:
         """Train from the start or from `saved`. Nothing is written until all has been checked."""
+        loggers.check(self.logger, self.settings.tensorboard, folder)
         with contextlib.ExitStack() as stack:
             loop = self._loop(stack, folder)
             config = self._config()
@@ -103,8 +107,7 @@ class Job:
                 folder.write_config(config)
                 folder.set_aside_after(loop.trainer.steps)
                 folder.start_metrics(loop.records.columns, loop.records.rows)
-            bar = progress.progress_bar(loop.trainer.steps, self.settings.steps, self.progress)
-            loop.callbacks = stack.enter_context(bar) + ([self.callback] if self.callback else [])
+            loop.callbacks = self._listeners(stack, loop)
             checkpoint = loop.run(signals)
         run = self._result(loop, checkpoint, config, backend)
         if signals:
@@ -139,6 +142,17 @@ class Job:
             notify(f"Training without evaluation. {error}")
             return None
         return stack.enter_context(contextlib.closing(evaluator))
+
+    def _listeners(self, stack: contextlib.ExitStack, loop: Loop) -> list[Callback]:
+        folder, step = loop.folder, loop.trainer.steps
+        found = stack.enter_context(progress.progress_bar(step, self.settings.steps, self.progress))
+        if folder and self.settings.tensorboard:
+            found.append(
+                stack.enter_context(loggers.tensorboard(folder, loop.records.last_row_step))
+            )
+        if self.logger is not None:
+            found.append(loggers.as_scalars(self.logger.log_scalar))
+        return found + ([self.callback] if self.callback else [])
 
     def _config(self) -> Config:
         recipe, s = self.agent._recipe, self.settings

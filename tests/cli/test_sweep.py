@@ -1,0 +1,183 @@
+import csv
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from trl_agents._sweep.jobs import pack
+from trl_agents._sweep.search import read_sweep
+
+from helpers import last_checkpoint
+
+TESTS = Path(__file__).parents[1]
+SWEEP = """
+agent = ["dqn", "a2c"]
+env = "toy_envs:Fatal-v0"
+seeds = 2
+steps = 120
+warmup = 10
+update_every = 10
+envs = 2
+backend = "eager"
+eval_every = 0
+checkpoint_every = 20
+episodes = 3
+hidden = [8]
+
+[grid]
+lr = [0.001, 0.1]
+"""
+
+
+def plan(text, tmp_path):
+    (tmp_path / "sweep.toml").write_text(text)
+    sweep, trials = read_sweep(tmp_path / "sweep.toml")
+    return pack(trials, sweep, tmp_path)
+
+
+def ranking(folder):
+    with open(f"{folder}/results.csv") as file:
+        return list(csv.DictReader(file))
+
+
+def assert_same_sweeps(first, second):
+    assert ranking(first) == ranking(second)
+    for row in ranking(first):
+        one, other = (last_checkpoint(Path(out, row["folder"])) for out in (first, second))
+        assert one.read_bytes() == other.read_bytes()
+
+
+def test_trials_that_differ_only_in_numbers_share_a_population(tmp_path):
+    head = 'agent = ["dqn", "a2c"]\nenv = "CartPole-v1"\nseeds = 3\n'
+    grid = "[grid]\nlr = [0.1, 0.2]\nhidden = [[8], [4, 4]]\ntau = [0, 0.1, 0.2]"
+    jobs = plan(head + grid, tmp_path)
+    # a2c has no tau, and a tau of 0 means hard copies.
+    assert [(job.trials[0].agent, len(job.trials)) for job in jobs] == [
+        *[("dqn", 2), ("dqn", 4)] * 2,
+        *[("a2c", 2)] * 2,
+    ]
+    assert jobs[1].settings["vary"] == {"lr": [0.1, 0.1, 0.2, 0.2], "tau": [0.1, 0.2, 0.1, 0.2]}
+    assert len({job.folder for job in jobs}) == 6
+    assert max(len(job.trials) for job in plan(f"{head}pack = 7\n{grid}", tmp_path)) == 2
+
+
+def test_a_random_search_draws_the_same_each_time(tmp_path):
+    text = """
+        agent = "dqn"
+        env = "CartPole-v1"
+        trials = 200
+        pack = 200
+        [random]
+        lr = { low = 1e-5, high = 1e-1, log = true }
+        target-every = { low = 10, high = 20 }
+        gamma = [0.5, 0.9]
+    """
+    (job,) = plan(text, tmp_path)
+    vary = job.settings["vary"]
+    assert 1e-5 <= min(vary["lr"]) < max(vary["lr"]) <= 1e-1
+    assert 80 < sum(lr < 1e-3 for lr in vary["lr"]) < 120
+    assert (set(vary["target_every"]), set(vary["gamma"])) == (set(range(10, 21)), {0.5, 0.9})
+    assert plan(text.replace("trials = 200", "trials = 5"), tmp_path)[0].trials == job.trials[:5]
+
+
+def test_a_sweep_survives_a_kill_and_a_failure_and_skips_what_is_finished(cli, monkeypatch):
+    Path("s.toml").write_text(SWEEP)
+    status, out, _ = cli("sweep s.toml --jobs 2")
+    rows = ranking("runs/s")
+    assert (status, len(out.splitlines())) == (0, 5)
+    assert [row["rank"] for row in rows] == ["1", "2", "3", "4"]
+    medians = [float(row["median"]) for row in rows]
+    assert medians == sorted(medians, reverse=True)
+    row = next(row for row in rows if row["first_member"] == "2")
+    members = json.loads(cli(f"eval runs/s/{row['folder']} --episodes 3 --json")[1])["members"]
+    assert [member["lr"] for member in members[2:]] == [json.loads(row["settings"])["lr"]] * 2
+    assert float(row["best"]) == pytest.approx(max(sum(m["returns"]) / 3 for m in members[2:]))
+
+    # A shorter sweep, in which a worker is killed and an agent doesn't fit, is then extended.
+    Path("kill").touch()
+    monkeypatch.setenv("KILL_ONCE", str(Path("kill").resolve()))
+    Path("s.toml").write_text(SWEEP.replace("120", "80").replace('"a2c"]', '"ddpg", "a2c"]'))
+    status, out, errors = cli("sweep s.toml --out again --jobs 1")
+    assert not Path("kill").exists()
+    assert (status, len(out.splitlines())) == (2, 5)
+    assert "1 of 3 runs failed" in errors
+    assert "ddpg can't act in Discrete" in errors
+    Path("s.toml").write_text(SWEEP)
+    assert cli("sweep s.toml --out again")[0] == 0
+    assert_same_sweeps("runs/s", "again")
+
+    written = {path: path.stat().st_mtime_ns for path in Path("again").glob("*/**/*")}
+    assert "2 finished" in cli("sweep s.toml --out again")[2]
+    assert written == {path: path.stat().st_mtime_ns for path in written}
+
+
+def test_sigterm_saves_every_run(tmp_path):
+    (tmp_path / "s.toml").write_text(SWEEP.replace("120", "1e9").replace("every = 20", "every = 0"))
+    command = [sys.executable, "-m", "trl_agents", "sweep", tmp_path / "s.toml", "--out", tmp_path]
+    process = subprocess.Popen([*command, "--jobs", "2"], cwd=TESTS)
+    while len(list(tmp_path.glob("*/metrics.csv"))) < 2:
+        assert process.poll() is None
+        time.sleep(0.1)
+    process.terminate()
+    assert process.wait(60) == 128 + signal.SIGTERM
+    assert len(list(tmp_path.glob("*/checkpoints/step-*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('agent = "dqn"', "must give `env`"),
+        ("[grid]\ngama = [0.5]", "Did you mean 'gamma'"),
+        ("[grid]\ngamma = [0.5, 2]", "at most 1, not 2"),
+        ("[grid]\ngamma = 0.5", "needs a list"),
+        ("[grid]\nclip = [0.1]", "No agent of this sweep has the setting 'clip'"),
+        ("[grid]\nseed = [1, 2]", "`seeds = N`"),
+        ("lr = 0.1\n[grid]\nlr = [0.1]", "given twice"),
+        ("[random]\nlr = { low = 0, high = 1, log = true }", "low for lr must be above 0"),
+        ("[random]\nlr = { min = 0, max = 1 }", "low = A, high = B"),
+    ],
+)
+def test_mistakes_are_found_before_anything_runs(cli, text, words):
+    head = "" if "agent" in text else 'agent = "dqn"\nenv = "CartPole-v1"\n'
+    Path("s.toml").write_text(head + text)
+    status, _, errors = cli("sweep s.toml")
+    assert (status, words in errors, Path("runs").exists()) == (2, True, False)
+
+
+@pytest.mark.long
+def test_two_ray_nodes_give_the_local_results_though_a_worker_is_killed(cli, tmp_path):
+    """Starting Ray contacts outside addresses, so it gets a network with nothing but loopback."""
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("needs the extra 'ray'")
+    isolated = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.call([*isolated, "true"]):
+        pytest.skip("can't make a loopback-only network namespace")
+    Path("s.toml").write_text(SWEEP.replace("eager", "compiled"))
+    assert cli("sweep s.toml --out local")[0] == 0
+    Path("kill").touch()
+    Path("ray_bootstrap_config.yaml").write_text("{}")
+    with tempfile.TemporaryDirectory() as short:  # a socket's path has a limit
+        environment = os.environ | {
+            "HOME": str(tmp_path),
+            "RAY_TMPDIR": short,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "PYTHONPATH": str(TESTS),
+            "KILL_ONCE": str(tmp_path / "kill"),
+        }
+        script = [sys.executable, TESTS / "ray_cluster.py"]
+        subprocess.check_call([*isolated, *script], env=environment, timeout=600)
+    report = json.loads(Path("report.json").read_text())
+    assert (report["nodes"], report["shared"][0], Path("kill").exists()) == (2, 0, False)
+    assert_same_sweeps("local", "shared")
+    assert report["private"][0] == 2
+    assert "can't use the output folder" in report["private"][1]
+    assert not list(Path("private").iterdir())

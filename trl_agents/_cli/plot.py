@@ -1,0 +1,54 @@
+"""`trl-agents plot`"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from trl_agents._base.errors import InputError
+from trl_agents._cli.flags import parse
+from trl_agents._cli.report import print_table
+
+
+@dataclass
+class Options:
+    """Draw learning curves as the interquartile mean over seeds, with 95% bootstrap intervals.
+    Runs that differ only in their seeds make one curve."""
+
+    dirs: tyro.conf.Positional[list[Path]]
+    """Run folders, or folders that hold some, such as a sweep's."""
+    out: Path
+    """A .png, .svg or .pdf file."""
+    x: Literal["steps", "time"] = "steps"
+    """The horizontal axis."""
+    y: str = "return"
+    """A column of metrics.csv, such as eval_return."""
+
+
+def main(arguments: list[str]) -> None:
+    options, _ = parse(Options, "plot", arguments)
+    if not options.dirs:
+        raise InputError("Give at least one run folder.")
+
+    from trl_agents._workflows.curves import read_curves
+    from trl_agents._workflows.plot import check_figure, draw_curves
+
+    check_figure(options.out)
+    x = "step" if options.x == "steps" else "seconds"
+    curves = [(curve, curve.band()) for curve in read_curves(options.dirs, x, options.y)]
+    draw_curves(curves, x, options.y, options.out)
+    print_table(
+        ["environment", "run", "seeds", x, f"final {options.y}", "95% interval"],
+        [
+            [
+                curve.env,
+                curve.label,
+                len(curve.seeds),
+                f"{band.x[-1]:,.0f}",
+                f"{band.middle[-1]:.5g}",
+                f"{band.low[-1]:.5g} to {band.high[-1]:.5g}" if len(curve.seeds) > 1 else "",
+            ]
+            for curve, band in curves
+        ],
+    )

@@ -1,0 +1,1 @@
+"""Searches over agents, environments, settings and seeds, on this machine or on a cluster."""

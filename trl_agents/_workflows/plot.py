@@ -1,0 +1,44 @@
+"""Drawing learning curves: a panel for each environment."""
+
+import math
+from pathlib import Path
+
+from trl_agents._base.errors import InputError, require
+from trl_agents._storage.files import replacing
+from trl_agents._workflows.curves import Band, Curve
+
+_AXES = {"step": "Steps", "seconds": "Seconds of training"}
+_NAMES = {"return": "Training return", "eval_return": "Greedy return"}
+_COLUMNS = 3
+
+
+def check_figure(path: Path) -> None:
+    require("matplotlib", "plot")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"A figure is a .png, .svg or .pdf file, not {path}.")
+
+
+def draw_curves(curves: list[tuple[Curve, Band]], x: str, y: str, path: Path) -> None:
+    envs = list(dict.fromkeys(curve.env for curve, _ in curves))
+    labels = list(dict.fromkeys(curve.label for curve, _ in curves))
+    columns, rows = min(len(envs), _COLUMNS), math.ceil(len(envs) / _COLUMNS)
+    size = (max(6.5, 4.4 * columns), 3.9 * rows)
+    figure = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
+    ticker = require("matplotlib.ticker", "plot")
+    for number, env in enumerate(envs, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        for curve, band in (entry for entry in curves if entry[0].env == env):
+            lap, colour = divmod(labels.index(curve.label), 10)  # the same in every panel
+            style = {"color": f"C{colour}", "linestyle": ("-", "--", ":")[lap % 3]}
+            label = f"{curve.label} (n={len(curve.seeds)})"
+            axes.plot(band.x, band.middle, label=label, marker="o" * (len(band.x) == 1), **style)
+            axes.fill_between(band.x, band.low, band.high, color=f"C{colour}", alpha=0.18, lw=0)
+        axes.set(title=env, xlabel=_AXES[x], ylabel=_NAMES.get(y, y))
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.legend(fontsize="small", framealpha=0.7)
+    caption = "Interquartile mean over n seeds, with a 95% bootstrap interval"
+    figure.supxlabel(caption, fontsize="small", color="0.35")
+    with replacing(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
