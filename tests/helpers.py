@@ -88,3 +88,11 @@ def metrics_of(folder):
 
 def last_checkpoint(folder):
     return max((folder / "checkpoints").glob("step-*.safetensors"))
+
+
+def descend(optimizer, loss, clip=None):
+    optimizer.zero_grad()
+    loss.backward()
+    if clip:
+        torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], clip)
+    optimizer.step()

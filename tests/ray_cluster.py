@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 SET_FLAGS, UP = 0x8914, 1
+MEMORY = 100_000_000
 
 
 def main():
@@ -22,24 +23,19 @@ def main():
 
     import ray
 
-    memory = 100_000_000
     head = ray.init(
         address="local",
         include_dashboard=False,
         _node_ip_address="127.0.0.1",
         resources={"TPU": 0},
         num_cpus=1,
-        object_store_memory=memory,
+        object_store_memory=MEMORY,
     )
     address = head.address_info["gcs_address"]
     # The second node has a folder named "private" of its own.
     Path("private").mkdir()
-    start = (
-        f"mount -t tmpfs none private && {Path(sys.executable).with_name('ray')} start "
-        f"--address {address} --node-ip-address 127.0.0.1 --resources '{{\"TPU\": 0}}' "
-        f"--num-cpus 1 --object-store-memory {memory}"
-    )
-    subprocess.check_call(["unshare", "--mount", "sh", "-c", start])
+    mounted = ["sh", "-c", 'mount -t tmpfs none private && exec "$@"', "sh"]
+    subprocess.check_call(["unshare", "--mount", *mounted, sys.executable, __file__, address])
     report = {"nodes": sum(node["Alive"] for node in ray.nodes())}
     for out in ("private", "shared"):
         command = [sys.executable, "-m", "trl_agents", "sweep", "s.toml", "--ray", address]
@@ -49,5 +45,24 @@ def main():
     Path("report.json").write_text(json.dumps(report))
 
 
+def join(address):
+    """As `ray.cluster_utils` adds a node. `ray start` refuses while Ray is held to loopback."""
+    assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"]
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    settings = RayParams(
+        gcs_address=address,
+        node_ip_address="127.0.0.1",
+        resources={"TPU": 0},
+        num_cpus=1,
+        object_store_memory=MEMORY,
+        min_worker_port=0,
+        max_worker_port=0,
+        dashboard_agent_listen_port=0,
+    )
+    Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
+
+
 if __name__ == "__main__":
-    main()
+    join(sys.argv[1]) if sys.argv[1:] else main()

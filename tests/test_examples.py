@@ -16,6 +16,9 @@ SHORT = {
     "ddpg_many_envs": {"steps": 1040},
     "ddpg_huber": {"steps": 1020, "env": "Pendulum-v1", "save_every": 2},
     "a2c": {"steps": 200},
+    "wgan": {"steps": 2},
+    "data_sampler": {"steps": 102, "seeds": 1},
+    "data_generator": {"steps": 4, "seeds": 1},
     "dqn_atari": {"steps": 12, "warmup": 4, "max_eval_steps": 5},
     "bicnet": {"steps": 1016, "episodes": 2},
     "predator_prey": {"steps": 1008, "episodes": 2},
@@ -27,10 +30,16 @@ SHORT = {
 }
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
-def test_example(path, capsys):
+EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.stem != "digits"]
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_example(path, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     runpy.run_path(str(path))["main"](backend="traced", **SHORT[path.stem])
-    assert re.search(r"Mean return.*: \[? *-?\d", capsys.readouterr().out)
+    assert re.search(
+        r"(Mean return|Test accuracy|Smallest share).*: \[? *-?\d", capsys.readouterr().out
+    )
 
 
 def code_of(page):

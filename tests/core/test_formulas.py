@@ -14,7 +14,7 @@ from torchrl.objectives import A2CLoss, DQNLoss, SoftUpdate
 
 import trl_agents as ta
 
-from helpers import KEY, observe, transitions
+from helpers import KEY, descend, observe, transitions
 from toy_envs import Counter, Walker
 
 
@@ -33,12 +33,6 @@ def layer(w, name, x):
 
 def trunk(w, x, activation=torch.relu):
     return activation(layer(w, "trunk.layers.2", activation(layer(w, "trunk.layers.0", x))))
-
-
-def descend(optimizer, loss):
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
 
 
 def assert_weights(state, group, prefix, expected):

@@ -52,9 +52,8 @@ def main(arguments: list[str]) -> None:
             failures.append(f"{job.folder.name}: {outcome}")
         else:
             results[job.folder] = outcome
-        _say(
-            f"{count}/{len(left)} {job.folder.name} {'finished' if results[job.folder] else 'failed'}"
-        )
+        ending = "finished" if results[job.folder] else "failed"
+        _say(f"{count}/{len(left)} {job.folder.name} {ending}")
 
     if rows := ranking.ranked([(job, result) for job in jobs if (result := results[job.folder])]):
         ranking.write_ranking(rows, out / "results.csv")

@@ -96,7 +96,8 @@ class Team(Agent):
         if not self._learners:
             raise InputError("No group of this team learns.")
         state, batch = TensorDict(self._opened(state), []), tensors_of(batch, "batch")
-        metrics, errors = {}, []
+        metrics: dict[str, Tensor] = {}
+        errors = []
         for name, learner in self._learners.items():
             state["groups", name], own = learner.update(
                 state["groups", name], self._transitions(batch, name), self._key_of(name, key)

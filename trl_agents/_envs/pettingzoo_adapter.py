@@ -104,7 +104,7 @@ def _grouped(env: Any) -> dict[str, list[Any]]:
     alike: dict[str, list[Any]] = {}
     for agent in env.possible_agents:
         alike.setdefault(re.sub(r"[_-]?\d+$", "", str(agent)) or "agent", []).append(agent)
-    groups = {}
+    groups: dict[str, list[Any]] = {}
     for name, agents in alike.items():
         spaces = [(env.observation_space(agent), env.action_space(agent)) for agent in agents]
         same = all(own == spaces[0] for own in spaces)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ def exponential(start: float, end: float, steps: int, per: Clock | None = None) 
     return Schedule("exponential", start, end, steps, per)
 
 
-def check(name: str, scalar: Scalar, **limits: float) -> Scalar:
+def check(name: str, scalar: Scalar, **limits: Any) -> Scalar:
     if not isinstance(scalar, Schedule):
         return checked(name, scalar, **limits)
     for value in (scalar.start, scalar.end):
@@ -63,7 +63,7 @@ def check(name: str, scalar: Scalar, **limits: float) -> Scalar:
 
 def as_numbers(scalars: Mapping[str, Scalar], prefix: str) -> dict[str, float]:
     """The entries of the state's `hyper` that stand for `scalars`."""
-    numbers = {}
+    numbers: dict[str, float] = {}
     for name, scalar in scalars.items():
         if isinstance(scalar, Schedule):
             parts = {"": scalar.start, "_end": scalar.end, "_steps": scalar.steps}

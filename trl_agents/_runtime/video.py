@@ -47,10 +47,6 @@ class _Camera(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._add, self._episodes = add, 0
 
-    @property
-    def spec(self) -> Any:
-        return self.env.spec
-
     def reset(self, **kwargs: Any) -> Any:
         self._episodes += 1
         return self._filmed(self.env.reset(**kwargs))

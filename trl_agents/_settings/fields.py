@@ -59,7 +59,7 @@ class Settings:
 
     @classmethod
     def kind(cls, name: str) -> Any:
-        return _hints(cls)[name]
+        return _hints(cls)[name]  # type: ignore[arg-type]
 
     @classmethod
     def expand(cls, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class RunSettings(Settings):
     clip_rewards: bool = setting(False, "Learn from rewards clipped to [-1, 1].")
 
     rollout: int = setting(5, "Steps of each environment for one update.", low=1)
-    batch_size: int = setting(64, "Transitions for one update.", low=1)
+    batch_size: int = setting(64, "Transitions, or rows of data, in a batch.", low=1)
     buffer_size: int = setting(100_000, "Transitions in each member's replay.", low=1)
     warmup: int = setting(1_000, "Steps of random actions before learning starts.", low=0)
     update_every: int = setting(1, "Environment steps between rounds of updates.", low=1)

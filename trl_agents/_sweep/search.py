@@ -15,6 +15,7 @@ from trl_agents._settings.fields import Settings, canonical, checked, setting, s
 from trl_agents._settings.run import UNUSED, RunSettings
 
 _BY_THE_SWEEP = ("vary", "paired")
+_KINDS: list[type[Settings]] = [RunSettings, *AGENTS.values()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ class Trial:
 
 
 def read_sweep(path: Path) -> tuple[SweepSettings, list[Trial]]:
-    known = {"agent", "env", *(n for kind in (RunSettings, *AGENTS.values()) for n in kind.names())}
+    known = {"agent", "env", *(n for kind in _KINDS for n in kind.names())}
     values = spelt(read_toml(path), {*SweepSettings.names(), *known})
     own = SweepSettings.of({n: values.pop(n) for n in SweepSettings.names() if n in values})
     if own.format > FORMAT:
@@ -113,9 +114,7 @@ def _draw(name: str, how: Any, chance: random.Random) -> Any:
     low = checked(f"low for {name}", how["low"], above=0 if log else None)
     high = checked(f"high for {name}", how["high"], low=low)
     value = low * (high / low) ** share if log else low + (high - low) * share
-    if int in [
-        kind.kind(name) for kind in (RunSettings, *AGENTS.values()) if name in kind.abouts()
-    ]:
+    if int in [kind.kind(name) for kind in _KINDS if name in kind.abouts()]:
         return round(value)
     digits = 3 - math.floor(math.log10(min(high - low, abs(value)) or 1))
     return min(max(round(value, digits), low), high)

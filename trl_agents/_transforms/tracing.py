@@ -209,6 +209,6 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
             aten.silu_backward,
         ]
     ),
-    aten.native_batch_norm.default: _batch_norm,
+    aten.native_batch_norm.default: _batch_norm,  # type: ignore[dict-item]
     aten.copy.default: _copy,
 }

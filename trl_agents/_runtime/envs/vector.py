@@ -5,7 +5,7 @@ import copy
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import flatten
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from trl_agents._envs.spaces import Spaces
@@ -115,7 +115,7 @@ def loses_final_observations(env: VectorEnv[Any, Any, Any]) -> bool:
         last = trial.step(trial.action_space.sample())[0]
         kept = copy.deepcopy(last)
         trial.reset(seed=1)
-        return not np.array_equal(*(flatten(trial.observation_space, x) for x in (last, kept)))
+        return not data_equivalence(last, kept, exact=True)
 
 
 def _reset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
