@@ -25,8 +25,10 @@ def main(steps: int = 800, seeds: int = 5, seed: int = 0, backend: str = "auto")
     train, validation, test = digits.splits()
     make = functools.partial(ta.data.RewriteEnv, digits.classifier(), train, validation)
     agent = ta.data.rewriter(make, actor_lr=5e-4)
-    replay = {"warmup": 0, "batch_size": 5, "buffer_size": 1_000, "log_every": max(1, steps // 8)}
-    run = ta.train(agent, make, steps=steps, seed=seed, seeds=seeds, backend=backend, **replay)
+    eighth = max(1, steps // 8)
+    run = ta.train(
+        agent, make, steps=steps, seed=seed, seeds=seeds, log_every=eighth, backend=backend
+    )
 
     rewards = np.reshape([row["return"] for row in run.metrics], (-1, seeds)).round(3)
     print(f"Reward in the first eighth of training: {rewards[0].mean():.3f} {rewards[0]}")

@@ -29,7 +29,8 @@ class SoftQLoss(LossModule):
         with self.target_q_params.to_module(self.q, preserve_module_state=False):
             next_values = self.q(after.select("observation"))["action_value"]
         soft_maximum = self.temperature * (next_values / self.temperature).logsumexp(-1, True)
-        target = after["reward"] + self.gamma * soft_maximum * ~after["terminated"]
+        discount = self.gamma ** batch.get("steps_to_next_obs", 1)  # which n_step adds
+        target = after["reward"] + discount * soft_maximum * ~after["terminated"]
         with self.q_params.to_module(self.q, preserve_module_state=False):
             values = self.q(batch.select("observation"))["action_value"]
         taken = values.gather(-1, batch["action"].unsqueeze(-1))

@@ -1,6 +1,7 @@
 """Each mistake gives status 2 and one message that names its cause, and nothing is lost."""
 
 import errno
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,12 +9,14 @@ import time
 from pathlib import Path
 
 import pytest
+from gymnasium.spaces import MultiDiscrete
 
 import trl_agents as ta
 from trl_agents._storage import checkpoint
 from trl_agents._storage.folder import RunFolder
 
 from helpers import assert_same, last_checkpoint, metrics_of
+from toy_envs import Counter
 
 OFTEN = "--steps 40 --warmup 4 --backend eager --checkpoint-every 10 --log-every 10 --eval-every 0"
 TRAIN = f"train dqn Counter-v0 {OFTEN} --out run"
@@ -56,6 +59,8 @@ def refuses(cli):
         ("train dqn Text-v0", ["Text observations"]),
         ("train dqn Pendulum-v1", ["dqn can't act in Box", "ddpg"]),
         ("train ddpg CartPole-v1", ["ddpg can't act in Discrete", "dqn"]),
+        ("train dqn CartPole-v1 --batch-size 1e13", ["Out of memory"]),
+        ("train ddpg Pendulum-v1 --critic-lr 1 --vary lr=1,2", ["Vary actor_lr instead"]),
         ("eval absent", ["absent is not a run folder"]),
         ("resume absent", ["absent is not a run folder"]),
         ("benchmark dqn", ["Give an environment"]),
@@ -209,8 +214,8 @@ def test_a_folder_that_holds_a_run_or_is_in_use(cli, refuses):
     ("old", "new", "word"),
     [
         ("buffer_size = 100000", "buffer_size = 9", "buffer_size"),
-        ("dueling = false", "dueling = true", "other settings"),
-        ("Counter-v0", "CartPole-v1", "environment now has"),
+        ("dueling = false", "dueling = true", "trained with dueling"),
+        ("Counter-v0", "CartPole-v1", "It is now given"),
     ],
 )
 def test_a_config_that_no_longer_fits_its_checkpoint(cli, refuses, old, new, word):
@@ -237,3 +242,40 @@ def test_a_real_process_holds_its_folder_and_saves_on_sigterm(refuses):
         process.kill()
     assert process.returncode == 128 + signal.SIGTERM
     assert errors.startswith(f"Stopped at step {ta.load(RUN)['counters', 'steps']:,}.")
+
+
+def test_a_resume_refuses_changed_settings(cli, refuses):
+    cli(TRAIN)
+    with pytest.raises(ta.InputError, match=r"trained with gamma = 0\.99"):
+        ta.resume(RUN, ta.dqn("Counter-v0", gamma=0.5), steps=50)
+    config = RUN / "config.toml"
+    config.write_text(config.read_text().replace("batch_size = 64", "batch_size = 8"))
+    refuses("resume run --steps 50", "batch_size = 64")
+
+
+def test_a_resume_without_checkpoints_keeps_the_metrics(cli, refuses):
+    cli(TRAIN)
+    rows = metrics_of(RUN)
+    (RUN / "checkpoints" / ".ipynb_checkpoints").mkdir()  # is none of our business
+    assert cli("resume run")[0] == 0
+    shutil.rmtree(RUN / "checkpoints")
+    refuses("resume run", "up to step 40, and no checkpoint")
+    assert metrics_of(RUN) == rows
+    with open(RUN / "metrics.csv", "a") as file:
+        file.write("60,0\n")
+    refuses("resume run", "Can't read", "metrics.csv")
+
+
+def test_a_configuration_file_is_not_overwritten(refuses):
+    Path("config.toml").write_text("gamma = 0.5")
+    refuses("train dqn CartPole-v1 --config config.toml --out .", "would be overwritten")
+
+
+def test_an_observation_outside_its_choices():
+    class Overcounts(Counter):
+        def __init__(self):
+            super().__init__(length=9, dtype="int64")
+            self.observation_space = MultiDiscrete([3])
+
+    with pytest.raises(ta.RunError, match=r"gave 3, not in MultiDiscrete.*at step 3"):
+        ta.train(ta.dqn(Overcounts), Overcounts, steps=5, backend="eager")

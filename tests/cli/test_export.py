@@ -90,3 +90,14 @@ def test_a_member_runs_as_pt2_without_this_package(cli):
     found = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     expected = ta.load_agent("run").policy(ta.load("run")[1])(torch.eye(4, 3))
     assert list(map(float, found)) == pytest.approx(expected.flatten().tolist(), abs=1e-5)
+
+
+def test_whole_actions_are_rounded_and_a_diverged_policy_is_refused(tmp_path):
+    agent = small("ddpg", Matching(Box(0, 1, (2,)), np.sum, Box(0, 5, (1,), np.int64)))
+    state, seen = agent.init(KEY), torch.rand(4, 2)
+    ta.export(agent, state, tmp_path / "p.pt2")
+    found = torch.export.load(tmp_path / "p.pt2").module()(seen)
+    torch.testing.assert_close(found, agent.policy(state)(seen).round().long())
+    state["params"] *= torch.nan
+    with pytest.raises(ta.InputError, match="diverged"):
+        ta.export(agent, state, tmp_path / "p.pt2")

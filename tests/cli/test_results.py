@@ -10,7 +10,7 @@ from PIL import Image
 from torchrl.record import CSVLogger
 
 import trl_agents as ta
-from trl_agents._runtime.envs.base import Seeds
+from trl_agents._runtime.stepping.base import Seeds
 from trl_agents._workflows.curves import read_curves
 
 from helpers import KEY, observe, small
@@ -60,6 +60,22 @@ def test_a_curve_ends_with_its_shortest_seed_and_a_repeated_seed_stays_apart(cli
     pooled, again = read_curves([Path("a"), Path("b"), Path("again")], "step", "return")
     assert (pooled.band().x[-1], pooled.band().middle[-1]) == (20, 3)
     assert again.label == "dqn (again)"
+
+
+def test_runs_made_in_code_are_not_pooled(tmp_path):
+    for seed in (0, 1):
+        write_run(tmp_path / str(seed), [seed], first_seed=seed)
+        (tmp_path / str(seed) / "config.toml").write_text('agent = "dqn"')
+    assert len(read_curves([tmp_path], "step", "return")) == 2
+
+
+def test_a_varied_shorthand_is_named_by_what_it_sets(tmp_path):
+    write_run(tmp_path / "a", [1], "actor_lr = 0.5\ncritic_lr = 0.5")
+    write_run(tmp_path / "b", [1], "actor_lr = 0.5\ncritic_lr = 0.5\nvary = { lr = [0.1] }")
+    (tmp_path / "b/metrics.csv").write_text("step,member,seed,lr,return\n1,0,0,0.1,3\n")
+    for config in tmp_path.glob("*/config.toml"):
+        config.write_text(config.read_text().replace("dqn", "ddpg"))
+    assert read_curves([tmp_path], "step", "return")[1].label == "ddpg actor_lr=0.1 critic_lr=0.1"
 
 
 def test_a_population_has_a_curve_for_each_varied_value(cli):
@@ -121,7 +137,9 @@ def test_a_torchrl_logger_and_a_callback_that_stops_the_run(tmp_path):
     logger = CSVLogger("run", log_dir=str(tmp_path))
     settings = {"steps": 100, "log_every": 10, "seeds": 2, "backend": "eager", "logger": logger}
     agent = small("dqn", "Counter-v0")
-    run = ta.train(agent, "Counter-v0", callback=lambda rows: rows[0]["step"] == 20, **settings)
+    run = ta.train(
+        agent, "Counter-v0", callback=lambda rows: rows[0]["step"] == 20 or 7, **settings
+    )
     logger.flush()
     assert run.steps == 20
     assert (tmp_path / "run/scalars/return/member_1.csv").read_text().split() == [

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from trl_agents._sweep.jobs import pack
 from trl_agents._sweep.search import read_sweep
@@ -119,16 +120,19 @@ def test_a_sweep_survives_a_kill_and_a_failure_and_skips_what_is_finished(cli, m
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
 
-def test_sigterm_saves_every_run(tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_every_run_is_saved_and_stopped_with_the_sweep(stop, tmp_path):
     (tmp_path / "s.toml").write_text(SWEEP.replace("120", "1e9").replace("every = 20", "every = 0"))
     command = [sys.executable, "-m", "trl_agents", "sweep", tmp_path / "s.toml", "--out", tmp_path]
     process = subprocess.Popen([*command, "--jobs", "2"], cwd=TESTS)
     while len(list(tmp_path.glob("*/metrics.csv"))) < 2:
         assert process.poll() is None
         time.sleep(0.1)
-    process.terminate()
-    assert process.wait(60) == 128 + signal.SIGTERM
-    assert len(list(tmp_path.glob("*/checkpoints/step-*"))) == 2
+    process.send_signal(stop)
+    assert process.wait(60) == (-stop if stop == signal.SIGKILL else 128 + stop)
+    for folder in tmp_path.glob("*-*"):
+        with FileLock(folder / ".lock", timeout=60):
+            assert last_checkpoint(folder).is_file()
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_wgan(backend):
 
 
 def test_the_sampler_trains_on_the_chosen_batch_and_pays_for_validation_loss():
-    train, validation, before = labelled(10, 0), labelled(20, 1), torch.get_rng_state()
+    train, validation, before = labelled(13, 0), labelled(20, 1), torch.get_rng_state()
     mine = classifier()
     torch.set_rng_state(before)
     env = ta.data.SamplerEnv(mine, train, validation, batch_size=4, steps=3, cooldown=1)
@@ -100,7 +100,7 @@ def test_the_sampler_trains_on_the_chosen_batch_and_pays_for_validation_loss():
     optimizer = torch.optim.SGD(plain.parameters(), 0.1)
     for number, action in enumerate([2, 0, 1]):
         old = cross_entropy(plain(validation[0]), validation[1]).item()
-        rows = slice(4 * action, 4 * action + 4)
+        rows = slice(4 * action, 4 * action + 4 + (action == 2))
         descend(optimizer, cross_entropy(plain(train[0][rows]), train[1][rows]))
         new = cross_entropy(plain(validation[0]), validation[1]).item()
         seen, reward, terminated, truncated, _ = env.step(action)

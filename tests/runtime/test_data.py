@@ -81,6 +81,60 @@ def test_a_folder_of_mixed_images_on_the_command_line(cli, backend):
     assert (status, "torn.png" in errors) == (2, True)
 
 
+def test_deep_images_links_and_run_folders(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    Image.fromarray(np.full((4, 4), 0.2, np.float32)).save(tmp_path / "data/a.tiff")
+    Image.fromarray(np.full((4, 4), 51, np.int32)).save(tmp_path / "elsewhere/b.tiff")
+    (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/loop").symlink_to(tmp_path / "data")
+    folder = tmp_path / "data"
+    ta.train(ta.wgan(folder, **TINY), folder, steps=1, out=folder / "run", **QUICK)
+    assert ta.data.load_images(folder).tolist() == [[[[51] * 4] * 4]] * 2
+
+
+def test_a_dataset_of_pillow_images_with_random_transforms_and_any_labels(tmp_path):
+    class Photos(torch.utils.data.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return Image.new("L", (70 + index, 9), int(torch.randint(255, ()))), "a cat"
+
+    ta.train(ta.wgan(Photos(), **TINY), Photos(), steps=1, out=tmp_path, **QUICK)
+    run = ta.resume(tmp_path, env=Photos(), steps=2)
+    assert run.agent.act(run.state, TensorDict(), KEY)[1]["sample"].shape == (1, 64, 64)
+
+
+def test_channels_may_come_last(tmp_path):
+    data = np.zeros((6, 16, 17, 3), np.uint8)
+    run = ta.train(ta.wgan(data, **TINY), data, steps=1, out=tmp_path, **QUICK)
+    assert (2, 3, 4, 4) in [weight.shape for weight in run.state["params"].values()]
+    assert Image.open(tmp_path / "samples/step-000000001.png").mode == "RGB"
+
+
+def test_a_classifier_of_tokens_keeps_its_frozen_layer():
+    tokens = torch.randint(5, (41, 2)), torch.randint(2, (41,))
+    frozen = nn.Embedding(5, 3).requires_grad_(False)
+    mine = nn.Sequential(frozen, nn.Flatten(), nn.BatchNorm1d(6), nn.Linear(6, 2))
+    for weights in ("fresh", "keep"):
+        env = ta.data.SamplerEnv(
+            mine, tokens, tokens, batch_size=20, observe="3.bias", weights=weights
+        )
+        assert (env.reset(seed=0)[0].tolist() == mine[3].bias.tolist()) == (weights == "keep")
+        env.step(env.action_space.n - 1)
+        assert torch.equal(env.classifier[0].weight, frozen.weight)
+
+
+def test_a_rewriter_trains_with_its_defaults_and_rewrites_any_number_of_images():
+    env = ta.data.RewriteEnv(
+        nn.Sequential(nn.Flatten(), nn.Linear(16, 2)), PAIRS, PAIRS, batch_size=4
+    )
+    run = ta.train(ta.data.rewriter(env), env, steps=2, backend="eager")
+    assert run.state["counters", "updates"] == 2
+    assert run.agent.policy(run.state).module(PAIRS[0][:7]).shape == (7, 1, 4, 4)
+
+
 PAIRS = torch.rand(8, 1, 4, 4), torch.zeros(8).long()
 
 

@@ -207,3 +207,11 @@ def test_evaluation_is_seeded_and_cuts_off_an_endless_episode(monkeypatch):
             20,
             20,
         ]
+
+
+def test_a_vector_environments_episodes_start_afresh_after_a_cut():
+    def make():
+        return VectorWrapper(SyncVectorEnv([lambda: Counter(9, range(1, 10))] * 2))
+
+    agent = small("dqn", make)
+    assert ta.evaluate(agent, agent.init(KEY), make, episodes=5, max_steps=3).tolist() == [6] * 5

@@ -11,6 +11,7 @@ import trl_agents as ta
 from trl_agents._envs.source import EnvSource
 
 from helpers import assert_same, last_checkpoint, small, stored
+from toy_envs import Counter
 
 
 class Film(gym.Env):
@@ -117,3 +118,11 @@ def test_pong_trains_and_resumes_with_its_preset(cli, name, more):
         )
         assert torch.equal(rows["observation"][:, 1:], rows["next", "observation"][:, :-1])
         assert len(run._checkpoint.tensors["memory"]["frames"]["0"]) == 30 + 2
+
+
+def test_frames_that_change_after_they_were_stacked_are_refused():
+    def env():
+        return FrameStackObservation(Counter(9), 4)
+
+    with pytest.raises(ta.RunError, match="reuses one array"):
+        ta.train(small("dqn", env), env, steps=5, backend="eager")

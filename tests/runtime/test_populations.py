@@ -111,3 +111,29 @@ def test_one_of_many_is_saved_loaded_and_used_alone(tmp_path):
     together = ta.evaluate(agent, run.state, "CartPole-v1", episodes=3)
     assert together[3].tolist() == ta.evaluate(agent, state, "CartPole-v1", episodes=3).tolist()
     assert len(run.replay) == 8 * run.steps
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "values"),
+    [
+        ("dqn", "weight_decay", [0.01, 10.0]),
+        ("dqn", "max_grad_norm", [10.0, 1e-3]),
+        ("dqn", "tau", [0.01, 0.5]),
+        ("dqn", "lr_decay_updates", [99, 2]),
+        ("ddpg", "noise_steps", [999, 2]),
+    ],
+)
+def test_varying_a_setting_that_is_off_by_default_switches_it_on(name, setting, values):
+    varied = train(name, updates=4, vary={setting: values}, backend="eager")
+    alone = train(name, small(name, **{setting: values[1]}), 4, backend="eager")
+    assert_same(varied.state[1], alone.state)
+
+
+def test_a_number_that_nothing_reads_cannot_be_varied():
+    q = QValueActor(nn.Linear(4, 2), action_space="categorical")
+    loss = ta.losses.dqn_loss(q)
+    loss.register_buffer("spare", torch.tensor(1.0))
+    parts = {"updater": SoftUpdate(loss, tau=0.1), "optimizer": ta.optim.adam(), "weights": "fresh"}
+    agent = ta.compose(env="CartPole-v1", policy=q, loss=loss, **parts)
+    with pytest.raises(ta.InputError, match="nothing reads it"):
+        train("dqn", agent, vary={"spare": [1, 2]})

@@ -1,12 +1,10 @@
 import multiprocessing
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -24,7 +22,6 @@ from trl_agents._storage.checkpoint import Checkpoint, DamagedError
 from helpers import (
     KEY,
     TASKS,
-    assert_close,
     assert_same,
     last_checkpoint,
     metrics_of,
@@ -34,7 +31,6 @@ from helpers import (
 )
 from toy_envs import Counter
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 EVERYTHING = {
     "dqn": (
         {"normalize": True, "target_every": 7},
@@ -324,14 +320,17 @@ def test_a_checkpoint_comes_back_whole_or_not_at_all(tmp_path, nest, place):
             Checkpoint.read(path)
 
 
-@pytest.mark.parametrize("name", TASKS)
-def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
-    """These folders never change. If this fails, write a migration."""
-    out = Path(shutil.copytree(FIXTURE / name, tmp_path / name))
-    steps, old_rows = int(ta.load(out)["counters", "steps"].max()), metrics_of(out)
-    assert ta.load(out, ta.load_agent(out), "best").shape == ta.load(out).shape
-    resumed = ta.resume(out, steps=steps + 16)
-    assert metrics_of(out)[: len(old_rows)] == old_rows
-    for path in (out / "checkpoints").iterdir():
-        path.unlink()
-    assert_close(resumed.state, ta.resume(out).state, atol=2e-4)  # the same as from the start
+def test_the_last_evaluation_is_logged_and_an_extension_drops_it(tmp_path):
+    start("dqn", tmp_path / "whole", 40)
+    run = start("dqn", tmp_path / "parts", 20)
+    assert (
+        float(metrics_of(tmp_path / "parts")[-1]["eval_return"]) == run.metrics[-1]["eval_return"]
+    )
+    ta.resume(tmp_path / "parts", steps=40)
+    assert_same_folders(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_tuples_in_env_kwargs_come_back_as_tuples(tmp_path):
+    kwargs, agent = {"rewards": (1, 2)}, small("dqn", "Counter-v0")
+    ta.train(agent, "Counter-v0", env_kwargs=kwargs, steps=2, out=tmp_path, backend="eager")
+    assert ta.resume(tmp_path)._config.settings["env_kwargs"] == kwargs

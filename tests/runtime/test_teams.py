@@ -22,8 +22,6 @@ QUICK = {"warmup": 10, "batch_size": 8, "backend": "traced"}
 class Leaving(pettingzoo.ParallelEnv):
     """Agent k pays 1 a step, and ends at step 2k + 2. The last is only cut off."""
 
-    metadata = {}  # noqa: RUF012
-
     def __init__(self, size=3, actions=None, observations=None, pay=lambda action: 1):
         self.possible_agents = [f"walker_{k}" for k in range(size)]
         self.actions, self.pay = actions or Box(-1, 1, (2,)), pay
@@ -128,6 +126,78 @@ def test_discrete_actions_and_structured_observations_are_learned(name, actions,
     assert ta.evaluate(agent, run.state, env).mean() == 3
 
 
+class Duel(Leaving):
+    """Two opponents with one name. Each does best to play 1, whatever the other does."""
+
+    def __init__(self):
+        super().__init__(2, Box(-1, 1, ()))
+
+    def step(self, actions):
+        lead, self.agents = float(actions["walker_0"] - actions["walker_1"]), []
+        seen, ends = dict.fromkeys(actions, np.zeros(2)), dict.fromkeys(actions, True)
+        return seen, {"walker_0": lead, "walker_1": -lead}, ends, dict.fromkeys(actions, False), {}
+
+
+def test_each_maddpg_actor_climbs_its_own_q():
+    agent = small("maddpg", "test_teams:Duel", lr=0.01)
+    run = ta.train(agent, Duel, steps=400, warmup=200, backend="traced")
+    seen = TensorDict(walker={"observation": torch.rand(2, 2)})
+    assert (agent.policy(run.state)(seen)["walker", "action"] > 0.9).all()
+
+
+@pytest.mark.parametrize(("name", "central"), [("maddpg", True), ("iddpg", False)])
+def test_only_maddpg_sees_the_other_groups(name, central):
+    def apart():
+        env = Leaving(2)
+        env.group_map = {"first": ["walker_0"], "second": ["walker_1"]}
+        return env
+
+    agent = small(name, apart)
+    run = ta.train(agent, apart, steps=8, backend="eager")
+    batch, moved = stored(run), run.state.clone()
+    moved["groups", "second", "params"] += 0.1  # which changes its next actions
+    cases = [(run.state, batch), (moved, batch)]
+    for key in (("second", "observation"), ("next", "second", "observation")):
+        cases.append((run.state, batch.clone().set(key, batch[key] + 1)))
+    first, *rest = (agent.update(*case, KEY)[1]["loss_value/first"] for case in cases)
+    assert [bool(loss != first) for loss in rest] == [central] * 3
+
+
+@pytest.mark.parametrize("name", ["bicnet", "ddpg"])
+def test_absent_agents_stay_out_of_the_statistics(name):
+    env = functools.partial(Leaving, observations=Box(990, 1010, (2,)))
+    run = ta.train(
+        small(name, env, normalize=True),
+        env,
+        steps=14,
+        prioritized=True,
+        backend="eager",
+        warmup=12,
+    )
+    found = run.state["groups", "walker", "normalizer", "observation"]
+    assert (found["mean"] - 1000).abs().max() < 10
+    assert found["variance"].max() < 100
+
+
+@pytest.mark.parametrize("name", ["dqn", "iddpg"])
+def test_pictures_with_action_masks(name):
+    class Masks(Leaving):
+        def step(self, actions):
+            assert set(actions.values()) <= {1, 2}
+            return super().step(actions)
+
+    seen = Dict(
+        observation=Box(0, 255, (16, 16, 3), np.uint8), action_mask=Box(0, 1, (3,), np.int8)
+    )
+    seen["action_mask"].low[1:], seen["action_mask"].high[0] = 1, 0
+    env = functools.partial(Masks, 2, Discrete(3), seen)
+    run = ta.train(small(name, env), env, steps=16, **QUICK | {"backend": "eager"})
+    assert stored(run)["walker", "observation"].dtype == torch.uint8
+    assert any(weight.ndim == 4 for weight in run.state["groups", "walker", "params"].values())
+    if name == "dqn":
+        assert not stored(run)[10:]["action"][:, 3].any()  # of the agent that stays to the end
+
+
 def test_each_group_has_its_own_agent_or_a_fixed_policy():
     def push_left(observation):
         return torch.tensor([0.0, 1, 0, 0, 0]).expand(*observation.shape[:-1], 5)
@@ -150,7 +220,7 @@ def test_each_group_has_its_own_agent_or_a_fixed_policy():
 def test_returns_are_the_real_environments():
     from mpe2 import simple_spread_v4
 
-    from trl_agents._runtime.envs.base import Seeds
+    from trl_agents._runtime.stepping.base import Seeds
 
     env, total = simple_spread_v4.parallel_env(continuous_actions=True), 0
     env.reset(seed=Seeds((0,), 1, "evaluate")(0, 0))

@@ -1,5 +1,5 @@
 from trl_agents._agents.recipe import recipe
-from trl_agents._agents.team_modules import Bidirectional, team_ddpg
+from trl_agents._agents.team_modules import Actor, Bidirectional, Critic, team_ddpg
 from trl_agents._compose.agent import Agent
 from trl_agents._envs.teams import Group
 from trl_agents._settings.agents import BiCNetSettings
@@ -8,4 +8,4 @@ from trl_agents._settings.agents import BiCNetSettings
 @recipe
 def bicnet(group: Group, s: BiCNetSettings) -> Agent:
     """A bidirectionally coordinated network: actor and critic run an LSTM across the agents."""
-    return team_ddpg(group, s, actor_body=Bidirectional, critic_body=Bidirectional)
+    return team_ddpg(group, s, Actor(group, Bidirectional, s), Critic(group, Bidirectional, s))

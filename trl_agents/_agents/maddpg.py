@@ -1,5 +1,5 @@
 from trl_agents._agents.recipe import recipe
-from trl_agents._agents.team_modules import Centralised, Independent, team_ddpg
+from trl_agents._agents.team_modules import Actor, CentralCritic, Independent, team_ddpg
 from trl_agents._compose.agent import Agent
 from trl_agents._envs.teams import Group
 from trl_agents._settings.agents import MADDPGSettings
@@ -7,5 +7,5 @@ from trl_agents._settings.agents import MADDPGSettings
 
 @recipe
 def maddpg(group: Group, s: MADDPGSettings) -> Agent:
-    """Multi-agent DDPG: each agent's critic sees its whole group's observations and actions."""
-    return team_ddpg(group, s, actor_body=Independent, critic_body=Centralised)
+    """Multi-agent DDPG: each agent's critic sees every agent's observation and action."""
+    return team_ddpg(group, s, Actor(group, Independent, s), CentralCritic(group, s))

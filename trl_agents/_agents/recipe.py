@@ -50,7 +50,7 @@ def recipe(build: Callable[[Any, S], Agent]) -> MakeAgent:
         subject: Any = _form_of(env) if of_data else spaces_of(env)
         with torch.random.fork_rng([]):  # building a layer draws weights, which `init` replaces
             agent = build(subject, chosen) if of_data else fit(build, subject, chosen)
-        agent._recipe = Recipe(name, chosen, make, subject)
+        agent._recipe, agent._run_defaults = Recipe(name, chosen, make, subject), kind.run_defaults
         return agent
 
     _document(make, kind)

@@ -28,12 +28,12 @@ def rewriter(
     critic_steps: int = 5,
     sigma: float = 0.3,
 ) -> Agent:
-    """An agent for a `RewriteEnv`. Train it with `batch_size=critic_steps`.
+    """An agent for a `RewriteEnv`. `agent.policy(state).module(images)` rewrites any number.
 
     Args:
         actor: From images [n, channels, height, width] to as many, in [0, 1].
         critic: From such images to a score for each.
-        critic_steps: In each update. Each takes an equal share of the sampled transitions.
+        critic_steps: In each update. By default `train` samples one transition for each.
         sigma: The deviation of the change in brightness by which it explores, in half ranges.
     """
     spaces = spaces_of(env)
@@ -43,7 +43,7 @@ def rewriter(
     rewrite = EachImage(actor or Retouch(shape[1]), shape[1:])
     policy = TensorDictModule(rewrite, ["observation"], ["action"])
     score = TensorDictModule(EachImage(critic or _critic(shape[1:]), ()), ["action"], ["score"])
-    return compose(
+    agent = compose(
         env=spaces,
         policy=policy,
         loss=RewriteLoss(policy, score),
@@ -54,6 +54,8 @@ def rewriter(
         explore=Brightness({"sigma": checked("sigma", sigma, low=0)}),
         weights=_xavier,
     )
+    agent._run_defaults = {"batch_size": critic_steps, "buffer_size": 1_000, "warmup": 0}
+    return agent
 
 
 class EachImage(nn.Module):

@@ -14,7 +14,7 @@ from trl_agents._agents.recipe import action_noise, optimizer
 from trl_agents._compose.agent import Agent
 from trl_agents._compose.compose import compose
 from trl_agents._compose.phases import Phase
-from trl_agents._envs.teams import PRESENT, Group
+from trl_agents._envs.teams import OTHERS, PRESENT, Group
 from trl_agents._parts.networks import ACTIVATIONS, hidden_layers
 from trl_agents._settings.agents import TeamSettings
 from trl_agents.losses import TeamDDPGLoss
@@ -61,17 +61,6 @@ class Independent(nn.Module):
         return self.layers(by_agent).transpose(0, 1).reshape(*features.shape[:-1], -1)
 
 
-class Centralised(Independent):
-    """A network of its own for each agent, which sees the whole group."""
-
-    def __init__(self, agents: int, features: int, outputs: int, s: TeamSettings) -> None:
-        super().__init__(agents, agents * features, outputs, s)
-
-    def forward(self, features: Tensor, present: Tensor) -> Tensor:
-        everyone = features.flatten(-2).unsqueeze(-2)
-        return super().forward(everyone.expand(*features.shape[:-1], -1), present)
-
-
 class LinearForEach(nn.Module):
     """One `nn.Linear` for each agent, on [agents, rows, features]."""
 
@@ -113,16 +102,37 @@ class Critic(nn.Module):
         return _of_those_present(self.body, features, present)
 
 
+class CentralCritic(nn.Module):
+    """A network for each agent that sees all agents. Only its own action gets its gradient."""
+
+    def __init__(self, group: Group, s: TeamSettings) -> None:
+        super().__init__()
+        self.bounds, self.trunk = Bounds(group.each_continuous), Trunk(group.each, hidden=())
+        features = group.size * (self.trunk.features + self.bounds.features) + group.others
+        self.body = Independent(group.size, features, 1, s)
+
+    def forward(
+        self, observation: Tensor, present: Tensor, action: Tensor, *others: Tensor
+    ) -> Tensor:
+        seen, unit = (
+            torch.where(present.bool(), part, 0.0)
+            for part in (self.trunk(observation), self.bounds.inverse(action))
+        )
+        own = torch.eye(unit.shape[-2], dtype=torch.bool, device=unit.device).unsqueeze(-1)
+        actions = torch.where(own, unit.unsqueeze(-3), unit.detach().unsqueeze(-3)).flatten(-2)
+        common = torch.cat([seen.flatten(-2), *others], -1).unsqueeze(-2)
+        return self.body(torch.cat([common.expand(*unit.shape[:-1], -1), actions], -1), present)
+
+
 def _of_those_present(body: nn.Module, features: Tensor, present: Tensor) -> Tensor:
     return body(torch.where(present.bool(), features, 0.0), present.bool())
 
 
-def team_ddpg(group: Group, s: TeamSettings, actor_body: MakeBody, critic_body: MakeBody) -> Agent:
+def team_ddpg(group: Group, s: TeamSettings, policy: Actor, q: Critic | CentralCritic) -> Agent:
     seen = ["observation", PRESENT]
-    actor = TensorDictModule(Actor(group, actor_body, s), seen, ["unit_action", "action"])
-    critic = TensorDictModule(
-        Critic(group, critic_body, s), [*seen, "action"], ["state_action_value"]
-    )
+    others = [OTHERS] if isinstance(q, CentralCritic) and group.others else []
+    actor = TensorDictModule(policy, seen, ["unit_action", "action"])
+    critic = TensorDictModule(q, [*seen, "action", *others], ["state_action_value"])
     loss = TeamDDPGLoss(
         actor, critic, gamma=s.gamma, distance=s.loss, action_penalty=s.action_penalty
     )

@@ -41,10 +41,21 @@ class Reshape(nn.Module):
         return rows.reshape(len(rows), *self.shape)
 
 
+class MoveAxis(nn.Module):
+    def __init__(self, source: int, destination: int) -> None:
+        super().__init__()
+        self.axes = source, destination
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows.movedim(*self.axes)
+
+
 def generator_and_critic(form: SampleForm, s: WGANSettings) -> tuple[Generator, nn.Module]:
-    picture, size = form.as_picture, math.prod(form.shape)
-    if picture and min(picture[1:]) >= _SMALLEST_SIDE:
-        up, down = _convolutions(picture, s)
+    pictures, size = form.as_pictures(torch.empty(0, *form.shape)), math.prod(form.shape)
+    if pictures is not None and min(pictures.shape[2:]) >= _SMALLEST_SIDE:
+        up, down = _convolutions(pictures.shape[1:], s)
+        if form.channels_last:
+            up, down = up.append(MoveAxis(1, -1)), down.insert(0, MoveAxis(-1, 1))
     else:
         up = mlp(s.latent, size, s.hidden, s.activation)
         down = nn.Sequential(Reshape(size), *mlp(size, 1, s.hidden, s.activation))

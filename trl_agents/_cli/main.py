@@ -47,6 +47,13 @@ def run(arguments: list[str]) -> int:
         except (InputError, RunError) as error:
             print(f"error: {error}", file=sys.stderr)
             return 2
+        except (MemoryError, RuntimeError) as error:
+            if not (isinstance(error, MemoryError) or "allocate" in str(error)):
+                raise
+            print(
+                "error: Out of memory. Try a smaller batch, network or population.", file=sys.stderr
+            )
+            return 2
         except KeyboardInterrupt as stop:
             print(str(stop) or "Stopped.", file=sys.stderr)
             return 128 + int(getattr(stop, "signal", signal.SIGINT))

@@ -36,6 +36,7 @@ def main(arguments: list[str]) -> None:
     algo = agent_name(options.algo)
     shipped = preset(algo, options.env) if options.preset else {}
     own, settings = layered(algo, shipped, _config_file(options, algo), given)
+    AGENTS[algo].check_not_overruled(given.get("vary", {}), given)
     AGENTS[algo].of(own)  # so that a mistake is reported before the slow imports
     checked = RunSettings.of(settings)
 

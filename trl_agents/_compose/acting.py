@@ -16,8 +16,8 @@ from trl_agents._parts import schedules
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.explore import EpsilonGreedy, Exploration, Noise
 from trl_agents._parts.normalization import Normalizer
+from trl_agents._transforms.tree import Nest
 
-Nest = dict[str, Any]
 RunPolicy = Callable[[TensorDictBase], TensorDictBase]
 
 

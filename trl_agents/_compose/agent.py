@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -50,6 +50,7 @@ class Agent(abc.ABC):
     _objectives: set[str]  # the metrics that are minimised
     _stored_outputs: list[Any]  # what `update` needs of the results of `act`
     _recipe: Recipe | None = None
+    _run_defaults: Mapping[str, Any] = {}
 
     def __init__(self) -> None:
         # A stock loss can't be vmapped, but its graph can, and an eager `jit` traces only for that.
@@ -90,7 +91,7 @@ class Agent(abc.ABC):
         """One step of every phase and of the targets, on transitions under TorchRL's keys.
 
         An on-policy agent takes a rollout, whose last batch dimension is time. The metrics are
-        the loss's scalar outputs and, where the loss gives one, each sample's "td_error".
+        the loss's scalar outputs and, where the loss gives one, each sample's squared "td_error".
         """
         return self._mappable_update(state, batch, key)
 

@@ -13,6 +13,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import Path, Spaces
 from trl_agents._envs.teams import PRESENT, Group
 from trl_agents._parts.actions import Actions
+from trl_agents._parts.normalization import COUNTED
 
 UNCLIPPED = "unclipped_action"
 _FLAGS = ("done", "terminated", "truncated")
@@ -86,6 +87,7 @@ def without_absent(batch: TensorDictBase) -> TensorDictBase:
     for key, mask in masks.items():
         value = batch[key]
         batch[key] = torch.where(expand_as_right(mask, value), value, torch.zeros_like(value))
+    batch[COUNTED] = present
     if "priority_weight" in batch:  # a stock loss that has both weights and a mask can't be traced
         batch["priority_weight"] = (batch["priority_weight"][..., None] * present).clamp(min=1e-30)
     else:

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs.utils import ExplorationType, set_exploration_type
+from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 from torchrl.objectives import HardUpdate, SoftUpdate
 
 from trl_agents._base.errors import InputError, summary
@@ -29,6 +30,8 @@ from trl_agents._parts.optim import Optimizer
 from trl_agents._parts.targets import TargetUpdate
 from trl_agents._settings.fields import checked
 from trl_agents._transforms.inventory import Inventory
+
+_STOCK_EXPLORATION = (EGreedyModule, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule)
 
 
 def compose(
@@ -52,9 +55,9 @@ def compose(
         env: Gives the spaces. None for an agent that learns from data alone.
         policy: Writes "action": a value of a Box, an index from 0, or a one-hot row.
         loss: Any `LossModule` that holds the policy's weights.
-        weights: "fresh" redraws them through `reset_parameters`, under the key of `init`. "keep"
-            takes them as they are now. A function is applied to copies of the modules, as by
-            `Module.apply`, with torch's generator seeded from that key.
+        weights: "fresh" redraws all but the frozen ones through `reset_parameters`, under the key
+            of `init`. "keep" takes them as they are now. A function is applied to copies of the
+            modules, as by `Module.apply`, with torch's generator seeded from that key.
         updater: A stock `SoftUpdate` or `HardUpdate` of `loss`.
         optimizer: Short for one phase that trains every weight on every `loss*` output.
         phases: The steps of an update, in order.
@@ -85,7 +88,7 @@ def compose(
         raise InputError("Compose an agent for each of ta.groups(env), and join them with ta.team.")
     trial = Template(policy, inventory).holding(initializer.kept)
     actions = _actions_of(trial, spaces) if spaces else None
-    _check_exploration(explore, actions)
+    _check_exploration(explore, actions, policy)
     normalizer = Normalizer(spaces) if spaces and normalize else None
     normalizer = normalizer if normalizer and normalizer.fields else None
     on_policy = advantage_key(loss) is not None if on_policy is None else on_policy
@@ -148,7 +151,15 @@ def _check_policy_is_trained(inventory: Inventory, policy: nn.Module) -> None:
         raise InputError("The loss holds none of the policy's weights, so it can't train them.")
 
 
-def _check_exploration(explore: Exploration | None, actions: Actions | None) -> None:
+def _check_exploration(
+    explore: Exploration | None, actions: Actions | None, policy: nn.Module
+) -> None:
+    for module in policy.modules():
+        if isinstance(module, _STOCK_EXPLORATION):
+            raise InputError(
+                f"{type(module).__name__} anneals only when its step() is called, which a pure "
+                "agent can't do. Leave it out, and pass `explore` from ta.explore."
+            )
     if explore is not None and not isinstance(explore, Exploration):
         raise InputError(f"explore must come from ta.explore, not be a {type(explore).__name__}.")
     if isinstance(explore, Noise) and actions is not None and not actions.continuous:

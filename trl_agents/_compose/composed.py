@@ -1,15 +1,17 @@
 """The agent that `compose` returns: one policy, and one loss."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModule
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule
 from torch import nn
 
 from trl_agents._base import keys
 from trl_agents._base.errors import InputError
 from trl_agents._base.keys import Key
 from trl_agents._compose import weights
-from trl_agents._compose.acting import Acting, Nest
+from trl_agents._compose.acting import Acting
 from trl_agents._compose.agent import Agent, State
 from trl_agents._compose.batches import UNCLIPPED
 from trl_agents._compose.learning import Learning
@@ -20,6 +22,7 @@ from trl_agents._parts.optim import Tensors
 from trl_agents._transforms import tree
 from trl_agents._transforms.binding import bound, evaluating
 from trl_agents._transforms.randomness import KeyedRandomness
+from trl_agents._transforms.tree import Nest
 
 
 class Composed(Agent):
@@ -38,7 +41,11 @@ class Composed(Agent):
         self._actions = acting.actions
         self._diet = "rollouts" if learning.on_policy else "replay" if acting.actions else "data"
         self._objectives = {name for runner in learning.phases for name in runner.phase.objectives}
-        of_sampling = [UNCLIPPED, *getattr(policy, "log_prob_keys", ())]
+        of_sampling = [
+            UNCLIPPED,
+            *getattr(policy, "log_prob_keys", ()),
+            *_distribution_keys(policy),
+        ]
         self._stored_outputs = ["action", *(of_sampling if learning.on_policy else ())]
 
     def policy(self, state: State) -> TensorDictModule:
@@ -67,7 +74,7 @@ class Composed(Agent):
     def _act(
         self, state: State, observation: TensorDictBase, key: Key, explore: bool
     ) -> tuple[State, TensorDictBase]:
-        nest = self._opened(state)
+        nest, key = self._opened(state), _beside(state, key)
         values = module_tensors(nest) if explore else self._greedy_tensors(nest)
 
         def run_policy(seen: TensorDictBase) -> TensorDictBase:
@@ -76,12 +83,12 @@ class Composed(Agent):
                 return self._policy(seen.clone())
 
         with torch.no_grad():
-            changes, step = self._acting(run_policy, nest, observation, keys.check(key), explore)
+            changes, step = self._acting(run_policy, nest, observation, key, explore)
         return TensorDict(nest | changes, []), step
 
     def _update(self, state: State, batch: TensorDictBase, key: Key) -> tuple[State, TensorDict]:
         with torch.no_grad():
-            nest, metrics = self._learning(self._opened(state), batch, keys.check(key))
+            nest, metrics = self._learning(self._opened(state), batch, _beside(state, key))
         return TensorDict(nest, []), TensorDict(metrics, [])
 
     def _greedy_tensors(self, state: Nest) -> Tensors:
@@ -98,6 +105,17 @@ class Composed(Agent):
                     f"{list(original.shape)}."
                 )
         return nest
+
+
+def _beside(state: State, key: Key) -> Key:
+    """Draws are made on the key's device."""
+    return keys.check(key).to(state["counters", "steps"].device)
+
+
+def _distribution_keys(policy: nn.Module) -> list[Any]:
+    """The outputs that a policy's distribution is made from, for a loss that compares two."""
+    samplers = [x for x in policy.modules() if isinstance(x, ProbabilisticTensorDictModule)]
+    return [key for sampler in samplers for key in sampler.in_keys if key in policy.out_keys]  # type: ignore[operator]
 
 
 def composed(agent: Agent, user: str) -> Composed:

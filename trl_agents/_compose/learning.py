@@ -8,8 +8,9 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from trl_agents._base import keys
-from trl_agents._compose.batches import BatchFormat
-from trl_agents._compose.phases import Nest, PhaseRunner, module_tensors, priority_key
+from trl_agents._base.errors import InputError
+from trl_agents._compose.batches import BatchFormat, explain_missing_keys
+from trl_agents._compose.phases import PhaseRunner, module_tensors, priority_key
 from trl_agents._parts import returns, schedules
 from trl_agents._parts.normalization import Normalizer
 from trl_agents._parts.optim import Tensors
@@ -17,6 +18,7 @@ from trl_agents._parts.targets import TargetUpdate
 from trl_agents._transforms.binding import bound
 from trl_agents._transforms.inventory import Inventory, Role
 from trl_agents._transforms.randomness import KeyedRandomness
+from trl_agents._transforms.tree import Nest
 
 _ROLES: tuple[Role, ...] = ("params", "targets", "buffers", "hyper")
 
@@ -70,20 +72,25 @@ class Learning:
         batch = self.batch_format.checked(batch, needs_outcome=not given)
         batch = batch.exclude(priority_key(self.loss))
         if self.normalizer is not None:
-            statistics = self.normalizer.update(state["normalizer"], batch)
-            state, batch = (
-                state | {"normalizer": statistics},
-                self.normalizer.apply(statistics, batch),
-            )
+            updated = self.normalizer.update(state["normalizer"], batch)
+            # A rollout is seen as the policy saw it, so that probability ratios start at 1.
+            statistics = state["normalizer"] if self.on_policy else updated
+            state, batch = state | {"normalizer": updated}, self.normalizer.apply(statistics, batch)
             if "next" in batch and not given:
                 batch["next"] = self.normalizer.apply(statistics, batch["next"])
-        if estimator is not None and not given:
-            with (
-                bound(self.inventory, module_tensors(state)),
-                KeyedRandomness(keys.fold_in(key, -2)),
-            ):
-                batch = returns.with_advantages(estimator, batch).reshape(-1)
-        return state, batch
+        if given or advantage_key(self.loss) is None:
+            return state, batch
+        if estimator is None:
+            if any(runner.phase.minibatches > 1 for runner in self.phases):
+                raise InputError(
+                    "This loss estimates its advantages itself, so shuffled minibatches would be "
+                    "taken for time. Use a plain GAE and no target critic, or put advantages in "
+                    "the batch."
+                )
+            return state, batch
+        draws = KeyedRandomness(keys.fold_in(key, -2))
+        with bound(self.inventory, module_tensors(state)), draws, explain_missing_keys():
+            return state, returns.with_advantages(estimator, batch).reshape(-1)
 
     def _has_advantages(self, batch: TensorDictBase) -> bool:
         name = advantage_key(self.loss)

@@ -19,9 +19,10 @@ from trl_agents._transforms import loops, tree
 from trl_agents._transforms.binding import bound
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.randomness import KeyedRandomness
+from trl_agents._transforms.tree import Nest
+from trl_agents.losses._stock_facts import reports_absolute_error
 
 Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
-Nest = dict[str, Any]
 
 PRIORITY = "td_error"
 
@@ -71,10 +72,10 @@ def module_tensors(state: Mapping[str, Any]) -> Tensors:
     return {name: value for group in groups for name, value in group.items()}
 
 
-def with_buffers(state: Nest, buffers: Tensors) -> Nest:
-    """`state` with the values that modules left in their buffers."""
-    roles = [role for role in ("buffers", "hyper") if role in state]
-    return state | {r: {name: buffers.get(name, x) for name, x in state[r].items()} for r in roles}
+def _with_values(state: Nest, values: Tensors) -> Nest:
+    """`state` with the values that modules left in their tensors."""
+    roles = [role for role in ("params", "buffers", "hyper") if role in state]
+    return state | {r: {name: values.get(name, x) for name, x in state[r].items()} for r in roles}
 
 
 class PhaseRunner:
@@ -95,13 +96,16 @@ class PhaseRunner:
     def gradients(
         self, state: Nest, batch: TensorDictBase, key: keys.Key
     ) -> tuple[Tensors, Tensors, Tensors]:
-        """The objective's gradients, the metrics, and the modules' buffers afterwards."""
+        """The objective's gradients, the metrics, and what the modules may have changed."""
         # A custom backward pass may read the modules' tensors or draw, so it stays inside too.
         with torch.inference_mode(False), torch.enable_grad():
             # What was made under inference mode can't take part in a backward pass, but a copy can.
             values = {
                 n: x.clone() if x.is_inference() else x for n, x in module_tensors(state).items()
             }
+            # A loss may clamp a weight of its own in place, such as a temperature.
+            own = {name: values[name].clone() for name in state["params"] if "." not in name}
+            values |= own
             trained = {name: values[name].detach().requires_grad_() for name in self.trained}
             with bound(self.inventory, values | trained) as read_buffers:
                 batch = batch.clone()  # a loss may write to its input
@@ -110,19 +114,20 @@ class PhaseRunner:
                     objectives = self._objectives(outputs)
                     total = functools.reduce(torch.add, objectives.values())
                     found = _gradients(total, trained)
-                buffers = read_buffers()
+                changed = read_buffers() | own
         metrics = self._by_products(outputs, batch) | objectives
-        return found, {name: value.detach() for name, value in metrics.items()}, buffers
+        return found, {name: value.detach() for name, value in metrics.items()}, changed
 
     def _step(self, state: Nest, batch: TensorDictBase, key: keys.Key) -> tuple[Nest, Tensors]:
-        gradients, metrics, buffers = self.gradients(state, batch, key)
+        gradients, metrics, changed = self.gradients(state, batch, key)
+        state = _with_values(state, changed)
         optimizer, own = self.phase.optimizer, state["optimizers"][self.name]
         hyper = schedules.current(
             optimizer.hyper, self.name, state["hyper"], state["counters"], own["count"]
         )
         params, own = optimizer.update(state["params"], gradients, own, hyper)
         changes = {"params": params, "optimizers": state["optimizers"] | {self.name: own}}
-        return with_buffers(state, buffers) | changes, metrics
+        return state | changes, metrics
 
     def _steps(self, state: Nest, batch: TensorDictBase, key: keys.Key) -> tuple[Nest, Tensors]:
         passes, parts = self.phase.repeat, self.phase.minibatches
@@ -131,7 +136,8 @@ class PhaseRunner:
             batch = batch.reshape(-1)
             if len(batch) % parts:
                 raise InputError(
-                    f"A batch of {len(batch)} can't be cut into {parts} equal minibatches."
+                    f"A batch of {len(batch)} can't be cut into {parts} equal minibatches. "
+                    "Change batch_size, or envs and rollout."
                 )
             orders = keys.bits(keys.fold_in(key, -1), (passes, len(batch))).argsort(-1)
             rows["indices"] = orders.reshape(passes * parts, -1)
@@ -146,6 +152,11 @@ class PhaseRunner:
         return state, metrics
 
     def _objectives(self, outputs: TensorDictBase) -> Tensors:
+        if not isinstance(outputs, TensorDictBase | Mapping):
+            raise InputError(
+                f"A loss must return a TensorDict, such as TensorDict(loss=...), not a "
+                f"{type(outputs).__name__}."
+            )
         offered = [name for name, _ in outputs.items() if name.startswith("loss")]
         names = self.phase.objectives or sorted(offered)
         if not names:
@@ -157,7 +168,7 @@ class PhaseRunner:
         return {name: getattr(outputs[name], self.phase.reduction)() for name in names}
 
     def _by_products(self, outputs: TensorDictBase, batch: TensorDictBase) -> Tensors:
-        """The loss's scalar outputs, and each sample's error for prioritized replay."""
+        """The loss's scalar outputs, and each sample's squared error for prioritized replay."""
         found = {
             name: value
             for name, value in sorted(outputs.items())
@@ -165,6 +176,7 @@ class PhaseRunner:
         }
         error = batch.get(priority_key(self.loss), None)
         if error is not None:
+            error = error.square() if reports_absolute_error(self.loss) else error
             found[PRIORITY] = error.reshape(*batch.batch_size, -1).mean(-1)
         return found
 

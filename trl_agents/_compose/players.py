@@ -14,7 +14,9 @@ from trl_agents._base import keys
 from trl_agents._base.errors import InputError
 from trl_agents._compose.agent import Agent, State
 from trl_agents._compose.batches import without_absent
-from trl_agents._envs.teams import PRESENT, Group
+from trl_agents._compose.composed import composed
+from trl_agents._envs.spaces import MASK
+from trl_agents._envs.teams import OTHERS, PRESENT, Group
 
 Choice = Agent | tuple[Agent, State] | Callable[[Tensor], Tensor] | str
 
@@ -68,6 +70,11 @@ class Learner(Player):
 
     agent: Agent
 
+    @property
+    def reads_others(self) -> bool:
+        loss = composed(self.agent, "A group")._learning.loss
+        return bool(self.group.others) and OTHERS in getattr(loss, "in_keys", ())
+
     def init(self, key: keys.Key) -> State:
         return self.agent.init(key)
 
@@ -99,13 +106,15 @@ class SharedLearner(Learner):
     def update(self, state: State, batch: TensorDictBase, key: keys.Key) -> tuple[State, Any]:
         rows = without_absent(batch).exclude(PRESENT, ("next", PRESENT))
         if isinstance(space := self.group.each.action, Discrete):
-            rows["action"] = rows["action"].argmax(-1) + int(space.start)
+            allowed = rows[MASK].bool() if MASK in rows else rows["action"].isfinite()
+            played = torch.where(allowed, rows["action"], -torch.inf).argmax(-1)
+            rows["action"] = played + int(space.start)
         by_agent = TensorDict(rows.to_dict(), (*batch.batch_size, self.group.size))
         return self.agent.update(state, by_agent.reshape(-1), key)
 
     def view(self, seen: TensorDictBase) -> TensorDictBase:
         rows = (*seen.batch_size, self.group.size)
-        own = TensorDict({"observation": seen["observation"]}, rows)
+        own = TensorDict({key: seen[key] for key in self.group.observed}, rows)
         if "is_init" in seen:
             own["is_init"] = seen["is_init"].reshape(*seen.batch_size, 1, 1).expand(*rows, 1)
         return own

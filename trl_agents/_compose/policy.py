@@ -10,9 +10,10 @@ from torchrl.data import OneHot
 from torchrl.envs.utils import ExplorationType, exploration_type
 
 from trl_agents._base.errors import InputError
-from trl_agents._compose.acting import Acting, Nest
+from trl_agents._compose.acting import Acting
 from trl_agents._compose.batches import UNCLIPPED
 from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
 
 
 class Policy(TensorDictModule):  # type: ignore[misc]

@@ -15,9 +15,10 @@ from trl_agents._compose.agent import Agent, State
 from trl_agents._compose.batches import entry, tensors_of
 from trl_agents._compose.phases import PRIORITY
 from trl_agents._compose.players import Choice, Learner, Player, player
+from trl_agents._envs.datasets import as_floats
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
-from trl_agents._envs.teams import PRESENT, Group, TeamSpaces
+from trl_agents._envs.teams import OTHERS, PRESENT, Group, TeamSpaces
 from trl_agents._parts.actions import Actions
 
 
@@ -98,9 +99,10 @@ class Team(Agent):
         state, batch = TensorDict(self._opened(state), []), tensors_of(batch, "batch")
         metrics: dict[str, Tensor] = {}
         errors = []
+        views = {name: self._view(state, batch, name, key) for name in self._learners}
         for name, learner in self._learners.items():
             state["groups", name], own = learner.update(
-                state["groups", name], self._transitions(batch, name), self._key_of(name, key)
+                state["groups", name], views[name], self._key_of(name, key)
             )
             metrics |= {self._label(n, name): x for n, x in own.exclude(PRIORITY).items()}
             if PRIORITY in own:
@@ -126,6 +128,18 @@ class Team(Agent):
             learner.agent._opened(state["groups", name])
         return nest
 
+    def _view(self, state: State, batch: TensorDictBase, name: str, key: Key) -> TensorDictBase:
+        """The group's transitions. If its loss reads the other groups, they play on greedily."""
+        view, now, later = self._transitions(batch, name), [], []
+        if not self._learners[name].reads_others:
+            return view
+        for other in (other for other in self._players if other != name):
+            rows, own = self._transitions(batch, other), state.get(("groups", other), None)
+            _, action = self._players[other].act(own, rows["next"], self._key_of(other, key), False)
+            now.append(_flat(rows, rows["action"]))
+            later.append(_flat(rows["next"], action))
+        return view.update({OTHERS: torch.cat(now, -1), ("next", OTHERS): torch.cat(later, -1)})
+
     def _transitions(self, batch: TensorDictBase, name: str) -> TensorDictBase:
         group, own = self._team.groups[name], _seen(batch, name, self._team.groups[name])
         shape = group.action.shape or ()
@@ -138,7 +152,7 @@ class Team(Agent):
             key: entry(batch, ("next", name, key), group.outcome_shape)
             for key in ("reward", "done", "terminated")
         }
-        after["observation"] = entry(batch, ("next", name, "observation"), _shape_seen(group))
+        after |= _observed(batch, ("next", name), group)
         # An agent that was only cut off is still there for the value of the next observation.
         after[PRESENT] = (own[PRESENT] & ~after["terminated"].bool()) | ~after["done"].bool()
         own["next"] = after
@@ -190,17 +204,23 @@ def _with_actions(
 
 def _seen(data: TensorDictBase, name: str, group: Group) -> TensorDictBase:
     """One group's part of an observation."""
-    observation = entry(data, (name, "observation"), _shape_seen(group))
+    own = TensorDict(_observed(data, (name,), group), data.batch_size)
     if (name, "done") in data:
-        present = ~entry(data, (name, "done"), group.outcome_shape).bool()
+        own[PRESENT] = ~entry(data, (name, "done"), group.outcome_shape).bool()
     else:
-        present = observation.new_ones(*data.batch_size, *group.outcome_shape, dtype=torch.bool)
-    own = TensorDict({"observation": observation, PRESENT: present}, data.batch_size)
+        shape = (*data.batch_size, *group.outcome_shape)
+        own[PRESENT] = own["observation"].new_ones(shape, dtype=torch.bool)
     return own.update(data.select("is_init", strict=False))
 
 
-def _shape_seen(group: Group) -> tuple[int, ...]:
-    return group.size, *(group.each.observation.shape or ())
+def _observed(data: TensorDictBase, prefix: tuple[str, ...], group: Group) -> dict[str, Tensor]:
+    return {key: entry(data, (*prefix, key), space.shape) for key, space in group.observed.items()}
+
+
+def _flat(seen: TensorDictBase, action: Tensor) -> Tensor:
+    """A group's observations and actions as one row of numbers, with zeros for the absent."""
+    parts = [x.reshape(*seen[PRESENT].shape[:-1], -1) for x in (seen["observation"], action)]
+    return torch.where(seen[PRESENT], torch.cat([as_floats(x) for x in parts], -1), 0.0).flatten(-2)
 
 
 def _team_spaces(env: EnvLike | Spaces) -> TeamSpaces:

@@ -107,6 +107,9 @@ def _tensors(module: nn.Module) -> dict[Path, Tensor]:
 
 def _reset(module: nn.Module) -> None:
     if reset := getattr(module, "reset_parameters", None):
+        frozen = {x: x.clone() for x in module.parameters() if not x.requires_grad}
         reset()
+        for weight, value in frozen.items():
+            weight.copy_(value)
     elif isinstance(module, nn.MultiheadAttention):
         nn.init.xavier_uniform_(module.in_proj_weight)

@@ -8,11 +8,6 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from trl_agents._base.errors import require
 
 
-def is_game(name: str) -> bool:
-    task = name.rpartition(":")[2]
-    return task.startswith("ALE/") or "NoFrameskip-" in task
-
-
 def make(name: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
     """Stacks of four grey 84 x 84 frames, four emulator frames apart. An episode is a game."""
     ale = require("ale_py", "atari")

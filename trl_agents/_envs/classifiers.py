@@ -28,11 +28,19 @@ def _sgd(weights: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
 
 
 class _ClassifierEnv(gym.Env[Any, Any]):
-    """Each episode trains a copy of the classifier, from new weights. That is `classifier`."""
+    """Each episode trains a copy of the classifier from the start. That is `classifier`."""
 
     def __init__(
-        self, classifier: nn.Module, train: Labelled, validation: Labelled, optimizer: MakeOptimizer
+        self,
+        classifier: nn.Module,
+        train: Labelled,
+        validation: Labelled,
+        optimizer: MakeOptimizer,
+        weights: str,
     ) -> None:
+        if weights not in ("fresh", "keep"):
+            raise InputError(f"weights is 'fresh' or 'keep', not {weights!r}.")
+        self._fresh = weights == "fresh"
         self._original, self._make_optimizer = copy.deepcopy(classifier).cpu(), optimizer
         self.classifier = copy.deepcopy(self._original)
         self._train, self._validation = (
@@ -44,8 +52,9 @@ class _ClassifierEnv(gym.Env[Any, Any]):
         super().reset(seed=seed)
         self.classifier.load_state_dict(self._original.state_dict())
         with self._seeded():
-            for module in self.classifier.modules():
-                getattr(module, "reset_parameters", lambda: None)()
+            for module in self.classifier.modules() if self._fresh else ():
+                if all(weight.requires_grad for weight in module.parameters()):
+                    getattr(module, "reset_parameters", lambda: None)()
         self._optimizer = self._make_optimizer(self.classifier.parameters())
 
     def _fit(self, inputs: Tensor, labels: Tensor, steps: int = 1) -> None:
@@ -76,13 +85,16 @@ class SamplerEnv(_ClassifierEnv):
 
     Args:
         classifier: From a batch of inputs to logits. It is copied, and never changed.
-        train: Inputs and labels, or a Dataset of pairs. It is cut into mini-batches in order.
+        train: Inputs and labels, or a Dataset of pairs. It is cut into mini-batches in order, and
+            the last takes what is left over.
         steps: The length of an episode.
         observe: The name of the parameter that is observed. By default it is the weight of the
             second convolution.
         cooldown: Steps for which a mini-batch is masked once it was picked. Without any, a greedy
             agent may pick its favourite every time.
         optimizer: Makes the classifier's optimizer. By default it is SGD at a rate of 0.1.
+        weights: "fresh" redraws those that aren't frozen for each episode. "keep" starts each
+            from the classifier as it is now.
     """
 
     def __init__(
@@ -96,16 +108,18 @@ class SamplerEnv(_ClassifierEnv):
         observe: str | None = None,
         cooldown: int = 0,
         optimizer: MakeOptimizer = _sgd,
+        weights: str = "fresh",
     ) -> None:
-        super().__init__(classifier, train, validation, optimizer)
+        super().__init__(classifier, train, validation, optimizer, weights)
         size = checked("batch_size", batch_size, int, low=1)
-        self._batches = list(zip(*(part.split(size) for part in self._train), strict=True))
+        starts = list(range(size, len(self._train[0]) - size + 1, size))
+        self._batches = list(zip(*(x.tensor_split(starts) for x in self._train), strict=True))
         self._length = checked("steps", steps, int, low=1)
         self._cooldown = checked("cooldown", cooldown, int, low=0, below=len(self._batches))
         self._observed = _parameter(self.classifier, observe)
-        weights = Box(-np.inf, np.inf, (self._observed.numel(),))
-        masked = Dict({"observation": weights, MASK: MultiBinary(len(self._batches))})
-        self.observation_space = masked if self._cooldown else weights
+        seen = Box(-np.inf, np.inf, (self._observed.numel(),))
+        masked = Dict({"observation": seen, MASK: MultiBinary(len(self._batches))})
+        self.observation_space = masked if self._cooldown else seen
         self.action_space = Discrete(len(self._batches))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -143,6 +157,8 @@ class RewriteEnv(_ClassifierEnv):
         classifier: From a batch of images to logits. It is copied, and never changed.
         train: Images, as bytes or in [0, 1], and labels. Or a Dataset of such pairs.
         optimizer: Makes the classifier's optimizer. By default it is SGD at a rate of 0.1.
+        weights: "fresh" redraws those that aren't frozen for each episode. "keep" starts each
+            from the classifier as it is now.
     """
 
     def __init__(
@@ -154,8 +170,9 @@ class RewriteEnv(_ClassifierEnv):
         batch_size: int = 64,
         steps: int = 10,
         optimizer: MakeOptimizer = _sgd,
+        weights: str = "fresh",
     ) -> None:
-        super().__init__(classifier, train, validation, optimizer)
+        super().__init__(classifier, train, validation, optimizer, weights)
         images = self._train[0]
         if images.ndim != 4 or images.min() < 0 or images.max() > 1:
             raise InputError(
@@ -182,12 +199,14 @@ class RewriteEnv(_ClassifierEnv):
 
 
 def _labelled(data: Labelled, name: str) -> tuple[Tensor, Tensor]:
-    columns = columns_of(data)
+    columns = columns_of(data, 2)
     if len(columns) != 2 or not 0 < len(columns[0]) == len(columns[1]):
         raise InputError(f"{name} must be inputs and as many labels, or a Dataset of such pairs.")
     if columns[1].is_floating_point() or columns[1].ndim != 1:
         raise InputError(f"The labels of {name} must be whole numbers, one for each input.")
-    return as_floats(columns[0].detach().cpu()), columns[1].cpu().long()
+    inputs = columns[0].detach().cpu()
+    tokens = inputs.dtype in (torch.int32, torch.int64)
+    return inputs if tokens else as_floats(inputs), columns[1].cpu().long()
 
 
 def _parameter(classifier: nn.Module, name: str | None) -> Tensor:

@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from trl_agents._base.errors import InputError
-from trl_agents._envs.images import load_images, plain
+from trl_agents._envs.images import load_images, shrunk, stack_images
 
 SAMPLE = "sample"
+_MOST_CHANNELS = 4
 
 DataLike: TypeAlias = Tensor | np.ndarray[Any, Any] | TensorDictBase | Dataset[Any] | str | Path
 
@@ -27,11 +28,17 @@ class SampleForm:
     shape: tuple[int, ...]
     unit: bool  # every number is in [0, 1]
 
+    def as_pictures(self, samples: Tensor) -> Tensor | None:
+        """`samples` as [samples, channels, height, width], if they look like pictures."""
+        if len(self.shape) == 2:
+            return samples.unsqueeze(1)
+        if len(self.shape) != 3 or min(self.shape[0], self.shape[2]) > _MOST_CHANNELS:
+            return None
+        return samples.movedim(-1, 1) if self.channels_last else samples
+
     @property
-    def as_picture(self) -> tuple[int, ...] | None:
-        """Its channels, height and width, if it looks like a picture."""
-        shape = (1, *self.shape) if len(self.shape) == 2 else self.shape
-        return shape if len(shape) == 3 and shape[0] in (1, 3) else None
+    def channels_last(self) -> bool:
+        return len(self.shape) == 3 and self.shape[2] <= _MOST_CHANNELS < self.shape[0]
 
 
 class DataSource:
@@ -44,7 +51,7 @@ class DataSource:
         if isinstance(data, TensorDictBase):
             rows = data.reshape(-1)
         else:
-            samples = load_images(self.id, **kwargs or {}) if self.id else columns_of(data)[0]
+            samples = load_images(self.id, **kwargs or {}) if self.id else columns_of(data, 1)[0]
             rows = TensorDict({SAMPLE: samples}, [len(samples)])
         if not len(rows):
             raise InputError("The data has no rows.")
@@ -77,28 +84,33 @@ def as_floats(samples: Tensor) -> Tensor:
     return samples / 255 if samples.dtype == torch.uint8 else samples.float()
 
 
-def columns_of(data: Any) -> list[Tensor]:
-    """The samples of `data`, then their labels if it has any."""
+def columns_of(data: Any, count: int) -> list[Tensor]:
+    """The samples of `data`, then their labels, up to `count` columns."""
     if isinstance(data, Tensor | np.ndarray) and data.ndim:
         return [torch.as_tensor(data)]
     if isinstance(data, tuple):
-        return [columns_of(part)[0] for part in data]
+        return [columns_of(part, 1)[0] for part in data[:count]]
     if not (isinstance(data, Dataset) and hasattr(data, "__len__")):
         raise InputError(
             "Data is a tensor, a Dataset with a length, or a folder of images, not "
             f"{type(data).__name__}."
         )
-    items = iter(data) if hasattr(data, "__iter__") else map(data.__getitem__, range(len(data)))
-    rows = [item if isinstance(item, tuple | list) else (item,) for item in items]
+    with torch.random.fork_rng([]):  # so that random transforms give the same data each time
+        torch.default_generator.manual_seed(0)
+        items = iter(data) if hasattr(data, "__iter__") else map(data.__getitem__, range(len(data)))
+        rows = [
+            [shrunk(x) if isinstance(x, Image.Image) else x for x in row[:count]]
+            for row in (item if isinstance(item, tuple | list) else (item,) for item in items)
+        ]
     if not rows:
         raise InputError("The data has no rows.")
     try:
-        return [torch.stack([_tensor(row[k]) for row in rows]) for k in range(min(2, len(rows[0])))]
+        return [_stacked(list(column)) for column in zip(*rows, strict=True)]
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"The Dataset's items must be arrays of one shape: {error}") from error
 
 
-def _tensor(value: Any) -> Tensor:
-    if isinstance(value, Image.Image):
-        return torch.tensor(np.atleast_3d(np.asarray(plain(value)))).permute(2, 0, 1)
-    return torch.as_tensor(value)
+def _stacked(values: list[Any]) -> Tensor:
+    if isinstance(values[0], Image.Image):
+        return stack_images(values)
+    return torch.stack([torch.as_tensor(value) for value in values])

@@ -1,6 +1,7 @@
 """Reading a folder of images, and drawing many as one."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -27,38 +28,57 @@ def load_images(folder: str | Path, size: int | None = None) -> Tensor:
     folder = Path(folder).expanduser()
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder of images.")
-    readable = {end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    paths = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in readable
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
-    if not paths:
+    size = size if size is None else checked("size", size, int, low=1)
+    images = [_read(path, size) for path in _image_files(folder, set())]
+    if not images:
         raise InputError(f"{folder} holds no images.")
-    side = _USUAL_SIDE if size is None else checked("size", size, int, low=1)
-    images = [_read(path, side, keep_small=size is None) for path in paths]
+    return stack_images(images)
+
+
+def shrunk(image: Image.Image, size: int | None = None) -> Image.Image:
+    image = _plain(image)
+    small = size is None and max(image.size) <= _USUAL_SIDE
+    return image if small else ImageOps.fit(image, (size or _USUAL_SIDE,) * 2)
+
+
+def stack_images(images: list[Image.Image]) -> Tensor:
     if len({image.size for image in images}) > 1:
-        images = [ImageOps.fit(image, (side, side)) for image in images]
+        images = [shrunk(image, _USUAL_SIDE) for image in images]
     mode = "L" if all(image.mode == "L" for image in images) else "RGB"
     pixels = np.stack([np.atleast_3d(np.asarray(image.convert(mode))) for image in images])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
 
 
-def _read(path: Path, side: int, keep_small: bool) -> Image.Image:
+def _image_files(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Follows links. Leaves out hidden files, and run folders with their grids of samples."""
+    visited.add(folder.resolve())
+    readable = {end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    for path in sorted(folder.glob("[!.]*")):
+        if not path.is_dir():
+            yield from [path] * (path.suffix.lower() in readable)
+        elif path.resolve() not in visited and not _is_run(path):
+            yield from _image_files(path, visited)
+
+
+def _is_run(folder: Path) -> bool:
+    return all((folder / name).exists() for name in ("config.toml", "metrics.csv"))
+
+
+def _read(path: Path, size: int | None) -> Image.Image:
     try:
         with Image.open(path) as file:
-            image = plain(ImageOps.exif_transpose(file))
+            return shrunk(ImageOps.exif_transpose(file), size)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Can't read the image {path} ({summary(error)}).") from error
-    return image if keep_small and max(image.size) <= side else ImageOps.fit(image, (side, side))
 
 
-def plain(image: Image.Image) -> Image.Image:
+def _plain(image: Image.Image) -> Image.Image:
     """An image of any mode, as opaque grey or RGB bytes."""
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits at 255
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode[0] in "IF":  # Pillow would clip these at 255, whatever their range
+        values = np.asarray(image, np.float64)
+        whites = {"F": [1, 255, 65535], "I": [255, 65535]}.get(image.mode, [65535])
+        white = next((white for white in whites if values.max() <= white), values.max())
+        return Image.fromarray(np.rint(values.clip(0) * 255 / white).astype(np.uint8))
     mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -67,8 +87,8 @@ def plain(image: Image.Image) -> Image.Image:
 
 
 def grid(images: Tensor) -> Image.Image:
-    """Floats [images, 1 or 3, height, width] side by side. Small ones are enlarged."""
-    images = images.detach().cpu().nan_to_num()
+    """Floats [images, channels, height, width] side by side. Small ones are enlarged."""
+    images = images[:, : 3 if images.shape[1] >= 3 else 1].detach().cpu().nan_to_num()
     low, high = min(float(images.min()), 0), max(float(images.max()), 1)
     tiles = torch.nn.functional.pad((images - low) / (high - low), (1, 1, 1, 1), value=0.5)
     columns = math.isqrt(len(tiles))

@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiDiscrete, flatten, flatten_space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatdim, flatten
 
 from trl_agents._base.errors import InputError, require
 from trl_agents._envs.spaces import MASK, Spaces
@@ -23,7 +23,7 @@ def is_parallel_env(env: object) -> bool:
 
 
 def maker(name: str) -> Callable[..., Any] | None:
-    """What makes `package:module`, if that module has a `parallel_env`."""
+    """What makes `package:module` or `module:Class`, if it is a parallel environment."""
     if not re.fullmatch(r"[\w.]+:\w+", name):
         return None
     package, module = name.split(":")
@@ -33,9 +33,21 @@ def maker(name: str) -> Callable[..., Any] | None:
     found = getattr(parent, module, None)
     if found is None and hasattr(parent, "__path__") and module not in gym.registry:
         found = importlib.import_module(f"{package}.{module}")
-    make = getattr(found, "parallel_env", None)
+    itself = module == "parallel_env" or hasattr(found, "observation_space")
+    factory = (
+        found if itself and module not in gym.registry else getattr(found, "parallel_env", None)
+    )
+    if factory is None:
+        return None
     defaults = {"continuous_actions": True} if package == "mpe2" else {}
-    return make and (lambda **kwargs: make(**defaults | kwargs))
+
+    def make(group_map: Any = None, **kwargs: Any) -> Any:
+        env = factory(**defaults | kwargs)
+        if group_map is not None:
+            env.group_map = group_map
+        return env
+
+    return make
 
 
 class TeamEnv(gym.Env[Any, Any]):
@@ -51,7 +63,8 @@ class TeamEnv(gym.Env[Any, Any]):
             {name: _group(len(self._members[name]), *own) for name, own in self._own_spaces.items()}
         )
         self.observation_space, self.action_space = self.spaces.observation, self.spaces.action
-        self.metadata, self.render_mode = env.metadata, getattr(env, "render_mode", None)
+        self.metadata = getattr(env, "metadata", {})
+        self.render_mode = getattr(env, "render_mode", None)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._seen, _ = self._env.reset(seed=seed, options=options)
@@ -66,7 +79,7 @@ class TeamEnv(gym.Env[Any, Any]):
                 if agent in acting:
                     actions[agent] = _played(row, self._own_spaces[name][1], self._seen[agent])
         self._seen, rewards, terminated, truncated, _ = self._env.step(actions)
-        rewards = {agent: float(rewards.get(agent, 0)) for agent in actions}
+        rewards = {agent: float(rewards.get(agent, 0)) for agent in self._returns}
         for agent, reward in rewards.items():
             self._returns[agent] += reward
         over, cut = not self._env.agents, any(truncated.values())
@@ -83,7 +96,7 @@ class TeamEnv(gym.Env[Any, Any]):
         acting = set(self._env.agents)
         return {
             name: {
-                "observation": np.stack([self._seen_by(agent, name) for agent in agents]),
+                **{key: self._stacked(name, key) for key in self.spaces.groups[name].observed},
                 "reward": np.array([[rewards.get(agent, 0.0)] for agent in agents]),
                 EPISODE_REWARD: np.array([[self._returns[agent]] for agent in agents]),
                 "done": np.array([[agent not in acting] for agent in agents]),
@@ -92,36 +105,53 @@ class TeamEnv(gym.Env[Any, Any]):
             for name, agents in self._members.items()
         }
 
-    def _seen_by(self, agent: Any, group: str) -> Any:
-        if agent not in self._seen:
-            return np.zeros(self.spaces.groups[group].each.observation.shape or ())
-        space = self._own_spaces[group][0]
-        return self._seen[agent] if isinstance(space, Box) else flatten(space, self._seen[agent])
+    def _stacked(self, name: str, key: str) -> Any:
+        """An absent agent sees zeros, and may take any action."""
+        group, space = self.spaces.groups[name], self._own_spaces[name][0]
+        rows: Any = np.full(group.observed[key].shape, key == MASK, group.observed[key].dtype)
+        inner: Any = space["observation"] if _is_wrapped(space) else space
+        for row, agent in enumerate(self._members[name]):
+            if agent in self._seen:
+                seen = self._seen[agent][key] if _is_wrapped(space) else self._seen[agent]
+                rows[row] = seen if key == MASK or isinstance(inner, Box) else flatten(inner, seen)
+        return rows
 
 
 def _grouped(env: Any) -> dict[str, list[Any]]:
-    """Agents whose names differ only in a final number, and whose spaces are equal."""
+    """As `group_map` says. Otherwise, agents whose names differ only in a final number."""
+    given = getattr(env, "group_map", None)
     alike: dict[str, list[Any]] = {}
     for agent in env.possible_agents:
         alike.setdefault(re.sub(r"[_-]?\d+$", "", str(agent)) or "agent", []).append(agent)
+    if given and sorted(a for agents in given.values() for a in agents) != sorted(
+        env.possible_agents
+    ):
+        raise InputError(f"group_map must list each of {env.possible_agents} once.")
     groups: dict[str, list[Any]] = {}
-    for name, agents in alike.items():
+    for name, agents in (given or alike).items():
         spaces = [(env.observation_space(agent), env.action_space(agent)) for agent in agents]
         same = all(own == spaces[0] for own in spaces)
-        groups |= {name: agents} if same else {str(agent): [agent] for agent in agents}
+        if given and not (agents and same):
+            raise InputError(f"The group '{name}' needs agents, all with the same spaces.")
+        groups |= {name: list(agents)} if same else {str(agent): [agent] for agent in agents}
     return groups
 
 
-def _group(size: int, observations: gym.Space[Any], actions: Any) -> Group:
-    Spaces(observations, actions)  # refuses what can't be used
-    seen = observations if isinstance(observations, Box) else flatten_space(observations)
+def _is_wrapped(space: Any) -> bool:
+    """PettingZoo's custom is a Dict of an "observation" and an "action_mask"."""
+    return isinstance(space, Dict) and {"observation"} <= set(space) <= {"observation", MASK}
+
+
+def _group(size: int, observations: Any, actions: Any) -> Group:
+    masked = Spaces(observations, actions).masked  # which also refuses what can't be used
+    seen = observations["observation"] if _is_wrapped(observations) else observations
+    if not isinstance(seen, Box):
+        seen = Box(-np.inf, np.inf, (flatdim(seen),))
     if isinstance(actions, Box):
-        scores = Box(actions.low.astype(np.float32), actions.high.astype(np.float32))
-    else:
-        scores = Box(0, 1, flatten_space(actions).shape)
-    return Group.of(
-        size, Spaces(seen, actions if isinstance(actions, Discrete) else scores), scores
-    )
+        actions = Box(actions.low.astype(np.float32), actions.high.astype(np.float32))
+    elif isinstance(actions, MultiDiscrete):
+        actions = Box(0, 1, (flatdim(actions),))
+    return Group.of(size, seen, actions, masked and _is_wrapped(observations))
 
 
 def _played(numbers: Any, space: Any, observation: Any) -> Any:

@@ -7,8 +7,13 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Dict, MultiBinary
-from gymnasium.vector import VectorEnv
-from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, TimeLimit
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import (
+    FrameStackObservation,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+    TimeLimit,
+)
 from torchrl.envs import EnvBase
 
 from trl_agents._base.errors import InputError, install_advice, location, summary
@@ -16,6 +21,7 @@ from trl_agents._envs import atari, pettingzoo_adapter
 from trl_agents._envs.pettingzoo_adapter import TeamEnv, is_parallel_env
 from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents._envs.torchrl_adapter import from_torchrl
+from trl_agents._settings.config import is_atari
 
 GymEnv = gym.Env[Any, Any]
 Instance = GymEnv | VectorEnv[Any, Any, Any]
@@ -58,7 +64,7 @@ class EnvSource:
         if isinstance(self.given, str):
             return self.given
         spec = self.given.spec if isinstance(self.given, gym.Env) else None
-        if spec is None or spec.id not in gym.registry or atari.is_game(spec.id):
+        if spec is None or spec.id not in gym.registry or is_atari(spec.id):
             return None
         registered = gym.registry[spec.id]
         unchanged = (spec.kwargs, spec.max_episode_steps, spec.additional_wrappers) == (
@@ -143,7 +149,7 @@ def spaces_of(env: EnvLike | Spaces) -> Spaces:
 def _make(name: str, kwargs: dict[str, Any]) -> Any:
     if make := pettingzoo_adapter.maker(name):
         return make(**kwargs)
-    if atari.is_game(name):
+    if is_atari(name):
         return atari.make(name, kwargs)
     # We check what environments return ourselves, at every step.
     return gym.make(name, **{"disable_env_checker": True, **kwargs})
@@ -154,13 +160,14 @@ def _spaces(env: Instance) -> Spaces:
         return env.unwrapped.spaces
     one_hot = getattr(env, "one_hot_actions", False)
     if isinstance(env, VectorEnv):
-        return Spaces(env.single_observation_space, env.single_action_space, one_hot)  # type: ignore[arg-type]
+        stacked = type(env) is SyncVectorEnv and all(map(_stacks_frames, env.envs))
+        return Spaces(env.single_observation_space, env.single_action_space, one_hot, stacked)  # type: ignore[arg-type]
     return Spaces(env.observation_space, env.action_space, one_hot, _stacks_frames(env))  # type: ignore[arg-type]
 
 
 def _stacks_frames(env: GymEnv) -> bool:
     while isinstance(env, gym.Wrapper) and (
-        type(env) in (TimeLimit, RecordEpisodeStatistics)
+        type(env) in (TimeLimit, RecordEpisodeStatistics, NormalizeReward)
         or type(env).step in (gym.RewardWrapper.step, gym.ActionWrapper.step)
     ):
         env = env.env  # these leave observations alone

@@ -2,14 +2,16 @@
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, MultiBinary
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, flatdim
 
-from trl_agents._envs.spaces import Path, Spaces
+from trl_agents._envs.spaces import MASK, Path, Spaces
 
 PRESENT = "present"
+OTHERS = "others"
 EPISODE_REWARD = "episode_reward"
 
 
@@ -21,12 +23,21 @@ class Group(Spaces):
     """
 
     each: Spaces  # of one agent, which may act in a Discrete
+    others: int = 0  # how many numbers the other groups' observations and actions come to
 
     @classmethod
-    def of(cls, size: int, each: Spaces, scores: Box) -> "Group":
-        assert isinstance(each.observation, Box)
-        entries = {"observation": _repeated(each.observation, size), PRESENT: _flags(size)}
-        return cls(Dict(entries), _repeated(scores, size), each=each)
+    def of(cls, size: int, seen: Box, actions: Box | Discrete, masked: bool) -> "Group":
+        own = Dict({"observation": seen, MASK: MultiBinary(flatdim(actions))}) if masked else seen
+        scores = actions if isinstance(actions, Box) else Box(0, 1, (int(actions.n),))
+        whole = Dict({"observation": _repeated(seen, size), PRESENT: _flags(size)})
+        return cls(whole, _repeated(scores, size), each=Spaces(own, actions))
+
+    @property
+    def observed(self) -> dict[str, Box | MultiBinary]:
+        """Its agents' observations, and their action masks if they have any."""
+        assert isinstance(self.observation, Dict)
+        found: dict[str, Any] = {"observation": self.observation["observation"]}
+        return found | ({MASK: MultiBinary(self.action.shape or ())} if self.each.masked else {})
 
     @property
     def size(self) -> int:
@@ -40,7 +51,8 @@ class Group(Spaces):
     @functools.cached_property
     def each_continuous(self) -> Spaces:
         assert isinstance(self.action, Box)
-        return Spaces(self.each.observation, Box(self.action.low[0], self.action.high[0]))
+        scores = Box(self.action.low[0, ...], self.action.high[0, ...])
+        return Spaces(self.each.inputs[0].space, scores)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +67,11 @@ class TeamSpaces(Spaces):
 
     @classmethod
     def of(cls, groups: dict[str, Group]) -> "TeamSpaces":
+        widths = {
+            name: flatdim(group.observed["observation"]) + flatdim(group.action)
+            for name, group in groups.items()
+        }
+        groups = {n: replace(g, others=sum(widths.values()) - widths[n]) for n, g in groups.items()}
         observation = Dict({name: _observed(group) for name, group in groups.items()})
         low, high = (
             np.concatenate([group.bounds()[side].flatten() for group in groups.values()])
@@ -76,10 +93,9 @@ class TeamSpaces(Spaces):
 
 
 def _observed(group: Group) -> Dict:
-    assert isinstance(group.observation, Dict)
     amounts = Box(-np.inf, np.inf, group.outcome_shape)
     return Dict(
-        {"observation": group.observation["observation"]}
+        group.observed
         | dict.fromkeys(("reward", EPISODE_REWARD), amounts)
         | dict.fromkeys(("done", "terminated"), _flags(group.size))
     )

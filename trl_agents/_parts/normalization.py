@@ -16,6 +16,8 @@ Statistics = dict[str, Any]
 
 _LIMIT = 10.0  # in deviations: a value that was constant so far would otherwise be enormous
 
+COUNTED = ("collector", "counted")  # where a batch has this, the rows that are real
+
 
 class Normalizer:
     """Standardises each Box of an observation that isn't a picture."""
@@ -36,9 +38,10 @@ class Normalizer:
         }
 
     def update(self, statistics: Statistics, batch: TensorDictBase) -> Statistics:
+        real = batch.get(COUNTED, batch.get(("collector", "mask"), None))
         return {
-            name: _merged(statistics[name], batch[field.key].reshape((-1, *field.shape)).float())
-            for name, field in self.fields.items()
+            name: _merged(statistics[name], batch[f.key].reshape((-1, *f.shape)).float(), real)
+            for name, f in self.fields.items()
         }
 
     def apply(self, statistics: Statistics, observation: TensorDictBase) -> TensorDictBase:
@@ -50,10 +53,18 @@ class Normalizer:
         return result
 
 
-def _merged(old: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
-    count = old["count"] + len(rows)
-    share, mean = len(rows) / count, rows.mean(0)
-    shift, variance = mean - old["mean"], (rows - mean).square().mean(0)
+def _merged(old: Mapping[str, Tensor], rows: Tensor, real: Tensor | None) -> dict[str, Tensor]:
+    added = len(rows) if real is None else real.sum()
+
+    def average(values: Tensor) -> Tensor:
+        if real is None:
+            return values.mean(0)
+        kept = torch.where(real.reshape(-1, *[1] * (values.ndim - 1)), values, 0.0)
+        return kept.sum(0) / real.sum().clamp(min=1)
+
+    count = old["count"] + added
+    share, mean = added / count.clamp(min=1), average(rows)
+    shift, variance = mean - old["mean"], average((rows - mean).square())
     return {
         "count": count,
         "mean": old["mean"] + shift * share,

@@ -1,6 +1,7 @@
 """`check`: finds the mistakes in a composed agent that would give a plausible, wrong curve."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,11 +15,11 @@ from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._compose.agent import Agent, State
 from trl_agents._compose.composed import Composed, composed
 from trl_agents._envs.source import EnvLike, EnvSource
-from trl_agents._runtime.envs.base import EnvError, Seeds
-from trl_agents._runtime.envs.opening import open_envs
 from trl_agents._runtime.evaluation import check_fit
 from trl_agents._runtime.memory.base import as_tensors
 from trl_agents._runtime.population import as_nest
+from trl_agents._runtime.stepping.base import EnvError, Seeds
+from trl_agents._runtime.stepping.opening import open_envs
 from trl_agents._runtime.steps import playable
 from trl_agents._transforms import tree
 from trl_agents._transforms.jit import Backend, jit
@@ -102,7 +103,7 @@ class _Trial:
             for number, key in enumerate(keys.split(self.key, _UPDATES), 1):
                 # Both start from one state each time, so that rounding can't build up.
                 results = function(state, data, key), fast(state, data, key)
-                if where := _difference(*results):
+                if where := _difference(*results, ignored=self._adrift):
                     yield (
                         f"{self.backend} {name} differs from eager in '{where}' at call {number}. "
                         "Tracing may have frozen a Python value that changes: make it a buffer."
@@ -117,7 +118,8 @@ class _Trial:
             stacked = torch.stack(members), torch.stack([data, data]), own_keys
             together = torch.vmap(function)(*stacked)
             for index, (state, key) in enumerate(zip(members, own_keys, strict=True)):
-                if where := _difference(function(state, data, key), [x[index] for x in together]):
+                results = function(state, data, key), [x[index] for x in together]
+                if where := _difference(*results, ignored=self._adrift):
                     yield f"vmapped {name} differs from a loop in '{where}'."
                     break
 
@@ -172,6 +174,22 @@ class _Trial:
                     "the environment, but not inside the loss. End it with tanh and Bounds."
                 )
 
+    @functools.cached_property
+    def _adrift(self) -> tuple[str, ...]:
+        """Weights whose gradient is only rounding, as before a BatchNorm. Adam magnifies that."""
+        learning = self.agent._learning
+        with torch.no_grad():
+            nest, batch = learning.prepared(as_nest(self.state), self.batch, self.key)
+        adrift = []
+        for runner in learning.phases:
+            sizes = {
+                n: x.abs().max() for n, x in runner.gradients(nest, batch, self.key)[0].items()
+            }
+            adrift += [
+                name for name, size in sizes.items() if 0 < size < 1e-5 * max(sizes.values())
+            ]
+        return tuple(adrift)
+
     def _collect(self, source: EnvSource) -> tuple[State, TensorDict]:
         """A state, and a batch of real transitions."""
         agent, actions = self.agent, self.agent._acting.actions
@@ -215,11 +233,15 @@ class _Trial:
         return found
 
 
-def _difference(first: Any, second: Any, exact: bool = False) -> str | None:
+def _difference(
+    first: Any, second: Any, exact: bool = False, ignored: tuple[str, ...] = ()
+) -> str | None:
     """The first key at which two sequences of TensorDicts differ."""
     for left, right in zip(first, second, strict=True):
         others = tree.by_path(right)
         for path, value in tree.by_path(left).items():
+            if path[-1].endswith(ignored):
+                continue
             tolerance = 0.0 if exact or not value.is_floating_point() else 1e-3
             if not torch.allclose(value, others[path], tolerance, tolerance / 10, equal_nan=True):
                 return ".".join(path)

@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -12,15 +11,14 @@ from trl_agents._compose.agent import Agent
 from trl_agents._compose.composed import composed
 from trl_agents._envs import images
 from trl_agents._envs.datasets import SAMPLE, DataSource, SampleForm, as_floats
-from trl_agents._runtime.envs.base import Finished
 from trl_agents._runtime.memory.base import Batches
 from trl_agents._runtime.population import Member, as_nest
+from trl_agents._runtime.stepping.base import Finished
 from trl_agents._runtime.trainer import Trainer, first_member
 from trl_agents._settings.run import RunSettings
 from trl_agents._storage.files import replacing
 from trl_agents._transforms import tree
-
-Nest = dict[str, Any]
+from trl_agents._transforms.tree import Nest
 
 _GRID = 64
 
@@ -54,11 +52,11 @@ class DataTrainer(Trainer):
         key = keys.key(0).to(self.state["counters"]["steps"].device)
         for index, state in enumerate(TensorDict(self.state, [len(self.members)])):
             made = self.agent.act(state, TensorDict({}, [_GRID]), key, explore=False)[1]
-            shape = SAMPLE in made and SampleForm(made[SAMPLE].shape[1:], True).as_picture
-            if shape:
+            samples = made.get(SAMPLE, torch.empty(0))
+            if (pictures := SampleForm(samples.shape[1:], True).as_pictures(samples)) is not None:
                 member = f"-member-{index}" if len(self.members) > 1 else ""
                 with replacing(folder / "samples" / f"step-{self.steps:09d}{member}.png") as file:
-                    images.grid(made[SAMPLE].reshape(-1, *shape)).save(file, "png")
+                    images.grid(pictures).save(file, "png")
 
 
 class _Draws(Batches):

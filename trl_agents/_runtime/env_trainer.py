@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
-from trl_agents._base.errors import InputError
+from trl_agents._base.errors import InputError, notify
 from trl_agents._compose.agent import Agent
 from trl_agents._runtime import steps
-from trl_agents._runtime.envs.base import Arrays, Envs, Finished
-from trl_agents._runtime.envs.opening import restore_episodes, saved_episodes
 from trl_agents._runtime.memory.base import Memory, as_tensors
 from trl_agents._runtime.memory.replay import Replay
 from trl_agents._runtime.memory.rollout import Rollout
 from trl_agents._runtime.population import Member
+from trl_agents._runtime.stepping.base import Arrays, Envs, Finished
+from trl_agents._runtime.stepping.opening import restore_episodes, saved_episodes
 from trl_agents._runtime.trainer import Trainer, first_member
 from trl_agents._settings.run import RunSettings
 from trl_agents._storage.checkpoint import Checkpoint
 from trl_agents._transforms import tree
 from trl_agents._transforms.program import Program
-
-Nest = dict[str, Any]
+from trl_agents._transforms.tree import Nest
 
 
 class EnvTrainer(Trainer):
@@ -50,6 +50,8 @@ class EnvTrainer(Trainer):
         rows = blank.get("rows", blank)  # they hold zeros, and zero may be no action of the space
         rows["action"] = example["taken"]["action"][0].cpu().expand_as(rows["action"])
         self._learn_from(self.memory, blank)
+        if agent._diet == "replay":
+            self._check_replay_options(blank)
 
     def start(self) -> None:
         self.envs.start()
@@ -60,6 +62,7 @@ class EnvTrainer(Trainer):
         backend = self._settings.backend if used == "compiled" else used
         act = functools.partial(steps.act, self.agent)
         self._act = Program(act, self._acting, backend, self._width)
+        self.read |= self._act.read
         return self._act.backend
 
     def step(self) -> list[Finished]:
@@ -92,6 +95,27 @@ class EnvTrainer(Trainer):
         self.memory.restore(Checkpoint(tensors["memory"], facts["memory"]))
         for slot in restore_episodes(self.envs, Checkpoint(tensors["envs"], facts["envs"])):
             self.memory.cut(*divmod(slot, self._settings.envs))
+
+    def _check_replay_options(self, blank: Nest) -> None:
+        """A loss that ignores what these add to a batch would learn something else, unseen."""
+        s, state, key = self._settings, TensorDict(first_member(self.state), []), self._keys[0, 0]
+
+        def ignores(name: str) -> bool:
+            batch = self.memory.batch(blank, state.get("hyper", {}), key.cpu()).to(key.device)
+            spoilt = batch.clone().set(name, batch[name] * torch.nan)
+            try:
+                first, second = (self.agent.update(state, x, key)[1] for x in (batch, spoilt))
+            except RuntimeError:  # it noticed
+                return False
+            return bool((first == second).all())
+
+        if s.n_step > 1 and state["hyper", "gamma"] != 1 and ignores("steps_to_next_obs"):
+            raise InputError(
+                "n_step needs a loss that raises gamma to the batch's 'steps_to_next_obs', and "
+                "this one doesn't."
+            )
+        if s.prioritized and ignores("priority_weight"):
+            notify("This loss ignores 'priority_weight', so nothing corrects for the priorities.")
 
     def _memory(self, taken: Arrays) -> Memory:
         s, source = self._settings, by_member(self.envs.transition, len(self.members)) | taken

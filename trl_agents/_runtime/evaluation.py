@@ -14,11 +14,11 @@ from trl_agents._compose.agent import Agent, State
 from trl_agents._envs.source import EnvLike, EnvSource
 from trl_agents._runtime import population, steps
 from trl_agents._runtime.env_trainer import blank_like, observation_buffers
-from trl_agents._runtime.envs.base import Array, EnvError, Seeds
-from trl_agents._runtime.envs.opening import open_envs
-from trl_agents._runtime.envs.serial import SerialEnvs
 from trl_agents._runtime.machine import torch_settings
 from trl_agents._runtime.scores import Scorer
+from trl_agents._runtime.stepping.base import Array, EnvError, Seeds
+from trl_agents._runtime.stepping.opening import open_envs
+from trl_agents._runtime.stepping.serial import SerialEnvs
 from trl_agents._runtime.trainer import first_member
 from trl_agents._runtime.video import recording
 from trl_agents._settings.fields import checked
@@ -155,16 +155,22 @@ class Evaluator:
         self._clock.zero_()
         envs.start()
         envs.longest = self._longest
+        # A vector environment can't restart one episode that we cut off, so it plays in rounds.
+        in_rounds, waiting = not isinstance(envs, SerialEnvs), set[int]()
         while upcoming:
             if isinstance(envs, SerialEnvs):
                 envs.active = list(upcoming)
+            elif waiting.issuperset(upcoming):
+                envs.abandon(list(range(envs.count)))
+                waiting.clear()
             self._act()
             for episode in envs.step(self._action):
                 slot, _, length = episode
                 if length == self._longest and self._unasked_limit:
                     self._unasked_limit = False
                     notify(f"An episode didn't end, and was cut off after {length:,} steps.")
-                if slot in upcoming:
+                if slot in upcoming and slot not in waiting:
+                    waiting |= {slot} if in_rounds else set()
                     returns[:, slot // slots, upcoming[slot]] = self.score(episode)
                     upcoming[slot] += slots
                     if upcoming[slot] >= self._episodes:

@@ -1,12 +1,13 @@
 """The training loop: steps, with logs, evaluations and checkpoints as they fall due."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from trl_agents._base.errors import RunError
-from trl_agents._runtime.envs.base import Array, EnvError
+from trl_agents._base.errors import InputError, RunError
 from trl_agents._runtime.records import Records
 from trl_agents._runtime.run import Callback
+from trl_agents._runtime.stepping.base import Array, EnvError
 from trl_agents._runtime.trainer import Trainer
 from trl_agents._settings.run import RunSettings
 from trl_agents._storage.checkpoint import Checkpoint
@@ -21,6 +22,7 @@ class Loop:
     evaluator: Callable[[], Array] | None
     folder: RunFolder | None
     callbacks: Sequence[Callback] = ()
+    fixed: dict[str, Any] = field(default_factory=dict)  # settings that a resume can't change
     stopped: bool = False  # by a callback
 
     def start(self, saved: Checkpoint | None, rows: list[Row]) -> None:
@@ -28,9 +30,7 @@ class Loop:
             if saved is None:
                 self.trainer.start()
             else:
-                self.trainer.restore(saved)
-                records = Checkpoint(saved.tensors.get("records", {}), saved.facts["records"])
-                self.records.restore(records, rows)
+                self._restore(saved, rows)
         except EnvError as error:
             raise RunError(f"{error}, at step {self.trainer.steps:,}.") from error
 
@@ -45,6 +45,21 @@ class Loop:
             self.records.check_health(weights_too=False)  # what broke first is the cause
             step = self.trainer.steps + self.settings.envs
             raise RunError(f"{error}, at step {step:,}.") from error
+
+    def _restore(self, saved: Checkpoint, rows: list[Row]) -> None:
+        for name, value in saved.facts["settings"].items():
+            if self.fixed.get(name, value) != value:
+                raise InputError(
+                    f"The run was trained with {name} = {value}, and a resume can't change that to "
+                    f"{self.fixed[name]}."
+                )
+        self.trainer.restore(saved)
+        records = Checkpoint(saved.tensors.get("records", {}), saved.facts["records"])
+        self.records.restore(records, rows)
+        for row in self.records.rows if saved.facts["last_scores"] else ():
+            if row["step"] == self.trainer.steps:  # that evaluation was off the schedule
+                row["eval_return"] = None
+        saved.tensors.clear()  # they map the file, which could then not be removed
 
     def _until_next_event(self, signals: list[int]) -> None:
         trainer, records, s = self.trainer, self.records, self.settings
@@ -78,6 +93,11 @@ class Loop:
             rows = records.current_rows(scores)
             records.rows += rows
             self._publish(rows)
+        elif scores is not None:
+            for row, score in zip(rows, scores.tolist(), strict=False):
+                row["eval_return"] = score
+            if self.folder:
+                self.folder.start_metrics(records.columns, records.rows)
         return checkpoint
 
     def _scores(self) -> Array | None:
@@ -88,7 +108,10 @@ class Loop:
             self.folder.append_metrics(rows)
             self.trainer.illustrate(self.folder.path)
         for callback in self.callbacks:
-            self.stopped |= bool(callback([dict(row) for row in rows]))
+            answer = callback([dict(row) for row in rows])
+            # Not just anything truthy: a lambda may happen to return what it has written.
+            if answer is True or str(getattr(answer, "dtype", "")).endswith("bool"):
+                self.stopped |= bool(answer)
 
     def _save(self, last_scores: Array | None) -> Checkpoint:
         self.records.check_health(weights_too=True)
@@ -98,7 +121,7 @@ class Loop:
             "episodes": self.records.episodes[0],
             "members": [{"seed": m.seed, **m.settings} for m in self.trainer.members],
             "spaces": self.trainer.signature,
-            "layout": {name: getattr(self.settings, name) for name in LAYOUT},
+            "settings": self.fixed,
             "last_scores": None if last_scores is None else self.records.usable(last_scores),
         }
         tensors = trainer.tensors | {"records": records.tensors}
@@ -106,10 +129,6 @@ class Loop:
         if self.folder:
             self.folder.write_checkpoint(checkpoint, self.settings.keep)
         return checkpoint
-
-
-# The settings that a checkpoint's contents are laid out by, and that a resume can't change.
-LAYOUT = ("seed", "seeds", "envs", "rollout", "buffer_size", "n_step", "prioritized")
 
 
 def _crossed(before: int, after: int, period: int) -> bool:

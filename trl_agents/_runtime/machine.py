@@ -1,8 +1,10 @@
-"""The process-wide things that a run borrows: a device, threads and signals."""
+"""The process-wide things that a run borrows: a device, threads, processes and signals."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +13,9 @@ import torch
 
 from trl_agents._base.errors import InputError, summary
 from trl_agents._runtime.population import weight_count
+
+# TorchRL makes "spawn" the default, which takes seconds and runs the user's script again.
+PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 _WEIGHTS_WORTH_THREADS = 500_000  # below this, waking a thread costs more than it saves
 _MOST_THREADS = 8

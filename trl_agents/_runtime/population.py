@@ -13,8 +13,7 @@ from trl_agents._compose.agent import Agent, State
 from trl_agents._settings.fields import checked
 from trl_agents._settings.run import RunSettings
 from trl_agents._transforms import tree
-
-Nest = dict[str, Any]
+from trl_agents._transforms.tree import Nest
 
 # One vmapped call should fit the processor's cache. Measured: larger groups are no faster.
 _WEIGHTS_IN_ONE_CALL = 80_000
@@ -40,13 +39,27 @@ def members_of(agent: Agent, settings: RunSettings) -> list[Member]:
     return [Member(seed, dict(combination)) for combination in combinations for seed in seeds]
 
 
+def as_built_for(agent: Agent, member: Member) -> Agent:
+    """A shipped agent with the member's settings, which may switch a part of it on."""
+    own = _agents_own(member)
+    return agent._recipe.remade(**own) if own and agent._recipe else agent
+
+
+def check_all_matter(
+    agent: Agent, members: list[Member], state: Nest, read: set[tree.Path]
+) -> None:
+    """Refuse to vary a number of a composed agent that neither `act` nor `update` reads."""
+    for name in _agents_own(members[0]) if agent._recipe is None else ():
+        if read.isdisjoint(("state", *path) for path in _hyper_entries(state, name)):
+            raise InputError(f"Can't vary '{name}': once the agent is made, nothing reads it.")
+
+
 def initial_states(agent: Agent, members: list[Member], device: torch.device) -> Nest:
     """The members' states, stacked. Each is what its seed and settings would give alone."""
     states = []
     for _, group in itertools.groupby(members, lambda member: member.settings):
         alike = list(group)
-        own = {n: x for n, x in alike[0].settings.items() if n not in RunSettings.abouts()}
-        variant = agent._recipe.remade(**own) if own and agent._recipe else agent
+        own, variant = _agents_own(alike[0]), as_built_for(agent, alike[0])
         for member in alike:
             state = as_nest(variant.init(keys.key(member.seed)))
             if agent._recipe is None:
@@ -91,6 +104,10 @@ def call_width(stacked: Nest) -> int:
         return len(steps)
     widest = min(_WIDEST, max(1, _WEIGHTS_IN_ONE_CALL // max(1, weight_count(stacked))))
     return max(width for width in range(1, widest + 1) if len(steps) % width == 0)
+
+
+def _agents_own(member: Member) -> dict[str, float]:
+    return {name: x for name, x in member.settings.items() if name not in RunSettings.abouts()}
 
 
 def _read(agent: Agent, name: str, value: Any) -> float:

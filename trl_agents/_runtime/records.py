@@ -7,15 +7,14 @@ from typing import Any
 import torch
 
 from trl_agents._base.errors import RunError, notify
-from trl_agents._runtime.envs.base import Array, Finished
 from trl_agents._runtime.population import entries
 from trl_agents._runtime.scores import Scorer
+from trl_agents._runtime.stepping.base import Array, Finished
 from trl_agents._runtime.trainer import Trainer
 from trl_agents._storage.checkpoint import Checkpoint
 from trl_agents._storage.folder import Row
 from trl_agents._transforms import tree
-
-Nest = dict[str, Any]
+from trl_agents._transforms.tree import Nest
 
 
 class Records:
@@ -135,7 +134,7 @@ class Records:
         self.episodes, self._window = facts["episodes"], facts["window"]
         self.diverged = {int(index): problem for index, problem in facts["diverged"].items()}
         self.last_row_step, self._updates_at_last_row = facts["last_row"]
-        self._best = tree.map_leaves(lambda leaf: leaf.to(device), saved.tensors)
+        self._best = tree.map_leaves(lambda leaf: leaf.to(device, copy=True), saved.tensors)
         self._best_scores = facts["best_scores"]
 
     def _episode_means(self, member: int) -> Row:

@@ -5,7 +5,7 @@ import statistics
 from trl_agents._compose.agent import Agent
 from trl_agents._compose.team import Team
 from trl_agents._envs.teams import EPISODE_REWARD
-from trl_agents._runtime.envs.base import Envs, Finished
+from trl_agents._runtime.stepping.base import Envs, Finished
 
 
 class Scorer:

@@ -1,7 +1,5 @@
 """The two pure steps of the training loop, each for one member: acting and learning."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -11,8 +9,7 @@ from trl_agents._compose.agent import Agent
 from trl_agents._parts.actions import Actions
 from trl_agents._runtime.memory.base import Batches
 from trl_agents._runtime.population import as_nest
-
-Nest = dict[str, Any]
+from trl_agents._transforms.tree import Nest
 
 ACT, WARM_UP, SAMPLE, UPDATE = range(4)  # each member has a key for each
 

@@ -3,22 +3,20 @@
 import abc
 import functools
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from trl_agents._base.errors import InputError
 from trl_agents._compose.agent import Agent
 from trl_agents._runtime import population, steps
-from trl_agents._runtime.envs.base import Envs, Finished
 from trl_agents._runtime.memory.base import Batches, copy_into
 from trl_agents._runtime.population import Member
+from trl_agents._runtime.stepping.base import Envs, Finished
 from trl_agents._settings.run import RunSettings
 from trl_agents._storage.checkpoint import Checkpoint
 from trl_agents._transforms import tree
 from trl_agents._transforms.program import Program
-
-Nest = dict[str, Any]
+from trl_agents._transforms.tree import Nest
 
 
 class Trainer(abc.ABC):
@@ -26,6 +24,7 @@ class Trainer(abc.ABC):
 
     envs: Envs | None = None
     signature: list[str]  # of what it trains on
+    read: set[tree.Path]  # the buffers that its steps may depend on, once they are prepared
 
     def __init__(
         self, agent: Agent, members: list[Member], state: Nest, settings: RunSettings
@@ -48,6 +47,7 @@ class Trainer(abc.ABC):
         """Trace and compile the steps. Gives the backend that they run on."""
         learn = functools.partial(steps.learn_and_tally, self.agent, self.batches)
         self._learn = Program(learn, self._learning, self._settings.backend, self._width)
+        self.read = self._learn.read
         return self._learn.backend
 
     def saved(self) -> Checkpoint:

@@ -38,7 +38,7 @@ def recording(source: EnvSource, path: Path) -> Iterator[EnvSource]:
         if not isinstance(env, gym.Env) or env.render_mode != "rgb_array":
             raise InputError("A video needs a single environment with render_mode='rgb_array'.")
         partial = stack.enter_context(replacing(path))
-        add = stack.enter_context(write(partial, env.metadata.get("render_fps", 30)))
+        add = stack.enter_context(write(partial, env.metadata.get("render_fps") or 30))
         yield EnvSource(_Camera(env, add))
 
 

@@ -15,7 +15,7 @@ from trl_agents._settings.agents import AGENTS, agent_name
 from trl_agents._settings.fields import canonical, spelt
 from trl_agents._settings.run import RunSettings
 
-FORMAT = 1
+FORMAT = 1  # of all that we store
 TABLES = ("env_kwargs", "vary")  # merged name by name, where other settings are replaced
 
 
@@ -38,12 +38,15 @@ class Config:
                 f"format {FORMAT}. Upgrade trl-agents."
             )
         agent = agent_name(header["agent"]) if "agent" in header else None
+        if "env_kwargs" in values:
+            values["env_kwargs"] = _with_tuples(values["env_kwargs"])
         return cls(agent, str(header["env"]).strip() if "env" in header else None, values)
 
     def text(self) -> str:
         header = {"format": FORMAT, "agent": self.agent, "env": self.env}
+        values = {name: x for name, x in header.items() if x is not None} | self.settings
         try:
-            return tomli_w.dumps({k: v for k, v in header.items() if v is not None} | self.settings)
+            return tomli_w.dumps(values | {"env_kwargs": _marked(values.get("env_kwargs", {}))})
         except TypeError as error:
             raise InputError(
                 f"env_kwargs can't be written to config.toml ({error}). Use numbers, text, lists "
@@ -52,6 +55,22 @@ class Config:
 
 
 _HEADER = ("format", "agent", "env")
+_TUPLE = "__tuple__"  # TOML has only lists, and an environment may insist on a tuple
+
+
+def _marked(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _marked(entry) for name, entry in value.items()}
+    if isinstance(value, tuple):
+        return {_TUPLE: _marked(list(value))}
+    return list(map(_marked, value)) if isinstance(value, list) else value
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        entries = {name: _with_tuples(entry) for name, entry in value.items()}
+        return tuple(entries[_TUPLE]) if list(entries) == [_TUPLE] else entries
+    return list(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -70,12 +89,16 @@ def read_toml(path: Path) -> dict[str, Any]:
         ) from error
 
 
+def is_atari(env: str) -> bool:
+    return env.startswith(("ALE/", "ale_py:")) or "NoFrameskip-" in env
+
+
 def preset(agent: str, env: str) -> dict[str, Any]:
-    """The shipped settings for a task: those of its namespace, such as ALE/*, then its own."""
+    """The shipped settings for a task: those for every Atari game, then its own."""
     file = resources.files(__package__).joinpath("presets", f"{agent}.toml")
     presets = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
-    task = env.rpartition(":")[2]
-    return presets.get(f"{task.rpartition('/')[0]}/*", {}) | presets.get(task, {})
+    common = presets.get("ALE/*", {}) if is_atari(env) else {}
+    return common | presets.get(env.rpartition(":")[2], {})
 
 
 def layered(agent: str, *layers: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -54,6 +54,14 @@ class Settings:
         return {field.name: field.metadata["about"] for field in dataclasses.fields(cls)}
 
     @classmethod
+    def check_not_overruled(cls, varied: Iterable[str], fixed: Iterable[str]) -> None:
+        for short in map(canonical, varied):
+            parts = cls.shorthands.get(short, ())
+            for name in set(parts) & set(fixed):
+                rest = " and ".join(part for part in parts if part != name)
+                raise InputError(f"Varying {short} would overrule {name}. Vary {rest} instead.")
+
+    @classmethod
     def can_vary(cls, name: str) -> bool:
         return cls.abouts()[cls.shorthands.get(name, (name,))[0]].sweep
 
@@ -83,6 +91,13 @@ class Settings:
 
 def canonical(name: str) -> str:
     return name.strip().lstrip("-").replace("-", "_").lower()
+
+
+def described(settings: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"{name}={value:.5g}" if isinstance(value, float) else f"{name}={value}".replace(" ", "")
+        for name, value in settings.items()
+    )
 
 
 def spelt(values: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:

@@ -49,6 +49,7 @@ ADJUSTABLE = (
     "keep",
     "tensorboard",
 )
+REPORTING = ("log_every", "eval_every", "eval_episodes", "checkpoint_episodes")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
+from trl_agents._settings.config import FORMAT
 from trl_agents._storage.files import replacing
 from trl_agents._transforms import tree
 
-FORMAT = 1
 _HEADER = "trl_agents"
 
 

@@ -63,6 +63,11 @@ class RunFolder:
         return self.config_file.exists() or self.metrics_file.exists() or bool(self.saved())
 
     def check_unused(self) -> None:
+        if self.config_file.exists() and not (self.metrics_file.exists() or self.saved()):
+            raise InputError(
+                f"{self.config_file} would be overwritten. Choose another folder, or rename that "
+                "file. If it is a run's, `trl-agents resume` starts it."
+            )
         if self.holds_run():
             raise InputError(
                 f"{self.path} already holds a run. Continue it with `trl-agents resume "
@@ -87,7 +92,7 @@ class RunFolder:
         try:
             rows = csv.DictReader(line for line in lines if line.endswith("\n"))
             return [{name: _number(text) for name, text in row.items()} for row in rows]
-        except (ValueError, TypeError, csv.Error) as error:
+        except (ValueError, TypeError, AttributeError, csv.Error) as error:
             raise InputError(
                 f"Can't read {self.metrics_file} ({error}). Mend it, or move it away."
             ) from error
@@ -113,10 +118,10 @@ class RunFolder:
         step, episode = checkpoint.facts["steps"], checkpoint.facts["episodes"]
         checkpoint.write(self.checkpoints / f"step-{step:09d}-episode-{episode:06d}.safetensors")
         # Hidden files are what a killed process was writing.
-        unwanted = [old.path for old in self.saved()[:-keep]] + list(self.checkpoints.glob(".*"))
-        with writing(self.checkpoints):
-            for path in unwanted:
-                path.unlink(missing_ok=True)
+        torn = [*self.checkpoints.glob(".*.partial"), *self.checkpoints.glob(".tmp*")]
+        for path in [old.path for old in self.saved()[:-keep]] + torn:
+            with contextlib.suppress(OSError):  # no reason to stop a run
+                path.unlink()
 
     def read_checkpoint(self, choice: str | int = "latest") -> Checkpoint:
         """The newest sound checkpoint, or the one named as "step:N" or "episode:N"."""

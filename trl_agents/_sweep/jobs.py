@@ -93,6 +93,7 @@ def _varied(trial: Trial) -> list[str]:
 
 def _job(trials: list[Trial], sweep: SweepSettings, out: Path) -> Job:
     first = trials[0]
+    AGENTS[first.agent].check_not_overruled(first.searched, first.fixed | first.searched)
     vary = {name: [trial.searched[name] for trial in trials] for name in _varied(first)}
     shipped = preset(first.agent, first.env) if sweep.preset else {}
     # One thread unless the file says otherwise, so that every machine rounds alike.

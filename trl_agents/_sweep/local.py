@@ -1,12 +1,15 @@
 """Running a sweep's jobs in processes of this machine."""
 
+import contextlib
+import os
 import signal
+import threading
+import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from trl_agents._runtime.envs.workers import PROCESSES
-from trl_agents._runtime.machine import deferred_signals
+from trl_agents._runtime.machine import PROCESSES, deferred_signals
 from trl_agents._sweep.jobs import RETRIES, Job, Outcome
 
 
@@ -25,7 +28,7 @@ def run_here(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, Outcome]]:
             while (waiting or running) and not signals:
                 while waiting and len(running) < at_once:
                     (job, deaths), (ours, theirs) = waiting.pop(0), PROCESSES.Pipe(duplex=False)
-                    process = PROCESSES.Process(target=_work, args=(job, theirs))
+                    process = PROCESSES.Process(target=_work, args=(job, theirs, os.getpid()))
                     process.start()
                     theirs.close()
                     running[ours] = process, job, deaths
@@ -56,10 +59,16 @@ def _answer(pipe: Any) -> Outcome | None:
         return None
 
 
-def _work(job: Job, pipe: Connection) -> None:
+def _work(job: Job, pipe: Connection, sweep: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes it on
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    try:
+    threading.Thread(target=_stop_once_orphaned, args=(sweep,), daemon=True).start()
+    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
         pipe.send(job.run())
-    except KeyboardInterrupt:
-        pipe.send(None)
+
+
+def _stop_once_orphaned(sweep: int) -> None:
+    """A sweep that is killed can't tell its jobs, and they would keep their folders locked."""
+    while os.getppid() == sweep:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)

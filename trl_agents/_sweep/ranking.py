@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trl_agents._storage.files import replacing
+from trl_agents._storage.folder import Row
 from trl_agents._sweep.jobs import Job
-
-Row = dict[str, Any]
 
 
 def ranked(results: list[tuple[Job, dict[str, Any]]]) -> list[Row]:

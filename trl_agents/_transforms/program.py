@@ -32,6 +32,7 @@ class Program:
         self._step, self._width = step, width
         self._buffers = tree.by_path(buffers)
         self._members = len(next(iter(self._buffers.values())))
+        self.read = set(self._buffers)  # those that the step may depend on
         self._calls, self.backend = backends.build(
             backend, {"eager": self._eager, "traced": self._traced, "compiled": self._compiled}
         )
@@ -89,6 +90,7 @@ class Program:
         graph, replaced = self._graph
         module, used = _writing_back(graph.module, replaced)
         kernel = convert(module)
+        self.read = {path for index, path in enumerate(self._buffers) if index in used}
         groups = [inputs + graph.constants for inputs in self._groups(self._width)]
         arguments = [[inputs[index].detach() for index in used] for inputs in groups]
         # A view is a second owner in C++. Without one, each call takes the GIL for every tensor.

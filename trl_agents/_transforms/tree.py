@@ -8,6 +8,7 @@ from torch import Tensor
 
 T = TypeVar("T")
 Path = tuple[str, ...]
+Nest = dict[str, Any]  # of tensors, or of more such dicts
 
 
 class Structure(NamedTuple):

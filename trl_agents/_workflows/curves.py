@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trl_agents._base.errors import InputError, notify, require, suggestion
-from trl_agents._settings.run import ADJUSTABLE
+from trl_agents._runtime.stepping.base import Array
+from trl_agents._settings.agents import AGENTS
+from trl_agents._settings.fields import described
+from trl_agents._settings.run import ADJUSTABLE, REPORTING
 from trl_agents._storage.folder import RunFolder
-
-Array = np.ndarray[Any, Any]
 
 _POINTS, _RESAMPLES = 200, 2_000
 # Runs that differ only in these are seeds of one experiment.
-_INCIDENTAL = {*ADJUSTABLE, "seed", "seeds", "vary", "paired", "checkpoint_episodes"}
-_INCIDENTAL |= {"log_every", "eval_every", "eval_episodes"}
+_INCIDENTAL = {*ADJUSTABLE, "seed", "seeds", "vary", "paired", *REPORTING}
 
 
 class Band(NamedTuple):
@@ -62,14 +62,21 @@ def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
         config, rows = folder.read_config(), folder.read_metrics()
         columns |= {name for row in rows for name, value in row.items() if value is not None}
         common = {name: v for name, v in config.settings.items() if name not in _INCIDENTAL}
-        known = (config.env or "", config.agent or folder.path.resolve().name)
+        known = (config.env or "An environment made in code", config.agent or "")
+        if not (config.env and config.agent):  # nothing says which such runs are alike
+            known = (known[0], f"{known[1]} ({folder.path})".strip())
+        expand = AGENTS[config.agent].expand if config.agent else dict
         members: dict[int, list[dict[str, Any]]] = {}
         for row in rows:
             if row.get(y) is not None and np.isfinite(row[y]):
                 members.setdefault(row["member"], []).append(row)
         blank += [] if members else [str(folder.path)]
         for own in members.values():
-            settings = common | {name: own[0][name] for name in config.settings.get("vary", {})}
+            settings = common | expand({n: own[0][n] for n in config.settings.get("vary", {})})
+            if any(x != x for name, x in own[-1].items() if name.startswith("loss")):
+                notify(
+                    f"Member {own[0]['member']} of {folder.path} diverged, and is still counted."
+                )
             alike = (c for c in curves if (c.env, c.agent, c.settings) == (*known, settings))
             curve = next((c for c in alike if own[0]["seed"] not in c.seeds), None)
             if curve is None:
@@ -107,10 +114,3 @@ def _label(curves: list[Curve]) -> None:
         twins = sum(rival.settings == curve.settings for rival in rivals) > 1
         source = [f"({curve.folder})"] if twins else []
         curve.label = " ".join(filter(None, [curve.agent, described(own), *source]))
-
-
-def described(settings: dict[str, Any]) -> str:
-    return " ".join(
-        f"{name}={value:.5g}" if isinstance(value, float) else f"{name}={value}".replace(" ", "")
-        for name, value in settings.items()
-    )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 from trl_agents._base.errors import InputError, require, summary
 from trl_agents._compose.agent import Agent, State
 from trl_agents._compose.team import Team
+from trl_agents._runtime.population import entries
 from trl_agents._runtime.steps import playable
 from trl_agents._storage.files import replacing
 from trl_agents._transforms import tree
@@ -36,7 +38,8 @@ def export(agent: Agent, state: State, path: str | Path) -> None:
         require("onnxscript", "export")
     if not isinstance(agent, Agent) or agent._spaces is None:
         raise InputError("export takes an agent that acts in an environment, then its state.")
-    agent._opened(state)
+    if not all(x.isfinite().all() for x in entries(agent._opened(state), "params").values()):
+        raise InputError("This policy has diverged. The best checkpoint may hold a sound one.")
     module = _Plain(agent, state.cpu()).eval()
     fields, outputs = module.fields, module.outputs
     examples = tuple(torch.ones(2, *field.shape, dtype=field.dtype) for field in fields)
@@ -91,11 +94,13 @@ class _Plain(nn.Module):
             self.fields = [field for field in self.fields if field.key in read]
             self.outputs = [(name, "action") for name in agent._learners]
 
-    def forward(self, *entries: Tensor) -> Any:
-        seen = tree.from_paths(zip((field.key for field in self.fields), entries, strict=True))
-        step = self.policy(TensorDict(seen, entries[0].shape[:1]))
+    def forward(self, *inputs: Tensor) -> Any:
+        seen = tree.from_paths(zip((field.key for field in self.fields), inputs, strict=True))
+        step = self.policy(TensorDict(seen, inputs[0].shape[:1]))
         if self.outputs == [("action",)]:
-            return playable(self.actions, step["action"])
+            action = playable(self.actions, step["action"])
+            whole = np.issubdtype(self.actions.spaces.action.dtype, np.integer)
+            return action.round().long() if whole and self.actions.continuous else action
         return tuple(step[key] for key in self.outputs)
 
 

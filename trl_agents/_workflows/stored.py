@@ -13,7 +13,6 @@ from trl_agents._compose.agent import Agent, State
 from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.source import EnvLike, EnvSource
 from trl_agents._runtime import population
-from trl_agents._runtime.loop import LAYOUT
 from trl_agents._runtime.records import best_state
 from trl_agents._runtime.run import Callback, Run
 from trl_agents._settings.agents import AGENTS
@@ -23,7 +22,7 @@ from trl_agents._settings.run import ADJUSTABLE, RunSettings
 from trl_agents._storage.checkpoint import Checkpoint
 from trl_agents._storage.folder import RunFolder
 from trl_agents._transforms import tree
-from trl_agents._workflows.train import Job, open_source
+from trl_agents._workflows.train import Training, open_source
 
 
 def make_agent(name: str, source: EnvSource | DataSource, settings: dict[str, Any]) -> Agent:
@@ -111,7 +110,7 @@ def resume(
         if out is not None:
             target.check_unused()
         chosen = dataclasses.replace(stored.settings, **changes)
-        saved = None
+        saved, rows = None, stored.folder.read_metrics()
         if stored.folder.saved() or checkpoint != "latest":
             saved = stored.folder.read_checkpoint(str(checkpoint).lower())
             stored.check_matches(saved)
@@ -120,8 +119,10 @@ def resume(
                     f"steps counts from the start, and the run has already taken "
                     f"{saved.facts['steps']:,}."
                 )
-        job = Job(stored.agent, stored.source, chosen, callback, logger, progress)
-        return job.run(target, saved, stored.folder.read_metrics())
+        elif rows:
+            _check_nothing_is_lost(stored, chosen, rows[-1]["step"])
+        training = Training(stored.agent, stored.source, chosen, callback, logger, progress)
+        return training.run(target, saved, rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,12 +167,6 @@ class StoredRun:
                 f"The run was trained on {'; '.join(saved.facts['spaces'])}. It is now given "
                 f"{'; '.join(found)}."
             )
-        for name in LAYOUT:
-            if saved.facts["layout"][name] != getattr(self.settings, name):
-                raise InputError(
-                    f"{name} in config.toml was changed from {saved.facts['layout'][name]}, which "
-                    "the checkpoint was written with. Change it back."
-                )
 
 
 def stored_state(folder: RunFolder, choice: str | int) -> tuple[State, Checkpoint]:
@@ -181,6 +176,16 @@ def stored_state(folder: RunFolder, choice: str | int) -> tuple[State, Checkpoin
     if stacked is None:
         raise InputError(f"{folder.path} has no best policy, as it hasn't been evaluated.")
     return population.as_state(stacked), saved
+
+
+def _check_nothing_is_lost(stored: StoredRun, chosen: RunSettings, logged: int) -> None:
+    """A run that was killed before its first checkpoint starts over, and logs the same again."""
+    first = min(stored.settings.checkpoint_every or chosen.steps, chosen.steps)
+    if logged >= first + chosen.envs:
+        raise InputError(
+            f"{stored.folder.path} has metrics up to step {logged:,}, and no checkpoint. To start "
+            "over, move metrics.csv away."
+        )
 
 
 def _as_saved(nest: dict[str, Any]) -> State:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,15 @@ from trl_agents._envs.source import EnvLike, EnvSource
 from trl_agents._runtime import loggers, machine, population, progress
 from trl_agents._runtime.data_trainer import DataTrainer
 from trl_agents._runtime.env_trainer import EnvTrainer
-from trl_agents._runtime.envs.base import Array, Seeds
-from trl_agents._runtime.envs.opening import open_envs
 from trl_agents._runtime.evaluation import Evaluator, check_fit
 from trl_agents._runtime.loop import Loop
 from trl_agents._runtime.records import Records, best_state
 from trl_agents._runtime.run import Callback, Interrupted, Run
+from trl_agents._runtime.stepping.base import Array, Seeds
+from trl_agents._runtime.stepping.opening import open_envs
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import canonical
-from trl_agents._settings.run import Diet, RunSettings
+from trl_agents._settings.run import ADJUSTABLE, REPORTING, Diet, RunSettings
 from trl_agents._storage.checkpoint import Checkpoint
 from trl_agents._storage.folder import Row, RunFolder
 
@@ -58,19 +59,19 @@ def train(
     own = agent._recipe.settings if agent._recipe else None
     if misplaced := [name for name in settings if own and canonical(name) in own.names()]:
         raise InputError(f"'{misplaced[0]}' is a setting of the agent: pass it where that is made.")
-    defaults = (own.run_defaults if own else {}) | ({} if out else {"eval_every": 0})
+    defaults = dict(agent._run_defaults) | ({} if out else {"eval_every": 0})
     chosen = RunSettings.for_agent(agent._diet, defaults, settings)
     source = open_source(agent._diet, env, chosen)
     count = source.num_envs if isinstance(source, EnvSource) else None
     if count not in (None, chosen.envs) and "envs" in settings:
         raise InputError(f"envs is {chosen.envs}, but the vector environment has {count}.")
-    job = Job(agent, source, chosen, callback, logger, progress)
+    training = Training(agent, source, chosen, callback, logger, progress)
     if out is None:
-        return job.run(None)
+        return training.run(None)
     folder = RunFolder(out)
     with folder.locked():
         folder.check_unused()
-        return job.run(folder)
+        return training.run(folder)
 
 
 def open_source(diet: Diet, env: Any, settings: RunSettings) -> EnvSource | DataSource:
@@ -79,8 +80,15 @@ def open_source(diet: Diet, env: Any, settings: RunSettings) -> EnvSource | Data
     return EnvSource(env, settings.env_kwargs, settings.mask_from_info)
 
 
+def _fixed(config: Config) -> dict[str, Any]:
+    """The settings that decide what a run learns, as JSON values."""
+    fixed = {name: x for name, x in config.settings.items() if name not in ADJUSTABLE + REPORTING}
+    result: dict[str, Any] = json.loads(json.dumps(fixed, default=str))
+    return result
+
+
 @dataclasses.dataclass
-class Job:
+class Training:
     agent: Agent
     source: EnvSource | DataSource
     settings: RunSettings
@@ -98,10 +106,12 @@ class Job:
         loggers.check(self.logger, self.settings.tensorboard, folder)
         with contextlib.ExitStack() as stack:
             loop = self._loop(stack, folder)
-            config = self._config()
+            config, trainer = self._config(), loop.trainer
+            loop.fixed = _fixed(config)
             loop.start(saved, rows or [])
             with progress.compiling_notice(self.progress):
-                backend = loop.trainer.prepare()
+                backend = trainer.prepare()
+            population.check_all_matter(self.agent, trainer.members, trainer.state, trainer.read)
             signals = stack.enter_context(machine.deferred_signals())
             if folder:
                 folder.write_config(config)
@@ -117,6 +127,7 @@ class Job:
     def _loop(self, stack: contextlib.ExitStack, folder: RunFolder | None) -> Loop:
         s = self.settings
         members = population.members_of(self.agent, s)
+        self.agent = population.as_built_for(self.agent, members[0])
         state = population.initial_states(self.agent, members, machine.usable_device(s.device))
         threads = stack.enter_context(machine.torch_settings(state, s.threads))
         s = self.settings = dataclasses.replace(s, threads=threads)

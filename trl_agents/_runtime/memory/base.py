@@ -13,11 +13,10 @@ from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents._base.errors import InputError
 from trl_agents._base.keys import Key
-from trl_agents._runtime.envs.base import Array, Arrays
+from trl_agents._runtime.stepping.base import Array, Arrays
 from trl_agents._storage.checkpoint import Checkpoint
 from trl_agents._transforms import tree
-
-Nest = dict[str, Any]
+from trl_agents._transforms.tree import Nest
 
 
 class Batches(abc.ABC):

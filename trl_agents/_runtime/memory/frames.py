@@ -7,9 +7,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
-from trl_agents._runtime.envs.base import DONE, Array, Arrays
+from trl_agents._runtime.stepping.base import DONE, Array, Arrays, EnvError
 
 STACKS = (("observation",), ("next", "observation"))
+_CHECKED_FRAMES = 1_000
 
 
 class Frames:
@@ -38,6 +39,14 @@ class Frames:
         (stacks, next_stacks), (before, after) = (
             [arrays[key] for key in STACKS] for arrays in (self._source, self.numbers)
         )
+        if (
+            max(self._reached) < _CHECKED_FRAMES
+            and (stacks[:, :, 1:] != next_stacks[:, :, :-1]).any()
+        ):
+            raise EnvError(
+                "The stacked frames change afterwards, as the environment reuses one array. Have "
+                "it return copies"
+            )
         for member, env in np.ndindex(self._source[DONE].shape[:2]):
             own = member, env
             before[own] = after[own] if continuing[own] else self._store(member, stacks[own][-1])

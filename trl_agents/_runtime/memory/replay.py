@@ -10,14 +10,15 @@ from torchrl.data import TensorDictReplayBuffer, TensorStorage
 from trl_agents._base import keys
 from trl_agents._base.errors import InputError
 from trl_agents._compose.phases import PRIORITY
-from trl_agents._runtime.envs.base import DONE, Array, Arrays
 from trl_agents._runtime.memory import sampling
-from trl_agents._runtime.memory.base import Memory, Nest, allocate, as_tensors, check_room
+from trl_agents._runtime.memory.base import Memory, allocate, as_tensors, check_room
 from trl_agents._runtime.memory.frames import STACKS, Frames, with_stacks
+from trl_agents._runtime.stepping.base import DONE, Array, Arrays
 from trl_agents._settings.run import RunSettings
 from trl_agents._storage.checkpoint import Checkpoint
 from trl_agents._transforms import tree
 from trl_agents._transforms.torchrl_internals import set_filled
+from trl_agents._transforms.tree import Nest
 
 _SUCCESSOR, _PRIORITY = ("successor",), ("priority",)
 

@@ -3,9 +3,10 @@
 from tensordict import TensorDict
 
 from trl_agents._base.keys import Key
-from trl_agents._runtime.envs.base import DONE, TRUNCATED, Array, Arrays
-from trl_agents._runtime.memory.base import Memory, Nest, allocate, as_tensors, copy_into
+from trl_agents._runtime.memory.base import Memory, allocate, as_tensors, copy_into
+from trl_agents._runtime.stepping.base import DONE, TRUNCATED, Array, Arrays
 from trl_agents._storage.checkpoint import Checkpoint
+from trl_agents._transforms.tree import Nest
 
 _REAL = ("collector", "mask")  # TorchRL's losses leave out the rows where this is false
 

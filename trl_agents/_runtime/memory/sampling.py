@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from trl_agents._base import keys
-from trl_agents._runtime.memory.base import Nest
 from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
 
 _FLOOR = 1e-6  # so that no transition is out of reach for good
 
@@ -33,7 +33,7 @@ def by_priority(replay: Nest, count: int, key: keys.Key) -> tuple[Tensor, Tensor
 
 
 def with_priorities(replay: Nest, index: Tensor, squared_error: Tensor) -> Nest:
-    """TorchRL's losses report the squared error. A priority is its root, to the power alpha."""
+    """A priority is the absolute error, to the power alpha."""
     priority = (squared_error.abs().sqrt() + _FLOOR) ** replay["alpha"]
     priority = torch.where(priority.isfinite(), priority, replay["highest"])
     return {

@@ -7,7 +7,7 @@ import numpy as np
 
 from trl_agents._envs.source import GymEnv
 from trl_agents._envs.spaces import Spaces
-from trl_agents._runtime.envs.base import (
+from trl_agents._runtime.stepping.base import (
     BLAME_ENV,
     DONE,
     REWARD,
@@ -97,6 +97,8 @@ class SerialEnvs(Envs):
             current[...] = after
         if finished:
             self.abandon([end.slot for end in finished])
+        elif self._choices:
+            self._check_choices()
         return finished
 
     def episodes(self) -> list[Episode]:

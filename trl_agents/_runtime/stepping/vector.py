@@ -9,7 +9,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from trl_agents._envs.spaces import Spaces
-from trl_agents._runtime.envs.base import (
+from trl_agents._runtime.stepping.base import (
     BLAME_ENV,
     DONE,
     REWARD,

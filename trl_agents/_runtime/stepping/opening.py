@@ -9,10 +9,10 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.source import EnvSource
-from trl_agents._runtime.envs.base import Envs, Episode, Seeds
-from trl_agents._runtime.envs.serial import SerialEnvs
-from trl_agents._runtime.envs.vector import VectorEnvs, loses_final_observations
-from trl_agents._runtime.envs.workers import WorkerEnvs
+from trl_agents._runtime.stepping.base import Envs, Episode, Seeds
+from trl_agents._runtime.stepping.serial import SerialEnvs
+from trl_agents._runtime.stepping.vector import VectorEnvs, loses_final_observations
+from trl_agents._runtime.stepping.workers import WorkerEnvs
 from trl_agents._storage.checkpoint import Checkpoint
 
 # Its Box2D world outlives `reset`, so the same seed gives another episode on a used instance.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._envs.spaces import Path, Spaces
@@ -99,6 +99,11 @@ class Envs(abc.ABC):
         self.transition[REWARD] = zeros((1,), torch.float32)
         self.transition |= {flag: zeros((1,), torch.bool) for flag in (DONE, TERMINATED, TRUNCATED)}
         self._discrete = isinstance(spaces.action, Discrete)
+        self._choices = [
+            (f, f.space.start, f.space.start + getattr(f.space, "nvec", getattr(f.space, "n", 0)))
+            for f in spaces.fields
+            if isinstance(f.space, Discrete | MultiDiscrete)
+        ]
         self._floats = [
             (key, array.reshape(-1))
             for key, array in self.transition.items()
@@ -141,7 +146,15 @@ class Envs(abc.ABC):
             if not math.isfinite(total):
                 check_finite(key[1:], numbers)
 
+    def _check_choices(self) -> None:
+        """A value outside its space would reach the network as no value at all."""
+        for part, low, high in self._choices:
+            values = self.observation[part.key]
+            if (outside := (values < low) | (values >= high)).any():
+                raise EnvError(f"The environment gave {values[outside][0]}, not in {part.space}")
+
     def _check_observation(self) -> None:
+        self._check_choices()
         for key, array in self.observation.items():
             if array.dtype.kind == "f":
                 check_finite(key, array)

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,10 +15,8 @@ import torch
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.source import EnvSource
-from trl_agents._runtime.envs.base import Array, EnvError, Envs, Episode, Finished
-
-# TorchRL makes "spawn" the default, which takes seconds and runs the user's script again.
-PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+from trl_agents._runtime.machine import PROCESSES
+from trl_agents._runtime.stepping.base import Array, EnvError, Envs, Episode, Finished
 
 
 class WorkerEnvs(Envs):

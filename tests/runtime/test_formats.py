@@ -1,0 +1,38 @@
+"""What earlier releases stored. These folders never change: if a test fails, write a migration."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import trl_agents as ta
+from trl_agents._settings.agents import AGENTS
+
+from helpers import assert_close, metrics_of
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+WGAN_DATA = torch.arange(24.0).reshape(12, 2)
+
+
+@pytest.mark.parametrize("name", [*AGENTS, "frames"])
+def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
+    out = Path(shutil.copytree(FORMAT_1 / name, tmp_path / name))
+    data = WGAN_DATA if name == "wgan" else None
+    if "mpe2" in (out / "config.toml").read_text():
+        pytest.importorskip("mpe2")
+    steps, old_rows = int(ta.load(out)["counters", "steps"].max()), metrics_of(out)
+    if data is None:
+        assert ta.load(out, ta.load_agent(out), "best").shape == ta.load(out).shape
+    resumed = ta.resume(out, env=data, steps=steps + 8)
+    assert metrics_of(out)[: len(old_rows)] == old_rows
+    shutil.rmtree(out / "checkpoints")
+    (out / "metrics.csv").unlink()
+    assert_close(resumed.state, ta.resume(out, env=data).state, atol=2e-4)  # as from the start
+
+
+def test_a_sweep_of_format_1_is_found_finished(cli):
+    shutil.copytree(FORMAT_1 / "sweep", "sweep")
+    ranking = Path("sweep/results.csv").read_text()
+    assert "1 finished" in cli("sweep sweep/sweep.toml --out sweep")[2]
+    assert Path("sweep/results.csv").read_text() == ranking
