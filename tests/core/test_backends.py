@@ -43,6 +43,14 @@ def test_every_form_of_matrix_product_and_the_cache(monkeypatch):
     torch.testing.assert_close(ta.jit(products, "compiled")(pairs, -bias), products(pairs, -bias))
 
 
+def test_compiled_tanh_is_as_exact_as_float32():
+    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.logspace(-30, 30, 61)])
+    x = torch.cat([x, torch.tensor([torch.inf, -torch.inf, torch.nan])])
+    found = ta.jit(torch.tanh, "compiled")(x)
+    torch.testing.assert_close(found.double(), x.double().tanh(), rtol=5e-7, atol=0, equal_nan=True)
+    assert found[-3:-1].tolist() == [1, -1]
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import multiprocessing
+import operator
 import platform
 import statistics
 from collections.abc import Callable, Collection
@@ -34,8 +35,8 @@ def benchmark(
     agent: Agent,
     env: EnvLike,
     *,
-    seconds: float = 3.0,
-    rounds: int = 3,
+    seconds: float = 1.0,
+    rounds: int = 11,
     populations: Collection[int] = (),
     score_seeds: int = 3,
     skip: Collection[str] = (),
@@ -138,9 +139,11 @@ def _race(
 
     for name in ready:
         rows[name]["steps_per_second"] = statistics.median(rows[name]["rounds"])
-    if stock := [rows[name]["steps_per_second"] for name in (EAGER, COMPILED) if name in ready]:
-        for name in ready:
-            rows[name]["times_torchrl"] = rows[name]["steps_per_second"] / max(stock)
+    if stock := [rows[name] for name in (EAGER, COMPILED) if name in ready]:
+        faster = max(stock, key=lambda row: row["steps_per_second"])
+        for name in ready:  # within each round, as the machine's speed drifts between them
+            ratios = map(operator.truediv, rows[name]["rounds"], faster["rounds"])
+            rows[name]["times_torchrl"] = statistics.median(ratios)
     return rows
 
 

@@ -31,9 +31,9 @@ class Options:
     """An agent. Without one: dqn and a2c on CartPole, and ddpg on Pendulum."""
     env: tyro.conf.Positional[str | None] = None
     """A Gymnasium id."""
-    seconds: float = 3.0
+    seconds: float = 1.0
     """The length of one turn."""
-    rounds: int = 3
+    rounds: int = 11
     """Turns for each contender."""
     populations: tuple[int, ...] | None = None
     """Also train this many seeds at once, for each number given."""

@@ -19,13 +19,16 @@ class Rollout(Memory):
         if has_gaps:
             layout[_REAL] = ((members, envs, length), bool)
         self._arrays = allocate(layout, "A rollout of this length")
-        self._pairs = [(self._arrays[key], array) for key, array in source.items()]
+        self._copies = [
+            [(self._arrays[key][:, :, time], array) for key, array in source.items()]
+            for time in range(length)
+        ]
         self.buffers = as_tensors(self._arrays)
 
     def add(self, valid: Array | None) -> None:
         time = self._time
-        for target, array in self._pairs:
-            target[:, :, time] = array
+        for target, array in self._copies[time]:
+            target[...] = array
         if valid is not None:
             self._arrays[_REAL][:, :, time] = valid
         self._time = (time + 1) % self._shape[1]

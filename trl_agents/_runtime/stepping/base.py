@@ -132,7 +132,7 @@ class Envs(abc.ABC):
         """A new copy of `actions`, in the number type of the action space."""
         space = self.spaces.action
         if self._discrete:
-            return actions.tolist()
+            return list(actions.astype(space.dtype))  # Gymnasium checks these faster than ints
         if not isinstance(space, Box) or space.dtype == actions.dtype:
             return actions.astype(space.dtype)
         exact = actions.astype(np.float64)  # a float32 bound may lie just outside a float64 one
