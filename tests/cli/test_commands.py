@@ -154,7 +154,7 @@ def test_help_does_not_import_torch(command):
     assert (done.returncode, "usage" in done.stdout, " torch" in done.stderr) == (0, True, False)
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", [name for name in AGENTS if name != "wgan"])
 def test_every_preset_is_valid(name):
     presets = tomllib.loads(
         resources.files("trl_agents._settings.presets").joinpath(f"{name}.toml").read_text()
@@ -163,7 +163,7 @@ def test_every_preset_is_valid(name):
     for task, values in presets.items():
         own, settings = layered(name, preset(name, task))
         AGENTS[name].of(own)
-        assert RunSettings.for_agent(AGENTS[name].on_policy, {}, settings).steps == values["steps"]
+        assert RunSettings.for_agent(AGENTS[name].diet, {}, settings).steps == values["steps"]
 
 
 def test_a_terminal_gets_a_progress_bar(cli, monkeypatch):

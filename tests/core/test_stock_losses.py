@@ -163,7 +163,15 @@ def test_is_pure_and_vmaps(case):
         assert_same(*pair)
 
 
+SLOW_TO_COMPILE = ("CQLLoss", "IQLLoss", "TD3BCLoss", "DiscreteSACLoss", "ReinforceLoss")
+
+
 @pytest.mark.compiles_a_lot
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(name, marks=[pytest.mark.long] * (name in SLOW_TO_COMPILE)) for name in LOSSES],
+    indirect=True,
+)
 def test_compiles(case):
     agent, _, batch = case
     if is_untraceable(*case):

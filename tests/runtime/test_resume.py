@@ -334,3 +334,8 @@ def test_tuples_in_env_kwargs_come_back_as_tuples(tmp_path):
     kwargs, agent = {"rewards": (1, 2)}, small("dqn", "Counter-v0")
     ta.train(agent, "Counter-v0", env_kwargs=kwargs, steps=2, out=tmp_path, backend="eager")
     assert ta.resume(tmp_path)._config.settings["env_kwargs"] == kwargs
+
+
+def test_a_checkpoint_can_be_read_by_whoever_can_read_the_run(tmp_path):
+    start("dqn", tmp_path, 2, backend="eager", eval_every=0)
+    assert last_checkpoint(tmp_path).stat().st_mode == (tmp_path / "config.toml").stat().st_mode

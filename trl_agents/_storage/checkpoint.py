@@ -41,7 +41,10 @@ class Checkpoint:
             "sha256": _digest(self.facts, flat.items()),
         }
         with replacing(path) as partial:
+            partial.touch()
+            usual = partial.stat().st_mode  # safetensors would let only the owner read it
             save_file(_unshared(flat), partial, {_HEADER: json.dumps(header, sort_keys=True)})
+            partial.chmod(usual)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
