@@ -7,7 +7,7 @@ import trl_agents as ta
 ENV = "mpe2:simple_spread_v4"
 
 
-def main(steps: int = 150_000, episodes: int = 100, backend: str = "auto") -> None:
+def main(steps: int = 60_000, episodes: int = 100, backend: str = "auto") -> None:
     agent = ta.bicnet(ENV, tau=0.01, noise_steps=steps)
     run = ta.train(agent, ENV, steps=steps, envs=8, update_every=8, backend=backend)
     print({name: run.metrics[-1][name] for name in ("loss_actor", "loss_value", "action_spread")})

@@ -15,7 +15,7 @@ def chase(observation: torch.Tensor) -> torch.Tensor:
 
 
 def main(
-    steps: int = 100_000,
+    steps: int = 60_000,
     seed: int = 0,
     scripted_predators: bool = False,
     episodes: int = 100,

@@ -48,7 +48,7 @@ def code_of(page):
 
 @pytest.mark.parametrize(
     "page",
-    filter(code_of, [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]),
+    list(filter(code_of, [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))])),
     ids=lambda p: p.stem,
 )
 def test_the_code_in_a_page(page, tmp_path, monkeypatch):

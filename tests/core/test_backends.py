@@ -55,8 +55,8 @@ def test_compiled_tanh_is_as_exact_as_float32():
     ("name", "settings"),
     [
         ("dqn", {"seeds": 4, "n_step": 3, "prioritized": True}),
-        pytest.param("ddpg", {"envs": 3}, marks=pytest.mark.compiles_a_lot),
-        pytest.param("ppo", {"seeds": 2}, marks=pytest.mark.compiles_a_lot),
+        pytest.param("ddpg", {"envs": 3}, marks=pytest.mark.long),
+        pytest.param("ppo", {"seeds": 2}, marks=pytest.mark.long),
     ],
 )
 def test_the_training_loop_is_the_same_on_every_backend(name, settings):
