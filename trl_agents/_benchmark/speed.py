@@ -139,12 +139,19 @@ def _race(
 
     for name in ready:
         rows[name]["steps_per_second"] = statistics.median(rows[name]["rounds"])
-    if stock := [rows[name] for name in (EAGER, COMPILED) if name in ready]:
-        faster = max(stock, key=lambda row: row["steps_per_second"])
-        for name in ready:  # within each round, as the machine's speed drifts between them
-            ratios = map(operator.truediv, rows[name]["rounds"], faster["rounds"])
-            rows[name]["times_torchrl"] = statistics.median(ratios)
+    compare({name: rows[name] for name in ready})
     return rows
+
+
+def compare(rows: dict[str, Result]) -> None:
+    """Add each one's multiple of TorchRL, eager or compiled, whichever it leads by less."""
+
+    def multiple(row: Result, stock: Result) -> float:  # within each round, as machines drift
+        return statistics.median(map(operator.truediv, row["rounds"], stock["rounds"]))
+
+    if stocks := [rows[name] for name in (EAGER, COMPILED) if name in rows]:
+        for row in rows.values():
+            row["times_torchrl"] = min(multiple(row, stock) for stock in stocks)
 
 
 def _score(workload: Workload, contender: Contender, seed: int) -> float:
