@@ -26,7 +26,8 @@ def main() -> int:
     # Torch makes a million objects. Scanning them, at import and at exit, would take seconds.
     gc.set_threshold(100_000)
     status = run(sys.argv[1:])
-    gc.freeze()
+    if "triton" not in sys.modules:  # it would list its frozen objects as leaks
+        gc.freeze()
     return status
 
 
