@@ -32,7 +32,7 @@ class Group(Spaces):
         whole = Dict({"observation": _repeated(seen, size), PRESENT: _flags(size)})
         return cls(whole, _repeated(scores, size), each=Spaces(own, actions))
 
-    @property
+    @functools.cached_property
     def observed(self) -> dict[str, Box | MultiBinary]:
         """Its agents' observations, and their action masks if they have any."""
         assert isinstance(self.observation, Dict)

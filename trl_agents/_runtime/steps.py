@@ -44,7 +44,7 @@ def learn(agent: Agent, memory: Batches, own: Nest) -> tuple[Nest, dict[str, Ten
     state = own["state"]
     updates = state["counters"]["updates"]
     sample_key, update_key = (keys.fold_in(own["keys"][use], updates) for use in (SAMPLE, UPDATE))
-    # Batches stays beside the environments, on the CPU, and only the batch goes to the device.
+    # Memory stays beside the environments, on the CPU, and only the batch goes to the device.
     batch = memory.batch(own["memory"], state.get("hyper", {}), sample_key.cpu())
     on_device = batch.exclude("index").apply(lambda leaf: leaf.to(updates.device))
     state, metrics = agent.update(TensorDict(state, []), on_device, update_key)
