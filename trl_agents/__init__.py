@@ -8,30 +8,30 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trl_agents import data, explore, losses, networks, optim, random, schedules
-    from trl_agents._agents.a2c import a2c
-    from trl_agents._agents.bicnet import bicnet
-    from trl_agents._agents.ddpg import ddpg
-    from trl_agents._agents.dqn import dqn
-    from trl_agents._agents.iddpg import iddpg
-    from trl_agents._agents.maddpg import maddpg
-    from trl_agents._agents.ppo import ppo
-    from trl_agents._agents.sac import sac
-    from trl_agents._agents.td3 import td3
-    from trl_agents._agents.wgan import wgan
+    from trl_agents._agent.agent import Agent, State
+    from trl_agents._agent.compose import compose
+    from trl_agents._agent.phases import Phase
+    from trl_agents._agent.team import groups, team
     from trl_agents._base.errors import InputError, RunError
     from trl_agents._benchmark.speed import benchmark
-    from trl_agents._compose.agent import Agent, State
-    from trl_agents._compose.compose import compose
-    from trl_agents._compose.phases import Phase
-    from trl_agents._compose.team import groups, team
     from trl_agents._envs.source import MaskFromInfo
-    from trl_agents._runtime.check import check
-    from trl_agents._runtime.evaluation import evaluate
-    from trl_agents._runtime.run import Run
+    from trl_agents._recipes.a2c import a2c
+    from trl_agents._recipes.bicnet import bicnet
+    from trl_agents._recipes.ddpg import ddpg
+    from trl_agents._recipes.dqn import dqn
+    from trl_agents._recipes.iddpg import iddpg
+    from trl_agents._recipes.maddpg import maddpg
+    from trl_agents._recipes.ppo import ppo
+    from trl_agents._recipes.sac import sac
+    from trl_agents._recipes.td3 import td3
+    from trl_agents._recipes.wgan import wgan
+    from trl_agents._runs.check import check
+    from trl_agents._runs.evaluation import evaluate
+    from trl_agents._runs.export import export
+    from trl_agents._runs.run import Run
+    from trl_agents._runs.stored import load, load_agent, resume, save
+    from trl_agents._runs.train import train
     from trl_agents._transforms.jit import jit
-    from trl_agents._workflows.export import export
-    from trl_agents._workflows.stored import load, load_agent, resume, save
-    from trl_agents._workflows.train import train
 
 __version__ = "0.1.0"
 
@@ -77,22 +77,22 @@ __all__ = [
 
 # Names load on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
-    **{name: f"_agents.{name}" for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")},
-    **{name: f"_agents.{name}" for name in ("bicnet", "iddpg", "maddpg", "wgan")},
-    **dict.fromkeys(("groups", "team"), "_compose.team"),
+    **{name: f"_recipes.{name}" for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")},
+    **{name: f"_recipes.{name}" for name in ("bicnet", "iddpg", "maddpg", "wgan")},
+    **dict.fromkeys(("groups", "team"), "_agent.team"),
     **dict.fromkeys(("InputError", "RunError"), "_base.errors"),
-    **dict.fromkeys(("Agent", "State"), "_compose.agent"),
-    **dict.fromkeys(("load", "load_agent", "resume", "save"), "_workflows.stored"),
+    **dict.fromkeys(("Agent", "State"), "_agent.agent"),
+    **dict.fromkeys(("load", "load_agent", "resume", "save"), "_runs.stored"),
     "MaskFromInfo": "_envs.source",
-    "Phase": "_compose.phases",
-    "Run": "_runtime.run",
+    "Phase": "_agent.phases",
+    "Run": "_runs.run",
     "benchmark": "_benchmark.speed",
-    "check": "_runtime.check",
-    "compose": "_compose.compose",
-    "evaluate": "_runtime.evaluation",
-    "export": "_workflows.export",
+    "check": "_runs.check",
+    "compose": "_agent.compose",
+    "evaluate": "_runs.evaluation",
+    "export": "_runs.export",
     "jit": "_transforms.jit",
-    "train": "_workflows.train",
+    "train": "_runs.train",
 }
 
 

@@ -1,5 +1,102 @@
-"""Schedules for learning rates and exploration."""
+"""Numbers that change as training goes on."""
 
-from trl_agents._parts.schedules import cosine, exponential, linear
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from trl_agents._base.errors import InputError
+from trl_agents._settings.fields import checked
 
 __all__ = ["cosine", "exponential", "linear"]
+
+Clock = Literal["step", "update"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Goes from `start` to `end` in `steps`, then stays there."""
+
+    curve: Literal["linear", "cosine", "exponential"]
+    start: float
+    end: float
+    steps: int
+    per: Clock | None
+
+    def __post_init__(self) -> None:
+        checked("A schedule's steps", self.steps, int, low=1)
+        if self.per not in (None, "step", "update"):
+            raise InputError(f"A schedule counts per 'step' or per 'update', not {self.per!r}.")
+
+
+Scalar = float | Schedule
+
+
+def linear(start: float, end: float, steps: int, per: Clock | None = None) -> Schedule:
+    """A straight line from `start` to `end`.
+
+    `steps` counts an optimizer's own gradient steps in a learning rate, and environment steps in
+    exploration. `per="step"` counts environment steps, and `per="update"` calls of `update`.
+    """
+    return Schedule("linear", start, end, steps, per)
+
+
+def cosine(start: float, end: float, steps: int, per: Clock | None = None) -> Schedule:
+    """Half a cosine from `start` to `end`. See `linear`."""
+    return Schedule("cosine", start, end, steps, per)
+
+
+def exponential(start: float, end: float, steps: int, per: Clock | None = None) -> Schedule:
+    """The same factor at each step from `start` to `end`. See `linear`."""
+    start, end = (checked("An exponential schedule's value", x, above=0) for x in (start, end))
+    return Schedule("exponential", start, end, steps, per)
+
+
+def check(name: str, scalar: Scalar, **limits: Any) -> Scalar:
+    if not isinstance(scalar, Schedule):
+        return checked(name, scalar, **limits)
+    for value in (scalar.start, scalar.end):
+        checked(name, value, **limits)
+    return scalar
+
+
+def as_numbers(scalars: Mapping[str, Scalar], prefix: str) -> dict[str, float]:
+    """The entries of the state's `hyper` that stand for `scalars`."""
+    numbers: dict[str, float] = {}
+    for name, scalar in scalars.items():
+        if isinstance(scalar, Schedule):
+            parts = {"": scalar.start, "_end": scalar.end, "_steps": scalar.steps}
+        else:
+            parts = {"": scalar}
+        numbers |= {f"{prefix}.{name}{suffix}": value for suffix, value in parts.items()}
+    return numbers
+
+
+def current(
+    scalars: Mapping[str, Scalar],
+    prefix: str,
+    hyper: Mapping[str, Tensor],
+    counters: Mapping[str, Tensor],
+    own_clock: Tensor,
+) -> dict[str, Tensor]:
+    """The present value of each of `scalars`."""
+    values = {}
+    for name, scalar in scalars.items():
+        value = hyper[f"{prefix}.{name}"]
+        if isinstance(scalar, Schedule):
+            clock = counters[f"{scalar.per}s"] if scalar.per else own_clock
+            end, steps = hyper[f"{prefix}.{name}_end"], hyper[f"{prefix}.{name}_steps"]
+            value = _between(scalar.curve, value, end, (clock / steps).clamp(max=1))
+        values[name] = value
+    return values
+
+
+def _between(curve: str, start: Tensor, end: Tensor, progress: Tensor) -> Tensor:
+    if curve == "exponential":
+        return start * (end / start) ** progress
+    if curve == "cosine":
+        progress = (1 - torch.cos(math.pi * progress)) / 2
+    return start * (1 - progress) + end * progress

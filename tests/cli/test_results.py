@@ -10,8 +10,8 @@ from PIL import Image
 from torchrl.record import CSVLogger
 
 import trl_agents as ta
-from trl_agents._runtime.stepping.base import Seeds
-from trl_agents._workflows.curves import read_curves
+from trl_agents._envs.hosts.base import Seeds
+from trl_agents._runs.curves import read_curves
 
 from helpers import KEY, observe, small
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from trl_agents._sweep.jobs import pack
-from trl_agents._sweep.search import read_sweep
+from trl_agents._runs.sweep.jobs import pack
+from trl_agents._runs.sweep.search import read_sweep
 
 from helpers import last_checkpoint
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 import trl_agents as ta
-from trl_agents._base import keys
+from trl_agents import random
 
 from helpers import KEY, descend
 
@@ -44,7 +44,7 @@ def adam(network, lr):
 
 def minibatches(key, rows, parts):
     """The rows of each minibatch, as a phase shuffles them."""
-    return keys.bits(keys.fold_in(key, -1), (1, rows)).argsort(-1).reshape(parts, -1)
+    return random.bits(random.fold_in(key, -1), (1, rows)).argsort(-1).reshape(parts, -1)
 
 
 def test_the_penalty_of_a_linear_critic_with_weights_3_and_4():

@@ -10,9 +10,9 @@ from tensordict import TensorDict
 from torchrl.data import TensorDictReplayBuffer
 
 import trl_agents as ta
-from trl_agents._runtime.memory.replay import Replay
 from trl_agents._settings.run import RunSettings
 from trl_agents._transforms.tree import map_leaves
+from trl_agents.memory._replay import Replay
 
 from helpers import KEY, observe, quick, small, stored
 from toy_envs import Counter, Walker

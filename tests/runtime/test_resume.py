@@ -16,8 +16,8 @@ from torchrl.objectives import SoftUpdate
 
 import trl_agents as ta
 from trl_agents._base.errors import Notice
-from trl_agents._storage import checkpoint
-from trl_agents._storage.checkpoint import Checkpoint, DamagedError
+from trl_agents._runs.storage import checkpoint
+from trl_agents._runs.storage.checkpoint import Checkpoint, DamagedError
 
 from helpers import (
     KEY,

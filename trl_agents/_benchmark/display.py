@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from trl_agents._base.errors import require
-from trl_agents._storage.files import writing
+from trl_agents._runs.storage.files import writing
 
 Result = dict[str, Any]
 

@@ -10,9 +10,9 @@ from gymnasium.vector import VectorEnv
 from torch.utils.flop_counter import FlopCounterMode
 
 from trl_agents._benchmark.workloads import Play, Tick, Workload
-from trl_agents._runtime.evaluation import evaluate_on
-from trl_agents._runtime.run import Run
-from trl_agents._workflows.train import train
+from trl_agents._runs.evaluation import evaluate_on
+from trl_agents._runs.run import Run
+from trl_agents._runs.train import train
 
 
 def run(workload: Workload, seed: int, tick: Tick, seeds: int = 1) -> Play:

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
+from trl_agents._agent.agent import Agent
+from trl_agents._agent.composed import composed
 from trl_agents._base.errors import InputError, RunError, suggestion
 from trl_agents._benchmark import baselines3, ours, stock_torchrl, turns, whole_process
 from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
-from trl_agents._compose.agent import Agent
-from trl_agents._compose.composed import composed
 from trl_agents._envs.source import EnvLike, EnvSource
-from trl_agents._runtime.evaluation import check_fit
+from trl_agents._runs.evaluation import check_fit
 from trl_agents._settings.fields import checked
 from trl_agents._settings.run import RunSettings
 

@@ -14,12 +14,11 @@ from torchrl.envs import GymWrapper, InitTracker, TransformedEnv
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 from torchrl.objectives import HardUpdate, SoftUpdate
 
-from trl_agents._base import keys
+from trl_agents import explore, random
+from trl_agents._agent.phases import PhaseRunner
 from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
-from trl_agents._compose.phases import PhaseRunner
-from trl_agents._parts import explore
-from trl_agents._parts.schedules import Scalar, Schedule
-from trl_agents._runtime.evaluation import evaluate_on
+from trl_agents._runs.evaluation import evaluate_on
+from trl_agents.schedules import Scalar, Schedule
 
 _FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead more often
 
@@ -30,7 +29,7 @@ def run(workload: Workload, seed: int, tick: Tick, compiled: bool = False) -> Pl
     if learning.normalizer or (not workload.on_policy and (s.prioritized or s.n_step > 1)):
         raise UnsupportedError("the stock loop has no normalisation, priorities or n-step returns")
     torch.manual_seed(seed)
-    state = agent.init(keys.key(seed))
+    state = agent.init(random.key(seed))
     updater = _updater(learning)  # first, as making one overwrites the targets
     agent.write_back(state)
     env, exploration = _env_and_exploration(workload, seed)

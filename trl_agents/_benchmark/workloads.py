@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trl_agents._compose.composed import Composed
+from trl_agents._agent.composed import Composed
 from trl_agents._envs.source import EnvSource
 from trl_agents._settings.run import RunSettings
 

@@ -55,8 +55,8 @@ def main(arguments: list[str]) -> None:
         raise InputError("Give an environment after the agent, such as CartPole-v1.")
 
     from trl_agents._benchmark import display
-    from trl_agents._storage.files import replacing
-    from trl_agents._workflows.plot import check_figure
+    from trl_agents._runs.plot import check_figure
+    from trl_agents._runs.storage.files import replacing
 
     if options.chart:
         check_figure(options.chart)
@@ -79,7 +79,7 @@ def main(arguments: list[str]) -> None:
 def _measure(task: tuple[str, str], options: Options, given: dict[str, Any]) -> dict[str, Any]:
     from trl_agents._benchmark.speed import benchmark
     from trl_agents._envs.source import EnvSource
-    from trl_agents._workflows.stored import make_agent
+    from trl_agents._runs.stored import make_agent
 
     (algo, env), (standard, populations) = task, STANDARD.get(task, ({}, ()))
     own, settings = layered(algo, standard, given)

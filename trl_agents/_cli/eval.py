@@ -38,7 +38,7 @@ class Options:
 def main(arguments: list[str]) -> None:
     options, _ = parse(Options, "eval", arguments)
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
-        from trl_agents._workflows.scoring import score
+        from trl_agents._runs.scoring import score
 
         result = score(
             options.dir,

@@ -25,7 +25,7 @@ class Options:
 def main(arguments: list[str]) -> None:
     options, _ = parse(Options, "export", arguments)
 
-    from trl_agents._workflows.export import export_run
+    from trl_agents._runs.export import export_run
 
     export_run(options.dir, options.out, options.checkpoint, options.member)
     print(f"Saved in {options.out}")

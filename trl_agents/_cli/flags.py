@@ -67,7 +67,7 @@ def flags_for(
     for name in names:
         parts = kind.shorthands.get(name)
         hint = kind.kind(parts[0] if parts else name)
-        help = f"Sets {' and '.join(parts)}." if parts else kind.abouts()[name].help
+        help = f"Sets {' and '.join(parts)}." if parts else kind.declarations()[name].help
         default = "" if parts or name in _TABLE_EXAMPLES else f"(default: {_text(shown[name])})"
         parsed, metavar = _parsed_as(name, hint)
         about = tyro.conf.arg(help=help, metavar=metavar, help_behavior_hint=default)

@@ -31,8 +31,8 @@ def main(arguments: list[str]) -> None:
     if not options.dirs:
         raise InputError("Give at least one run folder.")
 
-    from trl_agents._workflows.curves import read_curves
-    from trl_agents._workflows.plot import check_figure, draw_curves
+    from trl_agents._runs.curves import read_curves
+    from trl_agents._runs.plot import check_figure, draw_curves
 
     check_figure(options.out)
     x = "step" if options.x == "steps" else "seconds"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trl_agents._runtime.run import Run
+    from trl_agents._runs.run import Run
 
 
 def report(run: "Run") -> None:

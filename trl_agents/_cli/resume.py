@@ -26,6 +26,6 @@ def main(arguments: list[str]) -> None:
     flags = flags_for(RunSettings, ADJUSTABLE, dict.fromkeys(ADJUSTABLE, "the run's own"))
     options, given = parse(Options, "resume", arguments, flags)
 
-    from trl_agents._workflows.stored import resume
+    from trl_agents._runs.stored import resume
 
     report(resume(options.dir, checkpoint=options.checkpoint.lower(), out=options.out, **given))

@@ -9,8 +9,8 @@ import tyro
 from trl_agents._base.errors import RunError
 from trl_agents._cli.flags import parse
 from trl_agents._cli.report import print_table
+from trl_agents._runs.sweep.search import read_sweep
 from trl_agents._settings.fields import checked, described
-from trl_agents._sweep.search import read_sweep
 
 
 @dataclass
@@ -32,8 +32,8 @@ def main(arguments: list[str]) -> None:
     options, _ = parse(Options, "sweep", arguments)
     sweep, trials = read_sweep(options.file)
 
-    from trl_agents._sweep.jobs import pack
-    from trl_agents._sweep.run import run_jobs
+    from trl_agents._runs.sweep.jobs import pack
+    from trl_agents._runs.sweep.run import run_jobs
 
     at_once = None if options.jobs is None else checked("jobs", options.jobs, int, low=1)
     out = (options.out or Path("runs", options.file.stem)).expanduser().resolve()

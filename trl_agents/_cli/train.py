@@ -40,8 +40,8 @@ def main(arguments: list[str]) -> None:
     AGENTS[algo].of(own)  # so that a mistake is reported before the slow imports
     checked = RunSettings.of(settings)
 
-    from trl_agents._workflows.stored import make_agent
-    from trl_agents._workflows.train import open_source, train
+    from trl_agents._runs.stored import make_agent
+    from trl_agents._runs.train import open_source, train
 
     agent = make_agent(algo, open_source(AGENTS[algo].diet, options.env, checked), own)
     report(train(agent, options.env, out=options.out or _new_folder(algo, options.env), **settings))
@@ -59,7 +59,7 @@ def _config_file(options: Options, algo: str) -> dict[str, Any]:
 
 
 def _new_folder(algo: str, env: str) -> Path:
-    from trl_agents._storage.folder import folder_name
+    from trl_agents._runs.storage.folder import folder_name
 
     stem = folder_name(algo, env)
     names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))

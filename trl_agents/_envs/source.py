@@ -17,10 +17,10 @@ from gymnasium.wrappers import (
 from torchrl.envs import EnvBase
 
 from trl_agents._base.errors import InputError, install_advice, location, summary
-from trl_agents._envs import atari, pettingzoo_adapter
-from trl_agents._envs.pettingzoo_adapter import TeamEnv, is_parallel_env
+from trl_agents._envs.hosts import atari, pettingzoo_adapter
+from trl_agents._envs.hosts.pettingzoo_adapter import TeamEnv, is_parallel_env
+from trl_agents._envs.hosts.torchrl_adapter import from_torchrl
 from trl_agents._envs.spaces import MASK, Spaces
-from trl_agents._envs.torchrl_adapter import from_torchrl
 from trl_agents._settings.config import is_atari
 
 GymEnv = gym.Env[Any, Any]

@@ -6,7 +6,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from trl_agents._base import keys
+from trl_agents import random
 from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import Spaces
 
@@ -69,19 +69,19 @@ class Actions:
             return action.long().argmax(-1) + int(space.start)
         return action.squeeze(-1) if self.shape else action
 
-    def random(self, key: keys.Key, like: Tensor, mask: Tensor | None) -> Tensor:
+    def random(self, key: random.Key, like: Tensor, mask: Tensor | None) -> Tensor:
         """Uniform actions in the policy's form, among those that `mask` allows."""
         space = self.spaces.action
         if isinstance(space, Box):
-            return keys.uniform(key, like.shape, *self.bounds(like))
+            return random.uniform(key, like.shape, *self.bounds(like))
         if not isinstance(space, Discrete):
-            return keys.randint(
+            return random.randint(
                 key, like.shape, 0, torch.tensor(space.nvec.tolist()).to(like.device)
             )
         if mask is None:
-            index = keys.randint(key, like.shape[: like.ndim - len(self.shape)], 0, int(space.n))
+            index = random.randint(key, like.shape[: like.ndim - len(self.shape)], 0, int(space.n))
         else:
-            index = torch.where(mask, keys.uniform(key, mask.shape), -1.0).argmax(-1)
+            index = torch.where(mask, random.uniform(key, mask.shape), -1.0).argmax(-1)
         if self.one_hot:
             index = index.unsqueeze(-1) == torch.arange(int(space.n), device=like.device)
         return index.reshape(like.shape).to(like.dtype)

@@ -12,7 +12,7 @@ import tomli_w
 
 from trl_agents._base.errors import InputError
 from trl_agents._settings.agents import AGENTS, agent_name
-from trl_agents._settings.fields import canonical, spelt
+from trl_agents._settings.fields import by_proper_name, canonical
 from trl_agents._settings.run import RunSettings
 
 FORMAT = 1  # of all that we store
@@ -31,7 +31,7 @@ class Config:
     def read(cls, path: Path) -> "Config":
         values = read_toml(path)
         header = {name: values.pop(name) for name in list(values) if canonical(name) in _HEADER}
-        header = spelt(header, _HEADER)
+        header = by_proper_name(header, _HEADER)
         if header.get("format", FORMAT) != FORMAT:
             raise InputError(
                 f"{path} has format {header['format']}, and this version of trl-agents reads "
@@ -106,9 +106,9 @@ def layered(agent: str, *layers: Mapping[str, Any]) -> tuple[dict[str, Any], dic
     kind = AGENTS[agent]
     merged: dict[str, Any] = {}
     for layer in layers:
-        values = kind.expand(spelt(layer, kind.names() + RunSettings.names()))
+        values = kind.expand(by_proper_name(layer, kind.names() + RunSettings.names()))
         for table in set(TABLES) & set(values):
             values[table] = merged.get(table, {}) | RunSettings.read(table, values[table])
         merged |= values
-    own = {name: merged.pop(name) for name in kind.abouts() if name in merged}
+    own = {name: merged.pop(name) for name in kind.declarations() if name in merged}
     return own, merged

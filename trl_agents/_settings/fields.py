@@ -16,7 +16,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 @dataclasses.dataclass(frozen=True)
-class About:
+class Declaration:
     help: str
     low: float | None = None
     high: float | None = None
@@ -26,7 +26,7 @@ class About:
 
 
 def setting(default: T, help: str, **limits: Any) -> T:
-    metadata = {"about": About(help, **limits)}
+    metadata = {"declaration": Declaration(help, **limits)}
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)
 
 
@@ -38,20 +38,20 @@ class Settings:
     shorthands: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     def __post_init__(self) -> None:
-        for name in self.abouts():
+        for name in self.declarations():
             object.__setattr__(self, name, self.read(name, getattr(self, name)))
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        return cls(**cls.expand(spelt(values, cls.names())))
+        return cls(**cls.expand(by_proper_name(values, cls.names())))
 
     @classmethod
     def names(cls) -> list[str]:
-        return [*cls.shorthands, *cls.abouts()]
+        return [*cls.shorthands, *cls.declarations()]
 
     @classmethod
-    def abouts(cls) -> dict[str, About]:
-        return {field.name: field.metadata["about"] for field in dataclasses.fields(cls)}
+    def declarations(cls) -> dict[str, Declaration]:
+        return {field.name: field.metadata["declaration"] for field in dataclasses.fields(cls)}
 
     @classmethod
     def check_not_overruled(cls, varied: Iterable[str], fixed: Iterable[str]) -> None:
@@ -63,7 +63,7 @@ class Settings:
 
     @classmethod
     def can_vary(cls, name: str) -> bool:
-        return cls.abouts()[cls.shorthands.get(name, (name,))[0]].sweep
+        return cls.declarations()[cls.shorthands.get(name, (name,))[0]].sweep
 
     @classmethod
     def kind(cls, name: str) -> Any:
@@ -83,10 +83,10 @@ class Settings:
     @classmethod
     def read(cls, name: str, value: Any) -> Any:
         declared = cls.shorthands.get(name, (name,))[0]
-        return read_value(name, value, cls.kind(declared), cls.abouts()[declared])
+        return read_value(name, value, cls.kind(declared), cls.declarations()[declared])
 
     def as_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.abouts()}
+        return {name: getattr(self, name) for name in self.declarations()}
 
 
 def canonical(name: str) -> str:
@@ -100,7 +100,7 @@ def described(settings: Mapping[str, Any]) -> str:
     )
 
 
-def spelt(values: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
+def by_proper_name(values: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
     """`values` under their proper names. Hyphens may stand for underscores."""
     known, result = list(known), {}
     for given, value in values.items():
@@ -113,14 +113,14 @@ def spelt(values: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
     return result
 
 
-def read_value(name: str, value: Any, kind: Any, about: About) -> Any:
-    """`value` as a `kind`, within the limits of `about`."""
+def read_value(name: str, value: Any, kind: Any, declaration: Declaration) -> Any:
+    """`value` as a `kind`, within the limits of `declaration`."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is tuple:
         items = _items(value)
         if ... not in arguments and len(items) != len(arguments):
             raise InputError(f"{name} takes {len(arguments)} numbers, not {value!r}.")
-        return tuple(read_value(name, item, arguments[0], about) for item in items)
+        return tuple(read_value(name, item, arguments[0], declaration) for item in items)
     if origin is Literal:
         choice = canonical(str(value))
         if choice not in arguments:
@@ -136,7 +136,7 @@ def read_value(name: str, value: Any, kind: Any, about: About) -> Any:
         return _BOOLEANS[str(value).lower()]
     if kind is str:
         return str(value).strip().lower()
-    return _within(name, _number(name, value, kind), about)
+    return _within(name, _number(name, value, kind), declaration)
 
 
 def _items(value: Any) -> list[Any]:
@@ -161,14 +161,14 @@ def _number(name: str, value: Any, kind: type) -> float:
     return kind(number)
 
 
-def _within(name: str, number: float, about: About) -> float:
+def _within(name: str, number: float, declaration: Declaration) -> float:
     limits = [
         (words, bound, holds)
         for words, bound, holds in (
-            ("at least", about.low, about.low is None or number >= about.low),
-            ("above", about.above, about.above is None or number > about.above),
-            ("at most", about.high, about.high is None or number <= about.high),
-            ("below", about.below, about.below is None or number < about.below),
+            ("at least", declaration.low, declaration.low is None or number >= declaration.low),
+            ("above", declaration.above, declaration.above is None or number > declaration.above),
+            ("at most", declaration.high, declaration.high is None or number <= declaration.high),
+            ("below", declaration.below, declaration.below is None or number < declaration.below),
         )
         if bound is not None
     ]
@@ -182,7 +182,7 @@ def _within(name: str, number: float, about: About) -> float:
 
 def checked(name: str, value: float, kind: type = float, **limits: Any) -> Any:
     """Check one numeric argument as a setting would be."""
-    return read_value(name, value, kind, About("", **limits))
+    return read_value(name, value, kind, Declaration("", **limits))
 
 
 @functools.cache

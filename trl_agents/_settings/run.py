@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from trl_agents._base.errors import InputError, notify
-from trl_agents._settings.fields import Settings, canonical, setting, spelt
+from trl_agents._settings.fields import Settings, by_proper_name, canonical, setting
 
 Diet = Literal["replay", "rollouts", "data"]  # what an agent learns from
 
@@ -104,7 +104,7 @@ class RunSettings(Settings):
 
     @classmethod
     def for_agent(cls, diet: Diet, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
-        given = spelt(given, cls.names())
+        given = by_proper_name(given, cls.names())
         if idle := ", ".join(name for name in UNUSED[diet] if name in given):
             notify(f"This agent learns from {diet}, so these settings have no effect: {idle}.")
         used = {name: value for name, value in given.items() if name not in UNUSED[diet]}

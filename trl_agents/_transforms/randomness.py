@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trl_agents._base import keys
-from trl_agents._base.keys import Key
+from trl_agents import random
+from trl_agents.random import Key
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ class KeyedRandomness(TorchDispatchMode):
         given = _arguments(func, args, kwargs)
         if given.get("dropout_p") == 0:  # attention is tagged as random even without dropout
             return func(*args, **kwargs)
-        key = keys.fold_in(self.key, self.draws)
+        key = random.fold_in(self.key, self.draws)
         self.draws += 1
         draw = _DRAWS.get(func.overloadpacket)
         if draw is None or "out" in given:
@@ -65,7 +65,7 @@ def _arguments(func: Any, args: Any, kwargs: Any) -> Arguments:
     )
 
 
-def _shape(given: Arguments) -> keys.Shape:
+def _shape(given: Arguments) -> random.Shape:
     return given["size"] if "size" in given else given["self"].shape
 
 
@@ -74,11 +74,13 @@ def _like(given: Arguments, value: Tensor) -> Tensor:
 
 
 def _uniform(key: Key, given: Arguments) -> Tensor:
-    return _like(given, keys.uniform(key, _shape(given), given.get("from", 0), given.get("to", 1)))
+    return _like(
+        given, random.uniform(key, _shape(given), given.get("from", 0), given.get("to", 1))
+    )
 
 
 def _standard_normal(key: Key, given: Arguments) -> Tensor:
-    return _like(given, keys.normal(key, _shape(given)))
+    return _like(given, random.normal(key, _shape(given)))
 
 
 def _normal(key: Key, given: Arguments) -> Tensor:
@@ -86,32 +88,34 @@ def _normal(key: Key, given: Arguments) -> Tensor:
     if "size" in given or "self" in given:
         return _standard_normal(key, given) * std + mean
     shape = torch.broadcast_shapes(*(x.shape for x in (mean, std) if isinstance(x, Tensor)))
-    return keys.normal(key, shape) * std + mean
+    return random.normal(key, shape) * std + mean
 
 
 def _randint(key: Key, given: Arguments) -> Tensor:
-    return _like(given, keys.randint(key, _shape(given), given.get("low", 0), given["high"]))
+    return _like(given, random.randint(key, _shape(given), given.get("low", 0), given["high"]))
 
 
 def _bernoulli(key: Key, given: Arguments) -> Tensor:
-    return _like(given, keys.bernoulli(key, given["p" if "p" in given else "self"], _shape(given)))
+    return _like(
+        given, random.bernoulli(key, given["p" if "p" in given else "self"], _shape(given))
+    )
 
 
 def _exponential(key: Key, given: Arguments) -> Tensor:
-    return torch.exp(-keys.gumbel(key, _shape(given))) / given["lambd"]
+    return torch.exp(-random.gumbel(key, _shape(given))) / given["lambd"]
 
 
 def _multinomial(key: Key, given: Arguments) -> Tensor:
     logits, count = given["self"].log(), given["num_samples"]
     if given["replacement"] or count == 1:
         rows = logits.unsqueeze(-2).expand(*logits.shape[:-1], count, -1)
-        return keys.categorical(key, rows)
-    return (logits + keys.gumbel(key, logits.shape)).topk(count).indices
+        return random.categorical(key, rows)
+    return (logits + random.gumbel(key, logits.shape)).topk(count).indices
 
 
 def _dropout(key: Key, given: Arguments) -> tuple[Tensor, Tensor]:
     value, dropped = given["input"], 0.0 if given["train"] is False else given["p"]
-    kept = keys.bernoulli(key, 1 - dropped, value.shape)
+    kept = random.bernoulli(key, 1 - dropped, value.shape)
     return value * kept * (1 / (1 - dropped) if dropped < 1 else 0.0), kept
 
 
@@ -125,7 +129,7 @@ _DRAWS: dict[Any, Callable[[Key, Arguments], Any]] = {
     aten.normal_: _normal,
     aten.randint: _randint,
     aten.randint_like: _randint,
-    aten.randperm: lambda key, given: keys.permutation(key, given["n"]),
+    aten.randperm: lambda key, given: random.permutation(key, given["n"]),
     aten.bernoulli: _bernoulli,
     aten.bernoulli_: _bernoulli,
     aten.exponential_: _exponential,

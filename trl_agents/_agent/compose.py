@@ -1,0 +1,181 @@
+"""`compose`: checks that the parts fit, and joins them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from gymnasium.spaces import Discrete
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+from torchrl.envs.utils import ExplorationType, set_exploration_type
+from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
+from torchrl.objectives import HardUpdate, SoftUpdate
+
+from trl_agents._agent.acting import Acting
+from trl_agents._agent.agent import Agent
+from trl_agents._agent.batches import BatchFormat
+from trl_agents._agent.composed import Composed
+from trl_agents._agent.learning import Learning, advantage_key
+from trl_agents._agent.phases import Phase, PhaseRunner
+from trl_agents._agent.weights import Initialization, Initializer, Template
+from trl_agents._base.errors import InputError, summary
+from trl_agents._envs.source import EnvLike, spaces_of
+from trl_agents._envs.spaces import Spaces
+from trl_agents._envs.teams import TeamSpaces
+from trl_agents._parts.actions import Actions
+from trl_agents._parts.normalization import Normalizer
+from trl_agents._parts.targets import TargetUpdate
+from trl_agents._settings.fields import checked
+from trl_agents._transforms.inventory import Inventory
+from trl_agents.explore import Exploration, Noise
+from trl_agents.optim import Optimizer
+
+_STOCK_EXPLORATION = (EGreedyModule, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule)
+
+
+def compose(
+    *,
+    env: EnvLike | Spaces | None = None,
+    policy: TensorDictModuleBase,
+    loss: nn.Module,
+    weights: Initialization,
+    updater: SoftUpdate | HardUpdate | None = None,
+    optimizer: Optimizer | None = None,
+    phases: Sequence[Phase] | None = None,
+    explore: Exploration | None = None,
+    normalize: bool = False,
+    exploit: Literal["online", "target"] = "online",
+    updater_every: int = 1,
+    on_policy: bool | None = None,
+) -> Agent:
+    """Turn TorchRL objects into pure `init`, `act` and `update` functions.
+
+    Args:
+        env: Gives the spaces. None for an agent that learns from data alone.
+        policy: Writes "action": a value of a Box, an index from 0, or a one-hot row.
+        loss: Any `LossModule` that holds the policy's weights.
+        weights: "fresh" redraws all but the frozen ones through `reset_parameters`, under the key
+            of `init`. "keep" takes them as they are now. A function is applied to copies of the
+            modules, as by `Module.apply`, with torch's generator seeded from that key.
+        updater: A stock `SoftUpdate` or `HardUpdate` of `loss`.
+        optimizer: Short for one phase that trains every weight on every `loss*` output.
+        phases: The steps of an update, in order.
+        explore: One from `ta.explore`. A stochastic policy needs none.
+        normalize: Standardise observations by the statistics of the batches seen so far.
+        exploit: Whether greedy actions come from the policy or from its target.
+        updater_every: Step the updater only on each `updater_every`-th update.
+        on_policy: Whether `train` gives it fresh rollouts in place of replay. By default it does
+            if the loss reads advantages.
+    """
+    if not isinstance(policy, TensorDictModuleBase):
+        raise InputError(f"policy must be a TensorDictModule, not {type(policy).__name__}.")
+    if not isinstance(loss, nn.Module):
+        raise InputError(f"loss must be a LossModule, not {type(loss).__name__}.")
+    if (optimizer is None) == (not phases):
+        raise InputError("Give either `optimizer` or `phases`.")
+    target_update = None if updater is None else TargetUpdate.of(updater)
+    if updater is not None and updater.loss_module is not loss:
+        raise InputError("The updater was made for another loss.")
+    if env is None and (explore is not None or normalize):
+        raise InputError("`explore` and `normalize` need `env`.")
+
+    inventory = Inventory(loss, policy)
+    _check_policy_is_trained(inventory, policy)
+    initializer = Initializer(inventory, policy, weights)
+    spaces = None if env is None else spaces_of(env)
+    if isinstance(spaces, TeamSpaces):
+        raise InputError("Compose an agent for each of ta.groups(env), and join them with ta.team.")
+    trial = Template(policy, inventory).holding(initializer.kept)
+    actions = _actions_of(trial, spaces) if spaces else None
+    _check_exploration(explore, actions, policy)
+    normalizer = Normalizer(spaces) if spaces and normalize else None
+    normalizer = normalizer if normalizer and normalizer.fields else None
+    on_policy = advantage_key(loss) is not None if on_policy is None else on_policy
+
+    keeps_unclipped = on_policy and actions is not None and actions.continuous
+    acting = Acting(actions, list(policy.out_keys), explore, normalizer, keeps_unclipped)
+    learning = Learning(
+        loss=loss,
+        inventory=inventory,
+        phases=_runners(phases or [Phase(None, None, optimizer)], loss, inventory),  # type: ignore[arg-type]
+        target_update=target_update,
+        updater_every=checked("updater_every", updater_every, int, low=1),
+        batch_format=BatchFormat(loss, actions),
+        normalizer=normalizer,
+        on_policy=on_policy,
+    )
+    greedy_names = _greedy_names(inventory, policy, exploit)
+    return Composed(policy, acting, learning, initializer, greedy_names)
+
+
+def _runners(phases: Sequence[Phase], loss: nn.Module, inventory: Inventory) -> list[PhaseRunner]:
+    runners: dict[str, PhaseRunner] = {}
+    for number, phase in enumerate(phases):
+        name = "+".join(phase.objectives) or "loss"
+        name = f"{name}_{number}" if name in runners else name
+        runners[name] = PhaseRunner(phase, name, loss, inventory)
+    return list(runners.values())
+
+
+def _actions_of(policy: nn.Module, spaces: Spaces) -> Actions:
+    """Find the form of the policy's actions, by trying it on two blank observations."""
+    blank = {field.key: torch.ones(2, *field.shape, dtype=field.dtype) for field in spaces.fields}
+    for field in spaces.fields:
+        if hasattr(field.space, "start"):
+            blank[field.key] = blank[field.key] * torch.as_tensor(field.space.start)
+    if unknown := [key for key in policy.in_keys if key not in TensorDict(blank, [2])]:  # type: ignore[union-attr]
+        offered = [field.key for field in spaces.fields] if spaces.masked else spaces.keys
+        raise InputError(f"The policy reads {unknown}, but this environment gives {offered}.")
+    mode = set_exploration_type(ExplorationType.DETERMINISTIC)
+    with torch.random.fork_rng([]), torch.no_grad(), mode:
+        try:
+            outputs = policy.eval()(TensorDict(blank, [2]))
+        except Exception as error:
+            cause = summary(error.__cause__ or error)
+            raise InputError(
+                f"The policy fails on observations of {spaces.observation}: {cause}"
+            ) from error
+    if (action := outputs.get("action", None)) is None:
+        raise InputError(f"The policy must write 'action', but it writes {policy.out_keys}.")
+    for name in {"action_value", "logits"} & set(outputs.keys()):
+        width = outputs[name].shape[-1]
+        if isinstance(spaces.action, Discrete) and width != spaces.action.n:
+            raise InputError(f"The policy's '{name}' has {width} entries, for {spaces.action}.")
+    return Actions(spaces, tuple(action.shape[1:]), action.dtype)
+
+
+def _check_policy_is_trained(inventory: Inventory, policy: nn.Module) -> None:
+    names = [inventory.name_of(weight) or "" for weight in policy.parameters()]
+    if names and all(name.startswith("policy.") for name in names):
+        raise InputError("The loss holds none of the policy's weights, so it can't train them.")
+
+
+def _check_exploration(
+    explore: Exploration | None, actions: Actions | None, policy: nn.Module
+) -> None:
+    for module in policy.modules():
+        if isinstance(module, _STOCK_EXPLORATION):
+            raise InputError(
+                f"{type(module).__name__} anneals only when its step() is called, which a pure "
+                "agent can't do. Leave it out, and pass `explore` from ta.explore."
+            )
+    if explore is not None and not isinstance(explore, Exploration):
+        raise InputError(f"explore must come from ta.explore, not be a {type(explore).__name__}.")
+    if isinstance(explore, Noise) and actions is not None and not actions.continuous:
+        raise InputError(
+            f"Noise needs Box actions, not {actions.spaces.action}. Use ta.explore.epsilon_greedy."
+        )
+
+
+def _greedy_names(inventory: Inventory, policy: nn.Module, exploit: str) -> dict[str, str]:
+    """For each of the policy's tensors that greedy play replaces, the name of its stand-in."""
+    if exploit == "online":
+        return {}
+    if exploit != "target":
+        raise InputError(f"exploit is 'online' or 'target', not {exploit!r}.")
+    targets = {source.name: name for name, source in reversed(inventory.sources.items())}
+    names = {inventory.name_of(x) for x in (*policy.parameters(), *policy.buffers())}
+    if names.isdisjoint(targets):
+        raise InputError("exploit='target' needs a target of the policy, such as delay_actor=True.")
+    return {name: target for name, target in targets.items() if name in names}

@@ -1,0 +1,206 @@
+"""Phases: which outputs of the loss train which weights, and the gradient step itself."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from trl_agents import random, schedules
+from trl_agents._agent.batches import explain_missing_keys
+from trl_agents._base.errors import InputError, suggestion
+from trl_agents._settings.fields import checked
+from trl_agents._transforms import loops, tree
+from trl_agents._transforms.binding import bound
+from trl_agents._transforms.inventory import Inventory
+from trl_agents._transforms.randomness import KeyedRandomness
+from trl_agents._transforms.tree import Nest
+from trl_agents.losses._stock_facts import reports_absolute_error
+from trl_agents.optim import Optimizer, Tensors
+
+Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
+
+PRIORITY = "td_error"
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One part of an update. Phases run in order, each on the weights that the last one left.
+
+    Args:
+        objective: The output of the loss to minimise, or several to add up. None: every `loss*`.
+        weights: The modules or parameters to train. None: all of them.
+        optimizer: One from `ta.optim`.
+        repeat: Passes over the batch. With `minibatches`, these are epochs.
+        minibatches: Shuffle the batch for each pass, and take a step on each of this many parts.
+        every: Run only on each `every`-th update.
+        reduction: What to do with an objective that has a value for each sample.
+    """
+
+    objective: str | Sequence[str] | None
+    weights: Weights | None
+    optimizer: Optimizer
+    _: KW_ONLY
+    repeat: int = 1
+    minibatches: int = 1
+    every: int = 1
+    reduction: Literal["mean", "sum"] = "mean"
+
+    def __post_init__(self) -> None:
+        for name in ("repeat", "minibatches", "every"):
+            object.__setattr__(self, name, checked(name, getattr(self, name), int, low=1))
+        if self.reduction not in ("mean", "sum"):
+            raise InputError(f"reduction is 'mean' or 'sum', not {self.reduction!r}.")
+        if not isinstance(self.optimizer, Optimizer):
+            raise InputError(
+                "An optimizer comes from ta.optim, such as ta.optim.adam(1e-3), and this is a "
+                f"{type(self.optimizer).__name__}."
+            )
+
+    @property
+    def objectives(self) -> tuple[str, ...]:
+        return (self.objective,) if isinstance(self.objective, str) else tuple(self.objective or ())
+
+
+def module_tensors(state: Mapping[str, Any]) -> Tensors:
+    """Every tensor of a state that a module may use, by name."""
+    groups = (state.get(role, {}) for role in ("params", "targets", "buffers", "hyper"))
+    return {name: value for group in groups for name, value in group.items()}
+
+
+def _with_values(state: Nest, values: Tensors) -> Nest:
+    """`state` with the values that modules left in their tensors."""
+    roles = [role for role in ("params", "buffers", "hyper") if role in state]
+    return state | {r: {name: values.get(name, x) for name, x in state[r].items()} for r in roles}
+
+
+class PhaseRunner:
+    """A phase, tied to the tensors of one loss."""
+
+    def __init__(self, phase: Phase, name: str, loss: nn.Module, inventory: Inventory) -> None:
+        self.phase, self.name, self.loss, self.inventory = phase, name, loss, inventory
+        self.trained = self._select(phase.weights)
+
+    def __call__(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
+        once = self.phase.repeat == self.phase.minibatches == 1
+        new, metrics = self._step(state, batch, key) if once else self._steps(state, batch, key)
+        if self.phase.every > 1:
+            due = (state["counters"]["updates"] + 1) % self.phase.every == 0
+            new = tree.map_leaves(lambda a, b: a if a is b else torch.where(due, a, b), new, state)
+        return new, metrics
+
+    def gradients(
+        self, state: Nest, batch: TensorDictBase, key: random.Key
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        """The objective's gradients, the metrics, and what the modules may have changed."""
+        # A custom backward pass may read the modules' tensors or draw, so it stays inside too.
+        with torch.inference_mode(False), torch.enable_grad():
+            # What was made under inference mode can't take part in a backward pass, but a copy can.
+            values = {
+                n: x.clone() if x.is_inference() else x for n, x in module_tensors(state).items()
+            }
+            # A loss may clamp a weight of its own in place, such as a temperature.
+            own = {name: values[name].clone() for name in state["params"] if "." not in name}
+            values |= own
+            trained = {name: values[name].detach().requires_grad_() for name in self.trained}
+            with bound(self.inventory, values | trained) as read_buffers:
+                batch = batch.clone()  # a loss may write to its input
+                with KeyedRandomness(key), explain_missing_keys():
+                    outputs = self.loss(batch)
+                    objectives = self._objectives(outputs)
+                    total = functools.reduce(torch.add, objectives.values())
+                    found = _gradients(total, trained)
+                changed = read_buffers() | own
+        metrics = self._by_products(outputs, batch) | objectives
+        return found, {name: value.detach() for name, value in metrics.items()}, changed
+
+    def _step(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
+        gradients, metrics, changed = self.gradients(state, batch, key)
+        state = _with_values(state, changed)
+        optimizer, own = self.phase.optimizer, state["optimizers"][self.name]
+        hyper = schedules.current(
+            optimizer.hyper, self.name, state["hyper"], state["counters"], own["count"]
+        )
+        params, own = optimizer.update(state["params"], gradients, own, hyper)
+        changes = {"params": params, "optimizers": state["optimizers"] | {self.name: own}}
+        return state | changes, metrics
+
+    def _steps(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
+        passes, parts = self.phase.repeat, self.phase.minibatches
+        rows = {"key": random.split(key, passes * parts)}
+        if parts > 1:
+            batch = batch.reshape(-1)
+            if len(batch) % parts:
+                raise InputError(
+                    f"A batch of {len(batch)} can't be cut into {parts} equal minibatches. "
+                    "Change batch_size, or envs and rollout."
+                )
+            orders = random.bits(random.fold_in(key, -1), (passes, len(batch))).argsort(-1)
+            rows["indices"] = orders.reshape(passes * parts, -1)
+
+        def step(state: Nest, row: Tensors, batch: TensorDictBase) -> tuple[Nest, Tensors]:
+            return self._step(state, batch[row["indices"]] if parts > 1 else batch, row["key"])
+
+        state, history = loops.scan(step, state, rows, batch)
+        metrics = {name: values.float().mean(0) for name, values in history.items()}
+        if parts > 1 and PRIORITY in metrics:  # from the last pass, back in the batch's order
+            metrics[PRIORITY] = history[PRIORITY][-parts:].flatten()[orders[-1].argsort()]
+        return state, metrics
+
+    def _objectives(self, outputs: TensorDictBase) -> Tensors:
+        if not isinstance(outputs, TensorDictBase | Mapping):
+            raise InputError(
+                f"A loss must return a TensorDict, such as TensorDict(loss=...), not a "
+                f"{type(outputs).__name__}."
+            )
+        offered = [name for name, _ in outputs.items() if name.startswith("loss")]
+        names = self.phase.objectives or sorted(offered)
+        if not names:
+            raise InputError("The loss has no output whose name starts with 'loss'.")
+        for name in names:
+            if name not in outputs:
+                known = offered or list(outputs.keys())
+                raise InputError(f"The loss has no output '{name}'. {suggestion(name, known)}")
+        return {name: getattr(outputs[name], self.phase.reduction)() for name in names}
+
+    def _by_products(self, outputs: TensorDictBase, batch: TensorDictBase) -> Tensors:
+        """The loss's scalar outputs, and each sample's squared error for prioritized replay."""
+        found = {
+            name: value
+            for name, value in sorted(outputs.items())
+            if isinstance(value, Tensor) and not value.ndim
+        }
+        error = batch.get(priority_key(self.loss), None)
+        if error is not None:
+            error = error.square() if reports_absolute_error(self.loss) else error
+            found[PRIORITY] = error.reshape(*batch.batch_size, -1).mean(-1)
+        return found
+
+    def _select(self, weights: Weights | None) -> list[str]:
+        everything = self.inventory.names("params")
+        if weights is None:
+            chosen = set(everything)
+        else:
+            parts = [weights] if isinstance(weights, nn.Module | Tensor) else weights
+            tensors = [
+                x for p in parts for x in (p.parameters() if isinstance(p, nn.Module) else [p])
+            ]
+            stacked = {id(x): slot.name for x, slot in self.inventory.ensemble_templates()}
+            chosen = {stacked.get(id(x)) or self.inventory.name_of(x) or "" for x in tensors}
+        if chosen.isdisjoint(everything):
+            raise InputError(f"The phase '{self.name}' names no trainable weight of this loss.")
+        return [name for name in everything if name in chosen]
+
+
+def priority_key(loss: nn.Module) -> Any:
+    return getattr(getattr(loss, "tensor_keys", None), "priority", PRIORITY)
+
+
+def _gradients(total: Tensor, weights: Tensors) -> Tensors:
+    if not total.requires_grad:
+        return {}
+    found = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+    return {name: g for name, g in zip(weights, found, strict=True) if g is not None}

@@ -1,0 +1,85 @@
+"""A trained policy as an ordinary module, for TorchRL's collectors and `env.rollout`."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule, dispatch
+from torch import Tensor, nn
+from torchrl.data import OneHot
+from torchrl.envs.utils import ExplorationType, exploration_type
+
+from trl_agents._agent.acting import Acting
+from trl_agents._agent.batches import UNCLIPPED
+from trl_agents._base.errors import InputError
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+
+
+class Policy(TensorDictModule):  # type: ignore[misc]
+    """Greedy, unless TorchRL's exploration type is RANDOM, as it is inside a collector.
+
+    All that it took from the state is in its parameters and buffers, so a collector's weight
+    update carries it over. Like TorchRL's own modules, it explores with the global generator.
+    """
+
+    def __init__(
+        self, online: nn.Module, greedy: nn.Module | None, acting: Acting, state: Nest
+    ) -> None:
+        spaces = acting.spaces
+        in_keys = [field.key for field in spaces.fields] if spaces else online.in_keys
+        out_keys = [key for key in acting.out_keys if not (spaces and key in spaces.keys)]
+        super().__init__(online, in_keys, out_keys + [UNCLIPPED] * acting.keeps_unclipped)
+        self.greedy, self.acting = greedy, acting
+        read: Nest = {
+            name: state[name] for name in ("hyper", "normalizer", "counters") if name in state
+        }
+        leaves = tree.by_path(read)
+        self.paths = list(leaves)
+        for number, value in enumerate(leaves.values()):
+            self.register_buffer(f"state_{number}", value.clone())
+        # Not buffers: each copy in a collector has its own, which weight updates must leave alone.
+        self.noise: Tensor | None = None
+        self.steps = 0
+        self.eval()
+
+    @property
+    def data(self) -> TensorDictBase:
+        """The weights. A stock `Collector` asks whatever it is updated from for this."""
+        return TensorDict.from_module(self).data
+
+    def register_collector(self, collector: Any) -> None:
+        """A collector calls this. A one-hot environment would take every index for action 0."""
+        env, actions = collector.env, self.acting.actions
+        if actions is not None and not actions.one_hot and type(env.action_spec) is OneHot:
+            raise InputError(
+                "This environment takes one-hot actions, and the policy gives indices. Make the "
+                "agent from this environment, or pass categorical_action_encoding=True to it."
+            )
+
+    @dispatch(auto_batch_size=False)
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        explore = exploration_type() is ExplorationType.RANDOM
+        state = tree.from_paths(zip(self.paths, self.buffers(recurse=False), strict=True))
+        counters = state["counters"]
+        counters["steps"] = counters["steps"] + self.steps
+        key = torch.zeros_like(counters["steps"])
+        network = self.module if explore or self.greedy is None else self.greedy
+        changes, step = self.acting(
+            network,
+            state | {"noise": self.noise},
+            self._observation(tensordict),
+            key.random_() if explore else key,
+            explore,
+        )
+        if explore:
+            self.noise = changes["noise"].detach() if "noise" in changes else None
+            self.steps += step.numel()
+        return tensordict.update(step.select(*self.out_keys, strict=False))
+
+    def _observation(self, tensordict: TensorDictBase) -> TensorDictBase:
+        seen = tensordict.select(*self.in_keys, "is_init", strict=False)
+        field = self.acting.spaces.fields[0] if self.acting.spaces else None
+        if field and not seen.ndim and field.key in seen:  # plain tensors bring no batch size
+            seen.batch_size = seen[field.key].shape[: seen[field.key].ndim - len(field.shape)]
+        return seen

@@ -1,0 +1,115 @@
+"""Where a state's weights come from, and how they go back into modules."""
+
+import copy
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from trl_agents._base.errors import InputError, notify
+from trl_agents._transforms.binding import LOCK
+from trl_agents._transforms.inventory import Inventory
+from trl_agents._transforms.randomness import seeded_generator
+from trl_agents._transforms.tree import Path, by_path
+from trl_agents.optim import Tensors
+from trl_agents.random import Key
+
+Initialization = Literal["fresh", "keep"] | Callable[[nn.Module], object]
+
+
+class Template:
+    """A private copy of a module, which knows the name in the state of each of its tensors."""
+
+    def __init__(self, module: nn.Module, inventory: Inventory) -> None:
+        with LOCK:
+            found = {path: inventory.name_of(tensor) for path, tensor in _tensors(module).items()}
+            self._module = copy.deepcopy(module).cpu()
+        self.names = {path: name for path, name in found.items() if name}
+
+    def holding(self, values: Tensors) -> nn.Module:
+        """A new copy with these values, on their device."""
+        module = copy.deepcopy(self._module).to(next(iter(values.values())).device)
+        own = _tensors(module)
+        for path, name in self.names.items():
+            own[path].detach().copy_(values[name])
+        return module
+
+    def redrawn(self, initialize: Callable[[nn.Module], object]) -> dict[Path, Tensor]:
+        done: set[nn.Module] = set()
+
+        def once(part: nn.Module) -> None:
+            if part not in done:  # networks may share layers
+                done.add(part)
+                initialize(part)
+
+        module = copy.deepcopy(self._module).apply(once)
+        return {path: tensor.detach().clone() for path, tensor in _tensors(module).items()}
+
+
+class Initializer:
+    """Makes the modules' tensors for a new state, from the modules as they were composed."""
+
+    def __init__(self, inventory: Inventory, policy: nn.Module, how: Initialization) -> None:
+        if how not in ("fresh", "keep") and not callable(how):
+            raise InputError(f"weights is 'fresh', 'keep' or a function of a module, not {how!r}.")
+        self.inventory = inventory
+        self.kept = {name: x.detach().cpu().clone() for name, x in inventory.originals.items()}
+        self._initialize = how if callable(how) else _reset if how == "fresh" else None
+        self._networks = Template(nn.ModuleList([*inventory.networks, policy]), inventory)
+        self._ensembles = [(g, Template(g.network, inventory)) for g in inventory.ensembles]
+        if how == "fresh":
+            self._warn_of_weights_without_reset()
+
+    def __call__(self, key: Key) -> Tensors:
+        values = {name: value.clone() for name, value in self.kept.items()}
+        if self._initialize is None:
+            return values
+        with LOCK, torch.no_grad(), seeded_generator(key.cpu()):
+            drawn = self._networks.redrawn(self._initialize)
+            values |= {name: drawn[path] for path, name in self._networks.names.items()}
+            for group, template in self._ensembles:
+                members = [template.redrawn(self._initialize) for _ in range(*group.batch_size)]
+                for path, slot in group.slots.items():
+                    if not slot.detached:
+                        values[slot.name] = torch.stack([member[path] for member in members])
+        sources = self.inventory.sources
+        return values | {name: source.read(values).clone() for name, source in sources.items()}
+
+    def _warn_of_weights_without_reset(self) -> None:
+        first, second = (self(torch.tensor(seed)) for seed in (0, 1))
+        for name in self.inventory.names("params"):
+            value = self.kept[name]
+            constant = value.unique().numel() <= 1
+            if (
+                not constant
+                and torch.equal(first[name], value)
+                and torch.equal(second[name], value)
+            ):
+                notify(
+                    f"No reset_parameters redraws '{name}', so every seed starts from its present "
+                    "value. Give its module one, or pass a function as `weights`."
+                )
+
+
+def write_back(inventory: Inventory, values: Tensors) -> None:
+    with LOCK, torch.no_grad():
+        for name, original in inventory.originals.items():
+            original.copy_(values[name])
+        for template, slot in inventory.ensemble_templates():
+            template.copy_(values[slot.name][0])
+
+
+def _tensors(module: nn.Module) -> dict[Path, Tensor]:
+    return by_path(TensorDict.from_module(module))
+
+
+def _reset(module: nn.Module) -> None:
+    if reset := getattr(module, "reset_parameters", None):
+        frozen = {x: x.clone() for x in module.parameters() if not x.requires_grad}
+        reset()
+        for weight, value in frozen.items():
+            weight.copy_(value)
+    elif isinstance(module, nn.MultiheadAttention):
+        nn.init.xavier_uniform_(module.in_proj_weight)

@@ -1,0 +1,165 @@
+"""Gymnasium environments stepped one after another, in this process."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from trl_agents._envs.hosts.base import (
+    BLAME_ENV,
+    DONE,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Array,
+    Arrays,
+    EnvError,
+    Envs,
+    Episode,
+    Finished,
+)
+from trl_agents._envs.source import GymEnv
+from trl_agents._envs.spaces import Spaces
+
+# An episode that never ends must not fill the memory. Past this length it can't be restored.
+LONGEST_RECORD = 50_000
+
+
+class SerialEnvs(Envs):
+    """Every episode starts from a seed of its own, so it depends on no earlier one.
+
+    Args:
+        envs: The first `borrowed` of them are the user's, and are left open.
+        renew: Makes a new instance for each episode, where `reset` leaves old state behind.
+    """
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        envs: Sequence[GymEnv],
+        seeds: Callable[[int, int], int],
+        borrowed: int = 0,
+        renew: Callable[[], Any] | None = None,
+    ) -> None:
+        super().__init__(spaces, len(envs))
+        self._envs, self._seeds, self._borrowed, self._renew = list(envs), seeds, borrowed, renew
+        self._episodes = [Episode() for _ in envs]
+        self.active = list(range(self.count))  # the slots that `step` moves
+        self._write_next = self._writer(
+            {f.key: self.transition["next", *f.key] for f in spaces.fields}
+        )
+        self._write_first = self._writer(self.observation)
+        self._stages = [
+            (self.transition[key], array, self.transition["next", *key])
+            for key, array in self.observation.items()
+        ]
+        self._reward = self.transition[REWARD][:, 0]
+        self._flags = [self.transition[flag] for flag in (DONE, TERMINATED, TRUNCATED)]
+        self._flagged = True
+
+    def start(self, episodes: list[Episode] | None = None) -> None:
+        self._flagged, self.active = True, list(range(self.count))
+        with BLAME_ENV:
+            for slot, wanted in enumerate(episodes or [Episode()] * self.count):
+                self._reset(slot, wanted.number)
+                if wanted.actions:
+                    self._play_again(slot, wanted.actions)
+        self._check_observation()
+
+    def step(self, actions: Array) -> list[Finished]:
+        for before, current, _ in self._stages:
+            before[...] = current
+        if self._flagged:  # most steps end no episode, and can skip this
+            for flags in (*self._flags, self.is_init):
+                flags.fill(False)
+            self._flagged = False
+        finished = []
+        envs, episodes, write, rewards = self._envs, self._episodes, self._write_next, self._reward
+        # Two copies, since an environment may change the action that it is given.
+        given, recorded = self._in_space(actions), actions.tolist()
+        with BLAME_ENV:
+            for slot in self.active:
+                observation, reward, terminated, truncated, _ = envs[slot].step(given[slot])
+                write(slot, observation)
+                rewards[slot] = reward = reward if type(reward) is float else _number(reward)
+                episode = episodes[slot]
+                episode.score += reward
+                episode.length += 1
+                if episode.length <= LONGEST_RECORD:
+                    episode.actions.append(recorded[slot])
+                if terminated or truncated or episode.length == self.longest:
+                    ending = (True, terminated, truncated or not terminated)
+                    for flags, value in zip(self._flags, ending, strict=True):
+                        flags[slot] = value
+                    finished.append(Finished(slot, episode.score, episode.length))
+        self._check_outcome()
+        for _, current, after in self._stages:
+            current[...] = after
+        if finished:
+            self.abandon([end.slot for end in finished])
+        elif self._choices:
+            self._check_choices()
+        return finished
+
+    def episodes(self) -> list[Episode]:
+        return self._episodes
+
+    def abandon(self, slots: list[int]) -> None:
+        self._flagged = True
+        with BLAME_ENV:
+            for slot in slots:
+                self._reset(slot, self._episodes[slot].number + 1)
+        self._check_observation()
+
+    def close(self) -> None:
+        for env in self._envs[self._borrowed :]:
+            env.close()
+
+    def _reset(self, slot: int, number: int) -> None:
+        if self._renew is not None:
+            self._envs[slot].close()
+            self._envs[slot] = self._renew()
+        observation, _ = self._envs[slot].reset(seed=self._seeds(slot, number))
+        self._write_first(slot, observation)
+        self._episodes[slot] = Episode(number)
+        self.is_init[slot] = True
+
+    def _play_again(self, slot: int, actions: list[Any]) -> None:
+        episode = self._episodes[slot]
+        for action, given in zip(actions, self._in_space(_as_array(actions)), strict=True):
+            observation, reward, terminated, truncated, _ = self._envs[slot].step(given)
+            if terminated or truncated:
+                break  # it went another way, which the caller sees by its length
+            self._write_first(slot, observation)
+            self.is_init[slot] = False
+            episode.score += _number(reward)
+            episode.length += 1
+            episode.actions.append(action)
+
+    def _writer(self, arrays: Arrays) -> Callable[[int, Any], None]:
+        """Copies an observation into a row of `arrays`, and refuses to broadcast it."""
+        parts = [(field, field.shape, arrays[field.key]) for field in self.spaces.fields]
+
+        def write(slot: int, observation: Any) -> None:
+            for field, shape, array in parts:
+                value = field.pick(observation) if field.route else observation
+                if getattr(value, "shape", None) != shape and np.shape(value) != shape:
+                    raise EnvError(
+                        f"The environment gave an observation of shape {list(np.shape(value))}, "
+                        f"where its space says {list(shape)}"
+                    )
+                array[slot] = value
+
+        return write
+
+
+def _number(reward: Any) -> float:
+    try:
+        return float(reward.item() if hasattr(reward, "item") else reward)
+    except (TypeError, ValueError, RuntimeError):
+        raise EnvError(f"The environment gave {reward!r} as a reward, not one number") from None
+
+
+def _as_array(actions: list[Any]) -> Array:
+    array = np.asarray(actions)
+    return array.astype(np.float32) if array.dtype.kind == "f" else array

@@ -1,0 +1,124 @@
+"""A Gymnasium vector environment, in any of its three reset modes."""
+
+import contextlib
+import copy
+from typing import Any
+
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from trl_agents._envs.hosts.base import (
+    BLAME_ENV,
+    DONE,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Array,
+    Arrays,
+    Envs,
+    Episode,
+    Finished,
+    Seeds,
+)
+from trl_agents._envs.spaces import Spaces
+
+
+class VectorEnvs(Envs):
+    """Its episodes have no seeds of their own, so they can't be played again."""
+
+    def __init__(
+        self, spaces: Spaces, env: VectorEnv[Any, Any, Any], seeds: Seeds, borrowed: bool
+    ) -> None:
+        super().__init__(spaces, env.num_envs)
+        self._env, self._seeds, self._borrowed = env, seeds, borrowed
+        self._episodes = [Episode() for _ in range(self.count)]
+        self._mode = _reset_mode(env)
+        self._next = {key: self.transition["next", *key] for key in self.observation}
+        self._resetting = np.zeros(self.count, bool)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self.valid = np.ones(self.count, bool)
+
+    def start(self, episodes: list[Episode] | None = None) -> None:
+        self._episodes = [Episode(e.number) for e in episodes or [Episode()] * self.count]
+        self._reset_all()
+
+    def step(self, actions: Array) -> list[Finished]:
+        for key, array in self.observation.items():
+            self.transition[key][...] = array
+        with BLAME_ENV:
+            given = np.asarray(self._in_space(actions), self.spaces.action.dtype)
+            observation, reward, terminated, truncated, info = self._env.step(given)
+            self._write(self._next, observation)
+            done = np.logical_or(terminated, truncated)
+            if self._mode is AutoresetMode.SAME_STEP:
+                for slot in np.flatnonzero(done):
+                    for field in self.spaces.fields:
+                        self._next[field.key][slot] = field.pick(info["final_obs"][slot])
+            elif self._mode is AutoresetMode.DISABLED and done.any():
+                observation, _ = self._env.reset(options={"reset_mask": done.copy()})
+            self._write(self.observation, observation)
+        # In next-step mode, the step after an episode's end only resets. It is no transition.
+        real = ~self._resetting
+        outcome = {REWARD: reward, DONE: done | ~real, TERMINATED: terminated, TRUNCATED: truncated}
+        for key, value in outcome.items():
+            self.transition[key][:, 0] = value
+        self.is_init[:, 0] = done | ~real
+        if self.valid is not None:
+            self.valid[:], self._resetting = real, done
+        self._check_outcome()
+        self._check_observation()
+        return self._count(np.asarray(reward), real, done)
+
+    def episodes(self) -> list[Episode]:
+        return self._episodes
+
+    def abandon(self, slots: list[int]) -> None:
+        self._episodes = [Episode(episode.number + 1) for episode in self._episodes]
+        self._reset_all()
+
+    def close(self) -> None:
+        if not self._borrowed:
+            self._env.close()
+
+    def _reset_all(self) -> None:
+        with BLAME_ENV:
+            seed = self._seeds(0, sum(episode.number for episode in self._episodes))
+            self._write(self.observation, self._env.reset(seed=seed)[0])
+        self.is_init[:], self._resetting = True, np.zeros(self.count, bool)
+        self._check_observation()
+
+    def _write(self, arrays: Arrays, observation: Any) -> None:
+        for field in self.spaces.fields:
+            arrays[field.key][...] = np.reshape(field.pick(observation), arrays[field.key].shape)
+
+    def _count(self, reward: Array, real: Array, done: Array) -> list[Finished]:
+        finished = []
+        for slot in np.flatnonzero(real).tolist():
+            episode = self._episodes[slot]
+            episode.score += float(reward[slot])
+            episode.length += 1
+            if done[slot] or episode.length == self.longest:
+                finished.append(Finished(slot, episode.score, episode.length))
+                self._episodes[slot] = Episode(episode.number + 1)
+        return finished
+
+
+def loses_final_observations(env: VectorEnv[Any, Any, Any]) -> bool:
+    """In same-step mode Gymnasium resets without copying, which may overwrite the last one."""
+    makers = getattr(env.unwrapped, "env_fns", None)
+    if _reset_mode(env) is not AutoresetMode.SAME_STEP or not makers:
+        return False
+    with contextlib.closing(makers[0]()) as trial:
+        trial.reset(seed=0)
+        trial.action_space.seed(0)
+        last = trial.step(trial.action_space.sample())[0]
+        kept = copy.deepcopy(last)
+        trial.reset(seed=1)
+        return not data_equivalence(last, kept, exact=True)
+
+
+def _reset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    # The attribute comes first: some versions share one metadata dict between instances.
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))

@@ -1,0 +1,1 @@
+"""The shipped pure environments, written from their tasks' equations."""

@@ -1,0 +1,108 @@
+"""The stochastic actor and the state-value critic that A2C and PPO share."""
+
+import math
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+from torch.distributions import Categorical, Independent, Normal
+from torchrl.modules import MaskedCategorical, OneHotCategorical, ProbabilisticActor
+from torchrl.modules.distributions import MaskedOneHotCategorical
+
+from trl_agents._envs.spaces import MASK, Spaces
+from trl_agents._recipes.modules import Network
+from trl_agents._settings.agents import PolicyGradientSettings
+from trl_agents.networks import Bounds, Trunk
+
+_IMPOSSIBLE = -1e9  # a logit; finite, so that its entropy has a gradient
+
+
+def actor_and_critic(
+    spaces: Spaces, s: PolicyGradientSettings
+) -> tuple[ProbabilisticActor, TensorDictModule]:
+    trunk = Trunk(spaces, s.hidden, s.activation)
+    value_trunk = trunk if s.shared else Trunk(spaces, s.hidden, s.activation)
+    head, outputs, distribution = _policy_head(spaces, trunk.features)
+    discrete = isinstance(spaces.action, Discrete)
+    actor = ProbabilisticActor(
+        TensorDictModule(Network(trunk, head), spaces.keys, outputs),
+        in_keys={name: name for name in outputs} | ({"mask": MASK} if spaces.masked else {}),
+        distribution_class=distribution,
+        distribution_kwargs={} if discrete else {"axes": len(spaces.action.shape or ())},
+        return_log_prob=True,
+    )
+    value = Network(value_trunk, Head(trunk.features, 1, gain=1.0))
+    return actor, TensorDictModule(value, spaces.keys, ["state_value"])
+
+
+def orthogonal(module: nn.Module) -> None:
+    """Orthogonal weights and zero biases. A policy starts close to uniform."""
+    if isinstance(module, nn.Linear | nn.Conv2d):
+        nn.init.orthogonal_(module.weight, getattr(module, "gain", math.sqrt(2)))
+        nn.init.zeros_(module.bias)  # type: ignore[arg-type]
+
+
+class Head(nn.Linear):
+    def __init__(self, features: int, outputs: int, gain: float = 0.01) -> None:
+        super().__init__(features, outputs)
+        self.gain = gain
+
+
+class GaussianHead(nn.Module):
+    """A mean and a learned deviation, both in the units of the actions."""
+
+    def __init__(self, features: int, spaces: Spaces) -> None:
+        super().__init__()
+        self.bounds = Bounds(spaces)
+        self.mean = Head(features, self.bounds.features)
+        self.log_scale = nn.Parameter(torch.zeros_like(self.bounds.radius))
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        loc = self.bounds(self.mean(features))
+        return loc, (self.log_scale.exp() * self.bounds.radius.clamp(min=1e-6)).expand(loc.shape)
+
+
+class MultiCategoricalHead(Head):
+    """A row of logits for each entry of the action, padded to the longest."""
+
+    possible: Tensor
+
+    def __init__(self, features: int, space: MultiDiscrete) -> None:
+        counts = torch.as_tensor(space.nvec).long().unsqueeze(-1)
+        possible = torch.arange(int(counts.max())) < counts
+        super().__init__(features, possible.numel())
+        self.register_buffer("possible", possible)
+
+    def forward(self, input: Tensor) -> Tensor:
+        logits = super().forward(input).unflatten(-1, self.possible.shape)
+        return torch.where(self.possible, logits, _IMPOSSIBLE)
+
+
+class _WithMode(Independent):  # type: ignore[type-arg]
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mode
+
+
+class DiagonalGaussian(_WithMode):
+    def __init__(self, loc: Tensor, scale: Tensor, axes: int) -> None:
+        super().__init__(Normal(loc, scale), axes)
+
+
+class MultiCategorical(_WithMode):
+    def __init__(self, logits: Tensor, axes: int) -> None:
+        super().__init__(Categorical(logits=logits), axes)
+
+
+def _policy_head(spaces: Spaces, features: int) -> tuple[nn.Module, list[str], Any]:
+    space = spaces.action
+    if isinstance(space, Box):
+        return GaussianHead(features, spaces), ["loc", "scale"], DiagonalGaussian
+    if isinstance(space, MultiDiscrete):
+        return MultiCategoricalHead(features, space), ["logits"], MultiCategorical
+    plain, one_hot = (Categorical, OneHotCategorical)
+    if spaces.masked:
+        plain, one_hot = MaskedCategorical, MaskedOneHotCategorical
+    return Head(features, int(space.n)), ["logits"], one_hot if spaces.one_hot else plain

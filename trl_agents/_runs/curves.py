@@ -1,0 +1,116 @@
+"""Learning curves from run folders: the interquartile mean over seeds, with a confidence band."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trl_agents._base.errors import InputError, notify, require, suggestion
+from trl_agents._envs.hosts.base import Array
+from trl_agents._runs.storage.folder import RunFolder
+from trl_agents._settings.agents import AGENTS
+from trl_agents._settings.fields import described
+from trl_agents._settings.run import ADJUSTABLE, REPORTING
+
+_POINTS, _RESAMPLES = 200, 2_000
+# Runs that differ only in these are seeds of one experiment.
+_INCIDENTAL = {*ADJUSTABLE, "seed", "seeds", "vary", "paired", *REPORTING}
+
+
+class Band(NamedTuple):
+    x: Array
+    middle: Array
+    low: Array
+    high: Array
+
+
+@dataclass
+class Curve:
+    env: str
+    agent: str
+    settings: dict[str, Any]
+    folder: Path  # the first that it was read from
+    seeds: dict[int, Array] = field(default_factory=dict)  # each one's rows of x and y
+    label: str = ""
+
+    def band(self) -> Band:
+        """Over the range that every seed covers, with a 95% percentile bootstrap over seeds."""
+        stats, series = require("scipy.stats", "plot"), list(self.seeds.values())
+        end = min(rows[-1, 0] for rows in series)
+        start = min(end, max(rows[0, 0] for rows in series))
+        x = np.unique(np.concatenate([rows[:, 0] for rows in series]).clip(start, end))
+        x = x if len(x) <= _POINTS else np.linspace(start, end, _POINTS)
+        values = np.stack([np.interp(x, *rows.T) for rows in series])
+
+        def iqm(sample: Array, axis: int = 0) -> Array:
+            return np.asarray(stats.trim_mean(sample, 0.25, axis))
+
+        if len(values) == 1:
+            return Band(x, values[0], values[0], values[0])
+        options = {"n_resamples": _RESAMPLES, "method": "percentile", "batch": 200, "rng": 0}
+        return Band(x, iqm(values), *stats.bootstrap((values,), iqm, **options).confidence_interval)
+
+
+def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
+    """A curve for each experiment in these run folders, or in folders of them."""
+    curves: list[Curve] = []
+    columns: set[str] = set()
+    blank = []
+    for folder in _run_folders(paths):
+        config, rows = folder.read_config(), folder.read_metrics()
+        columns |= {name for row in rows for name, value in row.items() if value is not None}
+        common = {name: v for name, v in config.settings.items() if name not in _INCIDENTAL}
+        known = (config.env or "An environment made in code", config.agent or "")
+        if not (config.env and config.agent):  # nothing says which such runs are alike
+            known = (known[0], f"{known[1]} ({folder.path})".strip())
+        expand = AGENTS[config.agent].expand if config.agent else dict
+        members: dict[int, list[dict[str, Any]]] = {}
+        for row in rows:
+            if row.get(y) is not None and np.isfinite(row[y]):
+                members.setdefault(row["member"], []).append(row)
+        blank += [] if members else [str(folder.path)]
+        for own in members.values():
+            settings = common | expand({n: own[0][n] for n in config.settings.get("vary", {})})
+            if any(x != x for name, x in own[-1].items() if name.startswith("loss")):
+                notify(
+                    f"Member {own[0]['member']} of {folder.path} diverged, and is still counted."
+                )
+            alike = (c for c in curves if (c.env, c.agent, c.settings) == (*known, settings))
+            curve = next((c for c in alike if own[0]["seed"] not in c.seeds), None)
+            if curve is None:
+                curves.append(curve := Curve(*known, settings, folder.path))
+            curve.seeds[own[0]["seed"]] = np.array([[row[x], row[y]] for row in own], float)
+    if not curves:
+        advice = suggestion(y, columns) if columns else "They have logged nothing yet."
+        raise InputError(f"These runs have no values of '{y}'. {advice}")
+    if blank:
+        notify(f"Left out, as they have no values of '{y}': {', '.join(blank)}.")
+    _label(curves)
+    return curves
+
+
+def _run_folders(paths: Sequence[Path]) -> Iterator[RunFolder]:
+    seen: set[Path] = set()
+    for path in paths:
+        found = sorted(file.parent for file in path.expanduser().rglob("metrics.csv"))
+        found = [folder for folder in found if (folder / "config.toml").is_file()]
+        if not found:
+            raise InputError(f"{path} is not a run folder, and holds none.")
+        yield from (RunFolder(folder) for folder in found if folder.resolve() not in seen)
+        seen |= {folder.resolve() for folder in found}
+
+
+def _label(curves: list[Curve]) -> None:
+    """Name each by what sets it apart from the others on its environment."""
+    for curve in curves:
+        rivals = [c for c in curves if (c.env, c.agent) == (curve.env, curve.agent)]
+        own = {
+            name: value
+            for name, value in curve.settings.items()
+            if any(rival.settings.get(name, value) != value for rival in rivals)
+        }
+        twins = sum(rival.settings == curve.settings for rival in rivals) > 1
+        source = [f"({curve.folder})"] if twins else []
+        curve.label = " ".join(filter(None, [curve.agent, described(own), *source]))

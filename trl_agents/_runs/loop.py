@@ -1,0 +1,135 @@
+"""The training loop: steps, with logs, evaluations and checkpoints as they fall due."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trl_agents._base.errors import InputError, RunError
+from trl_agents._envs.hosts.base import Array, EnvError
+from trl_agents._runs.records import Records
+from trl_agents._runs.run import Callback
+from trl_agents._runs.storage.checkpoint import Checkpoint
+from trl_agents._runs.storage.folder import Row, RunFolder
+from trl_agents._runs.trainer import Trainer
+from trl_agents._settings.run import RunSettings
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    records: Records
+    settings: RunSettings
+    evaluator: Callable[[], Array] | None
+    folder: RunFolder | None
+    callbacks: Sequence[Callback] = ()
+    fixed: dict[str, Any] = field(default_factory=dict)  # settings that a resume can't change
+    stopped: bool = False  # by a callback
+
+    def start(self, saved: Checkpoint | None, rows: list[Row]) -> None:
+        try:
+            if saved is None:
+                self.trainer.start()
+            else:
+                self._restore(saved, rows)
+        except EnvError as error:
+            raise RunError(f"{error}, at step {self.trainer.steps:,}.") from error
+
+    def run(self, signals: list[int]) -> Checkpoint:
+        """Train up to the last step, a signal, or a callback's stop. Gives the last checkpoint."""
+        self.records.start_clock()
+        try:
+            while self.trainer.steps < self.settings.steps and not (signals or self.stopped):
+                self._until_next_event(signals)
+            return self._save(None) if signals else self._finish()
+        except EnvError as error:
+            self.records.check_health(weights_too=False)  # what broke first is the cause
+            step = self.trainer.steps + self.settings.envs
+            raise RunError(f"{error}, at step {step:,}.") from error
+
+    def _restore(self, saved: Checkpoint, rows: list[Row]) -> None:
+        for name, value in saved.facts["settings"].items():
+            if self.fixed.get(name, value) != value:
+                raise InputError(
+                    f"The run was trained with {name} = {value}, and a resume can't change that to "
+                    f"{self.fixed[name]}."
+                )
+        self.trainer.restore(saved)
+        records = Checkpoint(saved.tensors.get("records", {}), saved.facts["records"])
+        self.records.restore(records, rows)
+        for row in self.records.rows if saved.facts["last_scores"] else ():
+            if row["step"] == self.trainer.steps:  # that evaluation was off the schedule
+                row["eval_return"] = None
+        saved.tensors.clear()  # they map the file, which could then not be removed
+
+    def _until_next_event(self, signals: list[int]) -> None:
+        trainer, records, s = self.trainer, self.records, self.settings
+        before, episodes_before = trainer.steps, records.episodes[0]
+        periods = (s.log_every, s.eval_every, s.checkpoint_every)
+        stop = min(s.steps, *((before // period + 1) * period for period in periods if period))
+        while trainer.steps < stop and not signals:
+            if finished := trainer.step():
+                records.count(finished)
+                if _crossed(episodes_before, records.episodes[0], s.checkpoint_episodes):
+                    break
+
+        logs, evaluates, saves = (_crossed(before, trainer.steps, period) for period in periods)
+        if logs or evaluates:
+            records.check_health(weights_too=evaluates)
+            self._publish(records.close_window(self._scores() if evaluates else None))
+        saves |= _crossed(episodes_before, records.episodes[0], s.checkpoint_episodes)
+        if saves and self.folder and trainer.steps < s.steps:
+            self._save(None)
+
+    def _finish(self) -> Checkpoint:
+        """The last row is off the schedule, so no checkpoint counts it, and a resume drops it."""
+        records = self.records
+        records.check_health(weights_too=True)
+        rows = records.rows[-len(self.trainer.members) :]
+        logged = records.last_row_step == self.trainer.steps
+        scored = logged and rows and rows[0].get("eval_return") is not None
+        scores = None if scored else self._scores()
+        checkpoint = self._save(scores)
+        if not logged:
+            rows = records.current_rows(scores)
+            records.rows += rows
+            self._publish(rows)
+        elif scores is not None:
+            for row, score in zip(rows, scores.tolist(), strict=False):
+                row["eval_return"] = score
+            if self.folder:
+                self.folder.start_metrics(records.columns, records.rows)
+        return checkpoint
+
+    def _scores(self) -> Array | None:
+        return self.evaluator()[0].mean(1) if self.evaluator else None
+
+    def _publish(self, rows: list[Row]) -> None:
+        if self.folder:
+            self.folder.append_metrics(rows)
+            self.trainer.illustrate(self.folder.path)
+        for callback in self.callbacks:
+            answer = callback([dict(row) for row in rows])
+            # Not just anything truthy: a lambda may happen to return what it has written.
+            if answer is True or str(getattr(answer, "dtype", "")).endswith("bool"):
+                self.stopped |= bool(answer)
+
+    def _save(self, last_scores: Array | None) -> Checkpoint:
+        self.records.check_health(weights_too=True)
+        trainer, records = self.trainer.saved(), self.records.saved()
+        facts = {
+            "records": records.facts,
+            "episodes": self.records.episodes[0],
+            "members": [{"seed": m.seed, **m.settings} for m in self.trainer.members],
+            "spaces": self.trainer.signature,
+            "settings": self.fixed,
+            "last_scores": None if last_scores is None else self.records.usable(last_scores),
+        }
+        tensors = trainer.tensors | {"records": records.tensors}
+        checkpoint = Checkpoint(tensors, trainer.facts | facts)
+        if self.folder:
+            self.folder.write_checkpoint(checkpoint, self.settings.keep)
+        return checkpoint
+
+
+def _crossed(before: int, after: int, period: int) -> bool:
+    return bool(period) and after // period > before // period

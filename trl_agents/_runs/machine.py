@@ -1,0 +1,70 @@
+"""The process-wide things that a run borrows: a device, threads, processes and signals."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from trl_agents._base.errors import InputError, summary
+from trl_agents._runs.population import weight_count
+
+# TorchRL makes "spawn" the default, which takes seconds and runs the user's script again.
+PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+
+_WEIGHTS_WORTH_THREADS = 500_000  # below this, waking a thread costs more than it saves
+_MOST_THREADS = 8
+
+
+def cores() -> int:
+    return len(getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0))
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        torch.zeros(1, device=name).cpu()
+        return torch.device(name)
+    except Exception as error:
+        raise InputError(f"Can't use the device '{name}' ({summary(error)}).") from error
+
+
+@contextlib.contextmanager
+def torch_settings(stacked: dict[str, Any], threads: int) -> Iterator[int]:
+    """Use `threads`, or as many as suit the state, and flush denormal numbers, for a while."""
+    if not threads:
+        large = weight_count(stacked) >= _WEIGHTS_WORTH_THREADS
+        threads = min(cores(), _MOST_THREADS) if large else 1
+    threads_before = torch.get_num_threads()
+    flushed_before = bool(torch.tensor(torch.finfo(torch.float32).tiny) / 2 == 0)
+    torch.set_num_threads(threads)
+    # Adam's moments for a dead unit decay into denormals, which processors handle slowly.
+    torch.set_flush_denormal(True)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(threads_before)
+        torch.set_flush_denormal(flushed_before)
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM in a list, to deal with between steps. A second Ctrl-C acts now."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    on_main = threading.current_thread() is threading.main_thread()
+    before = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,52 @@
+"""Drawing learning curves: a panel for each environment."""
+
+import math
+import textwrap
+from pathlib import Path
+
+from trl_agents._base.errors import InputError, require
+from trl_agents._runs.curves import Band, Curve
+from trl_agents._runs.storage.files import replacing
+
+_AXES = {"step": "Steps", "seconds": "Seconds of training"}
+_NAMES = {"return": "Training return", "eval_return": "Greedy return"}
+_COLUMNS, _MOST_IN_A_PANEL = 3, 8
+
+
+def check_figure(path: Path) -> None:
+    require("matplotlib", "plot")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"A figure is a .png, .svg or .pdf file, not {path}.")
+
+
+def draw_curves(curves: list[tuple[Curve, Band]], x: str, y: str, path: Path) -> None:
+    envs = list(dict.fromkeys(curve.env for curve, _ in curves))
+    panels = {env: [entry for entry in curves if entry[0].env == env] for env in envs}
+    titles = {env: env for env in envs}
+    for env, own in panels.items():
+        if len(own) > _MOST_IN_A_PANEL:
+            titles[env] += f": highest {_MOST_IN_A_PANEL} of {len(own)}"
+            panels[env] = sorted(own, key=lambda entry: -entry[1].middle[-1])[:_MOST_IN_A_PANEL]
+    labels = list(dict.fromkeys(curve.label for own in panels.values() for curve, _ in own))
+    legend_lines = max(map(len, panels.values()))
+    columns, rows = min(len(envs), _COLUMNS), math.ceil(len(envs) / _COLUMNS)
+    size = (max(6.5, 4.8 * columns), (3.8 + 0.2 * legend_lines) * rows)
+    figure = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
+    ticker = require("matplotlib.ticker", "plot")
+    for number, env in enumerate(envs, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        for curve, band in panels[env]:
+            lap, colour = divmod(labels.index(curve.label), 10)  # the same in every panel
+            style = {"color": f"C{colour}", "linestyle": ("-", "--", ":")[lap % 3]}
+            label = textwrap.fill(f"{curve.label} (n={len(curve.seeds)})", 60)
+            axes.plot(band.x, band.middle, label=label, marker="o" * (len(band.x) == 1), **style)
+            axes.fill_between(band.x, band.low, band.high, color=f"C{colour}", alpha=0.18, lw=0)
+        axes.set(title=titles[env], xlabel=_AXES[x], ylabel=_NAMES.get(y, y))
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.legend(fontsize="small", frameon=False, loc="upper left", bbox_to_anchor=(0, -0.17))
+    caption = "Interquartile mean over n seeds, with a 95% bootstrap interval"
+    figure.supxlabel(caption, fontsize="small", color="0.35")
+    with replacing(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)

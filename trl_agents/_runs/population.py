@@ -1,0 +1,142 @@
+"""Who is in a run: each member's seed and settings, and their stacked state."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from trl_agents import random
+from trl_agents._agent.agent import Agent, State
+from trl_agents._base.errors import InputError, suggestion
+from trl_agents._settings.fields import checked
+from trl_agents._settings.run import RunSettings
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+
+# One vmapped call should fit the processor's cache. Measured: larger groups are no faster.
+_WEIGHTS_IN_ONE_CALL = 80_000
+_WIDEST = 8
+
+
+@dataclass(frozen=True)
+class Member:
+    seed: int
+    settings: dict[str, float]  # its values of the varied settings
+
+
+def varied_values(agent: Agent, settings: RunSettings) -> dict[str, list[float]]:
+    return {name: [_read(agent, name, x) for x in xs] for name, xs in settings.vary.items()}
+
+
+def members_of(agent: Agent, settings: RunSettings) -> list[Member]:
+    """Each combination of the varied values, with every seed. Seeds change fastest."""
+    choices = [[(name, x) for x in xs] for name, xs in varied_values(agent, settings).items()]
+    seeds = range(settings.seed, settings.seed + settings.seeds)
+    paired = settings.paired and choices
+    combinations = zip(*choices, strict=True) if paired else itertools.product(*choices)
+    return [Member(seed, dict(combination)) for combination in combinations for seed in seeds]
+
+
+def as_built_for(agent: Agent, member: Member) -> Agent:
+    """A shipped agent with the member's settings, which may switch a part of it on."""
+    own = _agents_own(member)
+    return agent._recipe.remade(**own) if own and agent._recipe else agent
+
+
+def check_all_matter(
+    agent: Agent, members: list[Member], state: Nest, read: set[tree.Path]
+) -> None:
+    """Refuse to vary a number of a composed agent that neither `act` nor `update` reads."""
+    for name in _agents_own(members[0]) if agent._recipe is None else ():
+        if read.isdisjoint(("state", *path) for path in _hyper_entries(state, name)):
+            raise InputError(f"Can't vary '{name}': once the agent is made, nothing reads it.")
+
+
+def initial_states(agent: Agent, members: list[Member], device: torch.device) -> Nest:
+    """The members' states, stacked. Each is what its seed and settings would give alone."""
+    states = []
+    for _, group in itertools.groupby(members, lambda member: member.settings):
+        alike = list(group)
+        own, variant = _agents_own(alike[0]), as_built_for(agent, alike[0])
+        for member in alike:
+            state = as_nest(variant.init(random.key(member.seed)))
+            if agent._recipe is None:
+                leaves = tree.by_path(state)
+                for name, value in own.items():
+                    for path in _hyper_entries(state, name):
+                        leaves[path] = torch.tensor(value).to(leaves[path])
+                state = tree.from_paths(leaves.items())
+            states.append(state)
+    if any(tree.flatten(state)[1] != tree.flatten(states[0])[1] for state in states):
+        raise InputError(
+            f"Can't vary {', '.join(members[0].settings)} like this: 0 switches a part of the "
+            "agent off, and members must be built alike. Train that value in a run of its own."
+        )
+    return tree.map_leaves(lambda *leaves: torch.stack(leaves).to(device), *states)
+
+
+def as_nest(state: State) -> Nest:
+    return tree.from_paths(tree.by_path(state).items())
+
+
+def as_state(stacked: Nest) -> State:
+    """A copy of stacked tensors as users see it: a lone member has no leading axis."""
+    state = TensorDict(stacked, [len(stacked["counters"]["steps"])]).clone()
+    return state[0] if len(state) == 1 else state
+
+
+def entries(state: Nest, role: str) -> dict[tree.Path, torch.Tensor]:
+    """The tensors of a role, such as "params". For a team, those of all its groups."""
+    leaves = tree.by_path(state)
+    return {path: x for path, x in leaves.items() if path[2 if path[0] == "groups" else 0] == role}
+
+
+def weight_count(stacked: Nest) -> int:
+    return sum(weight[0].numel() for weight in entries(stacked, "params").values())
+
+
+def call_width(stacked: Nest) -> int:
+    """How many members one vmapped call takes."""
+    steps = stacked["counters"]["steps"]
+    if steps.device.type != "cpu" or torch.get_num_threads() > 1:
+        return len(steps)
+    widest = min(_WIDEST, max(1, _WEIGHTS_IN_ONE_CALL // max(1, weight_count(stacked))))
+    return max(width for width in range(1, widest + 1) if len(steps) % width == 0)
+
+
+def _agents_own(member: Member) -> dict[str, float]:
+    return {
+        name: x for name, x in member.settings.items() if name not in RunSettings.declarations()
+    }
+
+
+def _read(agent: Agent, name: str, value: Any) -> float:
+    kind = type(agent._recipe.settings) if agent._recipe else None
+    owner = RunSettings if name in RunSettings.declarations() else kind
+    if owner is None:
+        return checked(name, value)
+    if name not in owner.names():
+        raise InputError(
+            f"Can't vary the unknown setting '{name}'. {suggestion(name, owner.names())}"
+        )
+    if not owner.can_vary(name):
+        raise InputError(
+            f"Can't vary '{name}': it is structural, and the members of a population share one "
+            "program. Train each value in a run of its own."
+        )
+    return owner.read(name, value)
+
+
+def _hyper_entries(state: Nest, name: str) -> list[tree.Path]:
+    """The entries of a composed agent's `hyper` that `name` stands for, whole or by its end."""
+    paths = list(entries(state, "hyper"))
+    found = [path for path in paths if f".{path[-1]}".endswith(f".{name}")]
+    if not found:
+        known = {word for *_, entry in paths for word in (entry, entry.rpartition(".")[2])}
+        raise InputError(
+            f"Can't vary '{name}': it is structural, or unknown. Only the numbers in "
+            f"state['hyper'] can differ between members. {suggestion(name, known)}"
+        )
+    return found

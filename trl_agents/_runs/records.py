@@ -1,0 +1,179 @@
+"""What a run remembers about itself: rows of metrics, its best policies, who has diverged."""
+
+import math
+import time
+from typing import Any
+
+import torch
+
+from trl_agents._base.errors import RunError, notify
+from trl_agents._envs.hosts.base import Array, Finished
+from trl_agents._runs.population import entries
+from trl_agents._runs.scores import Scorer
+from trl_agents._runs.storage.checkpoint import Checkpoint
+from trl_agents._runs.storage.folder import Row
+from trl_agents._runs.trainer import Trainer
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+
+
+class Records:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, count = trainer, len(trainer.members)
+        self._envs = trainer.envs.count // count if trainer.envs else 0
+        self.rows: list[Row] = []
+        self.episodes = [0] * count
+        self.diverged: dict[int, str] = {}
+        self.last_row_step = 0
+        self._score = Scorer(trainer.agent, trainer.envs)
+        self._window = self._empty_window()
+        self._updates_at_last_row = 0
+        self._best: Nest = {}
+        self._best_scores: list[float | None] = [None] * count
+        self._started = time.perf_counter()
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.current_rows(None)[0])
+
+    def start_clock(self) -> None:
+        self._started = time.perf_counter() - (
+            self.rows[-1].get("seconds") or 0 if self.rows else 0
+        )
+
+    def count(self, finished: list[Finished]) -> None:
+        for episode in finished:
+            member = episode.slot // self._envs
+            for column, value in enumerate([1, episode.length, *self._score(episode)]):
+                self._window[member][column] += value
+            self.episodes[member] += 1
+
+    def current_rows(self, scores: Array | None) -> list[Row]:
+        """A row for each member, of averages since the last rows."""
+        trainer, rows = self._trainer, []
+        updates = self._updates()
+        fresh = updates - self._updates_at_last_row
+        seconds = round(time.perf_counter() - self._started, 3)
+        for index, totals in enumerate(trainer.tally["totals"].tolist()):
+            member = trainer.members[index]
+            row: Row = {"step": trainer.steps, "member": index, "seed": member.seed}
+            row |= member.settings
+            if trainer.envs:
+                row |= {"episodes": self.episodes[index], "updates": updates}
+                row |= self._episode_means(index)
+                row["eval_return"] = None if scores is None else float(scores[index])
+            for name, total in zip(trainer.metric_names, totals, strict=True):
+                # A loss's output may be named like a setting, as SAC's alpha is.
+                label = f"{name}_mean" if name in row or name == "seconds" else name
+                row[label] = float(f"{total / fresh:.6g}") if fresh else None
+            rows.append(row | {"seconds": seconds})
+        return rows
+
+    def close_window(self, scores: Array | None) -> list[Row]:
+        rows = self.current_rows(scores)
+        self.rows += rows
+        self.last_row_step, self._updates_at_last_row = self._trainer.steps, self._updates()
+        self._window = self._empty_window()
+        self._trainer.tally["totals"].zero_()
+        if scores is not None:
+            state, usable = self._trainer.state, self.usable(scores)
+            self._best = better_of(self._best or state, self._best_scores, state, usable)
+            pairs = zip(usable, self._best_scores, strict=True)
+            self._best_scores = [new if _beats(new, old) else old for new, old in pairs]
+        return rows
+
+    def usable(self, scores: Array) -> list[float | None]:
+        return [None if k in self.diverged else x for k, x in enumerate(scores.tolist())]
+
+    def check_health(self, weights_too: bool) -> None:
+        """Report each member that has newly diverged. Raises once none is left."""
+        trainer = self._trainer
+        problems = {}
+        if weights_too:
+            leaves = entries(trainer.state, "params").values()
+            finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in leaves]).all(0)
+            problem = f"The weights turned NaN or infinite by step {trainer.steps:,}"
+            problems = {k: problem for k, sound in enumerate(finite.tolist()) if not sound}
+        for index, steps in enumerate(trainer.tally["broke_at"].tolist()):
+            broken = [
+                (step, name)
+                for name, step in zip(trainer.metric_names, steps, strict=True)
+                if step and (name.startswith("loss") or name in trainer.agent._objectives)
+            ]
+            if broken:
+                step, name = min(broken)
+                problems[index] = f"The loss '{name}' turned NaN or infinite at step {step:,}"
+        fresh = {index: text for index, text in problems.items() if index not in self.diverged}
+        self.diverged |= fresh
+        if len(self.diverged) == len(trainer.members):
+            everyone = " Every member has diverged." if len(trainer.members) > 1 else ""
+            problem = next(iter(fresh.values() or self.diverged.values()))
+            raise RunError(f"{problem}.{everyone} A lower lr, or max_grad_norm, may help.")
+        for index, problem in fresh.items():
+            member = trainer.members[index]
+            settings = "".join(f", {name} {value}" for name, value in member.settings.items())
+            notify(f"Member {index} (seed {member.seed}{settings}) diverged. {problem}.")
+
+    def saved(self) -> Checkpoint:
+        facts = {
+            "rows": len(self.rows),
+            "episodes": self.episodes,
+            "diverged": {str(index): problem for index, problem in self.diverged.items()},
+            "last_row": [self.last_row_step, self._updates_at_last_row],
+            "window": self._window,
+            "best_scores": self._best_scores,
+        }
+        return Checkpoint(self._best, facts)
+
+    def restore(self, saved: Checkpoint, rows: list[Row]) -> None:
+        facts, device = saved.facts, self._trainer.tally["totals"].device
+        if len(rows) < facts["rows"]:
+            notify(f"metrics.csv has lost {facts['rows'] - len(rows)} rows. Going on without them.")
+        # Later rows are of steps that will now be taken again.
+        self.rows = [row for row in rows[: facts["rows"]] if row["step"] <= facts["last_row"][0]]
+        self.episodes, self._window = facts["episodes"], facts["window"]
+        self.diverged = {int(index): problem for index, problem in facts["diverged"].items()}
+        self.last_row_step, self._updates_at_last_row = facts["last_row"]
+        self._best = tree.map_leaves(lambda leaf: leaf.to(device, copy=True), saved.tensors)
+        self._best_scores = facts["best_scores"]
+
+    def _episode_means(self, member: int) -> Row:
+        episodes, length, *returns = self._window[member]
+        names = ["return", *(f"return/{group}" for group in self._score.groups), "length"]
+        means = [total / episodes if episodes else None for total in (*returns, length)]
+        return dict(zip(names, means, strict=True))
+
+    def _empty_window(self) -> list[list[float]]:
+        """Each member's sums since the last row: episodes, their lengths, and their scores."""
+        return [[0, 0, 0.0, *(0.0 for _ in self._score.groups)] for _ in self._trainer.members]
+
+    def _updates(self) -> int:
+        return int(self._trainer.state["counters"]["updates"][0])
+
+
+def best_state(checkpoint: Checkpoint) -> Nest | None:
+    """Each member's best policy so far, stacked. None if none was ever evaluated.
+
+    The last evaluation is weighed only here: it may be off the schedule, and a run that is
+    extended must not differ from one that never stopped.
+    """
+    state, best = checkpoint.tensors["state"], checkpoint.tensors.get("records")
+    last_scores = checkpoint.facts["last_scores"]
+    if last_scores is None:
+        return best or None
+    return better_of(best or state, checkpoint.facts["records"]["best_scores"], state, last_scores)
+
+
+def better_of(old: Nest, old_scores: list[Any], new: Nest, new_scores: list[Any]) -> Nest:
+    wins = torch.tensor([_beats(*pair) for pair in zip(new_scores, old_scores, strict=True)])
+
+    def choose(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+        return torch.where(
+            wins.to(after.device).reshape(-1, *[1] * (after.ndim - 1)), after, before
+        )
+
+    return tree.map_leaves(choose, old, new)
+
+
+def _beats(new: float | None, old: float | None) -> bool:
+    return new is not None and new >= (-math.inf if old is None else old)

@@ -1,0 +1,45 @@
+"""Evaluating what a run folder holds."""
+
+from pathlib import Path
+from typing import Any
+
+from trl_agents._base.errors import InputError
+from trl_agents._runs.evaluation import evaluate_on
+from trl_agents._runs.stored import StoredRun, stored_state
+
+
+def score(
+    path: Path,
+    episodes: int,
+    checkpoint: str = "latest",
+    member: int | None = None,
+    seed: int = 0,
+    max_steps: int | None = None,
+    video: Path | None = None,
+) -> dict[str, Any]:
+    """Each member's returns, in the form that `eval --json` prints."""
+    stored = StoredRun.open(path)
+    state, saved = stored_state(stored.folder, checkpoint)
+    state, members = state.reshape(-1), saved.facts["members"]
+    diverged = saved.facts["records"]["diverged"]
+    chosen = chosen_members(member, len(members))
+    returns = evaluate_on(
+        stored.agent, state[chosen], stored.env_source(), episodes, seed, max_steps, video
+    )
+    # Each member's best policy is from a step of its own.
+    steps = state["counters", "steps"].clamp(max=saved.facts["steps"]).tolist()
+    results = [
+        members[index]
+        | ({"diverged": True} if str(index) in diverged else {})
+        | {"steps": steps[index], "returns": returns.overall[row].tolist()}
+        for row, index in enumerate(chosen)
+    ]
+    for row, result in enumerate(results if returns.groups else []):
+        result["groups"] = {name: own[row].tolist() for name, own in returns.groups.items()}
+    return {"steps": max(result["steps"] for result in results), "members": results}
+
+
+def chosen_members(member: int | None, count: int) -> list[int]:
+    if member is not None and not 0 <= member < count:
+        raise InputError(f"There is no member {member}: they go from 0 to {count - 1}.")
+    return list(range(count)) if member is None else [member]

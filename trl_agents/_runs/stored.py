@@ -1,0 +1,209 @@
+"""Runs and states on disk: saving, loading and resuming them."""
+
+import dataclasses
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+
+from trl_agents._agent.agent import Agent, State
+from trl_agents._base.errors import InputError
+from trl_agents._envs.datasets import DataLike, DataSource
+from trl_agents._envs.source import EnvLike, EnvSource
+from trl_agents._runs import population
+from trl_agents._runs.records import best_state
+from trl_agents._runs.run import Callback, Run
+from trl_agents._runs.storage.checkpoint import Checkpoint
+from trl_agents._runs.storage.folder import RunFolder
+from trl_agents._runs.train import Training, open_source
+from trl_agents._settings.agents import AGENTS
+from trl_agents._settings.config import layered
+from trl_agents._settings.fields import by_proper_name
+from trl_agents._settings.run import ADJUSTABLE, RunSettings
+from trl_agents._transforms import tree
+
+
+def make_agent(name: str, source: EnvSource | DataSource, settings: dict[str, Any]) -> Agent:
+    """A shipped agent, by a name that `agent_name` has checked."""
+    make = getattr(importlib.import_module(f"trl_agents._recipes.{name}"), name)
+    agent: Agent = make(
+        source.form if isinstance(source, DataSource) else source.spaces, **settings
+    )
+    return agent
+
+
+def save(what: State | Run, path: str | Path) -> None:
+    """Save a state as one file, or a whole run as a folder that `resume` continues."""
+    if isinstance(what, Run):
+        folder = RunFolder(path)
+        with folder.locked():
+            folder.check_unused()
+            folder.write_config(what._config)
+            folder.start_metrics(list(what.metrics[0]) if what.metrics else [], what.metrics)
+            folder.write_checkpoint(what._checkpoint, keep=0)
+    elif isinstance(what, TensorDictBase) and "counters" in what:
+        Checkpoint({"state": population.as_nest(what)}, {}).write(Path(path).expanduser())
+    else:
+        raise InputError(f"save takes a state or a run, then a path, not {type(what).__name__}.")
+
+
+def load(path: str | Path, agent: Agent | None = None, checkpoint: str | int = "latest") -> State:
+    """The state in a file, or in a run folder, on the CPU. With `agent`, it is checked to fit.
+
+    In a folder, `checkpoint` is "latest", "best", "step:N" or "episode:N".
+    """
+    path = Path(path).expanduser()
+    if path.is_dir():
+        state = stored_state(RunFolder(path), checkpoint)[0]
+    else:
+        saved = Checkpoint.read(path)
+        nest = tree.map_leaves(lambda leaf: leaf.clone(), saved.tensors["state"])
+        whole_run = bool(saved.facts)
+        state = population.as_state(nest) if whole_run else _as_saved(nest)
+    if agent is not None:
+        agent.unpacked(state[0] if state.ndim else state)
+    return state
+
+
+def load_agent(path: str | Path) -> Agent:
+    """The shipped agent that a run folder trained, with its settings."""
+    return StoredRun.open(path).agent
+
+
+def resume(
+    path: str | Path,
+    agent: Agent | None = None,
+    env: EnvLike | DataLike | None = None,
+    *,
+    checkpoint: str | int = "latest",
+    out: str | Path | None = None,
+    callback: Callback | None = None,
+    logger: Any = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Finish the run in a folder, or extend it to `steps` in all, as if it had never stopped.
+
+    Args:
+        agent: Needed if it was composed in code.
+        env: Needed if it has no id.
+        checkpoint: "latest", "step:N" or "episode:N". An older one needs `out`.
+        out: Continue in this new folder, and leave the old one as it is.
+        settings: `steps`, `backend`, `device`, `threads`, `workers`, `checkpoint_every`, `keep`,
+            `tensorboard`.
+    """
+    changes = by_proper_name(settings, RunSettings.names())
+    if fixed := [name for name in changes if name not in ADJUSTABLE]:
+        raise InputError(f"A resume can't change {fixed[0]}, only {', '.join(ADJUSTABLE)}.")
+    if str(checkpoint).lower() == "best":
+        raise InputError("The best policy has no replay or environments to resume with.")
+    if checkpoint != "latest" and out is None:
+        raise InputError(
+            "Resuming from an older checkpoint would overwrite what came after it. Give a new "
+            "folder with --out."
+        )
+    stored = StoredRun.open(path, agent, env)
+    target = stored.folder if out is None else RunFolder(out)
+    with target.locked():
+        if out is not None:
+            target.check_unused()
+        chosen = dataclasses.replace(stored.settings, **changes)
+        saved, rows = None, stored.folder.read_metrics()
+        if stored.folder.saved() or checkpoint != "latest":
+            saved = stored.folder.read_checkpoint(str(checkpoint).lower())
+            stored.check_matches(saved)
+            if "steps" in changes and chosen.steps <= saved.facts["steps"] - chosen.envs:
+                raise InputError(
+                    f"steps counts from the start, and the run has already taken "
+                    f"{saved.facts['steps']:,}."
+                )
+        elif rows:
+            _check_nothing_is_lost(stored, chosen, rows[-1]["step"])
+        training = Training(stored.agent, stored.source, chosen, callback, logger, progress)
+        return training.run(target, saved, rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+    folder: RunFolder
+    agent: Agent
+    source: EnvSource | DataSource
+    settings: RunSettings
+
+    @classmethod
+    def open(
+        cls, path: str | Path, agent: Agent | None = None, env: EnvLike | DataLike | None = None
+    ) -> "StoredRun":
+        folder = RunFolder(path)
+        config = folder.read_config()
+        own, rest = (
+            layered(config.agent, config.settings) if config.agent else ({}, config.settings)
+        )
+        settings = RunSettings.of(rest)
+        if (env is None and config.env is None) or (agent is None and config.agent is None):
+            missing = "agent" if agent is None and config.agent is None else "environment or data"
+            raise InputError(
+                f"The {missing} of {folder.path} was made in code. Use ta.load or ta.resume, and "
+                "pass it again."
+            )
+        diet = agent._diet if agent else AGENTS[str(config.agent)].diet
+        if env is None and diet != "data":
+            _refuse_code_inside(folder, str(config.env))
+        source = open_source(diet, config.env if env is None else env, settings)
+        return cls(folder, agent or make_agent(str(config.agent), source, own), source, settings)
+
+    def env_source(self) -> EnvSource:
+        if isinstance(self.source, DataSource):
+            raise InputError(f"{self.folder.path} learned from data, and has no environment.")
+        return self.source
+
+    def check_matches(self, saved: Checkpoint) -> None:
+        source = self.source
+        found = source.signature if isinstance(source, DataSource) else source.spaces.signature()
+        if saved.facts["spaces"] != found:
+            raise InputError(
+                f"The run was trained on {'; '.join(saved.facts['spaces'])}. It is now given "
+                f"{'; '.join(found)}."
+            )
+
+
+def stored_state(folder: RunFolder, choice: str | int) -> tuple[State, Checkpoint]:
+    choice = str(choice).strip().lower()
+    saved = folder.read_checkpoint("latest" if choice == "best" else choice)
+    stacked = best_state(saved) if choice == "best" else saved.tensors["state"]
+    if stacked is None:
+        raise InputError(f"{folder.path} has no best policy, as it hasn't been evaluated.")
+    return population.as_state(stacked), saved
+
+
+def _check_nothing_is_lost(stored: StoredRun, chosen: RunSettings, logged: int) -> None:
+    """A run that was killed before its first checkpoint starts over, and logs the same again."""
+    first = min(stored.settings.checkpoint_every or chosen.steps, chosen.steps)
+    if logged >= first + chosen.envs:
+        raise InputError(
+            f"{stored.folder.path} has metrics up to step {logged:,}, and no checkpoint. To start "
+            "over, move metrics.csv away."
+        )
+
+
+def _as_saved(nest: dict[str, Any]) -> State:
+    return TensorDict(nest, nest["counters"]["steps"].shape)
+
+
+def _refuse_code_inside(folder: RunFolder, env: str) -> None:
+    """An id may name a module to import. It must not be one that came with the run."""
+    module, colon, _ = env.partition(":")
+    package = module.partition(".")[0]
+    spec = importlib.util.find_spec(package) if colon and package.isidentifier() else None
+    for place in [spec.origin, *(spec.submodule_search_locations or ())] if spec else []:
+        if (
+            place
+            and Path(place).exists()
+            and Path(place).resolve().is_relative_to(folder.path.resolve())
+        ):
+            raise InputError(
+                f"The environment's module, {place}, is inside the run folder, and nothing there "
+                "is ever imported. Move it out, or install it."
+            )

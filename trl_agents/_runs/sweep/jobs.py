@@ -1,0 +1,108 @@
+"""Packing trials into populations, and running one of those to its end."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trl_agents._base.errors import InputError, RunError, summary
+from trl_agents._runs.scoring import score
+from trl_agents._runs.storage.files import replacing
+from trl_agents._runs.storage.folder import RunFolder, folder_name
+from trl_agents._runs.stored import make_agent, resume
+from trl_agents._runs.sweep.search import SweepSettings, Trial, owner
+from trl_agents._runs.train import open_source, train
+from trl_agents._settings.agents import AGENTS
+from trl_agents._settings.config import layered, preset
+from trl_agents._settings.run import ADJUSTABLE, RunSettings
+
+# What `eval --json` prints, or the reason why there is none.
+Outcome = dict[str, Any] | str
+
+RETRIES = 3  # for a job whose process dies
+
+
+@dataclass(frozen=True)
+class Job:
+    trials: list[Trial]  # the members are each of these with every seed
+    folder: Path
+    own: dict[str, Any]
+    settings: dict[str, Any]
+    episodes: int
+
+    def finished(self) -> dict[str, Any] | None:
+        try:
+            result: dict[str, Any] = json.loads((self.folder / "result.json").read_text("utf-8"))
+        except (OSError, ValueError):
+            return None
+        return result if result.get("asked") == self._asked else None
+
+    def run(self) -> Outcome:
+        """Train, or go on training, and then score."""
+        try:
+            self._train()
+            result = score(self.folder, self.episodes) | {"asked": self._asked}
+            with replacing(self.folder / "result.json") as file:
+                file.write_text(json.dumps(result), "utf-8")
+            return result
+        except (InputError, RunError) as error:
+            return str(error)
+        except Exception as error:
+            return summary(error)
+
+    @property
+    def _asked(self) -> dict[str, int]:
+        return {"steps": RunSettings.of(self.settings).steps, "episodes": self.episodes}
+
+    def _train(self) -> None:
+        name, env = self.trials[0].agent, self.trials[0].env
+        if RunFolder(self.folder).holds_run():
+            changes = {key: value for key, value in self.settings.items() if key in ADJUSTABLE}
+            resume(self.folder, progress=False, **changes)
+        else:
+            source = open_source(AGENTS[name].diet, env, RunSettings.of(self.settings))
+            agent = make_agent(name, source, self.own)
+            train(agent, env, out=self.folder, progress=False, **self.settings)
+
+
+def pack(trials: list[Trial], sweep: SweepSettings, out: Path) -> list[Job]:
+    """Trials that differ only in numbers share a job. That depends on the file alone."""
+    alike: dict[str, list[Trial]] = {}
+    for trial in trials:
+        if AGENTS[trial.agent].diet == "data":
+            raise InputError(f"A sweep ranks by return, and {trial.agent} has none.")
+        varied = _varied(trial)
+        rest = {name: value for name, value in trial.searched.items() if name not in varied}
+        alike.setdefault(repr((trial.agent, trial.env, rest)), []).append(trial)
+    jobs = []
+    for group in alike.values():
+        size = max(1, sweep.pack // group[0].fixed.get("seeds", 1))
+        jobs += [_job(group[k : k + size], sweep, out) for k in range(0, len(group), size)]
+    return jobs
+
+
+def _varied(trial: Trial) -> list[str]:
+    """Members can't differ in a 0, which may switch a part of the agent off."""
+    return [
+        name
+        for name, value in trial.searched.items()
+        if owner(trial.agent, name).can_vary(name) and value != 0
+    ]
+
+
+def _job(trials: list[Trial], sweep: SweepSettings, out: Path) -> Job:
+    first = trials[0]
+    AGENTS[first.agent].check_not_overruled(first.searched, first.fixed | first.searched)
+    vary = {name: [trial.searched[name] for trial in trials] for name in _varied(first)}
+    shipped = preset(first.agent, first.env) if sweep.preset else {}
+    # One thread unless the file says otherwise, so that every machine rounds alike.
+    layers = (shipped, {"threads": 1}, first.fixed, first.searched, {"vary": vary, "paired": True})
+    own, settings = layered(first.agent, *layers)
+    AGENTS[first.agent].of(own)
+    # What a resume may change is no part of the name, so that more `steps` extend the same runs.
+    lasting = {name: value for name, value in first.fixed.items() if name not in ADJUSTABLE}
+    identity = [first.env, sweep.preset, lasting, [trial.searched for trial in trials]]
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
+    folder = out / f"{folder_name(first.agent, first.env)}-{digest[:8]}"
+    return Job(trials, folder, own, settings, sweep.episodes)

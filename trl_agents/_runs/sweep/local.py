@@ -1,0 +1,74 @@
+"""Running a sweep's jobs in processes of this machine."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from trl_agents._runs.machine import PROCESSES, deferred_signals
+from trl_agents._runs.sweep.jobs import RETRIES, Job, Outcome
+
+
+class SweepStopped(KeyboardInterrupt):
+    def __init__(self, signal: int) -> None:
+        super().__init__("Stopped. The same command goes on from here.")
+        self.signal = signal
+
+
+def run_here(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, Outcome]]:
+    """Yields each job as it ends. A process for each, so that a crash takes no other with it."""
+    waiting = [(job, 0) for job in jobs]
+    running: dict[Any, tuple[Any, Job, int]] = {}
+    with deferred_signals() as signals:
+        try:
+            while (waiting or running) and not signals:
+                while waiting and len(running) < at_once:
+                    (job, deaths), (ours, theirs) = waiting.pop(0), PROCESSES.Pipe(duplex=False)
+                    process = PROCESSES.Process(target=_work, args=(job, theirs, os.getpid()))
+                    process.start()
+                    theirs.close()
+                    running[ours] = process, job, deaths
+                for pipe in wait(list(running), timeout=0.2):
+                    process, job, deaths = running.pop(pipe)
+                    outcome = _answer(pipe)
+                    process.join()
+                    if outcome is None and deaths < RETRIES:
+                        waiting.insert(0, (job, deaths + 1))
+                    else:
+                        yield job, outcome or f"Its process died, with status {process.exitcode}."
+        finally:
+            for process, *_ in running.values():
+                process.terminate()  # which saves, and then stops
+            for pipe, (process, *_) in running.items():
+                _answer(pipe)
+                process.join()
+    if signals:
+        raise SweepStopped(signals[0])
+
+
+def _answer(pipe: Any) -> Outcome | None:
+    try:
+        with pipe:
+            outcome: Outcome | None = pipe.recv()
+            return outcome
+    except (EOFError, OSError):
+        return None
+
+
+def _work(job: Job, pipe: Connection, sweep: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes it on
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_stop_once_orphaned, args=(sweep,), daemon=True).start()
+    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
+        pipe.send(job.run())
+
+
+def _stop_once_orphaned(sweep: int) -> None:
+    """A sweep that is killed can't tell its jobs, and they would keep their folders locked."""
+    while os.getppid() == sweep:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)

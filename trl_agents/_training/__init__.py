@@ -1,0 +1,1 @@
+"""A whole run as pure functions of one state: collect, remember, learn."""

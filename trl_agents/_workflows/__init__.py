@@ -1,1 +1,0 @@
-"""Whole jobs, as Python and the command line both ask for them."""
