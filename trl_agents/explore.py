@@ -32,7 +32,7 @@ class EpsilonGreedy(Exploration):
         rows = action.shape[: action.ndim - len(actions.shape)]
         shape = (*rows, *[1] * len(actions.shape))
         wanders = random.bernoulli(random.fold_in(key, 0), hyper["epsilon"], shape)
-        return torch.where(wanders, actions.random(key, action, mask), action)
+        return torch.where(wanders, actions.uniform(key, action, mask), action)
 
 
 class Noise(Exploration, abc.ABC):

@@ -163,7 +163,7 @@ def test_every_preset_is_valid(name):
     for task, values in presets.items():
         own, settings = layered(name, preset(name, task))
         AGENTS[name].of(own)
-        assert RunSettings.for_agent(AGENTS[name].diet, {}, settings).steps == values["steps"]
+        assert RunSettings.for_agent(AGENTS[name].experience, {}, settings).steps == values["steps"]
 
 
 def test_a_terminal_gets_a_progress_bar(cli, monkeypatch):

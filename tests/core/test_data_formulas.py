@@ -50,7 +50,7 @@ def minibatches(key, rows, parts):
 def test_the_penalty_of_a_linear_critic_with_weights_3_and_4():
     critic = nn.Linear(2, 1)
     critic.weight.data = torch.tensor([[3.0, 4.0]])
-    loss = ta.losses.WGANLoss(ta.wgan(torch.randn(4, 2))._policy, critic)
+    loss = ta.losses.WGANLoss(ta.wgan(torch.randn(4, 2)).policy_module, critic)
     assert loss.gradient_penalty(torch.randn(7, 2), torch.randn(7, 2)).item() == pytest.approx(16)
     found = loss(TensorDict(sample=torch.randn(7, 2), batch_size=7))
     distance = found["score_generated"] - found["score_real"]

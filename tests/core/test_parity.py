@@ -15,7 +15,7 @@ UPDATES = 50
 
 def networks_of(agent, *names):
     """A recipe's modules. The stock loops build losses of their own around them."""
-    return [getattr(agent._learning.loss, name) for name in names]
+    return [getattr(agent.learning.loss, name) for name in names]
 
 
 def compare(agent, backend, batches, stock_loop):
@@ -149,7 +149,7 @@ def test_td3_delays_its_actor_and_targets(backend):
     def stock_loop():
         actor, critic = networks_of(agent, "actor_network", "qvalue_network")
         loss = TD3Loss(actor, critic, bounds=(-2.0, 2.0), policy_noise=0.0, loss_function="l2")
-        loss.qvalue_network_params.data.update_(agent._learning.loss.qvalue_network_params.data)
+        loss.qvalue_network_params.data.update_(agent.learning.loss.qvalue_network_params.data)
         updater, counts = SoftUpdate(loss, tau=0.05), iter(range(1, UPDATES + 1))
         for_actor = torch.optim.Adam(actor.parameters(), 1e-3)
         for_critics = torch.optim.Adam(loss.qvalue_network_params.parameters(), 1e-3)

@@ -23,7 +23,7 @@ def joined(env, policy, loss, **changes):
 
 
 def networks(name, *attributes):
-    return [getattr(small(name)._learning.loss, attribute) for attribute in attributes]
+    return [getattr(small(name).learning.loss, attribute) for attribute in attributes]
 
 
 def test_stock_exploration_is_refused():
@@ -55,7 +55,7 @@ def test_a_rollout_keeps_the_old_distribution():
     agent = joined("CartPole-v1", actor, KLPENPPOLoss(actor, critic), optimizer=ta.optim.sgd(0.0))
     run = ta.train(agent, "CartPole-v1", steps=8, envs=2, rollout=4, backend="eager")
     assert run.metrics[-1]["updates"] == 1
-    assert run._checkpoint.tensors["memory"]["logits"].shape == (1, 2, 4, 2)
+    assert run.checkpoint.tensors["memory"]["logits"].shape == (1, 2, 4, 2)
 
 
 def test_normalising_leaves_the_first_probability_ratio_at_one():
@@ -89,7 +89,7 @@ def test_td_error_is_squared_for_every_loss(name):
 
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 def test_a_loss_that_clamps_its_own_weight_changes_no_input(backend):
-    actor = small("sac")._policy
+    actor = small("sac").policy_module
     critic = TensorDictModule(
         MLP(4, 1, num_cells=[8]), ["observation", "action"], ["state_action_value"]
     )

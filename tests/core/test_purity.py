@@ -93,7 +93,7 @@ def test_jit_and_vmap_nest_both_ways_with_a_shared_batch(name):
 
 def test_the_users_modules_are_left_as_they_were():
     agent = small("ddpg")
-    loss = agent._learning.loss
+    loss = agent.learning.loss
     before = copy.deepcopy(loss.state_dict()), [id(weight) for weight in loss.parameters()]
     ta.jit(agent.update, "traced")(agent.init(KEY), batch_for("ddpg"), KEY)
     agent.update(agent.init(KEY), batch_for("ddpg"), KEY)

@@ -114,7 +114,7 @@ def case(request):
         optimizer=ta.optim.sgd(1.0),  # so that a step is the gradient
         weights="fresh",
     )
-    batch = transitions(env, *((4, 4) if agent._learning.on_policy else (16,)))
+    batch = transitions(env, *((4, 4) if agent.learning.on_policy else (16,)))
     if request.param == "ClipPPOLoss":
         batch["action_log_prob"] = torch.full((4, 4), -0.7)
     return agent, loss, batch
@@ -131,7 +131,7 @@ def test_gradients_match_stock_given_the_same_noise(case):
     with KeyedRandomness(KEY):
         outputs = loss(batch.clone())
     sum(value.mean() for name, value in outputs.items() if name.startswith("loss")).backward()
-    originals = agent._learning.inventory.originals
+    originals = agent.learning.inventory.originals
     assert len(state["params"].keys()) == len(list(loss.parameters()))
     for name, before in state["params"].items():
         assert originals[name].grad.any(), name

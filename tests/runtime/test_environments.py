@@ -68,7 +68,7 @@ def test_a_rollout_leaves_out_the_steps_that_only_reset():
         agent = small("a2c", env, gamma=0.0, lr=0.01)
         state = ta.train(agent, env, steps=3000, backend="traced").state
         agent.write_back(state)
-        return agent._learning.loss.critic_network(observe([1.0]))["state_value"].item()
+        return agent.learning.loss.critic_network(observe([1.0]))["state_value"].item()
 
     makers = [functools.partial(Constant, 1)] * 4  # half of the steps are resets, which pay 0
     assert value_after_training(VECTORS["wrapped"](makers)) == pytest.approx(1, abs=0.05)

@@ -72,7 +72,7 @@ def test_frames_are_stored_once_and_come_back_in_a_resume(tmp_path):
     run = ta.resume(tmp_path / "parts", agent, stacked, steps=90)
     whole, parts = (last_checkpoint(tmp_path / name) for name in ("whole", "parts"))
     assert whole.read_bytes() == parts.read_bytes()
-    assert len(run._checkpoint.tensors["memory"]["frames"]["0"]) <= 20 + 20 // 6 + 6
+    assert len(run.checkpoint.tensors["memory"]["frames"]["0"]) <= 20 + 20 // 6 + 6
     with pytest.raises(ta.InputError, match="must stack frames as it did"):
         ta.resume(tmp_path / "parts", agent, naive, steps=100)
 
@@ -117,7 +117,7 @@ def test_pong_trains_and_resumes_with_its_preset(cli, name, more):
             torch.uint8,
         )
         assert torch.equal(rows["observation"][:, 1:], rows["next", "observation"][:, :-1])
-        assert len(run._checkpoint.tensors["memory"]["frames"]["0"]) == 30 + 2
+        assert len(run.checkpoint.tensors["memory"]["frames"]["0"]) == 30 + 2
 
 
 def test_frames_that_change_after_they_were_stacked_are_refused():

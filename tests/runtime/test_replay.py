@@ -134,7 +134,7 @@ def test_every_off_policy_agent_takes_both_options(name):
     settings = {"steps": 20, "n_step": 3, "prioritized": True, "backend": "eager", **quick(name)}
     run = ta.train(small(name), env, vary={"priority_beta": [0, 1]}, **settings)
     assert (run.state[0]["params"] != run.state[1]["params"]).any()  # the weights reach the loss
-    assert len(run._checkpoint.tensors["memory"]["priority"]["0"].unique()) > 5
+    assert len(run.checkpoint.tensors["memory"]["priority"]["0"].unique()) > 5
 
 
 def test_a_million_transitions_fit_in_260_megabytes():

@@ -210,7 +210,7 @@ def test_an_environment_that_cannot_be_restored_starts_anew(env, tmp_path):
     with pytest.warns(Notice, match="didn't restore 1 of 1 .* new episode"):
         run = ta.resume(tmp_path, env=env, steps=6)
     assert stored(run)["observation"][:, 0].floor().tolist() == [0, 1, 2, 0, 1, 2]
-    assert run._checkpoint.tensors["memory"]["successor"]["0"].tolist() == [1, 2, 2, 4, 5, 5]
+    assert run.checkpoint.tensors["memory"]["successor"]["0"].tolist() == [1, 2, 2, 4, 5, 5]
 
 
 def test_older_checkpoints_by_step_and_by_episode(tmp_path):
@@ -257,7 +257,7 @@ def test_the_best_policy_is_kept_for_each_member(tmp_path):
 
 def test_a_run_made_in_code_is_saved_afterwards_and_resumed(tmp_path):
     def composed():
-        recipe = small("dqn")._learning.loss
+        recipe = small("dqn").learning.loss
         q, optimizer = recipe.value_network, ta.optim.adam()
         loss = ta.losses.dqn_loss(q)
         updater = SoftUpdate(loss, tau=0.1)
@@ -333,7 +333,7 @@ def test_the_last_evaluation_is_logged_and_an_extension_drops_it(tmp_path):
 def test_tuples_in_env_kwargs_come_back_as_tuples(tmp_path):
     kwargs, agent = {"rewards": (1, 2)}, small("dqn", "Counter-v0")
     ta.train(agent, "Counter-v0", env_kwargs=kwargs, steps=2, out=tmp_path, backend="eager")
-    assert ta.resume(tmp_path)._config.settings["env_kwargs"] == kwargs
+    assert ta.resume(tmp_path).config.settings["env_kwargs"] == kwargs
 
 
 def test_a_checkpoint_can_be_read_by_whoever_can_read_the_run(tmp_path):

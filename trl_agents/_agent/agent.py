@@ -2,38 +2,23 @@
 
 import abc
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from trl_agents import random
+from trl_agents._agent.plain import PlainPolicy
+from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError
-from trl_agents._envs.spaces import MASK, Spaces
-from trl_agents._parts.actions import Actions
-from trl_agents._settings.agents import AgentSettings
-from trl_agents._settings.run import Diet
+from trl_agents._envs.spaces import MASK
 from trl_agents._transforms import tree
 from trl_agents._transforms.jit import jit, vmap_by_loop
+from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
 State: TypeAlias = TensorDict
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a shipped agent was made, so that a run can record it and vary it."""
-
-    name: str
-    settings: AgentSettings
-    make: Callable[..., "Agent"]
-    subject: Any  # what `make` takes before the settings: spaces, or the form of the data
-
-    def remade(self, **changes: Any) -> "Agent":
-        return self.make(self.subject, **self.settings.as_dict() | self.settings.expand(changes))
 
 
 class Agent(abc.ABC):
@@ -44,34 +29,27 @@ class Agent(abc.ABC):
     `ta.jit` and `torch.vmap` apply to `act` and `update`.
     """
 
-    # All that the training loop knows of an agent, besides its public functions.
-    _actions: Actions | None  # None for an agent without an environment
-    _diet: Diet
-    _objectives: set[str]  # the metrics that are minimised
-    _stored_outputs: list[Any]  # what `update` needs of the results of `act`
-    _recipe: Recipe | None = None
-    _run_defaults: Mapping[str, Any] = {}
-
-    def __init__(self) -> None:
+    def __init__(self, traits: Traits) -> None:
+        self.traits = traits
         # A stock loss can't be vmapped, but its graph can, and an eager `jit` traces only for that.
         self._mappable_act = jit(self._act, "eager")
         self._mappable_update = jit(self._update, "eager")
 
     def __repr__(self) -> str:
-        settings = f", {self._recipe.settings}" if self._recipe else ""
-        return f"Agent({self._name}{settings})"
+        recipe = self.traits.recipe
+        return f"Agent({self.traits.name}{f', {recipe.settings}' if recipe else ''})"
 
     def __deepcopy__(self, memo: object) -> "Agent":
         return self  # it holds nothing that changes
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._recipe is None:
+    def __reduce__(self) -> tuple[object, ...]:
+        if (recipe := self.traits.recipe) is None:
             raise InputError(
                 "A composed agent can't be pickled. Compose it again where it is needed, and send "
                 "its state, or agent.policy(state)."
             )
-        make = functools.partial(self._recipe.make, **self._recipe.settings.as_dict())
-        return make, (self._recipe.subject,)
+        make = functools.partial(recipe.make, **recipe.settings.as_dict())
+        return make, (recipe.subject,)
 
     def init(self, key: Key) -> State:
         """A new state, on the device of `key`. `torch.vmap` over keys gives a population."""
@@ -122,21 +100,17 @@ class Agent(abc.ABC):
         self, state: State, batch: TensorDictBase, key: Key
     ) -> tuple[State, TensorDict]: ...
 
-    @property
-    def _name(self) -> str:
-        return self._recipe.name if self._recipe else type(self).__name__
+    @abc.abstractmethod
+    def as_plain(self, state: State) -> PlainPolicy:
+        """The greedy policy from tensors to tensors, as it is exported."""
 
-    @property
-    def _spaces(self) -> Spaces | None:
-        return self._actions.spaces if self._actions else None
-
-    def _warm_up_action(self, step: TensorDictBase, key: Key) -> Tensor:
+    def warm_up_action(self, step: TensorDictBase, key: Key) -> Tensor:
         """What is played before learning starts, in place of the action in `step`."""
-        assert self._actions is not None
-        drawn = self._actions.random(key, step["action"], step.get(MASK, None))
-        return self._actions.in_space(drawn)
+        assert self.traits.actions is not None
+        drawn = self.traits.actions.uniform(key, step["action"], step.get(MASK, None))
+        return self.traits.actions.in_space(drawn)
 
-    def unpacked(self, state: State) -> dict[str, Any]:
+    def unpacked(self, state: State) -> Nest:
         """`state` as nested dicts, once it is known to be one of this agent's."""
         if not isinstance(state, TensorDictBase) or "counters" not in state:
             raise InputError(f"Expected a state from agent.init, not {type(state).__name__}.")

@@ -72,7 +72,7 @@ class Learner(Player):
 
     @property
     def reads_others(self) -> bool:
-        loss = composed(self.agent, "A group")._learning.loss
+        loss = composed(self.agent, "A group").learning.loss
         return bool(self.group.others) and OTHERS in getattr(loss, "in_keys", ())
 
     def init(self, key: random.Key) -> State:
@@ -154,9 +154,9 @@ def player(name: str, group: Group, choice: Choice) -> Player:
 
 
 def _learner(name: str, group: Group, agent: Agent) -> Learner:
-    if agent._diet == "rollouts":
+    if agent.traits.experience.on_policy:
         raise InputError(f"A team learns from replay, and the agent for '{name}' is on-policy.")
-    made_for = agent._spaces.signature() if agent._spaces else []
+    made_for = agent.traits.spaces.signature() if agent.traits.spaces else []
     if made_for == group.signature():
         return Learner(group, agent)
     if made_for == group.each.signature():

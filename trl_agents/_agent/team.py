@@ -1,7 +1,6 @@
 """`team`: joins an agent or a fixed policy for each group into one agent."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -12,13 +11,17 @@ from trl_agents import random
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.batches import entry, tensors_of
 from trl_agents._agent.phases import PRIORITY
+from trl_agents._agent.plain import PlainPolicy
 from trl_agents._agent.players import Choice, Learner, Player, player
+from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._envs.datasets import as_floats
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import OTHERS, PRESENT, Group, TeamSpaces
 from trl_agents._parts.actions import Actions
+from trl_agents._settings.experience import REPLAY
+from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
 
@@ -46,24 +49,41 @@ def team(env: EnvLike | Spaces, policies: Mapping[str, Choice]) -> Agent:
 class Team(Agent):
     """Its state has each learning group's own under ("groups", name)."""
 
-    _diet = "replay"
-
     def __init__(self, spaces: TeamSpaces, players: dict[str, Player]) -> None:
-        super().__init__()
         self._team, self._players = spaces, players
         self._learners = {n: p for n, p in players.items() if isinstance(p, Learner)}
-        self._actions = Actions(spaces, spaces.action.shape or (), torch.float32)
-        self._stored_outputs = ["action"]
-        self._objectives = {
-            self._label(objective, name)
-            for name, learner in self._learners.items()
-            for objective in learner.agent._objectives
-        }
+        learning = {name: learner.agent.traits for name, learner in self._learners.items()}
+        groups = tuple(players) if len(players) > 1 else ()
+        traits = Traits(
+            name="Team",
+            actions=Actions(spaces, spaces.action.shape or (), torch.float32),
+            experience=REPLAY,
+            objectives=frozenset(
+                self._label(x, n) for n, t in learning.items() for x in t.objectives
+            ),
+            stored=("action",),
+            carried=tuple(("groups", n, *path) for n, t in learning.items() for path in t.carried),
+            learners=tuple(("groups", name) for name in learning),
+            groups=groups,
+            judged=tuple(name for name in groups if name in learning) or groups,
+        )
+        super().__init__(traits)
 
     def policy(self, state: State) -> TensorDictModuleBase:
-        self.unpacked(state)
-        modules = {n: own.agent.policy(state["groups", n]) for n, own in self._learners.items()}
-        return TeamPolicy(self._players, modules)
+        return TeamPolicy(self._players, self._policies(state))
+
+    def as_plain(self, state: State) -> PlainPolicy:
+        """Only the groups that learn."""
+        read = {
+            (name, key)
+            for name, learner in self._learners.items()
+            for key in ("done", *learner.group.observed)
+        }
+        return PlainPolicy(
+            TeamPolicy(self._learners, self._policies(state)),
+            [field for field in self._team.fields if field.key in read],
+            [(name, "action") for name in self._learners],
+        )
 
     def write_back(self, state: State) -> None:
         self.unpacked(state)
@@ -112,21 +132,25 @@ class Team(Agent):
         state["counters", "updates"] = state["counters", "updates"] + 1
         return state, TensorDict(metrics, [])
 
-    def _warm_up_action(self, step: TensorDictBase, key: Key) -> Tensor:
-        drawn = super()._warm_up_action(step, key)
+    def warm_up_action(self, step: TensorDictBase, key: Key) -> Tensor:
+        drawn = super().warm_up_action(step, key)
         parts = [
             (drawn if name in self._learners else step["action"])[..., columns]
             for name, columns in self._team.columns.items()
         ]
         return torch.cat(parts, -1)
 
-    def unpacked(self, state: State) -> dict[str, Any]:
+    def unpacked(self, state: State) -> Nest:
         nest = super().unpacked(state)
         for name, learner in self._learners.items():
             if name not in nest.get("groups", {}):
                 raise InputError(f"This state is another agent's: it has no group '{name}'.")
             learner.agent.unpacked(state["groups", name])
         return nest
+
+    def _policies(self, state: State) -> dict[str, nn.Module]:
+        self.unpacked(state)
+        return {n: own.agent.policy(state["groups", n]) for n, own in self._learners.items()}
 
     def _view(self, state: State, batch: TensorDictBase, name: str, key: Key) -> TensorDictBase:
         """The group's transitions. If its loss reads the other groups, they play on greedily."""
@@ -168,7 +192,7 @@ class Team(Agent):
 class TeamPolicy(TensorDictModuleBase):  # type: ignore[misc]
     """Reads (group, "observation"), and (group, "done") if it is there, for every group."""
 
-    def __init__(self, players: dict[str, Player], modules: dict[str, nn.Module]) -> None:
+    def __init__(self, players: Mapping[str, Player], modules: dict[str, nn.Module]) -> None:
         super().__init__()
         self.players, self.names = players, list(modules)
         self.policies = nn.ModuleList(modules.values())
@@ -193,7 +217,7 @@ class TeamPolicy(TensorDictModuleBase):  # type: ignore[misc]
 
 def _with_actions(
     step: TensorDictBase,
-    players: dict[str, Player],
+    players: Mapping[str, Player],
     choose: Callable[[str, TensorDictBase], Tensor],
 ) -> TensorDictBase:
     for name, own in players.items():

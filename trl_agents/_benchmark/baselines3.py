@@ -16,7 +16,7 @@ def run(workload: Workload, seed: int, tick: Tick) -> Play:
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
-    recipe, source = workload.agent._recipe, workload.source
+    recipe, source = workload.agent.traits.recipe, workload.source
     if recipe is None:
         raise UnsupportedError("it can't run a composed agent")
     own: Any = recipe.settings

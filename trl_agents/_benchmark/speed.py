@@ -96,9 +96,11 @@ def benchmark(
 
 def _workload(agent: Agent, env: EnvLike, given: dict[str, Any]) -> Workload:
     check_fit(agent, EnvSource(env, given.get("env_kwargs")))
-    on_policy = agent._diet == "rollouts"
+    on_policy = agent.traits.experience.on_policy
     defaults = {"threads": 1, "steps": 50_000 if on_policy else 5_000}
-    settings = RunSettings.for_agent(agent._diet, {**agent._run_defaults, **defaults}, given)
+    settings = RunSettings.for_agent(
+        agent.traits.experience, {**agent.traits.run_defaults, **defaults}, given
+    )
     source = EnvSource(env, settings.env_kwargs)
     if source.num_envs is not None:
         raise InputError("Benchmark one environment, and give the number to run with `envs`.")

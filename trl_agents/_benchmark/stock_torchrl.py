@@ -25,7 +25,7 @@ _FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead m
 
 def run(workload: Workload, seed: int, tick: Tick, compiled: bool = False) -> Play:
     agent, s = workload.agent, workload.settings
-    learning = agent._learning
+    learning = agent.learning
     if learning.normalizer or (not workload.on_policy and (s.prioritized or s.n_step > 1)):
         raise UnsupportedError("the stock loop has no normalisation, priorities or n-step returns")
     torch.manual_seed(seed)
@@ -33,7 +33,11 @@ def run(workload: Workload, seed: int, tick: Tick, compiled: bool = False) -> Pl
     updater = _updater(learning)  # first, as making one overwrites the targets
     agent.write_back(state)
     env, exploration = _env_and_exploration(workload, seed)
-    policy = TensorDictSequential(agent._policy, exploration) if exploration else agent._policy
+    policy = (
+        TensorDictSequential(agent.policy_module, exploration)
+        if exploration
+        else agent.policy_module
+    )
     frames = s.envs * (s.rollout if workload.on_policy else max(1, _FRAMES_AT_A_TIME // s.envs))
     collector = Collector(
         env,
@@ -83,7 +87,7 @@ def _from_replay(workload: Workload, step: Step, compiled: bool) -> Learn:
 
 
 def _from_rollouts(workload: Workload, step: Step, compiled: bool) -> Learn:
-    learning: Any = workload.agent._learning
+    learning: Any = workload.agent.learning
     phase, estimator = learning.phases[0].phase, learning.loss.value_estimator
     estimator = torch.compile(estimator) if compiled else estimator
 
@@ -147,7 +151,7 @@ def _updater(learning: Any) -> SoftUpdate | HardUpdate | None:
 
 
 def _env_and_exploration(workload: Workload, seed: int) -> tuple[Any, Any]:
-    source, count, acting = workload.source, workload.settings.envs, workload.agent._acting
+    source, count, acting = workload.source, workload.settings.envs, workload.agent.acting
     made: Any = source.make
     inner = (
         made()

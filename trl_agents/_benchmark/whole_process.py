@@ -31,7 +31,7 @@ def measure(workload: Workload, steps: int, tuned: bool) -> dict[str, Any] | Non
 
     With `tuned`, DQN on CartPole uses each library's own tuned settings, for 50,000 steps.
     """
-    recipe, env = workload.agent._recipe, workload.source.id
+    recipe, env = workload.agent.traits.recipe, workload.source.id
     if recipe is None or env is None:
         return None
     tuned = tuned and (recipe.name, env) == ("dqn", "CartPole-v1")

@@ -22,11 +22,11 @@ class Workload:
 
     @property
     def name(self) -> str:
-        return f"{self.agent._name} {self.source.id or 'on your environment'}"
+        return f"{self.agent.traits.name} {self.source.id or 'on your environment'}"
 
     @property
     def on_policy(self) -> bool:
-        return self.agent._diet == "rollouts"
+        return self.agent.traits.experience.on_policy
 
     @property
     def warmup(self) -> int:
@@ -35,7 +35,7 @@ class Workload:
         return 4 * s.envs * s.rollout if self.on_policy else s.warmup + max(200, 2 * s.update_every)
 
     def train_settings(self) -> dict[str, Any]:
-        return self.settings.used_for(self.agent._diet)
+        return self.settings.used_for(self.agent.traits.experience)
 
 
 class UnsupportedError(Exception):

@@ -13,7 +13,7 @@ import tyro
 from trl_agents._base.errors import InputError
 from trl_agents._settings.agents import AGENTS, agent_name
 from trl_agents._settings.fields import Settings
-from trl_agents._settings.run import DEFAULTS, RunSettings
+from trl_agents._settings.run import RunSettings
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def setting_flags(agent: str | None) -> list[tuple[str, Any, Any]]:
     if agent is None:
         return flags_for(RunSettings, RunSettings.names())
     kind = AGENTS[agent]
-    defaults = DEFAULTS[kind.diet] | kind.run_defaults
+    defaults = {**kind.experience.defaults, **kind.run_defaults}
     return flags_for(kind, kind.names()) + flags_for(RunSettings, RunSettings.names(), defaults)
 
 

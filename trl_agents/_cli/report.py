@@ -32,7 +32,7 @@ def _result(run: "Run", index: int) -> str:
     if "return" not in rows[-1]:  # it learned from data
         named = ("step", "member", "seed", *run.members[index].settings)
         return member_label({name: x for name, x in rows[-1].items() if name not in named})
-    last_scores = run._checkpoint.facts["last_scores"]
+    last_scores = run.checkpoint.facts["last_scores"]
     greedy = last_scores[index] if last_scores else rows[-1].get("eval_return")
     if greedy is not None:
         return f"greedy return {greedy:.1f}"

@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> None:
     from trl_agents._runs.stored import make_agent
     from trl_agents._runs.train import open_source, train
 
-    agent = make_agent(algo, open_source(AGENTS[algo].diet, options.env, checked), own)
+    agent = make_agent(algo, open_source(AGENTS[algo].experience, options.env, checked), own)
     report(train(agent, options.env, out=options.out or _new_folder(algo, options.env), **settings))
 
 

@@ -60,7 +60,7 @@ class Actions:
             action.to(self.dtype) if self.continuous else self._shifted(action.to(self.dtype), -1)
         )
 
-    def for_gymnasium(self, action: Tensor) -> Tensor:
+    def _for_gymnasium(self, action: Tensor) -> Tensor:
         """An action that the agent gave out, as a Gymnasium environment takes it."""
         space = self.spaces.action
         if not isinstance(space, Discrete):
@@ -69,7 +69,13 @@ class Actions:
             return action.long().argmax(-1) + int(space.start)
         return action.squeeze(-1) if self.shape else action
 
-    def random(self, key: random.Key, like: Tensor, mask: Tensor | None) -> Tensor:
+    def playable(self, action: Tensor) -> Tensor:
+        """As an environment gets it. A member that has diverged must not crash one with NaN."""
+        if self.continuous:
+            return self.in_space(torch.where(action.isnan(), 0.0, action)).float()
+        return self._for_gymnasium(action).long()
+
+    def uniform(self, key: random.Key, like: Tensor, mask: Tensor | None) -> Tensor:
         """Uniform actions in the policy's form, among those that `mask` allows."""
         space = self.spaces.action
         if isinstance(space, Box):

@@ -10,8 +10,9 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from trl_agents import explore, optim
-from trl_agents._agent.agent import Agent, Recipe
+from trl_agents._agent.agent import Agent
 from trl_agents._agent.team import groups, team
+from trl_agents._agent.traits import Recipe
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._envs.datasets import DataLike, DataSource, SampleForm
 from trl_agents._envs.source import EnvLike, spaces_of
@@ -41,7 +42,7 @@ def recipe(build: Callable[[Any, S], Agent]) -> MakeAgent:
     name = build.__name__
     kind: Any = AGENTS[name]
     fit = _for_team if issubclass(kind, TeamSettings) else _for_one
-    of_data = kind.diet == "data"
+    of_data = not kind.experience.needs_env
 
     @functools.wraps(build)
     def make(env: Any, **settings: Any) -> Agent:
@@ -49,7 +50,12 @@ def recipe(build: Callable[[Any, S], Agent]) -> MakeAgent:
         subject: Any = _form_of(env) if of_data else spaces_of(env)
         with torch.random.fork_rng([]):  # building a layer draws weights, which `init` replaces
             agent = build(subject, chosen) if of_data else fit(build, subject, chosen)
-        agent._recipe, agent._run_defaults = Recipe(name, chosen, make, subject), kind.run_defaults
+        agent.traits = dataclasses.replace(
+            agent.traits,
+            name=name,
+            recipe=Recipe(name, chosen, make, subject),
+            run_defaults=kind.run_defaults,
+        )
         return agent
 
     _document(make, kind)

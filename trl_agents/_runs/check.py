@@ -19,7 +19,6 @@ from trl_agents._envs.hosts.opening import open_envs
 from trl_agents._envs.source import EnvLike, EnvSource
 from trl_agents._runs.evaluation import check_fit
 from trl_agents._runs.population import as_nest
-from trl_agents._runs.steps import playable
 from trl_agents._transforms import tree
 from trl_agents._transforms.jit import Backend, jit
 from trl_agents._transforms.tracing import TraceError
@@ -124,7 +123,7 @@ class _Trial:
                     break
 
     def gradients(self) -> Iterator[str]:
-        learning, state = self.agent._learning, self.state
+        learning, state = self.agent.learning, self.state
         trained = {name for runner in learning.phases for name in runner.trained}
         reached: set[str] = set()
         for key in random.split(self.key, _UPDATES):  # a layer of zeros blocks only the first
@@ -143,7 +142,7 @@ class _Trial:
             yield f"no phase trains {_listed(left_out)}. To freeze it, set requires_grad to False."
 
     def targets(self) -> Iterator[str]:
-        learning = self.agent._learning
+        learning = self.agent.learning
         names = learning.inventory.names("targets")
         if names and learning.target_update is None:
             yield "the loss has target networks, and they never move: pass `updater`."
@@ -159,7 +158,7 @@ class _Trial:
                 yield f"the target {_listed(still)} never moves. Check the updater's numbers."
 
     def actions(self) -> Iterator[str]:
-        acting, actions = self.agent._acting, self.agent._acting.actions
+        acting, actions = self.agent.acting, self.agent.acting.actions
         assert actions is not None
         if not self.batch["action"].isfinite().all():
             yield "some are NaN or infinite."
@@ -177,7 +176,7 @@ class _Trial:
     @functools.cached_property
     def _adrift(self) -> tuple[str, ...]:
         """Weights whose gradient is only rounding, as before a BatchNorm. Adam magnifies that."""
-        learning = self.agent._learning
+        learning = self.agent.learning
         with torch.no_grad():
             nest, batch = learning.prepared(as_nest(self.state), self.batch, self.key)
         adrift = []
@@ -192,11 +191,9 @@ class _Trial:
 
     def _collect(self, source: EnvSource) -> tuple[State, TensorDict]:
         """A state, and a batch of real transitions."""
-        agent, actions = self.agent, self.agent._acting.actions
+        agent, actions = self.agent, self.agent.acting.actions
         assert actions is not None
-        length = math.lcm(
-            _ROLLOUT, *(runner.phase.minibatches for runner in agent._learning.phases)
-        )
+        length = math.lcm(_ROLLOUT, *(runner.phase.minibatches for runner in agent.learning.phases))
         state, steps = agent.init(self.key), []
         seeds = Seeds((0,), source.num_envs or (1 if source.is_instance else _ENVS))
         with contextlib.closing(open_envs(source, seeds)) as envs:
@@ -205,7 +202,7 @@ class _Trial:
                 for key in random.split(self.key, length):
                     observation = TensorDict(as_tensors(envs.observation), [envs.count]).clone()
                     state, step = agent.act(state, observation, key)
-                    played, space = playable(actions, step["action"]).numpy(), actions.spaces.action
+                    played, space = actions.playable(step["action"]).numpy(), actions.spaces.action
                     if not (actions.continuous or all(map(space.contains, played))):
                         raise CheckError(f"The agent's actions {played.tolist()} leave {space}.")
                     envs.step(played)
@@ -214,12 +211,12 @@ class _Trial:
             except EnvError as error:
                 raise RunError(f"{error}.") from error
         batch = torch.stack(steps, 1)
-        return state, batch if agent._learning.on_policy else batch.reshape(-1)
+        return state, batch if agent.learning.on_policy else batch.reshape(-1)
 
     def _attributes(self) -> dict[tuple[int, str], Any]:
         """The plain values that the modules hold outside their parameters and buffers."""
         found = {}
-        for module in self.agent._learning.inventory.modules:
+        for module in self.agent.learning.inventory.modules:
             if not type(module).__module__.startswith(("torch.", "torchrl.", "tensordict.")):
                 for name, value in vars(module).items():
                     if isinstance(value, Tensor | int | float | list) and not name.endswith(

@@ -29,7 +29,7 @@ class DataTrainer(Trainer):
     ) -> None:
         super().__init__(agent, members, state, s)
         self.signature = data.signature
-        phases = composed(agent, "Training on data")._learning.phases
+        phases = composed(agent, "Training on data").learning.phases
         # Every minibatch of a phase gets `batch_size` fresh rows.
         count = s.batch_size * math.lcm(*(runner.phase.minibatches for runner in phases))
         batches = _Draws(data, len(members), count)
@@ -47,7 +47,7 @@ class DataTrainer(Trainer):
 
     def illustrate(self, folder: Path) -> None:
         """If the policy makes pictures out of nothing, draw a grid: the same draws each time."""
-        if composed(self.agent, "Drawing")._policy.in_keys:
+        if composed(self.agent, "Drawing").policy_module.in_keys:
             return
         key = random.key(0).to(self.state["counters"]["steps"].device)
         for index, state in enumerate(TensorDict(self.state, [len(self.members)])):

@@ -38,7 +38,7 @@ class EnvTrainer(Trainer):
 
         acting: Nest = {"state": state, "keys": self._keys}
         acting["observation"] = observation_buffers(envs, count)
-        if agent._diet == "replay":
+        if not agent.traits.experience.on_policy:
             acting["warmup"] = torch.full((count,), settings.warmup, device=self._device)
         # A first call shows what the step writes, and reports a misfit before anything starts.
         example = steps.act(agent, first_member(acting))
@@ -50,7 +50,7 @@ class EnvTrainer(Trainer):
         rows = blank.get("rows", blank)  # they hold zeros, and zero may be no action of the space
         rows["action"] = example["taken"]["action"][0].cpu().expand_as(rows["action"])
         self._learn_from(self.memory, blank)
-        if agent._diet == "replay":
+        if not agent.traits.experience.on_policy:
             self._check_replay_options(blank)
 
     def start(self) -> None:
@@ -119,7 +119,7 @@ class EnvTrainer(Trainer):
 
     def _memory(self, taken: Arrays) -> Memory:
         s, source = self._settings, by_member(self.envs.transition, len(self.members)) | taken
-        if self.agent._diet == "rollouts":
+        if self.agent.traits.experience.on_policy:
             return Rollout(source, s.rollout, self.envs.valid is not None)
         if s.n_step > 1 and "gamma" not in self.state.get("hyper", {}):
             raise InputError("n_step needs a single agent, whose loss has a value estimator.")

@@ -89,9 +89,9 @@ def evaluate_on(
 def check_fit(agent: Agent, source: EnvSource) -> None:
     if not isinstance(agent, Agent):
         raise InputError(f"Expected an agent, such as ta.dqn(env), not {type(agent).__name__}.")
-    if agent._spaces is None:
+    if agent.traits.spaces is None:
         raise InputError("This agent learns from data, and has no environment to play in.")
-    made_for, found = agent._spaces.signature(), source.spaces.signature()
+    made_for, found = agent.traits.spaces.signature(), source.spaces.signature()
     if made_for != found:
         raise InputError(
             f"The agent was made for {'; '.join(made_for)}. "

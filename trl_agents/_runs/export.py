@@ -7,21 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from tensordict import TensorDict
-from torch import Tensor, nn
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 from trl_agents._agent.agent import Agent, State
-from trl_agents._agent.team import Team
 from trl_agents._base.errors import InputError, require, summary
-from trl_agents._runs.population import entries
 from trl_agents._runs.scoring import chosen_members
-from trl_agents._runs.steps import playable
 from trl_agents._runs.storage.files import replacing
 from trl_agents._runs.stored import StoredRun, stored_state
-from trl_agents._transforms import tree
 from trl_agents._transforms.torchrl_internals import branch_free
 
 
@@ -36,11 +29,13 @@ def export(agent: Agent, state: State, path: str | Path) -> None:
         raise InputError(f"A policy is exported as an .onnx or .pt2 file, not {path}.")
     if kind == ".onnx":
         require("onnxscript", "export")
-    if not isinstance(agent, Agent) or agent._spaces is None:
+    if not isinstance(agent, Agent) or agent.traits.spaces is None:
         raise InputError("export takes an agent that acts in an environment, then its state.")
-    if not all(x.isfinite().all() for x in entries(agent.unpacked(state), "params").values()):
+    if not all(
+        x.isfinite().all() for x in agent.traits.entries(agent.unpacked(state), "params").values()
+    ):
         raise InputError("This policy has diverged. The best checkpoint may hold a sound one.")
-    module = _Plain(agent, state.cpu()).eval()
+    module = agent.as_plain(state.cpu()).eval()
     fields, outputs = module.fields, module.outputs
     examples = tuple(torch.ones(2, *field.shape, dtype=field.dtype) for field in fields)
     rows = tuple({0: torch.export.Dim.DYNAMIC} for _ in fields)
@@ -77,31 +72,6 @@ def export_run(folder: Path, path: Path, checkpoint: str, member: int | None) ->
     if others:
         raise InputError(f"{folder} has {len(states)} members. Choose one with --member.")
     export(stored.agent, states[index], path)
-
-
-class _Plain(nn.Module):
-    """The greedy policy, from tensors to tensors."""
-
-    def __init__(self, agent: Agent, state: State) -> None:
-        super().__init__()
-        assert agent._actions is not None
-        self.policy, self.actions = agent.policy(state).requires_grad_(False), agent._actions
-        self.fields = self.actions.spaces.fields
-        self.outputs: list[tree.Path] = [("action",)]
-        if isinstance(agent, Team):
-            self.policy.players = agent._learners
-            read = {(name, entry) for name in agent._learners for entry in ("done", "observation")}
-            self.fields = [field for field in self.fields if field.key in read]
-            self.outputs = [(name, "action") for name in agent._learners]
-
-    def forward(self, *inputs: Tensor) -> Any:
-        seen = tree.from_paths(zip((field.key for field in self.fields), inputs, strict=True))
-        step = self.policy(TensorDict(seen, inputs[0].shape[:1]))
-        if self.outputs == [("action",)]:
-            action = playable(self.actions, step["action"])
-            whole = np.issubdtype(self.actions.spaces.action.dtype, np.integer)
-            return action.round().long() if whole and self.actions.continuous else action
-        return tuple(step[key] for key in self.outputs)
 
 
 @contextlib.contextmanager

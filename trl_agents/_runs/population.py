@@ -42,14 +42,14 @@ def members_of(agent: Agent, settings: RunSettings) -> list[Member]:
 def as_built_for(agent: Agent, member: Member) -> Agent:
     """A shipped agent with the member's settings, which may switch a part of it on."""
     own = _agents_own(member)
-    return agent._recipe.remade(**own) if own and agent._recipe else agent
+    return agent.traits.recipe.remade(**own) if own and agent.traits.recipe else agent
 
 
 def check_all_matter(
     agent: Agent, members: list[Member], state: Nest, read: set[tree.Path]
 ) -> None:
     """Refuse to vary a number of a composed agent that neither `act` nor `update` reads."""
-    for name in _agents_own(members[0]) if agent._recipe is None else ():
+    for name in _agents_own(members[0]) if agent.traits.recipe is None else ():
         if read.isdisjoint(("state", *path) for path in _hyper_entries(state, name)):
             raise InputError(f"Can't vary '{name}': once the agent is made, nothing reads it.")
 
@@ -62,7 +62,7 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
         own, variant = _agents_own(alike[0]), as_built_for(agent, alike[0])
         for member in alike:
             state = as_nest(variant.init(random.key(member.seed)))
-            if agent._recipe is None:
+            if agent.traits.recipe is None:
                 leaves = tree.by_path(state)
                 for name, value in own.items():
                     for path in _hyper_entries(state, name):
@@ -113,7 +113,7 @@ def _agents_own(member: Member) -> dict[str, float]:
 
 
 def _read(agent: Agent, name: str, value: Any) -> float:
-    kind = type(agent._recipe.settings) if agent._recipe else None
+    kind = type(agent.traits.recipe.settings) if agent.traits.recipe else None
     owner = RunSettings if name in RunSettings.declarations() else kind
     if owner is None:
         return checked(name, value)

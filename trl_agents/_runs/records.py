@@ -98,7 +98,7 @@ class Records:
             broken = [
                 (step, name)
                 for name, step in zip(trainer.metric_names, steps, strict=True)
-                if step and (name.startswith("loss") or name in trainer.agent._objectives)
+                if step and (name.startswith("loss") or name in trainer.agent.traits.objectives)
             ]
             if broken:
                 step, name = min(broken)

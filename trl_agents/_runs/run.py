@@ -27,6 +27,7 @@ class Run:
         steps: Environment steps for each member.
         backend: The one that was used.
         out: The run folder, if there is one.
+        config, checkpoint: What `ta.save` writes. Their contents may change between releases.
     """
 
     agent: Agent = field(repr=False)
@@ -39,8 +40,8 @@ class Run:
     steps: int
     backend: str
     out: Path | None
-    _config: Config = field(repr=False)
-    _checkpoint: Checkpoint = field(repr=False)
+    config: Config = field(repr=False)
+    checkpoint: Checkpoint = field(repr=False)
 
 
 # Gets a row of metrics for each member, whenever they are logged. Returning True stops the run.

@@ -16,9 +16,9 @@ class Scorer:
 
     def __init__(self, agent: Agent, envs: Envs | None) -> None:
         self.groups: list[str] = []
-        if envs and isinstance(agent, Team) and len(agent._players) > 1:
-            self.groups = list(agent._players)
-            self._judged = list(agent._learners) or self.groups
+        if envs and isinstance(agent, Team) and len(agent.traits.groups) > 1:
+            self.groups = list(agent.traits.groups)
+            self._judged = list(agent.traits.judged) or self.groups
             self._totals = {n: envs.transition["next", n, EPISODE_REWARD] for n in self.groups}
 
     def __call__(self, episode: Finished) -> list[float]:

@@ -26,17 +26,17 @@ def act(agent: Agent, own: Nest) -> Nest:
     )
     if "warmup" in own:
         key = random.fold_in(own["keys"][WARM_UP], steps)
-        drawn = agent._warm_up_action(step, key)
+        drawn = agent.warm_up_action(step, key)
         step["action"] = torch.where(steps < own["warmup"], drawn, step["action"])
-    taken = as_nest(step.select(*agent._stored_outputs, strict=False))
-    return {"state": as_nest(state), "taken": taken, "action": playable(actions, step["action"])}
+    taken = as_nest(step.select(*agent.traits.stored, strict=False))
+    return {"state": as_nest(state), "taken": taken, "action": actions.playable(step["action"])}
 
 
 def act_greedily(agent: Agent, own: Nest) -> Nest:
     state = TensorDict(own["state"], [])
     key = random.fold_in(own["keys"][ACT], own["clock"])
     _, step = agent.act(state, _observation(own), key, explore=False)
-    return {"action": playable(_actions(agent), step["action"]), "clock": own["clock"] + 1}
+    return {"action": _actions(agent).playable(step["action"]), "clock": own["clock"] + 1}
 
 
 def learn(agent: Agent, memory: Batches, own: Nest) -> tuple[Nest, dict[str, Tensor]]:
@@ -63,17 +63,10 @@ def learn_and_tally(agent: Agent, memory: Batches, own: Nest) -> Nest:
 
 
 def _actions(agent: Agent) -> Actions:
-    assert agent._actions is not None
-    return agent._actions
+    assert agent.traits.actions is not None
+    return agent.traits.actions
 
 
 def _observation(own: Nest) -> TensorDict:
     observation = TensorDict(own["observation"], own["observation"]["is_init"].shape[:1])
     return observation.apply(lambda leaf: leaf.to(own["keys"].device))
-
-
-def playable(actions: Actions, action: Tensor) -> Tensor:
-    """A member that has diverged must not hand NaN to an environment, which might crash on it."""
-    if actions.continuous:
-        return actions.in_space(torch.where(action.isnan(), 0.0, action)).float()
-    return actions.for_gymnasium(action).long()

@@ -40,9 +40,9 @@ def save(what: State | Run, path: str | Path) -> None:
         folder = RunFolder(path)
         with folder.locked():
             folder.check_unused()
-            folder.write_config(what._config)
+            folder.write_config(what.config)
             folder.start_metrics(list(what.metrics[0]) if what.metrics else [], what.metrics)
-            folder.write_checkpoint(what._checkpoint, keep=0)
+            folder.write_checkpoint(what.checkpoint, keep=0)
     elif isinstance(what, TensorDictBase) and "counters" in what:
         Checkpoint({"state": population.as_nest(what)}, {}).write(Path(path).expanduser())
     else:
@@ -148,10 +148,10 @@ class StoredRun:
                 f"The {missing} of {folder.path} was made in code. Use ta.load or ta.resume, and "
                 "pass it again."
             )
-        diet = agent._diet if agent else AGENTS[str(config.agent)].diet
-        if env is None and diet != "data":
+        experience = agent.traits.experience if agent else AGENTS[str(config.agent)].experience
+        if env is None and experience.needs_env:
             _refuse_code_inside(folder, str(config.env))
-        source = open_source(diet, config.env if env is None else env, settings)
+        source = open_source(experience, config.env if env is None else env, settings)
         return cls(folder, agent or make_agent(str(config.agent), source, own), source, settings)
 
     def env_source(self) -> EnvSource:

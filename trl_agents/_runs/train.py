@@ -23,8 +23,9 @@ from trl_agents._runs.run import Callback, Interrupted, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import Row, RunFolder
 from trl_agents._settings.config import Config
+from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import canonical
-from trl_agents._settings.run import ADJUSTABLE, REPORTING, Diet, RunSettings
+from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
 
 
 def train(
@@ -56,12 +57,12 @@ def train(
     """
     if not isinstance(agent, Agent):
         raise InputError(f"Expected an agent, such as ta.dqn(env), not {type(agent).__name__}.")
-    own = agent._recipe.settings if agent._recipe else None
+    own = agent.traits.recipe.settings if agent.traits.recipe else None
     if misplaced := [name for name in settings if own and canonical(name) in own.names()]:
         raise InputError(f"'{misplaced[0]}' is a setting of the agent: pass it where that is made.")
-    defaults = dict(agent._run_defaults) | ({} if out else {"eval_every": 0})
-    chosen = RunSettings.for_agent(agent._diet, defaults, settings)
-    source = open_source(agent._diet, env, chosen)
+    defaults = dict(agent.traits.run_defaults) | ({} if out else {"eval_every": 0})
+    chosen = RunSettings.for_agent(agent.traits.experience, defaults, settings)
+    source = open_source(agent.traits.experience, env, chosen)
     count = source.num_envs if isinstance(source, EnvSource) else None
     if count not in (None, chosen.envs) and "envs" in settings:
         raise InputError(f"envs is {chosen.envs}, but the vector environment has {count}.")
@@ -74,8 +75,8 @@ def train(
         return training.run(folder)
 
 
-def open_source(diet: Diet, env: Any, settings: RunSettings) -> EnvSource | DataSource:
-    if diet == "data":
+def open_source(experience: Experience, env: Any, settings: RunSettings) -> EnvSource | DataSource:
+    if not experience.needs_env:
         return DataSource(env, settings.env_kwargs)
     return EnvSource(env, settings.env_kwargs, settings.mask_from_info)
 
@@ -166,9 +167,9 @@ class Training:
         return found + ([self.callback] if self.callback else [])
 
     def _config(self) -> Config:
-        recipe, s = self.agent._recipe, self.settings
+        recipe, s = self.agent.traits.recipe, self.settings
         values: Mapping[str, Any] = recipe.settings.as_dict() if recipe else {}
-        own = s.used_for(self.agent._diet)
+        own = s.used_for(self.agent.traits.experience)
         own["vary"] = population.varied_values(self.agent, s)
         return Config(recipe.name if recipe else None, self.source.id, {**values, **own})
 
@@ -185,6 +186,6 @@ class Training:
             steps=trainer.steps,
             backend=backend,
             out=loop.folder.path if loop.folder else None,
-            _config=config,
-            _checkpoint=checkpoint,
+            config=config,
+            checkpoint=checkpoint,
         )

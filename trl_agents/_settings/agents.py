@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from trl_agents._base.errors import InputError, suggestion
+from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS, Experience
 from trl_agents._settings.fields import Settings, setting
-from trl_agents._settings.run import Diet
 
 Activation = Literal["relu", "tanh", "elu", "silu"]
 Distance = Literal["l2", "smooth_l1", "l1"]
@@ -34,7 +34,7 @@ def _max_grad_norm(default: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings(Settings):
-    diet: ClassVar[Diet] = "replay"
+    experience: ClassVar[Experience] = REPLAY
     run_defaults: ClassVar[dict[str, Any]] = {}
 
     hidden: tuple[int, ...] = _hidden(64, 64)
@@ -54,7 +54,7 @@ class AgentSettings(Settings):
 class WGANSettings(AgentSettings):
     """A Wasserstein GAN with a gradient penalty, which learns from data alone."""
 
-    diet: ClassVar[Diet] = "data"
+    experience: ClassVar[Experience] = DATA
     shorthands: ClassVar[dict[str, tuple[str, ...]]] = {"lr": ("generator_lr", "critic_lr")}
 
     hidden: tuple[int, ...] = _hidden(128, 128)
@@ -172,7 +172,7 @@ class MADDPGSettings(TeamSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradientSettings(ReinforcementSettings):
-    diet: ClassVar[Diet] = "rollouts"
+    experience: ClassVar[Experience] = ROLLOUTS
 
     activation: Activation = setting("tanh", "The hidden layers' activation.")
     max_grad_norm: float = _max_grad_norm(0.5)

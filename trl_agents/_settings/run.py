@@ -5,39 +5,9 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from trl_agents._base.errors import InputError, notify
+from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import Settings, by_proper_name, canonical, setting
 
-Diet = Literal["replay", "rollouts", "data"]  # what an agent learns from
-
-_FOR_ENVS = (
-    "envs",
-    "workers",
-    "mask_from_info",
-    "clip_rewards",
-    "eval_every",
-    "eval_episodes",
-    "checkpoint_episodes",
-)
-_FOR_REPLAY = (
-    "buffer_size",
-    "warmup",
-    "update_every",
-    "updates",
-    "n_step",
-    "prioritized",
-    "priority_alpha",
-    "priority_beta",
-)
-UNUSED: dict[Diet, tuple[str, ...]] = {
-    "replay": ("rollout",),
-    "rollouts": ("batch_size", *_FOR_REPLAY),
-    "data": ("rollout", *_FOR_REPLAY, *_FOR_ENVS),
-}
-DEFAULTS: dict[Diet, dict[str, Any]] = {
-    "replay": {},
-    "rollouts": {"envs": 8},
-    "data": {"steps": 5_000, "log_every": 500, "checkpoint_every": 2_500},
-}
 # What a resume may change. None of it alters what the run would have learned, rounding aside.
 ADJUSTABLE = (
     "steps",
@@ -103,12 +73,17 @@ class RunSettings(Settings):
         object.__setattr__(self, "vary", vary)
 
     @classmethod
-    def for_agent(cls, diet: Diet, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
+    def for_agent(
+        cls, experience: Experience, defaults: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> Self:
         given = by_proper_name(given, cls.names())
-        if idle := ", ".join(name for name in UNUSED[diet] if name in given):
-            notify(f"This agent learns from {diet}, so these settings have no effect: {idle}.")
-        used = {name: value for name, value in given.items() if name not in UNUSED[diet]}
-        return cls.of({**DEFAULTS[diet], **defaults, **used})
+        if idle := ", ".join(name for name in experience.unused if name in given):
+            notify(
+                f"This agent learns from {experience.noun}, "
+                f"so these settings have no effect: {idle}."
+            )
+        used = {name: value for name, value in given.items() if name not in experience.unused}
+        return cls.of({**experience.defaults, **defaults, **used})
 
-    def used_for(self, diet: Diet) -> dict[str, Any]:
-        return {name: x for name, x in self.as_dict().items() if name not in UNUSED[diet]}
+    def used_for(self, experience: Experience) -> dict[str, Any]:
+        return {name: x for name, x in self.as_dict().items() if name not in experience.unused}

@@ -1,5 +1,6 @@
 """The data generator: an actor that rewrites images, and a critic that regresses on the reward."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -54,7 +55,8 @@ def rewriter(
         explore=Brightness({"sigma": checked("sigma", sigma, low=0)}),
         weights=_xavier,
     )
-    agent._run_defaults = {"batch_size": critic_steps, "buffer_size": 1_000, "warmup": 0}
+    defaults = {"batch_size": critic_steps, "buffer_size": 1_000, "warmup": 0}
+    agent.traits = dataclasses.replace(agent.traits, run_defaults=defaults)
     return agent
 
 

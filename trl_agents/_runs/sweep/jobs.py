@@ -61,7 +61,7 @@ class Job:
             changes = {key: value for key, value in self.settings.items() if key in ADJUSTABLE}
             resume(self.folder, progress=False, **changes)
         else:
-            source = open_source(AGENTS[name].diet, env, RunSettings.of(self.settings))
+            source = open_source(AGENTS[name].experience, env, RunSettings.of(self.settings))
             agent = make_agent(name, source, self.own)
             train(agent, env, out=self.folder, progress=False, **self.settings)
 
@@ -70,7 +70,7 @@ def pack(trials: list[Trial], sweep: SweepSettings, out: Path) -> list[Job]:
     """Trials that differ only in numbers share a job. That depends on the file alone."""
     alike: dict[str, list[Trial]] = {}
     for trial in trials:
-        if AGENTS[trial.agent].diet == "data":
+        if not AGENTS[trial.agent].experience.needs_env:
             raise InputError(f"A sweep ranks by return, and {trial.agent} has none.")
         varied = _varied(trial)
         rest = {name: value for name, value in trial.searched.items() if name not in varied}

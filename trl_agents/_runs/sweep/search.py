@@ -12,7 +12,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._settings.agents import AGENTS, agent_name
 from trl_agents._settings.config import FORMAT, read_toml
 from trl_agents._settings.fields import Settings, by_proper_name, canonical, checked, setting
-from trl_agents._settings.run import UNUSED, RunSettings
+from trl_agents._settings.run import RunSettings
 
 _BY_THE_SWEEP = ("vary", "paired")
 _KINDS: list[type[Settings]] = [RunSettings, *AGENTS.values()]
@@ -79,7 +79,7 @@ def owner(agent: str, name: str) -> type[Settings]:
 def _for_agent(agent: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` that mean something to this agent, checked."""
     kind = AGENTS[agent]
-    known = {*kind.names(), *RunSettings.names()} - set(UNUSED[kind.diet])
+    known = {*kind.names(), *RunSettings.names()} - set(kind.experience.unused)
     return {name: owner(agent, name).read(name, x) for name, x in values.items() if name in known}
 
 

@@ -1,0 +1,74 @@
+"""All that a run needs to know of an agent, besides its functions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from trl_agents._envs.spaces import Spaces
+from trl_agents._parts.actions import Actions
+from trl_agents._settings.agents import AgentSettings
+from trl_agents._settings.experience import Experience
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest, Path
+
+if TYPE_CHECKING:
+    from trl_agents._agent.agent import Agent
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a shipped agent was made, so that a run can record it and vary it."""
+
+    name: str
+    settings: AgentSettings
+    make: Callable[..., "Agent"]
+    subject: object  # what `make` takes before the settings: spaces, or the form of the data
+
+    def remade(self, **changes: float) -> "Agent":
+        return self.make(self.subject, **self.settings.as_dict() | self.settings.expand(changes))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """The facts about an agent.
+
+    Attributes:
+        actions: The form of its actions. None for an agent without an environment.
+        experience: What it learns from.
+        objectives: The metrics that are minimised.
+        stored: What `update` needs of the results of `act`.
+        minibatches: A batch's size must be a multiple of this.
+        carried: The entries of its state that belong to an episode. A run keeps one of each for
+            every environment, and `act` resets it where `is_init` is set.
+        learners: Where its state holds weights, optimizers and hyperparameters.
+        groups: The groups whose returns are reported apart.
+        judged: Those of them whose mean return is the agent's.
+        samples: Whether it makes samples out of nothing, as a generator does.
+        run_defaults: The settings of a run that suit it.
+    """
+
+    name: str
+    actions: Actions | None
+    experience: Experience
+    objectives: frozenset[str]
+    stored: tuple[str | Path, ...]
+    minibatches: int = 1
+    carried: tuple[Path, ...] = ()
+    learners: tuple[Path, ...] = ((),)
+    groups: tuple[str, ...] = ()
+    judged: tuple[str, ...] = ()
+    samples: bool = False
+    recipe: Recipe | None = None
+    run_defaults: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def spaces(self) -> Spaces | None:
+        return self.actions.spaces if self.actions else None
+
+    def entries(self, state: Nest, role: str) -> dict[Path, Tensor]:
+        """The tensors of a role, such as "params", of all its learners."""
+        places = [(*learner, role) for learner in self.learners]
+        leaves = tree.by_path(state).items()
+        return {path: x for path, x in leaves if any(path[: len(p)] == p for p in places)}

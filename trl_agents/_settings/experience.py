@@ -1,0 +1,58 @@
+"""What an agent learns from, and what follows from that for the settings of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, eq=False)
+class Experience:
+    """Replay, rollouts or data.
+
+    Attributes:
+        noun: Its name in messages.
+        unused: The settings of a run that have no effect with it.
+        defaults: Where its defaults differ from the declared ones.
+    """
+
+    noun: str
+    on_policy: bool
+    needs_env: bool
+    unused: tuple[str, ...] = field(repr=False)
+    defaults: Mapping[str, int] = field(repr=False)
+
+
+_FOR_ENVS = (
+    "envs",
+    "workers",
+    "mask_from_info",
+    "clip_rewards",
+    "eval_every",
+    "eval_episodes",
+    "checkpoint_episodes",
+)
+_FOR_REPLAY = (
+    "buffer_size",
+    "warmup",
+    "update_every",
+    "updates",
+    "n_step",
+    "prioritized",
+    "priority_alpha",
+    "priority_beta",
+)
+
+REPLAY = Experience("replay", on_policy=False, needs_env=True, unused=("rollout",), defaults={})
+ROLLOUTS = Experience(
+    "rollouts",
+    on_policy=True,
+    needs_env=True,
+    unused=("batch_size", *_FOR_REPLAY),
+    defaults={"envs": 8},
+)
+DATA = Experience(
+    "data",
+    on_policy=False,
+    needs_env=False,
+    unused=("rollout", *_FOR_REPLAY, *_FOR_ENVS),
+    defaults={"steps": 5_000, "log_every": 500, "checkpoint_every": 2_500},
+)
