@@ -7,13 +7,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trl_agents import data, explore, losses, networks, optim, random, schedules
+    from trl_agents import data, explore, losses, memory, networks, optim, random, schedules
     from trl_agents._agent.agent import Agent, State
     from trl_agents._agent.compose import compose
     from trl_agents._agent.phases import Phase
     from trl_agents._agent.team import groups, team
     from trl_agents._base.errors import InputError, RunError
     from trl_agents._benchmark.speed import benchmark
+    from trl_agents._envs.pure import Env
     from trl_agents._envs.source import MaskFromInfo
     from trl_agents._recipes.a2c import a2c
     from trl_agents._recipes.bicnet import bicnet
@@ -31,18 +32,22 @@ if TYPE_CHECKING:
     from trl_agents._runs.run import Run
     from trl_agents._runs.stored import load, load_agent, resume, save
     from trl_agents._runs.train import train
+    from trl_agents._training.training import Training, training
     from trl_agents._transforms.jit import jit
+    from trl_agents._transforms.loops import scan
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Agent",
+    "Env",
     "InputError",
     "MaskFromInfo",
     "Phase",
     "Run",
     "RunError",
     "State",
+    "Training",
     "a2c",
     "benchmark",
     "bicnet",
@@ -61,6 +66,7 @@ __all__ = [
     "load_agent",
     "losses",
     "maddpg",
+    "memory",
     "networks",
     "optim",
     "ppo",
@@ -68,10 +74,12 @@ __all__ = [
     "resume",
     "sac",
     "save",
+    "scan",
     "schedules",
     "td3",
     "team",
     "train",
+    "training",
     "wgan",
 ]
 
@@ -92,6 +100,9 @@ _HOMES = {
     "evaluate": "_runs.evaluation",
     "export": "_runs.export",
     "jit": "_transforms.jit",
+    "scan": "_transforms.loops",
+    "Env": "_envs.pure",
+    **dict.fromkeys(("Training", "training"), "_training.training"),
     "train": "_runs.train",
 }
 

@@ -141,10 +141,10 @@ class PhaseRunner:
             orders = random.bits(random.fold_in(key, -1), (passes, len(batch))).argsort(-1)
             rows["indices"] = orders.reshape(passes * parts, -1)
 
-        def step(state: Nest, row: Tensors, batch: TensorDictBase) -> tuple[Nest, Tensors]:
+        def step(state: Nest, row: Tensors) -> tuple[Nest, Tensors]:
             return self._step(state, batch[row["indices"]] if parts > 1 else batch, row["key"])
 
-        state, history = loops.scan(step, state, rows, batch)
+        state, history = loops.scan(step, state, rows)
         metrics = {name: values.float().mean(0) for name, values in history.items()}
         if parts > 1 and PRIORITY in metrics:  # from the last pass, back in the batch's order
             metrics[PRIORITY] = history[PRIORITY][-parts:].flatten()[orders[-1].argsort()]

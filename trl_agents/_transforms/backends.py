@@ -1,32 +1,49 @@
 """Choosing among the eager, traced and compiled ways to run a function."""
 
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+import contextlib
+import typing
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Literal
 
 from trl_agents._base.errors import InputError, notify, suggestion
 from trl_agents._transforms.compiling import CompileError
+from trl_agents._transforms.plan import Plan
 from trl_agents._transforms.tracing import TraceError
 
-T = TypeVar("T")
+Backend = Literal["auto", "eager", "traced", "compiled"]
 
-BACKENDS = ("auto", "eager", "traced", "compiled")
+_CURRENT: ContextVar[Backend] = ContextVar("backend", default="traced")
 
 
 def check(backend: str) -> None:
-    if backend not in BACKENDS:
-        raise InputError(f"Unknown backend '{backend}'. {suggestion(backend, BACKENDS)}")
+    if backend not in (known := typing.get_args(Backend)):
+        raise InputError(f"Unknown backend '{backend}'. {suggestion(backend, known)}")
 
 
-def build(backend: str, builders: Mapping[str, Callable[[], T]]) -> tuple[T, str]:
-    """Call the builder for `backend`, and say which one that was.
+def build(backend: Backend, plan: Callable[[bool], Plan]) -> tuple[Plan | None, Backend]:
+    """`plan(compiled)`, or None for "eager", and the backend which that is.
 
     "auto" takes the fastest that works, and tells the user why if that isn't the compiled one.
     """
-    if backend != "auto":
-        return builders[backend](), backend
+    if backend == "auto":
+        try:
+            return plan(True), "compiled"
+        except (TraceError, CompileError) as error:
+            backend = "eager" if isinstance(error, TraceError) else "traced"
+            notify(f"{error} Using the {backend} backend, which is slower.")
+    return (None if backend == "eager" else plan(backend == "compiled")), backend
+
+
+def current() -> Backend:
+    """The backend for a loop that is called now: that of the `jit` around it, if there is one."""
+    return _CURRENT.get()
+
+
+@contextlib.contextmanager
+def using(backend: Backend) -> Iterator[None]:
+    token = _CURRENT.set(backend)
     try:
-        return builders["compiled"](), "compiled"
-    except (TraceError, CompileError) as error:
-        backend = "eager" if isinstance(error, TraceError) else "traced"
-        notify(f"{error} Using the {backend} backend, which is slower.")
-    return builders[backend](), backend
+        yield
+    finally:
+        _CURRENT.reset(token)

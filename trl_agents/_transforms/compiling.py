@@ -8,7 +8,7 @@ import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,46 +16,19 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._base.errors import InputError, summary
-from trl_agents._transforms import loops, tracing
+from trl_agents._transforms import aliasing, tracing
 from trl_agents._transforms.cpu_tuning import CPU_OPTIONS, tuned_for_cpu
 
-# Takes one list of contiguous tensors, laid out as when the graph was traced.
-Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
+# Takes one list of contiguous tensors, and writes its results into some of them.
+Kernel = Callable[[list[Tensor]], object]
 
 
 class CompileError(InputError):
     """A graph couldn't be compiled, most often for want of a C++ compiler."""
 
 
-def compile_function(module: fx.GraphModule) -> tracing.FlatFunction:
-    """Compile a graph that changes none of its inputs."""
-    if loops.has_loops(module):
-        return loops.with_bodies(module, compile_function)  # the time goes into the bodies
-    inputs, outputs = tracing.placeholders(module), tracing.results(module)
-    computed = [node for node in dict.fromkeys(outputs) if node.op != "placeholder"]
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    graph.graph_copy(module.graph, copies)
-    graph.output([own_memory(graph, copies[node]) for node in computed])
-    kernel = compile_kernel(fx.GraphModule(module, graph)) if computed else lambda _: ()
-    sources = [(inputs + computed).index(node) for node in outputs]
-
-    def call(*arguments: Tensor) -> list[Tensor]:
-        values = (*arguments, *kernel([tensor.contiguous() for tensor in arguments]))
-        return [values[source] for source in sources]
-
-    return call
-
-
-def own_memory(graph: fx.Graph, node: fx.Node) -> fx.Node:
-    """A contiguous copy of `node`. Inductor drops the copy wherever it isn't needed."""
-    return graph.call_function(
-        torch.ops.aten.clone.default, (node,), {"memory_format": torch.contiguous_format}
-    )
-
-
 def compile_kernel(module: fx.GraphModule) -> Kernel:
-    """Compile a graph whose results share no memory with its inputs or with each other."""
+    """Compile a graph that has no loops, and no results but what it writes into its inputs."""
     layouts = [node.meta["val"] for node in tracing.placeholders(module)]
     try:
         with tracing.outside_transforms(), torch.no_grad():
@@ -85,7 +58,7 @@ def _cpu_kernel(module: fx.GraphModule) -> Kernel:
     return _load(library)
 
 
-def _inductor(module: fx.GraphModule, options: dict[str, Any]) -> tuple[Kernel, str | None]:
+def _inductor(module: fx.GraphModule, options: Mapping[str, object]) -> tuple[Kernel, str | None]:
     """Compile `module`. Also gives the built library, if that can be called on its own."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # takes a second
 
@@ -93,18 +66,19 @@ def _inductor(module: fx.GraphModule, options: dict[str, Any]) -> tuple[Kernel, 
     examples = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in layouts]
     libraries = []
 
-    def keep_library(inner: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+    def keep_library(inner: fx.GraphModule, inputs: list[Tensor], **settings: Any) -> object:
         result: Any = compile_fx_inner(inner, inputs, **settings)
         entry = getattr(result.current_callable, "__closure__", None) and next(
             (cell.cell_contents for cell in result.current_callable.__closure__), None
         )
-        same_outputs = len(tracing.results(inner)) == len(tracing.results(module))
-        if len(inputs) == len(examples) and same_outputs and not result.constants:
+        if len(inputs) == len(examples) and not (tracing.results(inner) or result.constants):
             libraries.append(getattr(getattr(entry, "__self__", None), "__file__", None))
         return result
 
+    # Inductor drops copies as idle, even one that saves an input before it is overwritten.
+    patches = {**options, "post_grad_custom_post_pass": aliasing.read_before_writing}
     with torch._functorch.config.patch(enable_autograd_cache=False):
-        function: Any = compile_fx(module, examples, keep_library, config_patches=options)
+        function: Any = compile_fx(module, examples, keep_library, config_patches=patches)
     return (lambda inputs: function(*inputs)), next(iter(libraries), None)
 
 
@@ -116,15 +90,14 @@ def _load(library: Path) -> Kernel:
     assert spec is not None
     entry = importlib.util.module_from_spec(spec).inductor_entry_cpp
     to_handles = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
-    to_tensors = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
-    return lambda inputs: to_tensors(entry(to_handles(inputs)))
+    return lambda inputs: entry(to_handles(inputs))
 
 
 def _library_path(module: fx.GraphModule) -> Path:
     """A file of the cache, named after everything that its machine code depends on."""
     facts = (
         tracing.digest(module),
-        Path(__file__).with_name("cpu_tuning.py").read_text(),
+        [Path(__file__).with_name(f"{name}.py").read_text() for name in ("cpu_tuning", "aliasing")],
         torch.__version__,
         torch.__file__,
         torch.get_num_threads(),

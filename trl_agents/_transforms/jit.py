@@ -2,25 +2,27 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
 from trl_agents._transforms import backends, tracing, tree
-from trl_agents._transforms.compiling import compile_function
+from trl_agents._transforms.backends import Backend
+from trl_agents._transforms.plan import Plan
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Backend = Literal["auto", "eager", "traced", "compiled"]
 
 
 def jit(function: Callable[P, R], backend: Backend = "auto") -> Callable[P, R]:
     """A faster `function`, which must be pure: `agent.act`, `agent.update`, or your own.
 
     It is traced once for each shape of its arguments. They may be tensors, TensorDicts, or dicts,
-    lists and tuples of them. Any other argument is a constant, and a new value traces again.
+    lists, tuples and dataclasses of them. Any other argument is a constant, and a new value traces
+    again.
 
     Args:
         backend: "compiled" needs a C++ compiler; "traced" runs the graph from Python; "eager" runs
@@ -31,45 +33,50 @@ def jit(function: Callable[P, R], backend: Backend = "auto") -> Callable[P, R]:
     return _Jitted(function, backend)
 
 
+@dataclass
+class _Trace:
+    graph: tracing.Graph
+    result: tree.Structure
+    plan: Plan | None = None
+
+
 class _Jitted:
-    def __init__(self, function: Callable[..., Any], backend: str) -> None:
+    def __init__(self, function: Callable[..., object], backend: Backend) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._backend = function, backend
-        self._graphs: dict[Hashable, tuple[tracing.Graph, tree.Structure]] = {}
-        self._compiled: dict[Hashable, tracing.FlatFunction] = {}
+        self._traces: dict[Hashable, _Trace] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         inputs, structure = tree.flatten((args, kwargs))
         mapped = any(map(tracing.is_mapped, inputs))
-        if not mapped and (self._backend == "eager" or any(map(tracing.is_stand_in, inputs))):
+        if not mapped and tracing.in_trace():
             return self._function(*args, **kwargs)
-        signature = _signature(inputs, structure)
 
-        def traced() -> tracing.Graph:
-            if signature not in self._graphs:
-                self._graphs[signature] = tracing.trace_nested(
-                    lambda args, kwargs: self._function(*args, **kwargs), args, kwargs
-                )
-            return self._graphs[signature][0]
+        def traced() -> _Trace:
+            signature = _signature(inputs, structure)
+            if signature not in self._traces:
+                found = tracing.trace_nested(lambda a, k: self._function(*a, **k), args, kwargs)
+                self._traces[signature] = _Trace(*found)
+            return self._traces[signature]
 
-        def compiled() -> tracing.FlatFunction:
-            graph = traced()
-            if signature not in self._compiled:
-                self._compiled[signature] = compile_function(graph.module)
-            return lambda *inputs: self._compiled[signature](*inputs, *graph.constants)
+        if mapped:  # machine code can't be vmapped, but its graph can, and its loops then compile
+            trace = traced()
+            with torch.no_grad(), backends.using(self._backend):
+                return tree.unflatten(trace.graph(*inputs), trace.result)
 
-        run: tracing.FlatFunction | None
-        if mapped:  # machine code can't be vmapped, but its graph can
-            run = traced()
-        else:
-            builders = {"eager": lambda: None, "traced": traced, "compiled": compiled}
-            run, used = backends.build(self._backend, builders)
-            if used != "compiled":
-                self._backend = used
-        if run is None:
-            return self._function(*args, **kwargs)
-        with torch.no_grad():
-            return tree.unflatten(run(*inputs), self._graphs[signature][1])
+        def plan(compiled: bool) -> Plan:
+            trace = traced()
+            trace.plan = trace.plan or Plan(trace.graph.module, compiled)
+            return trace.plan
+
+        planned, used = backends.build(self._backend, plan)
+        if used != "compiled":  # it has been said why, and there is no point in trying again
+            self._backend = used
+        if planned is None:
+            with backends.using("eager"):
+                return self._function(*args, **kwargs)
+        trace = traced()
+        return tree.unflatten(planned(*inputs, *trace.graph.constants), trace.result)
 
 
 def _signature(inputs: list[Tensor], structure: tree.Structure) -> Hashable:
@@ -100,11 +107,11 @@ def vmap_by_loop(function: Callable[[Tensor], R]) -> Callable[[Tensor], R]:
                 return tuple(leaves)
 
             @staticmethod
-            def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+            def setup_context(ctx: object, inputs: object, output: object) -> None:
                 pass
 
             @staticmethod
-            def vmap(info: Any, axes: tuple[int], rows: Tensor) -> tuple[Any, int]:
+            def vmap(info: object, axes: tuple[int], rows: Tensor) -> tuple[object, int]:
                 results = [RowByRow.apply(row) for row in rows.unbind(axes[0])]
                 return tuple(torch.stack(column) for column in zip(*results, strict=True)), 0
 

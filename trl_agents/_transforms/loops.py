@@ -1,110 +1,156 @@
-"""A loop that stays a loop when it is traced, so that its body is compiled only once."""
+"""Loops that stay loops when they are traced, so that a body is compiled only once."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from trl_agents._transforms import tracing, tree
+from trl_agents._base.errors import InputError
+from trl_agents._transforms import backends, loop_operator, tables, tracing, tree
+from trl_agents._transforms.captures import layers
 
 Carry = TypeVar("Carry")
 
-_BODIES: dict[str, fx.GraphModule] = {}  # by digest, as an operator can't take a function
-
 
 def scan(
-    body: Callable[[Carry, Any, Any], tuple[Carry, Any]], carry: Carry, rows: Any, shared: Any
+    f: Callable[[Carry, Any], tuple[Carry, object]],
+    init: Carry,
+    xs: object = None,
+    length: int | None = None,
+    reverse: bool = False,
 ) -> tuple[Carry, Any]:
-    """Run `carry, result = body(carry, row, shared)` for each row, and stack the results.
+    """Run `carry, y = f(carry, x)` for each row of `xs`. Gives the last carry, and the stacked `y`.
 
-    `rows` is a dict of tensors with one leading axis. `body` must get every tensor that it uses
-    from its arguments, and return a carry that is built like the one it was given.
+    As in JAX, `f` is traced once, so it must be pure. It may close over tensors, and contain more
+    scans. What it writes into a large tensor of the carry with `index_put`, as a replay does, is
+    written in place. Under `ta.jit` it runs on that backend, and otherwise as a traced graph. If it
+    can't be traced, or gradients must pass through it, it runs as a Python loop.
+
+    Args:
+        init: A nest of tensors and numbers, whose structure, shapes and types `f` must keep.
+        xs: A nest of tensors with one leading axis, or None.
+        length: The number of steps. Needed if there is no `xs`.
+        reverse: Go from the last row to the first.
     """
-    row_leaves = tree.flatten(rows)[0]
-    if not tracing.is_stand_in(row_leaves[0]):
-        results = []
-        for index in range(len(row_leaves[0])):
-            carry, result = body(carry, {name: x[index] for name, x in rows.items()}, shared)
-            results.append(result)
-        return carry, tree.map_leaves(lambda *xs: torch.stack(xs), *results)
-
-    graph, structure = tracing.trace_nested(body, carry, {n: x[0] for n, x in rows.items()}, shared)
-    carried, constants = tree.flatten(carry)[0], [*tree.flatten(shared)[0], *graph.constants]
-    return tree.unflatten(_loop(_register(graph), carried, row_leaves, constants), structure)
+    rows, structure = tree.flatten(xs)
+    length = _length(rows, length)
+    rows = [leaf.flip(0) for leaf in rows] if reverse else rows
+    body = _Body(f, init, structure.resized(lambda size: size[1:]))
+    carry, stacks = _run(body, rows, length, None)
+    stacks = [leaf.flip(0) for leaf in stacks] if reverse else stacks
+    return carry, tree.unflatten(stacks, body.y.resized(lambda size: (length, *size)))
 
 
-def has_loops(module: fx.GraphModule) -> bool:
-    return bool(_loop_nodes(module))
+def repeat(f: Callable[[Carry], Carry], init: Carry, count: Tensor) -> Carry:
+    """Apply `f` as often as the tensor `count` says. Work that isn't due isn't done."""
+    body = _Body(lambda carry, _: (f(carry), None), init, tree.flatten(None)[1])
+    return _run(body, [], 0, count)[0]
 
 
-def with_bodies(
-    module: fx.GraphModule, convert: Callable[[fx.GraphModule], tracing.FlatFunction]
-) -> tracing.FlatFunction:
-    """A function like `module`, whose loops call `convert(body)` in place of each body."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    copy = fx.GraphModule(module, graph)
-    for node in _loop_nodes(copy):
-        node.target, node.args = _runner(convert(_BODIES[str(node.args[0])])), node.args[1:]
-    copy.recompile()
-    return copy.forward
+class _Body:
+    """A loop's function, from the flat carry and row to the flat carry and `y`."""
+
+    y: tree.Structure
+
+    def __init__(self, f: Callable[..., object], init: object, row: tree.Structure) -> None:
+        self._f, self._row = f, row
+        leaves, self.carry = tree.flatten(init, numbers=True)
+        self._model = dict(zip(self.carry.paths(), leaves, strict=True))
+        # A Python number has no type of its own, so it takes that which `f` gives it.
+        self._untyped = self._model.keys() - set(tree.flatten(init)[1].paths())
+
+    @property
+    def first(self) -> list[Tensor]:
+        return list(self._model.values())
+
+    def __call__(self, *leaves: Tensor) -> list[Tensor]:
+        size = len(self._model)
+        carry, row = tree.unflatten(leaves, self.carry), tree.unflatten(leaves[size:], self._row)
+        result = self._f(carry, row)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise InputError(
+                f"scan's function must return (carry, y), not {type(result).__name__}."
+            )
+        after = tree.leaves_like(result[0], self._model, "The carry of a scan")
+        changed = {
+            path: (old.dtype, new.dtype)
+            for (path, old), new in zip(self._model.items(), after, strict=True)
+            if old.dtype != new.dtype
+        }
+        for path in changed.keys() - self._untyped:
+            raise InputError(
+                f"The carry of a scan must keep its type{tree.label(path)}, but goes from "
+                f"{changed[path][0]} to {changed[path][1]}."
+            )
+        if changed:
+            self._untyped -= changed.keys()
+            raise _RetypedError({path: new for path, (_, new) in changed.items()})
+        ys, self.y = tree.flatten(result[1], numbers=True)
+        return after + ys
+
+    def retype(self, dtypes: dict[tree.Path, torch.dtype]) -> None:
+        self._model |= {path: self._model[path].to(dtype) for path, dtype in dtypes.items()}
 
 
-def _loop_nodes(module: fx.GraphModule) -> list[fx.Node]:
-    return list(
-        module.graph.find_nodes(op="call_function", target=torch.ops.trl_agents.loop.default)
-    )
+class _RetypedError(InputError):
+    """A number in the carry came back as another type, and the loop must start again with that."""
 
 
-def _register(graph: tracing.Graph) -> str:
-    name = tracing.digest(graph.module)
-    _BODIES[name] = graph.module
-    return name
+def _run(
+    body: _Body, rows: list[Tensor], length: int, count: Tensor | None
+) -> tuple[Any, list[Tensor]]:
+    try:
+        if (graph := _graph(body, rows, length == 0 and count is None)) is not None:
+            results = loop_operator.apply(graph, body.first, rows, length, count)
+        else:
+            results = _in_python(body, rows, length if count is None else int(count))
+    except _RetypedError as change:
+        body.retype(*change.args)
+        return _run(body, rows, length, count)
+    return tree.unflatten(results, body.carry), results[len(body.first) :]
 
 
-def _runner(body: tracing.FlatFunction) -> Callable[..., list[Tensor]]:
-    def run_loop(carry: Sequence[Tensor], rows: list[Tensor], shared: list[Tensor]) -> list[Tensor]:
-        results = []
-        for row in zip(*rows, strict=True):
-            outputs = body(*carry, *row, *shared)
-            carry = outputs[: len(carry)]
-            results.append(outputs[len(carry) :])
-        stacked = [torch.stack(column) for column in zip(*results, strict=True)]
-        return [tensor.clone(memory_format=torch.contiguous_format) for tensor in carry] + stacked
-
-    return run_loop
-
-
-@torch.library.custom_op("trl_agents::loop", mutates_args=())
-def _loop(body: str, carry: list[Tensor], rows: list[Tensor], shared: list[Tensor]) -> list[Tensor]:
-    return _runner(_BODIES[body].forward)(carry, rows, shared)
-
-
-@_loop.register_fake
-def _(body: str, carry: list[Tensor], rows: list[Tensor], shared: list[Tensor]) -> list[Tensor]:
-    values = [node.meta["val"] for node in tracing.results(_BODIES[body])]
-    shapes = [x.shape if i < len(carry) else (len(rows[0]), *x.shape) for i, x in enumerate(values)]
-    return [
-        torch.empty(shape, dtype=value.dtype, device=value.device)
-        for shape, value in zip(shapes, values, strict=True)
-    ]
+def _graph(body: _Body, rows: list[Tensor], empty: bool) -> tracing.Graph | None:
+    """None if the loop is to run in Python."""
+    traced = tracing.in_trace()
+    eager = backends.current() == "eager" and not (traced or tracing.in_transform())
+    if not empty and (eager or _differentiated([*body.first, *rows])):
+        return None
+    row = [leaf.new_empty(leaf.shape[1:]) for leaf in rows]
+    try:
+        graph = tracing.trace_closure(body, [*body.first, *row])
+    except tracing.TraceError:
+        if empty or (traced and not tracing.in_transform()):
+            raise
+        return None
+    # A trace gives no gradients for the weights of a module that it merely closes over.
+    captured = [x for x in graph.constants if not traced or tracing.is_stand_in(layers(x)[-1])]
+    return None if not empty and _differentiated(captured) else graph
 
 
-@_loop.register_vmap
-def _(info: Any, axes: Any, body: str, *groups: list[Tensor]) -> tuple[list[Tensor], list[int]]:
-    def in_front(tensor: Tensor, axis: int | None) -> Tensor:
-        return (
-            tensor.expand(info.batch_size, *tensor.shape)
-            if axis is None
-            else tensor.movedim(axis, 0)
-        )
+def _differentiated(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for t in tensors for x in layers(t))
 
-    carry, rows, shared = (
-        [in_front(*pair) for pair in zip(group, group_axes or [None] * len(group), strict=True)]
-        for group, group_axes in zip(groups, axes[1:], strict=True)
-    )
-    rows = [tensor.movedim(0, 1) for tensor in rows]
-    graph = tracing.Graph(_BODIES[body], []).vmapped([*carry, *(x[0] for x in rows), *shared])
-    outputs = _loop(_register(graph), carry, rows, shared + graph.constants)
-    return outputs, [0 if index < len(carry) else 1 for index in range(len(outputs))]
+
+def _in_python(body: _Body, rows: list[Tensor], length: int) -> list[Tensor]:
+    carry, ys = body.first, []
+    with tables.eager_loop():
+        for index in range(length):
+            results = body(*carry, *(leaf[index] for leaf in rows))
+            carry = results[: len(carry)]
+            ys.append(results[len(carry) :])
+    return carry + [torch.stack(column) for column in zip(*ys, strict=True)]
+
+
+def _length(rows: list[Tensor], length: int | None) -> int:
+    if length is not None and (not hasattr(length, "__index__") or length < 0):
+        raise InputError(f"The length of a scan is a whole number from 0, not {length!r}.")
+    if any(not leaf.ndim for leaf in rows):
+        raise InputError("Each tensor in scan's xs needs a leading axis.")
+    lengths = {len(leaf) for leaf in rows} | (set() if length is None else {operator.index(length)})
+    if len(lengths) != 1:
+        found = f"these disagree: {sorted(lengths)}" if lengths else "got neither"
+        raise InputError(f"scan takes its number of steps from xs or length, but {found}.")
+    return lengths.pop()

@@ -3,10 +3,11 @@
 import contextlib
 import importlib
 from collections.abc import Iterator
-from typing import Any
 
+from tensordict import TensorDictBase
 from torch.distributions import Distribution
 from torchrl.data import TensorDictReplayBuffer
+from torchrl.envs import EnvBase
 
 # These modules branch on a tensor's value unless they believe that they are being compiled.
 _COMPILE_FLAGS = [
@@ -24,7 +25,7 @@ _COMPILE_FLAGS = [
 @contextlib.contextmanager
 def branch_free() -> Iterator[None]:
     """Send TorchRL down its traceable paths: on every backend, so that all draw alike."""
-    changes: list[tuple[Any, str, Any]] = [(*flag, lambda: True) for flag in _COMPILE_FLAGS]
+    changes: list[tuple[object, str, object]] = [(*flag, lambda: True) for flag in _COMPILE_FLAGS]
     changes.append((Distribution, "_validate_args", False))
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
     try:
@@ -34,6 +35,16 @@ def branch_free() -> Iterator[None]:
     finally:
         for change in before:
             setattr(*change)
+
+
+def stateless_reset(env: EnvBase) -> TensorDictBase:
+    """`env.reset()`, without the checks that read a tensor's value."""
+    return env._reset(None)
+
+
+def stateless_step(env: EnvBase, state_and_action: TensorDictBase) -> TensorDictBase:
+    """What `env.step` would put under "next", without the checks that read a tensor's value."""
+    return env._step(state_and_action)
 
 
 def set_filled(buffer: TensorDictReplayBuffer, size: int, cursor: int) -> None:

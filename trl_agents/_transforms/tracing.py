@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._transforms import tree
+from trl_agents._transforms.captures import Captures, layers
 from trl_agents._transforms.simplify import simplify
 
 aten = torch.ops.aten
 FlatFunction = Callable[..., Sequence[Tensor]]
+
+_CAPTURING = ContextVar("capturing", default=False)
 
 
 class TraceError(InputError):
@@ -37,12 +41,20 @@ class Graph:
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         return self.module.forward(*inputs, *self.constants)
 
-    def vmapped(self, inputs: Sequence[Tensor]) -> "Graph":
-        """The graph for `inputs` that all have one more leading axis."""
-        return trace(torch.vmap(self, randomness="different"), inputs)
+    def vmapped(self, inputs: Sequence[Tensor], axes: Sequence[int | None] = ()) -> "Graph":
+        """The graph for `inputs` that have one more axis: each at its `axes`, or else in front."""
+        return trace(torch.vmap(self, tuple(axes) or 0, randomness="different"), inputs)
+
+    def giving(self, positions: Sequence[int]) -> "Graph":
+        """The graph that computes only these of its results."""
+        graph = fx.Graph()
+        outputs: Any = graph.graph_copy(self.module.graph, {})
+        graph.output([outputs[position] for position in positions])
+        simplify(graph)
+        return Graph(fx.GraphModule(self.module, graph), self.constants)
 
 
-def trace_nested(function: Callable[..., Any], *args: Any) -> tuple[Graph, tree.Structure]:
+def trace_nested(function: Callable[..., object], *args: object) -> tuple[Graph, tree.Structure]:
     """Trace a function of nests. The graph is flat, and comes with its result's structure."""
     inputs, structure = tree.flatten(args)
     structures = []
@@ -57,10 +69,37 @@ def trace_nested(function: Callable[..., Any], *args: Any) -> tuple[Graph, tree.
 
 def trace(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
     """Trace on stand-ins for `inputs`: no arithmetic is done, and no value is read."""
-    layouts = [(x.shape, _strides(x), x.dtype, x.device) for x in inputs]
+    graph = _trace(function, inputs, FakeTensorMode(allow_non_fake_inputs=True))
+    if any(map(is_stand_in, graph.constants)):
+        raise TraceError("A tensor that was kept from an earlier call can't be traced.")
+    return graph
+
+
+def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
+    """Like `trace`, but the constants may be tensors of a trace or a vmap that is under way."""
+    mode = _fake_mode() or FakeTensorMode(allow_non_fake_inputs=True)
+    if not (in_transform() or _CAPTURING.get()):
+        return _trace(function, inputs, mode)
+    captures = Captures()
+
+    def capturing(*leaves: Tensor) -> list[Tensor]:
+        with captures:
+            outputs = function(*leaves)
+        return list(map(captures.stand_in, outputs))
+
+    token = _CAPTURING.set(True)
+    try:
+        graph = _trace(capturing, inputs, mode)
+    finally:
+        _CAPTURING.reset(token)
+    return Graph(graph.module, list(map(captures.original, graph.constants)))
+
+
+def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode) -> Graph:
+    layouts = [(x.shape, x.dtype, x.device) for x in inputs]
     with outside_transforms():
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            fakes = [torch.empty_strided(*x[:2], dtype=x[2], device=x[3]) for x in layouts]
+        with mode:
+            fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
             try:
                 module = _record(function, fakes)
                 if any(_mutates(node) for node in module.graph.nodes):
@@ -73,7 +112,7 @@ def trace(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
                     f"The code at {location(error)} can't be traced ({summary(error)})."
                 ) from error
         simplify(module.graph)
-        return Graph(module, [x.detach().contiguous() for x in _lift_constants(module)])
+        return Graph(module, _lift_constants(module))
 
 
 @contextlib.contextmanager
@@ -104,6 +143,20 @@ def is_stand_in(value: object) -> bool:
     return isinstance(value, FakeTensor)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is only numbers in memory: not traced, mapped or differentiated."""
+    return not (is_stand_in(tensor) or len(layers(tensor)) > 1 or tensor.requires_grad)
+
+
+def in_trace() -> bool:
+    return _fake_mode() is not None
+
+
+def in_transform() -> bool:
+    """Whether a `torch.vmap`, or another transform of `torch.func`, is under way."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def placeholders(module: fx.GraphModule) -> list[fx.Node]:
     return list(module.graph.find_nodes(op="placeholder"))
 
@@ -126,20 +179,13 @@ def digest(module: fx.GraphModule) -> str:
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
-def _strides(tensor: Tensor) -> tuple[int, ...]:
-    strides = [1]
-    for size in reversed(tensor.shape):
-        strides.insert(0, strides[0] * max(size, 1))
-    return tuple(strides[1:])
+def _fake_mode() -> FakeTensorMode | None:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
 def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
     # make_fx names inputs after the function's arguments, and a name could collide with a node's.
-    module: fx.GraphModule = make_fx(lambda *args: list(function(*args)), _DECOMPOSITIONS)(*fakes)
-    for node in module.graph.find_nodes(op="get_attr"):
-        if is_stand_in(getattr(module, str(node.target))):
-            raise TraceError("A tensor that was kept from an earlier call can't be traced.")
-    return module
+    return make_fx(lambda *args: list(function(*args)), _DECOMPOSITIONS)(*fakes)
 
 
 def _mutates(node: fx.Node) -> bool:
@@ -156,13 +202,17 @@ def _without_mutation(graph: Graph) -> FlatFunction:
 def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
     """Make captured tensors into inputs, so that the graph's text says all that it does."""
     graph, constants = module.graph, []
+    lifted: dict[int, fx.Node] = {}
     first_operation = next(node for node in graph.nodes if node.op != "placeholder")
     for node in (captured := list(graph.find_nodes(op="get_attr"))):
-        constants.append(getattr(module, str(node.target)))
-        with graph.inserting_before(first_operation):
-            placeholder = graph.placeholder(f"constant_{len(constants)}")
-        placeholder.meta["val"] = constants[-1]
-        node.replace_all_uses_with(placeholder)
+        value = getattr(module, str(node.target))
+        if id(value) not in lifted:
+            constants.append(value)
+            with graph.inserting_before(first_operation):
+                lifted[id(value)] = graph.placeholder(f"constant_{len(constants)}")
+            # Not the value itself: a graph may be kept for longer than a data set should be.
+            lifted[id(value)].meta["val"] = node.meta["val"]
+        node.replace_all_uses_with(lifted[id(value)])
     for node in captured:
         graph.erase_node(node)
     module.recompile()
@@ -170,8 +220,14 @@ def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
 
 
 def _batch_norm(
-    value: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float
-) -> Any:
+    value: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor,
+    training: bool,
+    *rest: float,
+) -> tuple[Tensor, ...]:
     """BatchNorm with its change to the running statistics spelt out: its schema hides it."""
     if mean is None:
         return _NORMS[aten._native_batch_norm_legit.no_stats](value, weight, bias, training, *rest)
@@ -192,7 +248,7 @@ _NORMS = get_decompositions(
     [aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional]
 )
 # Operations that vmap has no rule for, or a wrong one, in terms of those that it has.
-_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+_DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
     **get_decompositions(
         [
             aten.mse_loss,

@@ -1,10 +1,15 @@
-"""Nests of tensors: TensorDicts, dicts, lists and tuples, with other values held as they are."""
+"""Nests of tensors: TensorDicts, dicts, lists, tuples and dataclasses. Other values are kept."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from tensordict import TensorDict, TensorDictBase, is_non_tensor
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass
 from torch import Tensor
+
+from trl_agents._base.errors import InputError
 
 T = TypeVar("T")
 Path = tuple[str, ...]
@@ -14,42 +19,72 @@ Nest = dict[str, Any]  # of tensors, or of more such dicts
 class Structure(NamedTuple):
     """A nest without its tensors. Unlike torch's own, it is hashable for TensorDicts too."""
 
-    kind: type
-    detail: Hashable = None
-    names: tuple[Any, ...] = ()
+    kind: Any
+    detail: Any = None  # a TensorDict's batch size, or a constant
+    names: tuple[Hashable, ...] = ()
     children: tuple["Structure", ...] | None = None
+
+    def paths(self, prefix: Path = ()) -> Iterator[Path]:
+        """Where each tensor lies."""
+        if self.kind is Tensor:
+            yield prefix
+        children = self.children or ()
+        for name, child in zip(self.names or range(len(children)), children, strict=True):
+            yield from child.paths((*prefix, str(name)))
+
+    def resized(self, change: Callable[[tuple[int, ...]], Sequence[int]]) -> "Structure":
+        """The same, with another batch size for each TensorDict."""
+        if self.children is None:
+            return self
+        detail = torch.Size(change(self.detail)) if self.kind is TensorDict else self.detail
+        children = tuple(child.resized(change) for child in self.children)
+        return self._replace(detail=detail, children=children)
 
 
 _LEAF = Structure(Tensor)
+_NUMBERS = (bool, int, float, np.number, np.bool_, np.ndarray)
 
 
-def flatten(nest: Any) -> tuple[list[Tensor], Structure]:
+def flatten(nest: object, numbers: bool = False) -> tuple[list[Tensor], Structure]:
+    """The tensors of `nest`. With `numbers`, Python's and NumPy's become tensors too."""
     leaves: list[Tensor] = []
 
+    def branch(kind: type, entries: Mapping[Any, object], detail: object = None) -> Structure:
+        return Structure(kind, detail, tuple(entries), tuple(map(visit, entries.values())))
+
     def visit(node: Any) -> Structure:
-        if isinstance(node, Tensor):
-            leaves.append(node)
+        if isinstance(node, Tensor) or (numbers and isinstance(node, _NUMBERS)):
+            leaves.append(node if isinstance(node, Tensor) else torch.tensor(node))
             return _LEAF
         if isinstance(node, TensorDictBase):
-            entries = {name: value for name, value in node.items() if not is_non_tensor(value)}
-            names = tuple(sorted(entries))
-            children = tuple(visit(entries[name]) for name in names)
-            return Structure(TensorDict, node.batch_size, names, children)
+            entries = {name: x for name, x in sorted(node.items()) if not is_non_tensor(x)}
+            return branch(TensorDict, entries, node.batch_size)
         if isinstance(node, dict):
-            return Structure(dict, None, tuple(node), tuple(map(visit, node.values())))
+            return branch(dict, node)
         if isinstance(node, list | tuple):
-            return Structure(type(node), children=tuple(map(visit, node)))
+            names = getattr(node, "_fields", ())
+            return Structure(type(node), None, names, tuple(map(visit, node)))
+        if dataclasses.is_dataclass(node) and not isinstance(node, type):
+            before, found = len(leaves), branch(type(node), _attributes(node))
+            if len(leaves) > before:
+                return found
         return Structure(type(node), node)
 
     return leaves, visit(nest)
+
+
+def _attributes(record: Any) -> dict[str, object]:
+    if is_tensorclass(record):
+        return {"fields": record._tensordict}
+    fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return fields | getattr(record, "__dict__", {})
 
 
 def unflatten(leaves: Iterable[Tensor], structure: Structure) -> Any:
     return _build(iter(leaves), structure)
 
 
-def _build(leaves: Iterator[Tensor], structure: Structure) -> Any:
-    kind: Any
+def _build(leaves: Iterator[Tensor], structure: Structure) -> object:
     kind, detail, names, children = structure
     if children is None:
         return next(leaves) if kind is Tensor else detail
@@ -58,7 +93,35 @@ def _build(leaves: Iterator[Tensor], structure: Structure) -> Any:
         return kind._new_unsafe(dict(zip(names, values, strict=True)), batch_size=detail)
     if kind is dict:
         return dict(zip(names, values, strict=True))
-    return kind(*values) if hasattr(kind, "_fields") else kind(values)
+    if issubclass(kind, list | tuple):
+        return kind(*values) if hasattr(kind, "_fields") else kind(values)
+    if is_tensorclass(kind):
+        return kind._from_tensordict(*values)
+    record = object.__new__(kind)  # its __init__ has done its work, and it may be frozen
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(record, str(name), value)
+    return record
+
+
+def leaves_like(nest: object, model: Mapping[Path, Tensor], noun: str) -> list[Tensor]:
+    """The leaves of `nest` in the order of `model`, whose paths and shapes they must have."""
+    leaves, structure = flatten(nest, numbers=True)
+    found = dict(zip(structure.paths(), leaves, strict=True))
+    for path in model.keys() - found.keys():
+        raise InputError(f"{noun} must keep its structure, but has no tensor{label(path)}.")
+    for path in found.keys() - model.keys():
+        raise InputError(f"{noun} must keep its structure, but gains a tensor{label(path)}.")
+    for path, before in model.items():
+        if found[path].shape != before.shape:
+            raise InputError(
+                f"{noun} must keep its shape{label(path)}, but goes from {list(before.shape)} to "
+                f"{list(found[path].shape)}."
+            )
+    return [found[path] for path in model]
+
+
+def label(path: Path) -> str:
+    return f" at '{'.'.join(path)}'" if path else ""
 
 
 def map_leaves(function: Callable[..., Tensor], first: T, *others: T) -> T:
@@ -71,7 +134,7 @@ def map_leaves(function: Callable[..., Tensor], first: T, *others: T) -> T:
     return function(first, *others)  # type: ignore[return-value]
 
 
-def by_path(nest: Mapping[str, Any], prefix: Path = ()) -> dict[Path, Tensor]:
+def by_path(nest: Nest | TensorDictBase, prefix: Path = ()) -> dict[Path, Tensor]:
     """The leaves of nested dicts or TensorDicts, in sorted order."""
     leaves = {}
     for name, value in sorted(nest.items()):
@@ -80,12 +143,21 @@ def by_path(nest: Mapping[str, Any], prefix: Path = ()) -> dict[Path, Tensor]:
     return leaves
 
 
-def from_paths(leaves: Iterable[tuple[Path, T]]) -> dict[str, Any]:
+def from_paths(leaves: Iterable[tuple[Path, object]]) -> Nest:
     """Nested dicts from paths and their leaves."""
-    nest: dict[str, Any] = {}
+    nest: Nest = {}
     for path, leaf in leaves:
         parent = nest
         for name in path[:-1]:
             parent = parent.setdefault(name, {})
         parent[path[-1]] = leaf
     return nest
+
+
+def as_nest(data: Nest | TensorDictBase) -> Nest:
+    """New nested dicts of the same tensors."""
+    return from_paths(by_path(data).items())
+
+
+def first_row(nest: Nest) -> Nest:
+    return map_leaves(lambda leaf: leaf[0], nest)

@@ -1,0 +1,82 @@
+"""Which values of a graph share memory, and what that means for writing into its inputs."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+
+
+def write_back(graph: fx.Graph, values: dict[fx.Node, fx.Node]) -> None:
+    """End `graph` by writing each value into its input. Rows are put in place where they can be."""
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    for buffer, value in values.items():
+        others = {x for other, x in values.items() if other is not buffer}
+        if puts := _puts_in_place(buffer, value, order, others):
+            for put in puts:
+                put.target = aten.index_put_.default
+        else:
+            graph.call_function(aten.copy_.default, (buffer, value))
+    graph.output([])
+    read_before_writing(graph)
+
+
+def read_before_writing(graph: fx.Graph) -> None:
+    """Copy each value that is written somewhere, if it views an input that is overwritten."""
+    writes = list(graph.find_nodes(op="call_function", target=aten.copy_.default))
+    overwritten = {write.all_input_nodes[0] for write in writes}
+    for write in writes:
+        buffer, value = write.all_input_nodes[0], write.all_input_nodes[-1]
+        if value is not buffer and _base(value) in overwritten:
+            with graph.inserting_after(_last_input(graph) if value.op == "placeholder" else value):
+                copy = graph.call_function(aten.clone.default, (value,))
+            copy.meta["val"] = value.meta["val"]
+            write.update_arg(1, copy)
+
+
+def table_of(node: fx.Node) -> fx.Node:
+    """What `node` is with some rows replaced, or else `node`."""
+    while node.target is aten.index_put.default:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _puts_in_place(
+    buffer: fx.Node, value: fx.Node, order: dict[fx.Node, int], kept: set[fx.Node]
+) -> list[fx.Node]:
+    """The writes of rows that make `value` out of `buffer`, if nothing needs what they replace."""
+    puts = []
+    while value.target is aten.index_put.default:
+        table = value.all_input_nodes[0]
+        for view in _views(table):
+            late = [user for user in view.users if order.get(user, -1) >= order[value]]
+            if view in kept or late != ([value] if view is table else []):
+                return []
+        if value.args[2] is table:
+            return []
+        puts.append(value)
+        value = table
+    return puts if value is buffer else []
+
+
+def _last_input(graph: fx.Graph) -> fx.Node:
+    return list(graph.find_nodes(op="placeholder"))[-1]
+
+
+def _views(node: fx.Node) -> Iterator[fx.Node]:
+    yield node
+    for user in node.users:
+        if _is_view(user) and user.all_input_nodes[0] is node:
+            yield from _views(user)
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while _is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_view(node: fx.Node) -> bool:
+    target = node.target
+    return getattr(target, "is_view", False) or getattr(target, "__name__", "") == "getitem"

@@ -1,0 +1,215 @@
+"""Runs a graph over fixed buffers: kernels for its straight stretches, and loops around them.
+
+Each value that outlives a stretch gets a buffer. Where it can, that is the buffer that the value
+ends up in, or that of the table which it is a new version of, so nothing large is ever copied.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from trl_agents._transforms import aliasing, kernels, tables, tracing
+
+Call = Callable[[], object]
+Stage = Callable[[list[Tensor]], Call]  # from the plan's buffers to what runs on them
+
+BODIES: dict[str, fx.GraphModule] = {}  # of loops, by digest, as an operator can't take a function
+
+
+class Loop(NamedTuple):
+    """The arguments of the loop operator.
+
+    Its body takes the carry, one of each of `rows`, and `shared`. It gives the next carry, then
+    values to stack. It runs `length` times, or as often as the tensor `count` says.
+    """
+
+    body: str
+    length: int
+    count: fx.Node | None  # type: ignore[assignment]
+    carry: list[fx.Node]
+    rows: list[fx.Node]
+    shared: list[fx.Node]
+
+
+class Plan:
+    """A graph, ready to run.
+
+    Args:
+        compiled: Whether its kernels are machine code.
+        replaced: For each of its first results, the position of the input that it is written over.
+    """
+
+    def __init__(
+        self, module: fx.GraphModule, compiled: bool, replaced: Sequence[int] = ()
+    ) -> None:
+        inputs, results = tracing.placeholders(module), tracing.results(module)
+        self._compiled = compiled
+        self._stages: list[Stage] = []
+        self._places = {node: number for number, node in enumerate(inputs)}
+        self._holders = list(inputs)  # the latest value of each buffer
+        self._inputs, self._writable = len(inputs), set(replaced)
+        destinations = dict(zip(replaced, results, strict=False))
+        self._wishes = {node: number for number, node in destinations.items()}
+
+        stretches, loops = _cut_at_loops(module.graph)
+        # Stretch k runs at time 2k, the loop after it at 2k + 1, and the results leave after all.
+        times = {node: 2 * k for k, nodes in enumerate(stretches) for node in nodes}
+        times |= {node: 2 * k + 1 for k, loop in enumerate(loops) for node in (loop, *loop.users)}
+        times[module.graph.output_node()] = 2 * len(loops) + 1
+        self._last_use = {
+            node: max((times[user] for user in node.users), default=-1)
+            for node in module.graph.nodes
+        }
+        for node in reversed(loops):
+            for position, result in _results_of(node).items():
+                carry = Loop(*node.args).carry  # type: ignore[arg-type]
+                if position < len(carry) and result in self._wishes:
+                    self._wishes.setdefault(carry[position], self._wishes[result])
+
+        for k, loop in enumerate(loops):
+            outliving = [node for node in stretches[k] if self._last_use[node] > 2 * k]
+            self._add_kernel(stretches[k], self._buffers_for(outliving, 2 * k))
+            self._add_loop(loop, 2 * k + 1)
+        writes = {n: node for n, node in destinations.items() if self._places.get(node) != n}
+        self._results = []
+        for node in results[len(replaced) :]:
+            number = self._places.get(node)
+            if number is None or number in writes:
+                writes[number := self._new_buffer(node)] = node
+            self._results.append(number)
+        self._add_kernel(stretches[-1], writes)
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        """Run once, with new buffers."""
+        with torch.no_grad():
+            call, results = self.bound([tables.dense(tensor.detach()) for tensor in inputs])
+            call()
+        return results
+
+    def bound(self, inputs: Sequence[Tensor]) -> tuple[Call, list[Tensor]]:
+        """What runs it on these contiguous tensors, and the buffers of its further results."""
+        buffers = [*inputs, *map(kernels.buffer_for, self._holders[self._inputs :])]
+        calls = [stage(buffers) for stage in self._stages]
+
+        def run() -> None:
+            for call in calls:
+                call()
+
+        return calls[0] if len(calls) == 1 else run, [buffers[n] for n in self._results]
+
+    def _buffers_for(self, values: list[fx.Node], time: int) -> dict[int, fx.Node]:
+        writes: dict[int, fx.Node] = {}
+        for node in values:
+            choices = (self._places.get(aliasing.table_of(node)), self._wishes.get(node))
+            free = [n for n in choices if n is not None and n not in writes and self._free(n, time)]
+            writes[free[0] if free else self._new_buffer(node)] = node
+        return writes
+
+    def _free(self, number: int, time: int) -> bool:
+        return number in self._writable and self._last_use[self._holders[number]] <= time
+
+    def _new_buffer(self, node: fx.Node) -> int:
+        self._holders.append(node)
+        self._writable.add(len(self._holders) - 1)
+        return len(self._holders) - 1
+
+    def _add_kernel(self, nodes: list[fx.Node], writes: Mapping[int, fx.Node]) -> None:
+        if not writes:
+            return
+        used = [*(value for node in nodes for value in node.all_input_nodes), *writes.values()]
+        reads = {node: self._places[node] for node in used if node in self._places}
+        run, numbers = kernels.kernel(nodes, reads, writes, self._compiled)
+        self._stages.append(lambda buffers: _call_on(run, [buffers[n] for n in numbers]))
+        for number, node in writes.items():
+            self._holders[number] = node
+            self._places.setdefault(node, number)
+
+    def _add_loop(self, node: fx.Node, time: int) -> None:
+        loop, results = Loop(*node.args), _results_of(node)  # type: ignore[arg-type]
+        given = [loop.count, *loop.carry, *loop.rows, *loop.shared]
+        numbers, copies = [], {}
+        for value in loop.carry:
+            number = self._places[value]
+            if given.count(value) > 1 or not self._free(number, time):
+                copies[number := self._new_buffer(value)] = value
+            numbers.append(number)
+        self._add_kernel([], copies)
+        stacked = {k: self._new_buffer(x) for k, x in results.items() if k >= len(loop.carry)}
+        body = Plan(BODIES[loop.body], self._compiled, range(len(loop.carry)))
+        count = None if loop.count is None else self._places[loop.count]
+        rows, shared = ([self._places[x] for x in group] for group in (loop.rows, loop.shared))
+
+        def stage(buffers: list[Tensor]) -> Call:
+            carry = [buffers[n] for n in numbers]
+            sources = [(buffers[n].new_empty(buffers[n].shape[1:]), buffers[n]) for n in rows]
+            inputs = [*carry, *(row for row, _ in sources), *(buffers[n] for n in shared)]
+            call, values = body.bound(inputs)
+            if count is not None:
+                return _counted(call, buffers[count], carry)
+            sinks = [(buffers[n], values[k - len(carry)]) for k, n in stacked.items()]
+            return functools.partial(_scan, call, loop.length, sources, sinks)
+
+        self._stages.append(stage)
+        for position, result in results.items():
+            number = stacked[position] if position in stacked else numbers[position]
+            self._places[result], self._holders[number] = number, result
+
+
+def _call_on(kernel: Callable[[list[Tensor]], object], tensors: list[Tensor]) -> Call:
+    call = functools.partial(kernel, tensors)
+    # A view is a second owner in C++. Without one, each call takes the GIL for every tensor.
+    vars(call)["owners"] = [tensor[...] for tensor in tensors]
+    return call
+
+
+def _scan(
+    body: Call,
+    length: int,
+    sources: list[tuple[Tensor, Tensor]],
+    sinks: list[tuple[Tensor, Tensor]],
+) -> None:
+    for index in range(length):
+        for row, rows in sources:
+            row.copy_(rows[index])
+        body()
+        for stack, value in sinks:
+            stack[index] = value
+
+
+def _counted(body: Call, count: Tensor, carry: list[Tensor]) -> Call:
+    """Under vmap `count` has the members' axes, and those that are done keep what they have."""
+    read = count.view(-1).tolist
+
+    def run() -> None:
+        counts = read()
+        least = min(counts)
+        for done in range(max(counts)):
+            if done < least:
+                body()
+                continue
+            idle = count <= done
+            kept = [tensor[idle.to(tensor.device)] for tensor in carry]
+            body()
+            for tensor, rows in zip(carry, kept, strict=True):
+                tensor[idle.to(tensor.device)] = rows
+
+    return run
+
+
+def _cut_at_loops(graph: fx.Graph) -> tuple[list[list[fx.Node]], list[fx.Node]]:
+    stretches: list[list[fx.Node]] = [[]]
+    loops: list[fx.Node] = []
+    for node in graph.nodes:
+        if getattr(node.target, "namespace", None) == "trl_agents":
+            loops.append(node)
+            stretches.append([])
+        elif node.op == "call_function" and not any(x in loops for x in node.all_input_nodes):
+            stretches[-1].append(node)
+    return stretches, loops
+
+
+def _results_of(loop: fx.Node) -> dict[int, fx.Node]:
+    return {user.args[1]: user for user in loop.users}  # type: ignore[misc]
