@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 import torch
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
-from trl_agents._settings.fields import checked
+from trl_agents._settings.fields import Limits, checked
 
 __all__ = ["cosine", "exponential", "linear"]
 
@@ -55,7 +55,7 @@ def exponential(start: float, end: float, steps: int, per: Clock | None = None) 
     return Schedule("exponential", start, end, steps, per)
 
 
-def check(name: str, scalar: Scalar, **limits: Any) -> Scalar:
+def check(name: str, scalar: Scalar, **limits: Unpack[Limits]) -> Scalar:
     if not isinstance(scalar, Schedule):
         return checked(name, scalar, **limits)
     for value in (scalar.start, scalar.end):

@@ -1,7 +1,7 @@
 """The settings of each shipped agent: its keyword arguments, and its flags."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS, Experience
@@ -35,7 +35,7 @@ def _max_grad_norm(default: float) -> float:
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings(Settings):
     experience: ClassVar[Experience] = REPLAY
-    run_defaults: ClassVar[dict[str, Any]] = {}
+    run_defaults: ClassVar[dict[str, int]] = {}
 
     hidden: tuple[int, ...] = _hidden(64, 64)
     activation: Activation = setting("relu", "The hidden layers' activation.")
@@ -95,7 +95,7 @@ class DQNSettings(ReinforcementSettings):
 @dataclass(frozen=True, kw_only=True)
 class ActorCriticSettings(ReinforcementSettings):
     shorthands: ClassVar[dict[str, tuple[str, ...]]] = {"lr": ("actor_lr", "critic_lr")}
-    run_defaults: ClassVar[dict[str, Any]] = {"batch_size": 128}
+    run_defaults: ClassVar[dict[str, int]] = {"batch_size": 128}
 
     hidden: tuple[int, ...] = _hidden(256, 128)
     actor_lr: float = _rate(1e-3, "The actor's")
@@ -193,7 +193,7 @@ class A2CSettings(PolicyGradientSettings):
 class PPOSettings(PolicyGradientSettings):
     """Proximal policy optimisation, for discrete or continuous actions."""
 
-    run_defaults: ClassVar[dict[str, Any]] = {"rollout": 64}
+    run_defaults: ClassVar[dict[str, int]] = {"rollout": 64}
 
     gae_lambda: float = _fraction(0.95, "GAE's lambda (1: n-step returns over the rollout).")
     normalize_advantage: bool = setting(True, "Standardise each rollout's advantages.")

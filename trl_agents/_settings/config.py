@@ -12,7 +12,7 @@ import tomli_w
 
 from trl_agents._base.errors import InputError
 from trl_agents._settings.agents import AGENTS, agent_name
-from trl_agents._settings.fields import by_proper_name, canonical
+from trl_agents._settings.fields import SettingValues, by_proper_name, canonical
 from trl_agents._settings.run import RunSettings
 
 FORMAT = 1  # of all that we store
@@ -25,7 +25,7 @@ class Config:
 
     agent: str | None
     env: str | None
-    settings: dict[str, Any]
+    settings: SettingValues
 
     @classmethod
     def read(cls, path: Path) -> "Config":
@@ -58,7 +58,7 @@ _HEADER = ("format", "agent", "env")
 _TUPLE = "__tuple__"  # TOML has only lists, and an environment may insist on a tuple
 
 
-def _marked(value: Any) -> Any:
+def _marked(value: object) -> object:
     if isinstance(value, Mapping):
         return {name: _marked(entry) for name, entry in value.items()}
     if isinstance(value, tuple):
@@ -66,14 +66,14 @@ def _marked(value: Any) -> Any:
     return list(map(_marked, value)) if isinstance(value, list) else value
 
 
-def _with_tuples(value: Any) -> Any:
+def _with_tuples(value: object) -> Any:
     if isinstance(value, dict):
         entries = {name: _with_tuples(entry) for name, entry in value.items()}
         return tuple(entries[_TUPLE]) if list(entries) == [_TUPLE] else entries
     return list(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, object]:
     try:
         raw = path.read_bytes()
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -93,7 +93,7 @@ def is_atari(env: str) -> bool:
     return env.startswith(("ALE/", "ale_py:")) or "NoFrameskip-" in env
 
 
-def preset(agent: str, env: str) -> dict[str, Any]:
+def preset(agent: str, env: str) -> dict[str, object]:
     """The shipped settings for a task: those for every Atari game, then its own."""
     file = resources.files(__package__).joinpath("presets", f"{agent}.toml")
     presets = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
@@ -101,14 +101,14 @@ def preset(agent: str, env: str) -> dict[str, Any]:
     return common | presets.get(env.rpartition(":")[2], {})
 
 
-def layered(agent: str, *layers: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def layered(agent: str, *layers: Mapping[str, object]) -> tuple[SettingValues, SettingValues]:
     """Merge settings, later layers winning, and part them into the agent's and the run's."""
     kind = AGENTS[agent]
-    merged: dict[str, Any] = {}
+    merged: SettingValues = {}
     for layer in layers:
         values = kind.expand(by_proper_name(layer, kind.names() + RunSettings.names()))
         for table in set(TABLES) & set(values):
             values[table] = merged.get(table, {}) | RunSettings.read(table, values[table])
         merged |= values
-    own = {name: merged.pop(name) for name in kind.declarations() if name in merged}
-    return own, merged
+    agent_settings = {name: merged.pop(name) for name in kind.declarations() if name in merged}
+    return agent_settings, merged

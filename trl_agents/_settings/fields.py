@@ -6,11 +6,15 @@ import math
 import numbers
 import typing
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from trl_agents._base.errors import InputError, suggestion
 
 T = TypeVar("T")
+Number = TypeVar("Number", int, float)
+
+# Settings on their way to becoming keyword arguments. Each one's type depends on its name.
+SettingValues = dict[str, Any]
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -25,7 +29,17 @@ class Declaration:
     sweep: bool = False  # whether it is a tensor at run time, so that members may differ in it
 
 
-def setting(default: T, help: str, **limits: Any) -> T:
+class Limits(TypedDict, total=False):
+    """The keyword arguments of a `Declaration`."""
+
+    low: float | None
+    high: float | None
+    below: float | None
+    above: float | None
+    sweep: bool
+
+
+def setting(default: T, help: str, **limits: Unpack[Limits]) -> T:
     metadata = {"declaration": Declaration(help, **limits)}
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)
 
@@ -42,7 +56,7 @@ class Settings:
             object.__setattr__(self, name, self.read(name, getattr(self, name)))
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Self:
+    def of(cls, values: Mapping[str, object]) -> Self:
         return cls(**cls.expand(by_proper_name(values, cls.names())))
 
     @classmethod
@@ -66,11 +80,11 @@ class Settings:
         return cls.declarations()[cls.shorthands.get(name, (name,))[0]].sweep
 
     @classmethod
-    def kind(cls, name: str) -> Any:
+    def kind(cls, name: str) -> type:
         return _hints(cls)[name]  # type: ignore[arg-type]
 
     @classmethod
-    def expand(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+    def expand(cls, values: Mapping[str, object]) -> dict[str, object]:
         """Replace shorthands by what they stand for."""
         implied = {
             name: cls.read(short, values[short])
@@ -81,11 +95,11 @@ class Settings:
         return implied | {name: x for name, x in values.items() if name not in cls.shorthands}
 
     @classmethod
-    def read(cls, name: str, value: Any) -> Any:
+    def read(cls, name: str, value: object) -> Any:
         declared = cls.shorthands.get(name, (name,))[0]
         return read_value(name, value, cls.kind(declared), cls.declarations()[declared])
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> SettingValues:
         return {name: getattr(self, name) for name in self.declarations()}
 
 
@@ -93,14 +107,14 @@ def canonical(name: str) -> str:
     return name.strip().lstrip("-").replace("-", "_").lower()
 
 
-def described(settings: Mapping[str, Any]) -> str:
+def described(settings: Mapping[str, object]) -> str:
     return " ".join(
         f"{name}={value:.5g}" if isinstance(value, float) else f"{name}={value}".replace(" ", "")
         for name, value in settings.items()
     )
 
 
-def by_proper_name(values: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
+def by_proper_name(values: Mapping[str, T], known: Iterable[str]) -> dict[str, T]:
     """`values` under their proper names. Hyphens may stand for underscores."""
     known, result = list(known), {}
     for given, value in values.items():
@@ -113,7 +127,7 @@ def by_proper_name(values: Mapping[str, Any], known: Iterable[str]) -> dict[str,
     return result
 
 
-def read_value(name: str, value: Any, kind: Any, declaration: Declaration) -> Any:
+def read_value(name: str, value: object, kind: type, declaration: Declaration) -> object:
     """`value` as a `kind`, within the limits of `declaration`."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is tuple:
@@ -139,9 +153,9 @@ def read_value(name: str, value: Any, kind: Any, declaration: Declaration) -> An
     return _within(name, _number(name, value, kind), declaration)
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: object) -> list[object]:
     if isinstance(value, str):
-        return value.strip("[]() ").replace(",", " ").split()
+        return [*value.strip("[]() ").replace(",", " ").split()]
     if not isinstance(value, Iterable):
         return [value]
     return [part for item in value for part in (_items(item) if isinstance(item, str) else [item])]
@@ -180,11 +194,15 @@ def _within(name: str, number: float, declaration: Declaration) -> float:
     return number
 
 
-def checked(name: str, value: float, kind: type = float, **limits: Any) -> Any:
+@overload
+def checked(name: str, value: object, **limits: Unpack[Limits]) -> float: ...
+@overload
+def checked(name: str, value: object, kind: type[Number], **limits: Unpack[Limits]) -> Number: ...
+def checked(name: str, value: object, kind: type = float, **limits: Unpack[Limits]) -> float:
     """Check one numeric argument as a setting would be."""
-    return read_value(name, value, kind, Declaration("", **limits))
+    return _within(name, _number(name, value, kind), Declaration("", **limits))
 
 
 @functools.cache
-def _hints(cls: type) -> dict[str, Any]:
+def _hints(cls: type) -> dict[str, type]:
     return typing.get_type_hints(cls)

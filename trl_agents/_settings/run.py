@@ -1,12 +1,12 @@
 """The settings of a run: the keyword arguments of `train`, and its flags."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
 
 from trl_agents._base.errors import InputError, notify
 from trl_agents._settings.experience import Experience
-from trl_agents._settings.fields import Settings, by_proper_name, canonical, setting
+from trl_agents._settings.fields import Settings, SettingValues, by_proper_name, canonical, setting
 
 # What a resume may change. None of it alters what the run would have learned, rounding aside.
 ADJUSTABLE = (
@@ -27,9 +27,11 @@ class RunSettings(Settings):
     steps: int = setting(100_000, "Environment steps for each member, over all its envs.", low=1)
     seed: int = setting(0, "The seed, or a population's first.", low=0)
     seeds: int = setting(1, "How many seeds to train at once.", low=1)
-    vary: dict[str, Any] = setting({}, "Numeric settings to try, each value with every seed.")
+    vary: dict[str, Sequence[object]] = setting(
+        {}, "Numeric settings to try, each value with every seed."
+    )
     paired: bool = setting(False, "Pair the varied lists by position, not in every combination.")
-    env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the environment.")
+    env_kwargs: dict[str, object] = setting({}, "Keyword arguments for the environment.")
     envs: int = setting(1, "Environments for each member.", low=1)
     workers: int = setting(0, "Processes that step the environments (0: this one).", low=0)
     mask_from_info: bool = setting(False, "Allow only the actions in info['action_mask'].")
@@ -74,7 +76,7 @@ class RunSettings(Settings):
 
     @classmethod
     def for_agent(
-        cls, experience: Experience, defaults: Mapping[str, Any], given: Mapping[str, Any]
+        cls, experience: Experience, defaults: Mapping[str, object], given: Mapping[str, object]
     ) -> Self:
         given = by_proper_name(given, cls.names())
         if idle := ", ".join(name for name in experience.unused if name in given):
@@ -85,5 +87,5 @@ class RunSettings(Settings):
         used = {name: value for name, value in given.items() if name not in experience.unused}
         return cls.of({**experience.defaults, **defaults, **used})
 
-    def used_for(self, experience: Experience) -> dict[str, Any]:
+    def used_for(self, experience: Experience) -> SettingValues:
         return {name: x for name, x in self.as_dict().items() if name not in experience.unused}
