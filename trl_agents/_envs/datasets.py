@@ -16,11 +16,12 @@ from torch.utils.data import Dataset
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.images import load_images, shrunk, stack_images
+from trl_agents._envs.spaces import Array
 
 SAMPLE = "sample"
 _MOST_CHANNELS = 4
 
-DataLike: TypeAlias = Tensor | np.ndarray[Any, Any] | TensorDictBase | Dataset[Any] | str | Path
+DataLike: TypeAlias = Tensor | Array | TensorDictBase | Dataset[object] | str | Path
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def as_floats(samples: Tensor) -> Tensor:
     return samples / 255 if samples.dtype == torch.uint8 else samples.float()
 
 
-def columns_of(data: Any, count: int) -> list[Tensor]:
+def columns_of(data: object, count: int) -> list[Tensor]:
     """The samples of `data`, then their labels, up to `count` columns."""
     if isinstance(data, Tensor | np.ndarray) and data.ndim:
         return [torch.as_tensor(data)]

@@ -1,18 +1,26 @@
 """Which spaces we take, and the tensors that stand for their values."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Env, Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
 
+# NumPy's and Gymnasium's generics, where only a user's environment knows their parameters.
+Array = np.ndarray[Any, Any]
+AnySpace = Space[Any]
+GymEnv = Env[Any, Any]
+GymVectorEnv = VectorEnv[Any, Any, Any]
+
+Info = dict[str, object]  # an environment's `info`, or the `options` of its reset
 Path = tuple[str, ...]
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 
@@ -52,7 +60,7 @@ class Field:
 class Spaces:
     """One environment's spaces. A Dict's entries are top-level keys, as they are in TorchRL."""
 
-    observation: Space[Any]
+    observation: AnySpace
     action: Box | Discrete | MultiDiscrete
     one_hot: bool = False  # a TorchRL environment wants its Discrete actions one-hot
     stacked: bool = False  # an observation is the last few frames, and starts as one repeated
@@ -84,7 +92,7 @@ class Spaces:
         return [field for field in self.fields if field.key != (MASK,)]
 
     @property
-    def keys(self) -> list[Any]:
+    def keys(self) -> list[str | Path]:
         """The `in_keys` of a network that reads `inputs`."""
         return [field.key if len(field.key) > 1 else field.key[0] for field in self.inputs]
 
@@ -122,9 +130,11 @@ def _describe(space: Leaf) -> str:
     return f"numbers of shape {list(space.shape)}"
 
 
-def _fields(space: Space[Any], key: Path, route: tuple[str | int, ...]) -> Iterator[Field]:
+def _fields(space: AnySpace, key: Path, route: tuple[str | int, ...]) -> Iterator[Field]:
     if isinstance(space, Dict | Tuple):
-        parts: Any = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+        parts: Iterable[tuple[str | int, AnySpace]] = (
+            space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+        )
         for name, part in sorted(parts, key=lambda entry: str(entry[0])):
             yield from _fields(part, (*key, str(name)), (*route, name))
     elif isinstance(space, Leaf):
@@ -137,7 +147,7 @@ def _fields(space: Space[Any], key: Path, route: tuple[str | int, ...]) -> Itera
         )
 
 
-def _check_action(space: Space[Any]) -> None:
+def _check_action(space: AnySpace) -> None:
     if not isinstance(space, Box | Discrete | MultiDiscrete):
         instead = "MultiDiscrete([2, 2, ...])" if isinstance(space, MultiBinary) else "one of those"
         raise InputError(

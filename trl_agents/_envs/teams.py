@@ -3,7 +3,6 @@
 import functools
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, flatdim
@@ -27,16 +26,20 @@ class Group(Spaces):
 
     @classmethod
     def of(cls, size: int, seen: Box, actions: Box | Discrete, masked: bool) -> "Group":
-        own = Dict({"observation": seen, MASK: MultiBinary(flatdim(actions))}) if masked else seen
+        each_sees = (
+            Dict({"observation": seen, MASK: MultiBinary(flatdim(actions))}) if masked else seen
+        )
         scores = actions if isinstance(actions, Box) else Box(0, 1, (int(actions.n),))
         whole = Dict({"observation": _repeated(seen, size), PRESENT: _flags(size)})
-        return cls(whole, _repeated(scores, size), each=Spaces(own, actions))
+        return cls(whole, _repeated(scores, size), each=Spaces(each_sees, actions))
 
     @functools.cached_property
     def observed(self) -> dict[str, Box | MultiBinary]:
         """Its agents' observations, and their action masks if they have any."""
         assert isinstance(self.observation, Dict)
-        found: dict[str, Any] = {"observation": self.observation["observation"]}
+        seen = self.observation["observation"]
+        assert isinstance(seen, Box)
+        found: dict[str, Box | MultiBinary] = {"observation": seen}
         return found | ({MASK: MultiBinary(self.action.shape or ())} if self.each.masked else {})
 
     @property

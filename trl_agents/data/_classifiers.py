@@ -4,22 +4,23 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import SupportsInt
 
-import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import Dataset
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.datasets import as_floats, columns_of
-from trl_agents._envs.spaces import MASK
+from trl_agents._envs.spaces import MASK, Array, GymEnv, Info
 from trl_agents._settings.fields import checked
 
-Labelled = tuple[Tensor, Tensor] | Dataset[Any]
+Labelled = tuple[Tensor, Tensor] | Dataset[object]
+Observation = Array | dict[str, Array]  # a dict if it has an action mask
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
 
@@ -27,7 +28,7 @@ def _sgd(weights: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.SGD(weights, 0.1)
 
 
-class _ClassifierEnv(gym.Env[Any, Any]):
+class _ClassifierEnv(GymEnv):
     """Each episode trains a copy of the classifier from the start. That is `classifier`."""
 
     def __init__(
@@ -122,23 +123,26 @@ class SamplerEnv(_ClassifierEnv):
         self.observation_space = masked if self._cooldown else seen
         self.action_space = Discrete(len(self._batches))
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Info | None = None
+    ) -> tuple[Observation, Info]:
         self._restart(seed)
         self._picked: list[int] = []
         self._loss = self._validation_loss()
         return self._observation(), {"validation_loss": self._loss}
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: SupportsInt) -> tuple[Observation, float, bool, bool, Info]:
         self._picked.append(int(action))
         self._fit(*self._batches[int(action)])
         before, self._loss = self._loss, self._validation_loss()
-        over, info = len(self._picked) >= self._length, {"validation_loss": self._loss}
+        over = len(self._picked) >= self._length
+        info: Info = {"validation_loss": self._loss}
         return self._observation(), math.log(before / self._loss), False, over, info
 
     def _validation_loss(self) -> float:
         return float(cross_entropy(self._validation_logits(), self._validation[1]).clamp(min=1e-12))
 
-    def _observation(self) -> Any:
+    def _observation(self) -> Observation:
         weights = self._observed.detach().flatten().numpy().copy()
         if not self._cooldown:
             return weights
@@ -183,16 +187,16 @@ class RewriteEnv(_ClassifierEnv):
         self.observation_space = Box(0, 1, (self._size, *images.shape[1:]))
         self.action_space = Box(0, 1, (self._size, *images.shape[1:]))
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
         self._restart(seed)
         return self._draw(), {}
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: ArrayLike) -> tuple[Array, float, bool, bool, Info]:
         self._fit(torch.tensor(np.asarray(action, np.float32)), self._labels, self._steps)
         right = self._validation_logits().argmax(-1) == self._validation[1]
         return self._draw(), float(right.float().mean()), True, False, {}
 
-    def _draw(self) -> Any:
+    def _draw(self) -> Array:
         rows = self.np_random.choice(len(self._train[0]), self._size, replace=False)
         images, self._labels = (part[rows] for part in self._train)
         return images.numpy()

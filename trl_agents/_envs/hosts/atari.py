@@ -6,9 +6,10 @@ import gymnasium as gym
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 from trl_agents._base.errors import require
+from trl_agents._envs.spaces import GymEnv
 
 
-def make(name: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
+def make(name: str, kwargs: dict[str, Any]) -> GymEnv:
     """Stacks of four grey 84 x 84 frames, four emulator frames apart. An episode is a game."""
     ale = require("ale_py", "atari")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)

@@ -3,16 +3,39 @@
 import importlib
 import re
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeGuard
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatdim, flatten
 
 from trl_agents._base.errors import InputError, require
-from trl_agents._envs.spaces import MASK, Spaces
+from trl_agents._envs.spaces import MASK, AnySpace, Array, GymEnv, Info, Spaces
 from trl_agents._envs.teams import EPISODE_REWARD, Group, TeamSpaces
+
+AgentId = str | int
+Observation = dict[str, dict[str, Array]]  # for each group, arrays with a row for each agent
+
+
+class ParallelEnv(Protocol):
+    """What we use of PettingZoo's class, which is an optional dependency."""
+
+    possible_agents: list[AgentId]
+    agents: list[AgentId]
+
+    def observation_space(self, agent: AgentId) -> AnySpace: ...
+    def action_space(self, agent: AgentId) -> AnySpace: ...
+    def reset(
+        self, seed: int | None, options: Info | None
+    ) -> tuple[dict[AgentId, Any], object]: ...
+    def step(
+        self, actions: Mapping[AgentId, object]
+    ) -> tuple[
+        dict[AgentId, Any], dict[AgentId, float], dict[AgentId, bool], dict[AgentId, bool], object
+    ]: ...
+    def render(self) -> Array | None: ...
+    def close(self) -> None: ...
 
 
 def is_parallel_env(env: object) -> bool:
@@ -22,7 +45,7 @@ def is_parallel_env(env: object) -> bool:
     return pettingzoo is not None and isinstance(env, pettingzoo.ParallelEnv)
 
 
-def maker(name: str) -> Callable[..., Any] | None:
+def maker(name: str) -> Callable[..., ParallelEnv] | None:
     """What makes `package:module` or `module:Class`, if it is a parallel environment."""
     if not re.fullmatch(r"[\w.]+:\w+", name):
         return None
@@ -41,7 +64,7 @@ def maker(name: str) -> Callable[..., Any] | None:
         return None
     defaults = {"continuous_actions": True} if package == "mpe2" else {}
 
-    def make(group_map: Any = None, **kwargs: Any) -> Any:
+    def make(group_map: Mapping[str, list[AgentId]] | None = None, **kwargs: object) -> ParallelEnv:
         env = factory(**defaults | kwargs)
         if group_map is not None:
             env.group_map = group_map
@@ -50,34 +73,39 @@ def maker(name: str) -> Callable[..., Any] | None:
     return make
 
 
-class TeamEnv(gym.Env[Any, Any]):
+class TeamEnv(GymEnv):
     """An episode lasts while any agent does. Its reward is the mean of all the agents'."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: ParallelEnv) -> None:
         self._env, self._members = env, _grouped(env)
-        self._own_spaces = {
+        self._agent_spaces = {
             name: (env.observation_space(agents[0]), env.action_space(agents[0]))
             for name, agents in self._members.items()
         }
         self.spaces = TeamSpaces.of(
-            {name: _group(len(self._members[name]), *own) for name, own in self._own_spaces.items()}
+            {
+                name: _group(len(self._members[name]), *pair)
+                for name, pair in self._agent_spaces.items()
+            }
         )
         self.observation_space, self.action_space = self.spaces.observation, self.spaces.action
         self.metadata = getattr(env, "metadata", {})
         self.render_mode = getattr(env, "render_mode", None)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Info | None = None
+    ) -> tuple[Observation, Info]:
         self._seen, _ = self._env.reset(seed=seed, options=options)
         self._returns = dict.fromkeys(self._env.possible_agents, 0.0)
         return self._observation({}, {}), {}
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Array) -> tuple[Observation, float, bool, bool, Info]:
         actions, acting = {}, set(self._env.agents)
         for name, agents in self._members.items():
             rows = action[self.spaces.columns[name]].reshape(len(agents), -1)
             for agent, row in zip(agents, rows, strict=True):
                 if agent in acting:
-                    actions[agent] = _played(row, self._own_spaces[name][1], self._seen[agent])
+                    actions[agent] = _played(row, self._agent_spaces[name][1], self._seen[agent])
         self._seen, rewards, terminated, truncated, _ = self._env.step(actions)
         rewards = {agent: float(rewards.get(agent, 0)) for agent in self._returns}
         for agent, reward in rewards.items():
@@ -92,7 +120,9 @@ class TeamEnv(gym.Env[Any, Any]):
     def close(self) -> None:
         self._env.close()
 
-    def _observation(self, rewards: dict[Any, float], terminated: dict[Any, bool]) -> Any:
+    def _observation(
+        self, rewards: dict[AgentId, float], terminated: dict[AgentId, bool]
+    ) -> Observation:
         acting = set(self._env.agents)
         return {
             name: {
@@ -105,11 +135,11 @@ class TeamEnv(gym.Env[Any, Any]):
             for name, agents in self._members.items()
         }
 
-    def _stacked(self, name: str, key: str) -> Any:
+    def _stacked(self, name: str, key: str) -> Array:
         """An absent agent sees zeros, and may take any action."""
-        group, space = self.spaces.groups[name], self._own_spaces[name][0]
+        group, space = self.spaces.groups[name], self._agent_spaces[name][0]
         rows: Any = np.full(group.observed[key].shape, key == MASK, group.observed[key].dtype)
-        inner: Any = space["observation"] if _is_wrapped(space) else space
+        inner = space["observation"] if _is_wrapped(space) else space
         for row, agent in enumerate(self._members[name]):
             if agent in self._seen:
                 seen = self._seen[agent][key] if _is_wrapped(space) else self._seen[agent]
@@ -117,32 +147,32 @@ class TeamEnv(gym.Env[Any, Any]):
         return rows
 
 
-def _grouped(env: Any) -> dict[str, list[Any]]:
+def _grouped(env: ParallelEnv) -> dict[str, list[AgentId]]:
     """As `group_map` says. Otherwise, agents whose names differ only in a final number."""
     given = getattr(env, "group_map", None)
-    alike: dict[str, list[Any]] = {}
+    alike: dict[str, list[AgentId]] = {}
     for agent in env.possible_agents:
         alike.setdefault(re.sub(r"[_-]?\d+$", "", str(agent)) or "agent", []).append(agent)
     if given and sorted(a for agents in given.values() for a in agents) != sorted(
         env.possible_agents
     ):
         raise InputError(f"group_map must list each of {env.possible_agents} once.")
-    groups: dict[str, list[Any]] = {}
+    groups: dict[str, list[AgentId]] = {}
     for name, agents in (given or alike).items():
         spaces = [(env.observation_space(agent), env.action_space(agent)) for agent in agents]
-        same = all(own == spaces[0] for own in spaces)
+        same = all(pair == spaces[0] for pair in spaces)
         if given and not (agents and same):
             raise InputError(f"The group '{name}' needs agents, all with the same spaces.")
         groups |= {name: list(agents)} if same else {str(agent): [agent] for agent in agents}
     return groups
 
 
-def _is_wrapped(space: Any) -> bool:
+def _is_wrapped(space: AnySpace) -> TypeGuard[Dict]:
     """PettingZoo's custom is a Dict of an "observation" and an "action_mask"."""
     return isinstance(space, Dict) and {"observation"} <= set(space) <= {"observation", MASK}
 
 
-def _group(size: int, observations: Any, actions: Any) -> Group:
+def _group(size: int, observations: AnySpace, actions: Any) -> Group:
     masked = Spaces(observations, actions).masked  # which also refuses what can't be used
     seen = observations["observation"] if _is_wrapped(observations) else observations
     if not isinstance(seen, Box):
@@ -154,13 +184,14 @@ def _group(size: int, observations: Any, actions: Any) -> Group:
     return Group.of(size, seen, actions, masked and _is_wrapped(observations))
 
 
-def _played(numbers: Any, space: Any, observation: Any) -> Any:
+def _played(numbers: Array, space: AnySpace, observation: object) -> int | Array:
     if isinstance(space, Discrete):
         allowed = observation.get(MASK, True) if isinstance(observation, dict) else True
         return int(space.start + np.where(allowed, numbers, -np.inf).argmax())
     if isinstance(space, MultiDiscrete):
         entries = np.split(numbers, space.nvec.cumsum()[:-1])
         return space.start + np.reshape([entry.argmax() for entry in entries], space.shape)
+    assert isinstance(space, Box)
     exact = numbers.reshape(space.shape).astype(np.float64)
     rounded = exact if space.dtype.kind == "f" else np.rint(exact)
     return np.clip(rounded, space.low, space.high).astype(space.dtype)

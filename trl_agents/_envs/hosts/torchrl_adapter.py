@@ -2,24 +2,26 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
-import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 from tensordict import TensorDictBase
 from torchrl.data import Binary, Bounded, Categorical, Composite, OneHot, TensorSpec, Unbounded
 from torchrl.envs import EnvBase, step_mdp
 
 from trl_agents._base.errors import InputError
+from trl_agents._envs.spaces import AnySpace, Array, GymEnv, GymVectorEnv, Info
+
+Observation: TypeAlias = dict[str, "Array | Observation"]
 
 _BOOKKEEPING = ("step_count", "is_init", "episode_reward")  # added by transforms, not observed
 
 
-def from_torchrl(env: EnvBase) -> gym.Env[Any, Any] | VectorEnv[Any, Any, Any]:
+def from_torchrl(env: EnvBase) -> GymEnv | GymVectorEnv:
     if len(env.batch_size) > 1 or len(env.action_keys) != 1:
         raise InputError(
             "A TorchRL environment needs one action key and at most one batch dimension, but this "
@@ -40,7 +42,7 @@ class _Adapter:
         self._action_spec = env.full_action_spec[env.action_key]
 
     @contextlib.contextmanager
-    def _own_generator(self) -> Iterator[None]:
+    def _private_generator(self) -> Iterator[None]:
         """TorchRL environments may draw from, and seed, torch's global generator."""
         outer = torch.get_rng_state()
         torch.set_rng_state(self._generator_state)
@@ -50,8 +52,8 @@ class _Adapter:
             self._generator_state = torch.get_rng_state()
             torch.set_rng_state(outer)
 
-    def _reset(self, seed: int | None, mask: Any = None) -> Any:
-        with self._own_generator():
+    def _reset(self, seed: int | None, mask: object = None) -> Observation:
+        with self._private_generator():
             if seed is not None:
                 torch.default_generator.manual_seed(seed)
                 self._env.set_seed(seed % 2**31)
@@ -62,12 +64,12 @@ class _Adapter:
                 self._current = self._env.reset(self._current.set("_reset", rows))
         return _arrays(self._current, self._observed)
 
-    def _step(self, action: Any) -> tuple[Any, ...]:
-        action = torch.as_tensor(action, device=self._action_spec.device)
+    def _step(self, given: Array) -> tuple[Observation, Array, Array, Array, Info]:
+        action = torch.as_tensor(given, device=self._action_spec.device)
         if self.one_hot_actions:
             action = torch.nn.functional.one_hot(action, self._action_spec.shape[-1])
         action = action.to(self._action_spec.dtype).reshape(self._action_spec.shape)
-        with self._own_generator():
+        with self._private_generator():
             stepped = self._env.step(self._current.set(self._env.action_key, action))
         after, self._current = stepped["next"], step_mdp(stepped)
         reward, done, terminated = (
@@ -77,22 +79,24 @@ class _Adapter:
         return _arrays(after, self._observed), reward, terminated, done & ~terminated, {}
 
 
-class _Single(_Adapter, gym.Env[Any, Any]):
+class _Single(_Adapter, GymEnv):
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env)
         self.observation_space, self.action_space = self._observed, self._actions
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Info | None = None
+    ) -> tuple[Observation, Info]:
         return self._reset(seed), {}
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Array) -> Any:
         return self._step(action)
 
     def close(self) -> None:
         self._env.close(raise_if_closed=False)
 
 
-class _Batched(_Adapter, VectorEnv[Any, Any, Any]):
+class _Batched(_Adapter, GymVectorEnv):
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env)
         self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
@@ -101,17 +105,19 @@ class _Batched(_Adapter, VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(self._observed, self.num_envs)
         self.action_space = batch_space(self._actions, self.num_envs)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Info | None = None
+    ) -> tuple[Observation, Info]:
         return self._reset(seed, (options or {}).get("reset_mask")), {}
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: Array) -> tuple[Observation, Array, Array, Array, Info]:
         return self._step(actions)
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, **kwargs: object) -> None:
         self._env.close(raise_if_closed=False)
 
 
-def _arrays(data: TensorDictBase, space: spaces.Dict) -> dict[str, Any]:
+def _arrays(data: TensorDictBase, space: spaces.Dict) -> Observation:
     return {
         name: _arrays(data[name], part)
         if isinstance(part, spaces.Dict)
@@ -120,7 +126,7 @@ def _arrays(data: TensorDictBase, space: spaces.Dict) -> dict[str, Any]:
     }
 
 
-def _space(spec: TensorSpec) -> gym.Space[Any]:
+def _space(spec: TensorSpec) -> AnySpace:
     shape = tuple(spec.shape)
     if isinstance(spec, Composite):
         return spaces.Dict({name: _space(part) for name, part in spec.items()})
