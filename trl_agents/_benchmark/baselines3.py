@@ -1,12 +1,18 @@
 """Stable-Baselines3, with the networks, batches and update ratio of a shipped agent."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium.spaces import Dict
 from torch import nn
 
 from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
+from trl_agents._settings.agents import (
+    ActorCriticSettings,
+    DQNSettings,
+    NoisyActorSettings,
+    PolicyGradientSettings,
+    PPOSettings,
+    ReinforcementSettings,
+)
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
@@ -19,8 +25,11 @@ def run(workload: Workload, seed: int, tick: Tick) -> Play:
     recipe, source = workload.agent.traits.recipe, workload.source
     if recipe is None:
         raise UnsupportedError("it can't run a composed agent")
-    own: Any = recipe.settings
-    if extras := [x for x in ("normalize", "dueling", "shared") if getattr(own, x, False)]:
+    agent_settings = recipe.settings
+    assert isinstance(agent_settings, ReinforcementSettings)
+    if extras := [
+        x for x in ("normalize", "dueling", "shared") if getattr(agent_settings, x, False)
+    ]:
         raise UnsupportedError(f"it has no '{extras[0]}'")
     if workload.settings.prioritized or isinstance(source.spaces.observation, Dict):
         raise UnsupportedError("it has no priorities, and other networks for Dict observations")
@@ -30,9 +39,12 @@ def run(workload: Workload, seed: int, tick: Tick) -> Play:
         envs,
         seed=seed,
         device="cpu",
-        gamma=own.gamma,
-        policy_kwargs={"net_arch": list(own.hidden), "activation_fn": _ACTIVATIONS[own.activation]},
-        **_options(workload, recipe.name, own),
+        gamma=agent_settings.gamma,
+        policy_kwargs={
+            "net_arch": list(agent_settings.hidden),
+            "activation_fn": _ACTIVATIONS[agent_settings.activation],
+        },
+        **_options(workload, agent_settings),
     )
     model.learn(_HORIZON, callback=lambda *_: not tick(model.num_timesteps))
     judge = VecMonitor(DummyVecEnv([source.make]))
@@ -45,24 +57,28 @@ def run(workload: Workload, seed: int, tick: Tick) -> Play:
 _HORIZON = 10**12
 
 
-def _options(workload: Workload, name: str, own: Any) -> dict[str, Any]:
+def _options(workload: Workload, agent_settings: ReinforcementSettings) -> dict[str, object]:
     from stable_baselines3.common.noise import NormalActionNoise
 
     s = workload.settings
-    if workload.on_policy:
-        options = {
-            "learning_rate": own.lr,
+    if isinstance(agent_settings, PolicyGradientSettings):
+        options: dict[str, object] = {
+            "learning_rate": agent_settings.lr,
             "n_steps": s.rollout,
-            "gae_lambda": own.gae_lambda,
-            "ent_coef": own.entropy_coeff,
-            "vf_coef": own.value_coeff,
-            "max_grad_norm": own.max_grad_norm or np.inf,
-            "normalize_advantage": own.normalize_advantage,
+            "gae_lambda": agent_settings.gae_lambda,
+            "ent_coef": agent_settings.entropy_coeff,
+            "vf_coef": agent_settings.value_coeff,
+            "max_grad_norm": agent_settings.max_grad_norm or np.inf,
+            "normalize_advantage": agent_settings.normalize_advantage,
         }
-        if name == "a2c":
-            return options | {"use_rms_prop": own.optimizer == "rmsprop"}
-        batch_size = s.envs * s.rollout // own.minibatches
-        return options | {"n_epochs": own.epochs, "batch_size": batch_size, "clip_range": own.clip}
+        if not isinstance(agent_settings, PPOSettings):
+            return options | {"use_rms_prop": agent_settings.optimizer == "rmsprop"}
+        batch_size = s.envs * s.rollout // agent_settings.minibatches
+        return options | {
+            "n_epochs": agent_settings.epochs,
+            "batch_size": batch_size,
+            "clip_range": agent_settings.clip,
+        }
 
     calls = max(1, s.update_every // s.envs)  # it counts steps of the whole batch
     options = {
@@ -73,19 +89,20 @@ def _options(workload: Workload, name: str, own: Any) -> dict[str, Any]:
         "gradient_steps": round(s.updates * calls * s.envs / s.update_every),
         "n_steps": s.n_step,
     }
-    if name == "dqn":
+    if isinstance(agent_settings, DQNSettings):
         return options | {
-            "learning_rate": own.lr,
-            "tau": own.tau or 1.0,
-            "target_update_interval": (1 if own.tau else own.target_every)
+            "learning_rate": agent_settings.lr,
+            "tau": agent_settings.tau or 1.0,
+            "target_update_interval": (1 if agent_settings.tau else agent_settings.target_every)
             * s.update_every
             // s.updates,
-            "exploration_fraction": own.epsilon_steps / _HORIZON,
-            "exploration_initial_eps": own.epsilon_start,
-            "exploration_final_eps": own.epsilon_end,
+            "exploration_fraction": agent_settings.epsilon_steps / _HORIZON,
+            "exploration_initial_eps": agent_settings.epsilon_start,
+            "exploration_final_eps": agent_settings.epsilon_end,
         }
-    options |= {"learning_rate": own.critic_lr, "tau": own.tau}
-    if name == "sac":
+    assert isinstance(agent_settings, ActorCriticSettings)
+    options |= {"learning_rate": agent_settings.critic_lr, "tau": agent_settings.tau}
+    if not isinstance(agent_settings, NoisyActorSettings):
         return options
     zeros = np.zeros(workload.source.spaces.action.shape or ())
-    return options | {"action_noise": NormalActionNoise(zeros, zeros + own.sigma)}
+    return options | {"action_noise": NormalActionNoise(zeros, zeros + agent_settings.sigma)}

@@ -2,16 +2,14 @@
 
 import statistics
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from trl_agents._base.errors import require
+from trl_agents._benchmark.results import Result
 from trl_agents._runs.storage.files import writing
-
-Result = dict[str, Any]
 
 
 def print_table(result: Result) -> None:

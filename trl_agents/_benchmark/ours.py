@@ -3,15 +3,16 @@
 import contextlib
 import tempfile
 import time
-from typing import Any
 
 import torch
 from gymnasium.vector import VectorEnv
 from torch.utils.flop_counter import FlopCounterMode
 
+from trl_agents._benchmark.results import Floor
 from trl_agents._benchmark.workloads import Play, Tick, Workload
 from trl_agents._runs.evaluation import evaluate_on
 from trl_agents._runs.run import Run
+from trl_agents._runs.storage.folder import Row
 from trl_agents._runs.train import train
 
 
@@ -31,11 +32,11 @@ def run(workload: Workload, seed: int, tick: Tick, seeds: int = 1) -> Play:
     ).overall.tolist()
 
 
-def floor(workload: Workload) -> dict[str, float]:
+def floor(workload: Workload) -> Floor:
     """Seconds a step: its matrix work at the best rate measured here, and the environment's own."""
     counter, marks = FlopCounterMode(display=False), []
 
-    def mark(rows: list[dict[str, Any]]) -> bool:
+    def mark(rows: list[Row]) -> bool:
         marks.append(rows[0]["step"])
         if len(marks) == 1:
             counting.enter_context(counter)
@@ -59,10 +60,11 @@ def floor(workload: Workload) -> dict[str, float]:
     }
 
 
-def _train(workload: Workload, **changes: Any) -> Run:
+def _train(workload: Workload, **changes: object) -> Run:
     settings = workload.train_settings()
     settings.update(steps=2**60, eval_every=0, checkpoint_every=0)
-    return train(workload.agent, workload.source.given, progress=False, **settings | changes)
+    settings.update(changes)
+    return train(workload.agent, workload.source.given, progress=False, **settings)
 
 
 def _matrix_rate(side: int) -> float:
@@ -76,7 +78,7 @@ def _matrix_rate(side: int) -> float:
 
 def _env_time(workload: Workload, seconds: float = 0.5) -> float:
     """The time inside `step`, under random actions. Resets depend on skill, so are left out."""
-    env: Any = workload.source.make()
+    env = workload.source.make()
     assert not isinstance(env, VectorEnv)
     env.reset(seed=0)
     actions = [env.action_space.sample() for _ in range(100)]

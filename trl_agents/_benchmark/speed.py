@@ -9,7 +9,6 @@ import operator
 import platform
 import statistics
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 
@@ -17,14 +16,14 @@ from trl_agents._agent.agent import Agent
 from trl_agents._agent.composed import composed
 from trl_agents._base.errors import InputError, RunError, suggestion
 from trl_agents._benchmark import baselines3, ours, stock_torchrl, turns, whole_process
+from trl_agents._benchmark.results import Machine, Measured, Result
 from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
 from trl_agents._envs.source import EnvLike, EnvSource
 from trl_agents._runs.evaluation import check_fit
-from trl_agents._settings.fields import checked
+from trl_agents._settings.fields import SettingValues, checked
 from trl_agents._settings.run import RunSettings
 
 Contender = Callable[[Workload, int, Tick], Play]
-Result = dict[str, Any]
 
 OURS, EAGER, COMPILED, SB3 = "trl-agents", "TorchRL", "TorchRL, compiled", "Stable-Baselines3"
 PARTS = ("compile", "sb3", "floor", "score", "process")
@@ -40,7 +39,7 @@ def benchmark(
     populations: Collection[int] = (),
     score_seeds: int = 3,
     skip: Collection[str] = (),
-    **settings: Any,
+    **settings: object,
 ) -> Result:
     """Measure `agent` beside stock TorchRL and, if it is installed, Stable-Baselines3.
 
@@ -94,7 +93,7 @@ def benchmark(
     return result
 
 
-def _workload(agent: Agent, env: EnvLike, given: dict[str, Any]) -> Workload:
+def _workload(agent: Agent, env: EnvLike, given: SettingValues) -> Workload:
     check_fit(agent, EnvSource(env, given.get("env_kwargs")))
     on_policy = agent.traits.experience.on_policy
     defaults = {"threads": 1, "steps": 50_000 if on_policy else 5_000}
@@ -115,8 +114,8 @@ def _race(
     members: dict[str, int],
     seconds: float,
     rounds: int,
-) -> dict[str, Result]:
-    rows: dict[str, Result] = {name: {} for name in contenders}
+) -> dict[str, Measured]:
+    rows: dict[str, Measured] = {name: {} for name in contenders}
     with contextlib.ExitStack() as stack:
         ready = {}
         for name, contender in contenders.items():
@@ -145,10 +144,10 @@ def _race(
     return rows
 
 
-def compare(rows: dict[str, Result]) -> None:
+def compare(rows: dict[str, Measured]) -> None:
     """Add each one's multiple of TorchRL, eager or compiled, whichever it leads by less."""
 
-    def multiple(row: Result, stock: Result) -> float:  # within each round, as machines drift
+    def multiple(row: Measured, stock: Measured) -> float:  # within each round, as machines drift
         return statistics.median(map(operator.truediv, row["rounds"], stock["rounds"]))
 
     if stocks := [rows[name] for name in (EAGER, COMPILED) if name in rows]:
@@ -167,10 +166,12 @@ def _score(workload: Workload, contender: Contender, seed: int) -> float:
         raise RunError(f"A scored run stopped: {reason}") from None
 
 
-def _machine(workload: Workload) -> Result:
+def _machine(workload: Workload) -> Machine:
     return {
         "processor": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
         "threads": workload.settings.threads,
         "device": workload.settings.device,
-        **{name: importlib.metadata.version(name) for name in ("torch", "torchrl", "gymnasium")},
+        "torch": importlib.metadata.version("torch"),
+        "torchrl": importlib.metadata.version("torchrl"),
+        "gymnasium": importlib.metadata.version("gymnasium"),
     }

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
-from torchrl.envs import GymWrapper, InitTracker, TransformedEnv
+from torchrl.envs import EnvBase, GymWrapper, InitTracker, TransformedEnv
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 from torchrl.objectives import HardUpdate, SoftUpdate
+from torchrl.objectives.value import ValueEstimatorBase
 
 from trl_agents import explore, random
+from trl_agents._agent.learning import Learning
 from trl_agents._agent.phases import PhaseRunner
 from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
 from trl_agents._runs.evaluation import evaluate_on
@@ -87,8 +89,9 @@ def _from_replay(workload: Workload, step: Step, compiled: bool) -> Learn:
 
 
 def _from_rollouts(workload: Workload, step: Step, compiled: bool) -> Learn:
-    learning: Any = workload.agent.learning
-    phase, estimator = learning.phases[0].phase, learning.loss.value_estimator
+    learning = workload.agent.learning
+    phase = learning.phases[0].phase
+    estimator: ValueEstimatorBase = learning.loss.value_estimator
     estimator = torch.compile(estimator) if compiled else estimator
 
     def learn(batch: TensorDictBase, before: int, after: int) -> None:
@@ -102,7 +105,9 @@ def _from_rollouts(workload: Workload, step: Step, compiled: bool) -> Learn:
     return learn
 
 
-def _gradient_step(learning: Any, updater: Any, compiled: bool) -> Step:
+def _gradient_step(
+    learning: Learning, updater: SoftUpdate | HardUpdate | None, compiled: bool
+) -> Step:
     """One call of the loss and one backward pass serve all phases, as in TorchRL's tutorials."""
     optimizers = [(runner.phase, _optimizer(runner)) for runner in learning.phases]
     named = [name for phase, _ in optimizers for name in phase.objectives]
@@ -121,6 +126,7 @@ def _gradient_step(learning: Any, updater: Any, compiled: bool) -> Step:
         for phase, optimizer in optimizers:
             if count % phase.every == 0:
                 if limit := phase.optimizer.hyper.get("max_grad_norm"):
+                    assert not isinstance(limit, Schedule)
                     torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], limit)
                 optimizer.step()
             optimizer.zero_grad()
@@ -132,7 +138,7 @@ def _gradient_step(learning: Any, updater: Any, compiled: bool) -> Step:
 
 def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
     ours = runner.phase.optimizer
-    hyper: dict[str, Any] = {"weight_decay": 0.0}
+    hyper: dict[str, object] = {"weight_decay": 0.0}
     hyper |= {name: _course(x)[0] for name, x in ours.hyper.items() if name != "max_grad_norm"}
     if "beta1" in hyper:
         hyper |= {"betas": (hyper.pop("beta1"), hyper.pop("beta2")), "fused": True}
@@ -141,7 +147,7 @@ def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
     return optimizer
 
 
-def _updater(learning: Any) -> SoftUpdate | HardUpdate | None:
+def _updater(learning: Learning) -> SoftUpdate | HardUpdate | None:
     if learning.target_update is None:
         return None
     hyper = learning.target_update.hyper
@@ -150,7 +156,9 @@ def _updater(learning: Any) -> SoftUpdate | HardUpdate | None:
     return HardUpdate(learning.loss, value_network_update_interval=hyper["target_every"])
 
 
-def _env_and_exploration(workload: Workload, seed: int) -> tuple[Any, Any]:
+def _env_and_exploration(
+    workload: Workload, seed: int
+) -> tuple[EnvBase, TensorDictModuleBase | None]:
     source, count, acting = workload.source, workload.settings.envs, workload.agent.acting
     made: Any = source.make
     inner = (

@@ -6,28 +6,31 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from trl_agents._base.errors import summary
 from trl_agents._benchmark.workloads import Tick, UnsupportedError
 
+T = TypeVar("T")
+
 
 class Apart:
     """Runs `job(pipe)` in a forked process, which leaves the caller's modules untouched."""
 
-    def __init__(self, job: Callable[[Connection], Any], threads: int) -> None:
+    def __init__(self, job: Callable[[Connection], object], threads: int) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context("fork")
         self._process = context.Process(target=_work, args=(job, theirs, threads))
         self._process.start()
         theirs.close()
 
-    def ask(self, question: Any) -> Any:
-        self._pipe.send(question)
+    def ask(self, seconds: float) -> tuple[float, float]:
+        """Give a job from `in_turns` a turn."""
+        self._pipe.send(seconds)
         return self.answer()
 
     def answer(self) -> Any:
@@ -46,7 +49,7 @@ class Apart:
         self._process.kill()
 
 
-def _work(job: Callable[[Connection], Any], pipe: Connection, threads: int) -> None:
+def _work(job: Callable[[Connection], object], pipe: Connection, threads: int) -> None:
     os.dup2(2, 1)  # standard output may be promised to JSON
     sys.stdout = sys.stderr
     warnings.simplefilter("ignore")
@@ -59,19 +62,19 @@ def _work(job: Callable[[Connection], Any], pipe: Connection, threads: int) -> N
         pipe.send(UnsupportedError(f"it failed with {summary(error)}"))
 
 
-def once(job: Callable[[], Any], threads: int) -> Any:
+def once(job: Callable[[], T], threads: int) -> T:
     with contextlib.closing(Apart(lambda _: job(), threads)) as process:
         return process.answer()
 
 
-def in_turns(contender: Callable[[Tick], Any], warmup: int) -> Callable[[Connection], None]:
+def in_turns(contender: Callable[[Tick], object], warmup: int) -> Callable[[Connection], None]:
     """A job that warms up, then trains on for as many seconds as it is asked, again and again.
 
     It answers each time with its steps a second, and its peak memory in megabytes.
     """
 
-    def turns(pipe: Connection) -> Iterator[bool]:
-        steps: Any = yield False
+    def turns(pipe: Connection) -> Generator[bool, int, None]:
+        steps = yield False
         while steps < warmup:
             steps = yield False
         pipe.send("ready")
@@ -83,7 +86,7 @@ def in_turns(contender: Callable[[Tick], Any], warmup: int) -> Callable[[Connect
         yield True
 
     def job(pipe: Connection) -> None:
-        clock: Any = turns(pipe)
+        clock = turns(pipe)
         next(clock)
         contender(clock.send)
 

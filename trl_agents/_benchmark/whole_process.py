@@ -7,9 +7,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from trl_agents._base.errors import RunError
+from trl_agents._benchmark.results import WholeProcess
 from trl_agents._benchmark.workloads import Workload
 from trl_agents._settings.config import Config
 
@@ -26,7 +26,7 @@ DQN("MlpPolicy", "CartPole-v1", learning_rate=2.3e-3, batch_size=64, buffer_size
 """
 
 
-def measure(workload: Workload, steps: int, tuned: bool) -> dict[str, Any] | None:
+def measure(workload: Workload, steps: int, tuned: bool) -> WholeProcess | None:
     """Seconds for `trl-agents train` with an empty compile cache, and then with a full one.
 
     With `tuned`, DQN on CartPole uses each library's own tuned settings, for 50,000 steps.
@@ -36,15 +36,16 @@ def measure(workload: Workload, steps: int, tuned: bool) -> dict[str, Any] | Non
         return None
     tuned = tuned and (recipe.name, env) == ("dqn", "CartPole-v1")
     steps = _CARTPOLE_STEPS if tuned else steps
-    result: dict[str, Any] = {"steps": steps, "settings": "tuned" if tuned else "the workload's"}
     with tempfile.TemporaryDirectory() as folder:
         command = ["-m", "trl_agents", "train", recipe.name, env, "--steps", str(steps)]
         if not tuned:
             config = Config(recipe.name, env, recipe.settings.as_dict() | workload.train_settings())
             Path(folder, "config.toml").write_text(config.text(), "utf-8")
             command += ["--config", f"{folder}/config.toml"]
-        for cache in ("cold", "warm"):
-            result[cache] = _seconds([*command, "--out", f"{folder}/{cache}"], folder)
+        cold = _seconds([*command, "--out", f"{folder}/cold"], folder)
+        warm = _seconds([*command, "--out", f"{folder}/warm"], folder)
+        settings = "tuned" if tuned else "the workload's"
+        result = WholeProcess(steps=steps, settings=settings, cold=cold, warm=warm)
         if tuned and importlib.util.find_spec("stable_baselines3"):
             result["stable_baselines3"] = _seconds(["-c", _ZOO_CARTPOLE], folder)
     return result

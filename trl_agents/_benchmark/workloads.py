@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from trl_agents._agent.composed import Composed
 from trl_agents._envs.source import EnvSource
+from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 
 # A contender calls this with its step count as it goes, and stops when it returns True.
@@ -34,7 +34,7 @@ class Workload:
         s = self.settings
         return 4 * s.envs * s.rollout if self.on_policy else s.warmup + max(200, 2 * s.update_every)
 
-    def train_settings(self) -> dict[str, Any]:
+    def train_settings(self) -> SettingValues:
         return self.settings.used_for(self.agent.traits.experience)
 
 

@@ -4,18 +4,19 @@ import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tyro
 
 from trl_agents._base.errors import InputError
+from trl_agents._benchmark.results import Result
 from trl_agents._cli.flags import named_agent, parse, setting_flags
 from trl_agents._settings.agents import agent_name
 from trl_agents._settings.config import layered
+from trl_agents._settings.fields import SettingValues
 
 # Each with what differs from the defaults (DQN is plain, as Stable-Baselines3's is), and the
 # populations that are measured too.
-STANDARD: dict[tuple[str, str], tuple[dict[str, Any], tuple[int, ...]]] = {
+STANDARD: dict[tuple[str, str], tuple[dict[str, object], tuple[int, ...]]] = {
     ("dqn", "CartPole-v1"): ({"double": False}, (32,)),
     ("ddpg", "Pendulum-v1"): ({}, ()),
     ("a2c", "CartPole-v1"): ({}, ()),
@@ -76,15 +77,15 @@ def main(arguments: list[str]) -> None:
         display.draw_chart(results, options.chart)
 
 
-def _measure(task: tuple[str, str], options: Options, given: dict[str, Any]) -> dict[str, Any]:
+def _measure(task: tuple[str, str], options: Options, given: SettingValues) -> Result:
     from trl_agents._benchmark.speed import benchmark
     from trl_agents._envs.source import EnvSource
     from trl_agents._runs.stored import make_agent
 
     (algo, env), (standard, populations) = task, STANDARD.get(task, ({}, ()))
-    own, settings = layered(algo, standard, given)
+    agent_settings, settings = layered(algo, standard, given)
     return benchmark(
-        make_agent(algo, EnvSource(env, settings.get("env_kwargs")), own),
+        make_agent(algo, EnvSource(env, settings.get("env_kwargs")), agent_settings),
         env,
         seconds=options.seconds,
         rounds=options.rounds,
