@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tyro
 
@@ -11,6 +12,9 @@ from trl_agents._cli.flags import parse
 from trl_agents._cli.report import print_table
 from trl_agents._runs.sweep.search import read_sweep
 from trl_agents._settings.fields import checked, described
+
+if TYPE_CHECKING:
+    from trl_agents._runs.sweep.ranking import RankedTrial
 
 
 @dataclass
@@ -39,13 +43,16 @@ def main(arguments: list[str]) -> None:
     out = (options.out or Path("runs", options.file.stem)).expanduser().resolve()
     jobs = pack(trials, sweep, out)
     rows, failures = run_jobs(jobs, out, at_once, options.ray, _say)
-    for row in rows:
-        row["settings"] = described(row["settings"])
-        row |= {name: f"{row[name]:.5g}" for name in ("median", "worst", "best")}
     if rows:
-        print_table(list(rows[0]), [list(row.values()) for row in rows])
+        print_table(list(rows[0]), [_cells(row) for row in rows])
     if failures:
         raise RunError("\n".join([f"{len(failures)} of {len(jobs)} runs failed.", *failures]))
+
+
+def _cells(row: "RankedTrial") -> list[object]:
+    scores = {"median": row["median"], "worst": row["worst"], "best": row["best"]}
+    rounded = {name: f"{score:.5g}" for name, score in scores.items()}
+    return list({**row, "settings": described(row["settings"]), **rounded}.values())
 
 
 def _say(message: str) -> None:

@@ -4,7 +4,8 @@ import logging
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TypedDict
 
 from trl_agents import __version__
 from trl_agents._base.errors import InputError, require, summary
@@ -12,6 +13,15 @@ from trl_agents._runs.storage.files import writing
 from trl_agents._runs.sweep.jobs import RETRIES, Job, Outcome
 
 _PATIENCE = 60  # seconds for a node to answer
+
+
+class _Node(TypedDict):
+    """What we read of an entry of `ray.nodes()`."""
+
+    NodeID: str
+    NodeManagerAddress: str
+    Alive: bool
+    Resources: dict[str, float]
 
 
 def run_on_ray(jobs: list[Job], address: str, out: Path) -> Iterator[tuple[Job, Outcome]]:
@@ -54,7 +64,7 @@ def _has_room(resources: dict[str, float], num_cpus: int, num_gpus: int) -> bool
     return resources["CPU"] >= num_cpus and resources.get("GPU", 0) >= num_gpus
 
 
-def _check_nodes(ray: Any, nodes: list[dict[str, Any]], out: Path) -> None:
+def _check_nodes(ray: ModuleType, nodes: list[_Node], out: Path) -> None:
     """Each node must have this version of the package, and find and write to the folder."""
 
     def look(token: str, version: str) -> str:  # sent by value, so it runs without the package

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from trl_agents._base.errors import InputError, RunError, summary
 from trl_agents._runs.scoring import score
@@ -15,25 +16,41 @@ from trl_agents._runs.sweep.search import SweepSettings, Trial, owner
 from trl_agents._runs.train import open_source, train
 from trl_agents._settings.agents import AGENTS
 from trl_agents._settings.config import layered, preset
+from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import ADJUSTABLE, RunSettings
 
-# What `eval --json` prints, or the reason why there is none.
-Outcome = dict[str, Any] | str
-
 RETRIES = 3  # for a job whose process dies
+
+
+class MemberScore(TypedDict):
+    """What a sweep reads of a member's entry."""
+
+    returns: list[float]
+    diverged: NotRequired[bool]
+
+
+class JobResult(TypedDict):
+    """A job's `result.json`: what `eval --json` prints, and the steps and episodes asked for."""
+
+    steps: int
+    members: list[MemberScore]
+    asked: dict[str, int]
+
+
+Outcome = JobResult | str  # or the reason why there is no result
 
 
 @dataclass(frozen=True)
 class Job:
     trials: list[Trial]  # the members are each of these with every seed
     folder: Path
-    own: dict[str, Any]
-    settings: dict[str, Any]
+    agent_settings: SettingValues
+    settings: SettingValues
     episodes: int
 
-    def finished(self) -> dict[str, Any] | None:
+    def finished(self) -> JobResult | None:
         try:
-            result: dict[str, Any] = json.loads((self.folder / "result.json").read_text("utf-8"))
+            result: JobResult = json.loads((self.folder / "result.json").read_text("utf-8"))
         except (OSError, ValueError):
             return None
         return result if result.get("asked") == self._asked else None
@@ -42,7 +59,8 @@ class Job:
         """Train, or go on training, and then score."""
         try:
             self._train()
-            result = score(self.folder, self.episodes) | {"asked": self._asked}
+            scored = score(self.folder, self.episodes)
+            result = JobResult(steps=scored["steps"], members=scored["members"], asked=self._asked)
             with replacing(self.folder / "result.json") as file:
                 file.write_text(json.dumps(result), "utf-8")
             return result
@@ -62,7 +80,7 @@ class Job:
             resume(self.folder, progress=False, **changes)
         else:
             source = open_source(AGENTS[name].experience, env, RunSettings.of(self.settings))
-            agent = make_agent(name, source, self.own)
+            agent = make_agent(name, source, self.agent_settings)
             train(agent, env, out=self.folder, progress=False, **self.settings)
 
 
@@ -97,12 +115,18 @@ def _job(trials: list[Trial], sweep: SweepSettings, out: Path) -> Job:
     vary = {name: [trial.searched[name] for trial in trials] for name in _varied(first)}
     shipped = preset(first.agent, first.env) if sweep.preset else {}
     # One thread unless the file says otherwise, so that every machine rounds alike.
-    layers = (shipped, {"threads": 1}, first.fixed, first.searched, {"vary": vary, "paired": True})
-    own, settings = layered(first.agent, *layers)
-    AGENTS[first.agent].of(own)
+    layers: tuple[Mapping[str, object], ...] = (
+        shipped,
+        {"threads": 1},
+        first.fixed,
+        first.searched,
+        {"vary": vary, "paired": True},
+    )
+    agent_settings, settings = layered(first.agent, *layers)
+    AGENTS[first.agent].of(agent_settings)
     # What a resume may change is no part of the name, so that more `steps` extend the same runs.
     lasting = {name: value for name, value in first.fixed.items() if name not in ADJUSTABLE}
     identity = [first.env, sweep.preset, lasting, [trial.searched for trial in trials]]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
     folder = out / f"{folder_name(first.agent, first.env)}-{digest[:8]}"
-    return Job(trials, folder, own, settings, sweep.episodes)
+    return Job(trials, folder, agent_settings, settings, sweep.episodes)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from multiprocessing.process import BaseProcess
 
 from trl_agents._runs.machine import PROCESSES, deferred_signals
 from trl_agents._runs.sweep.jobs import RETRIES, Job, Outcome
@@ -22,7 +22,7 @@ class SweepStopped(KeyboardInterrupt):
 def run_here(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, Outcome]]:
     """Yields each job as it ends. A process for each, so that a crash takes no other with it."""
     waiting = [(job, 0) for job in jobs]
-    running: dict[Any, tuple[Any, Job, int]] = {}
+    running: dict[Connection, tuple[BaseProcess, Job, int]] = {}
     with deferred_signals() as signals:
         try:
             while (waiting or running) and not signals:
@@ -32,7 +32,8 @@ def run_here(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, Outcome]]:
                     process.start()
                     theirs.close()
                     running[ours] = process, job, deaths
-                for pipe in wait(list(running), timeout=0.2):
+                answered = wait(list(running), timeout=0.2)
+                for pipe in [pipe for pipe in running if pipe in answered]:
                     process, job, deaths = running.pop(pipe)
                     outcome = _answer(pipe)
                     process.join()
@@ -50,7 +51,7 @@ def run_here(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, Outcome]]:
         raise SweepStopped(signals[0])
 
 
-def _answer(pipe: Any) -> Outcome | None:
+def _answer(pipe: Connection) -> Outcome | None:
     try:
         with pipe:
             outcome: Outcome | None = pipe.recv()

@@ -3,27 +3,50 @@
 import csv
 import json
 import statistics
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from trl_agents._runs.storage.files import replacing
-from trl_agents._runs.storage.folder import Row
-from trl_agents._runs.sweep.jobs import Job
+from trl_agents._runs.sweep.jobs import Job, JobResult
 
 
-def ranked(results: list[tuple[Job, dict[str, Any]]]) -> list[Row]:
+class RankedTrial(TypedDict):
+    """A row of `results.csv`."""
+
+    env: str
+    rank: int
+    agent: str
+    settings: Mapping[str, object]
+    median: float
+    worst: float
+    best: float
+    diverged: int  # how many of its seeds
+    folder: str
+    first_member: int
+
+
+def ranked(results: list[tuple[Job, JobResult]]) -> list[RankedTrial]:
     """For each environment, by the median over seeds. A trial with a diverged seed comes last."""
-    rows: list[Row] = []
+    rows: list[RankedTrial] = []
     for job, result in results:
         seeds = len(result["members"]) // len(job.trials)
         for number, trial in enumerate(job.trials):
             members = result["members"][number * seeds : (number + 1) * seeds]
             scores = [statistics.fmean(member["returns"]) for member in members]
             rows.append(
-                {"env": trial.env, "rank": 0, "agent": trial.agent, "settings": trial.searched}
-                | {"median": statistics.median(scores), "worst": min(scores), "best": max(scores)}
-                | {"diverged": sum("diverged" in member for member in members)}
-                | {"folder": job.folder.name, "first_member": number * seeds}
+                RankedTrial(
+                    env=trial.env,
+                    rank=0,
+                    agent=trial.agent,
+                    settings=trial.searched,
+                    median=statistics.median(scores),
+                    worst=min(scores),
+                    best=max(scores),
+                    diverged=sum("diverged" in member for member in members),
+                    folder=job.folder.name,
+                    first_member=number * seeds,
+                )
             )
     rows.sort(key=lambda row: (row["env"], row["diverged"] > 0, -row["median"], -row["worst"]))
     for before, row in zip([None, *rows], rows, strict=False):
@@ -31,8 +54,8 @@ def ranked(results: list[tuple[Job, dict[str, Any]]]) -> list[Row]:
     return rows
 
 
-def write_ranking(rows: list[Row], path: Path) -> None:
+def write_ranking(rows: list[RankedTrial], path: Path) -> None:
     with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
-        writer.writerows(row | {"settings": json.dumps(row["settings"])} for row in rows)
+        writer.writerows({**row, "settings": json.dumps(row["settings"])} for row in rows)

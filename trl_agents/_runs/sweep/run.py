@@ -4,14 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trl_agents._runs.machine import cores
-from trl_agents._runs.storage.folder import Row
 from trl_agents._runs.sweep import cluster, local, ranking
 from trl_agents._runs.sweep.jobs import Job
 
 
 def run_jobs(
     jobs: list[Job], out: Path, at_once: int | None, ray: str | None, say: Callable[[str], None]
-) -> tuple[list[Row], list[str]]:
+) -> tuple[list[ranking.RankedTrial], list[str]]:
     """Finish the jobs that aren't. Gives the ranked trials, and what went wrong with the rest."""
     results = {job.folder: job.finished() for job in jobs}
     left = [job for job in jobs if not results[job.folder]]

@@ -6,12 +6,18 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from trl_agents._base.errors import InputError
 from trl_agents._settings.agents import AGENTS, agent_name
 from trl_agents._settings.config import FORMAT, read_toml
-from trl_agents._settings.fields import Settings, by_proper_name, canonical, checked, setting
+from trl_agents._settings.fields import (
+    Settings,
+    SettingValues,
+    by_proper_name,
+    canonical,
+    checked,
+    setting,
+)
 from trl_agents._settings.run import RunSettings
 
 _BY_THE_SWEEP = ("vary", "paired")
@@ -21,8 +27,8 @@ _KINDS: list[type[Settings]] = [RunSettings, *AGENTS.values()]
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings(Settings):
     format: int = setting(FORMAT, "The version of this file's format.", low=1)
-    grid: dict[str, Any] = setting({}, "Settings, each with a list of values.")
-    random: dict[str, Any] = setting({}, "Settings, each with a list or a range to draw from.")
+    grid: dict[str, object] = setting({}, "Settings, each with a list of values.")
+    random: dict[str, object] = setting({}, "Settings, each with a list or a range to draw from.")
     trials: int = setting(10, "Random draws. Each is tried at every point of the grid.", low=1)
     search_seed: int = setting(0, "The seed of those draws.", low=0)
     preset: bool = setting(True, "Start from the shipped settings for each task.")
@@ -34,17 +40,17 @@ class SweepSettings(Settings):
 class Trial:
     agent: str
     env: str
-    fixed: dict[str, Any]
-    searched: dict[str, Any]
+    fixed: SettingValues
+    searched: SettingValues
 
 
 def read_sweep(path: Path) -> tuple[SweepSettings, list[Trial]]:
     known = {"agent", "env", *(n for kind in _KINDS for n in kind.names())}
     values = by_proper_name(read_toml(path), {*SweepSettings.names(), *known})
-    own = SweepSettings.of({n: values.pop(n) for n in SweepSettings.names() if n in values})
-    if own.format > FORMAT:
-        raise InputError(f"{path} has format {own.format}. Upgrade trl-agents.")
-    grid, ranges = (by_proper_name(table, known) for table in (own.grid, own.random))
+    sweep = SweepSettings.of({n: values.pop(n) for n in SweepSettings.names() if n in values})
+    if sweep.format > FORMAT:
+        raise InputError(f"{path} has format {sweep.format}. Upgrade trl-agents.")
+    grid, ranges = (by_proper_name(table, known) for table in (sweep.grid, sweep.random))
     names = [*values, *grid, *ranges]
     for name in names:
         if names.count(name) > 1:
@@ -61,7 +67,7 @@ def read_sweep(path: Path) -> tuple[SweepSettings, list[Trial]]:
             grid = {name: given if isinstance(given, list) else [given]} | grid
 
     trials, used = [], {"agent", "env"}
-    for point in _points(grid, ranges, own):
+    for point in _points(grid, ranges, sweep):
         agent, env = agent_name(point.pop("agent")), str(point.pop("env"))
         trial = Trial(agent, env, _for_agent(agent, values), _for_agent(agent, point))
         used |= {*trial.fixed, *trial.searched}
@@ -69,14 +75,14 @@ def read_sweep(path: Path) -> tuple[SweepSettings, list[Trial]]:
             trials.append(trial)
     for name in set(names) - used:
         raise InputError(f"No agent of this sweep has the setting '{name}'.")
-    return own, trials
+    return sweep, trials
 
 
 def owner(agent: str, name: str) -> type[Settings]:
     return RunSettings if name in RunSettings.names() else AGENTS[agent]
 
 
-def _for_agent(agent: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def _for_agent(agent: str, values: Mapping[str, object]) -> SettingValues:
     """Those of `values` that mean something to this agent, checked."""
     kind = AGENTS[agent]
     known = {*kind.names(), *RunSettings.names()} - set(kind.experience.unused)
@@ -84,25 +90,25 @@ def _for_agent(agent: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _points(
-    grid: dict[str, Any], ranges: dict[str, Any], own: SweepSettings
-) -> Iterator[dict[str, Any]]:
+    grid: dict[str, object], ranges: dict[str, object], sweep: SweepSettings
+) -> Iterator[dict[str, object]]:
     lists = [_choices(name, values) for name, values in grid.items()]
     # A generator for each setting and trial, so that adding more leaves the earlier draws alone.
     draws = [
-        {n: _draw(n, x, random.Random(f"{own.search_seed} {n} {k}")) for n, x in ranges.items()}
-        for k in range(own.trials if ranges else 1)
+        {n: _draw(n, x, random.Random(f"{sweep.search_seed} {n} {k}")) for n, x in ranges.items()}
+        for k in range(sweep.trials if ranges else 1)
     ]
-    for *point, draw in itertools.product(*lists, draws):
+    for point, draw in itertools.product(itertools.product(*lists), draws):
         yield dict(zip(grid, point, strict=True)) | draw
 
 
-def _choices(name: str, values: Any) -> list[Any]:
+def _choices(name: str, values: object) -> list[object]:
     if not isinstance(values, list) or not values:
         raise InputError(f"'{name}' needs a list of values to try, not {values!r}.")
     return values
 
 
-def _draw(name: str, how: Any, chance: random.Random) -> Any:
+def _draw(name: str, how: object, chance: random.Random) -> object:
     share = chance.random()  # the one method whose results Python keeps from version to version
     if not isinstance(how, Mapping):
         choices = _choices(name, how)
