@@ -6,13 +6,13 @@ import dataclasses
 import json
 import typing
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import tyro
 
 from trl_agents._base.errors import InputError
 from trl_agents._settings.agents import AGENTS, agent_name
-from trl_agents._settings.fields import Settings
+from trl_agents._settings.fields import Settings, SettingValues
 from trl_agents._settings.run import RunSettings
 
 T = TypeVar("T")
@@ -20,16 +20,19 @@ T = TypeVar("T")
 Algo = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ALGO")]
 Env = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV")]
 
+# What `make_dataclass` takes for a field: its name, its annotation and its default.
+Flag = tuple[str, object, object]
+
 _TABLE_EXAMPLES = {"vary": "NAME=A,B,C", "env_kwargs": "NAME=VALUE"}
 
 
 def parse(
-    kind: type[T], command: str, arguments: Sequence[str], flags: Iterable[Any] = ()
-) -> tuple[T, dict[str, Any]]:
+    kind: type[T], command: str, arguments: Sequence[str], flags: Iterable[Flag] = ()
+) -> tuple[T, SettingValues]:
     """The command's own options, and those of the settings' `flags` that were given."""
     flags = list(flags)
     whole = dataclasses.make_dataclass(kind.__name__, flags, bases=(kind,), kw_only=True)
-    options: Any = tyro.cli(
+    options: T = tyro.cli(
         whole,
         prog=f"trl-agents {command}",
         description=" ".join(str(kind.__doc__).split()),
@@ -49,7 +52,7 @@ def named_agent(arguments: Sequence[str]) -> str | None:
     return next((word.lower() for word in arguments if word.lower() in AGENTS), None)
 
 
-def setting_flags(agent: str | None) -> list[tuple[str, Any, Any]]:
+def setting_flags(agent: str | None) -> list[Flag]:
     """The flags of a run, and of `agent` if it is known."""
     if agent is None:
         return flags_for(RunSettings, RunSettings.names())
@@ -59,11 +62,11 @@ def setting_flags(agent: str | None) -> list[tuple[str, Any, Any]]:
 
 
 def flags_for(
-    kind: type[Settings], names: Iterable[str], defaults: Mapping[str, Any] | None = None
-) -> list[tuple[str, Any, Any]]:
+    kind: type[Settings], names: Iterable[str], defaults: Mapping[str, object] | None = None
+) -> list[Flag]:
     """Dataclass fields that are None unless their flag is given."""
     shown = kind().as_dict() | dict(defaults or {})
-    fields = []
+    fields: list[Flag] = []
     for name in names:
         parts = kind.shorthands.get(name)
         hint = kind.kind(parts[0] if parts else name)
@@ -71,14 +74,16 @@ def flags_for(
         default = "" if parts or name in _TABLE_EXAMPLES else f"(default: {_text(shown[name])})"
         parsed, metavar = _parsed_as(name, hint)
         about = tyro.conf.arg(help=help, metavar=metavar, help_behavior_hint=default)
-        blank: dict[str, Any] = (
-            {"default_factory": list} if name in _TABLE_EXAMPLES else {"default": None}
+        blank: object = (
+            dataclasses.field(default_factory=list)
+            if name in _TABLE_EXAMPLES
+            else dataclasses.field(default=None)
         )
-        fields.append((name, Annotated[parsed, about], dataclasses.field(**blank)))
+        fields.append((name, Annotated[parsed, about], blank))
     return fields
 
 
-def _parsed_as(name: str, hint: Any) -> tuple[Any, str | None]:
+def _parsed_as(name: str, hint: type) -> tuple[object, str | None]:
     if name in _TABLE_EXAMPLES:
         return tyro.conf.UseAppendAction[list[list[str]]], f"{_TABLE_EXAMPLES[name]} ..."
     if hint is bool:
@@ -90,12 +95,12 @@ def _parsed_as(name: str, hint: Any) -> tuple[Any, str | None]:
     return str | None, {int: "N", float: "X"}.get(hint, "NAME")
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
 
 
-def _table(flag: str, groups: list[list[str]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
+def _table(flag: str, groups: list[list[str]]) -> dict[str, object]:
+    table: dict[str, object] = {}
     for entry in (entry for group in groups for entry in group):
         if entry.startswith("{") and isinstance(whole := _literal(entry), dict):
             table |= whole
@@ -108,7 +113,7 @@ def _table(flag: str, groups: list[list[str]]) -> dict[str, Any]:
     return table
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     """A JSON or Python literal if `text` is one, and otherwise the text itself."""
     for read in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError):

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import warnings
-from typing import Any
 
 from trl_agents import __version__
 from trl_agents._base.errors import InputError, Notice, RunError, suggestion
@@ -66,5 +65,5 @@ def _usage() -> str:
     return "\n".join(["usage: trl-agents COMMAND ...", "", *lines, "", "Each command has --help."])
 
 
-def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
     print(f"warning: {message}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """What the commands print at the end."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trl_agents._runs.run import Run
@@ -13,7 +13,7 @@ def report(run: "Run") -> None:
         print(f"{member_label({'seed': member.seed, **member.settings})}: {_result(run, index)}")
 
 
-def print_table(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Plain columns, which are never cut to fit a terminal."""
     lines = [[str(cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -21,7 +21,7 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def member_label(member: dict[str, Any]) -> str:
+def member_label(member: Mapping[str, object]) -> str:
     return ", ".join(f"{name} {value}" for name, value in member.items())
 
 

@@ -3,13 +3,13 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from trl_agents._base.errors import InputError, notify
 from trl_agents._cli.flags import Algo, Env, named_agent, parse, setting_flags
 from trl_agents._cli.report import report
 from trl_agents._settings.agents import AGENTS, agent_name
 from trl_agents._settings.config import Config, layered, preset
+from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 
 
@@ -35,19 +35,20 @@ def main(arguments: list[str]) -> None:
     options, given = parse(Options, "train", arguments, setting_flags(named_agent(arguments)))
     algo = agent_name(options.algo)
     shipped = preset(algo, options.env) if options.preset else {}
-    own, settings = layered(algo, shipped, _config_file(options, algo), given)
+    agent_settings, settings = layered(algo, shipped, _config_file(options, algo), given)
     AGENTS[algo].check_not_overruled(given.get("vary", {}), given)
-    AGENTS[algo].of(own)  # so that a mistake is reported before the slow imports
-    checked = RunSettings.of(settings)
+    AGENTS[algo].of(agent_settings)  # so that a mistake is reported before the slow imports
+    run_settings = RunSettings.of(settings)
 
     from trl_agents._runs.stored import make_agent
     from trl_agents._runs.train import open_source, train
 
-    agent = make_agent(algo, open_source(AGENTS[algo].experience, options.env, checked), own)
+    source = open_source(AGENTS[algo].experience, options.env, run_settings)
+    agent = make_agent(algo, source, agent_settings)
     report(train(agent, options.env, out=options.out or _new_folder(algo, options.env), **settings))
 
 
-def _config_file(options: Options, algo: str) -> dict[str, Any]:
+def _config_file(options: Options, algo: str) -> SettingValues:
     if options.config is None:
         return {}
     config = Config.read(options.config)

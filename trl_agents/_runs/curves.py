@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from trl_agents._base.errors import InputError, notify, require, suggestion
-from trl_agents._envs.hosts.base import Array
-from trl_agents._runs.storage.folder import RunFolder
+from trl_agents._envs.spaces import Array
+from trl_agents._runs.storage.folder import Row, RunFolder
 from trl_agents._settings.agents import AGENTS
 from trl_agents._settings.fields import described
 from trl_agents._settings.run import ADJUSTABLE, REPORTING
@@ -30,7 +30,7 @@ class Band(NamedTuple):
 class Curve:
     env: str
     agent: str
-    settings: dict[str, Any]
+    settings: dict[str, object]
     folder: Path  # the first that it was read from
     seeds: dict[int, Array] = field(default_factory=dict)  # each one's rows of x and y
     label: str = ""
@@ -66,22 +66,21 @@ def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
         if not (config.env and config.agent):  # nothing says which such runs are alike
             known = (known[0], f"{known[1]} ({folder.path})".strip())
         expand = AGENTS[config.agent].expand if config.agent else dict
-        members: dict[int, list[dict[str, Any]]] = {}
+        members: dict[int, list[Row]] = {}
         for row in rows:
             if row.get(y) is not None and np.isfinite(row[y]):
                 members.setdefault(row["member"], []).append(row)
         blank += [] if members else [str(folder.path)]
-        for own in members.values():
-            settings = common | expand({n: own[0][n] for n in config.settings.get("vary", {})})
-            if any(x != x for name, x in own[-1].items() if name.startswith("loss")):
-                notify(
-                    f"Member {own[0]['member']} of {folder.path} diverged, and is still counted."
-                )
+        for history in members.values():
+            first, last = history[0], history[-1]
+            settings = common | expand({n: first[n] for n in config.settings.get("vary", {})})
+            if any(value != value for name, value in last.items() if name.startswith("loss")):
+                notify(f"Member {first['member']} of {folder.path} diverged, and is still counted.")
             alike = (c for c in curves if (c.env, c.agent, c.settings) == (*known, settings))
-            curve = next((c for c in alike if own[0]["seed"] not in c.seeds), None)
+            curve = next((c for c in alike if first["seed"] not in c.seeds), None)
             if curve is None:
                 curves.append(curve := Curve(*known, settings, folder.path))
-            curve.seeds[own[0]["seed"]] = np.array([[row[x], row[y]] for row in own], float)
+            curve.seeds[first["seed"]] = np.array([[row[x], row[y]] for row in history], float)
     if not curves:
         advice = suggestion(y, columns) if columns else "They have logged nothing yet."
         raise InputError(f"These runs have no values of '{y}'. {advice}")
@@ -106,11 +105,11 @@ def _label(curves: list[Curve]) -> None:
     """Name each by what sets it apart from the others on its environment."""
     for curve in curves:
         rivals = [c for c in curves if (c.env, c.agent) == (curve.env, curve.agent)]
-        own = {
+        distinctive = {
             name: value
             for name, value in curve.settings.items()
             if any(rival.settings.get(name, value) != value for rival in rivals)
         }
         twins = sum(rival.settings == curve.settings for rival in rivals) > 1
         source = [f"({curve.folder})"] if twins else []
-        curve.label = " ".join(filter(None, [curve.agent, described(own), *source]))
+        curve.label = " ".join(filter(None, [curve.agent, described(distinctive), *source]))

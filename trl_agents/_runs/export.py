@@ -5,7 +5,6 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torchrl.envs.utils import ExplorationType, set_exploration_type
@@ -49,7 +48,7 @@ def export(agent: Agent, state: State, path: str | Path) -> None:
             program = torch.export.export(module, examples, dynamic_shapes=(rows,))
             program = program.run_decompositions()
             if kind == ".onnx":
-                converted: Any = torch.onnx.export(
+                converted = torch.onnx.export(
                     program,
                     input_names=[".".join(field.key) for field in fields],
                     output_names=[".".join(key) for key in outputs],
@@ -59,6 +58,7 @@ def export(agent: Agent, state: State, path: str | Path) -> None:
             cause = summary(error.__cause__ or error)
             raise InputError(f"Can't export this policy: {cause}") from error
         if kind == ".onnx":
+            assert converted is not None
             partial.write_bytes(converted.model_proto.SerializeToString())
         else:
             with partial.open("wb") as file:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from trl_agents._base.errors import InputError, require
 from trl_agents._runs.run import Callback
@@ -10,7 +9,7 @@ from trl_agents._runs.storage.files import writing
 from trl_agents._runs.storage.folder import Row, RunFolder
 
 
-def check(logger: Any, tensorboard: bool, folder: RunFolder | None) -> None:
+def check(logger: object, tensorboard: bool, folder: RunFolder | None) -> None:
     if logger is not None and not hasattr(logger, "log_scalar"):
         raise InputError(f"logger must be a TorchRL Logger, not {type(logger).__name__}.")
     if tensorboard:

@@ -23,11 +23,11 @@ def draw_curves(curves: list[tuple[Curve, Band]], x: str, y: str, path: Path) ->
     envs = list(dict.fromkeys(curve.env for curve, _ in curves))
     panels = {env: [entry for entry in curves if entry[0].env == env] for env in envs}
     titles = {env: env for env in envs}
-    for env, own in panels.items():
-        if len(own) > _MOST_IN_A_PANEL:
-            titles[env] += f": highest {_MOST_IN_A_PANEL} of {len(own)}"
-            panels[env] = sorted(own, key=lambda entry: -entry[1].middle[-1])[:_MOST_IN_A_PANEL]
-    labels = list(dict.fromkeys(curve.label for own in panels.values() for curve, _ in own))
+    for env, panel in panels.items():
+        if len(panel) > _MOST_IN_A_PANEL:
+            titles[env] += f": highest {_MOST_IN_A_PANEL} of {len(panel)}"
+            panels[env] = sorted(panel, key=lambda entry: -entry[1].middle[-1])[:_MOST_IN_A_PANEL]
+    labels = list(dict.fromkeys(curve.label for panel in panels.values() for curve, _ in panel))
     legend_lines = max(map(len, panels.values()))
     columns, rows = min(len(envs), _COLUMNS), math.ceil(len(envs) / _COLUMNS)
     size = (max(6.5, 4.8 * columns), (3.8 + 0.2 * legend_lines) * rows)
