@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trl_agents import schedules
 from trl_agents._settings.fields import checked
+from trl_agents._transforms.tree import Nest
 from trl_agents.schedules import Scalar
 
 __all__ = ["adam", "adamw", "rmsprop", "sgd"]
@@ -29,7 +29,7 @@ class Optimizer:
     moments: tuple[str, ...]
     hyper: dict[str, Scalar]
 
-    def init(self, weights: Tensors) -> dict[str, Any]:
+    def init(self, weights: Tensors) -> Nest:
         zeros = {
             moment: {name: torch.zeros_like(weight) for name, weight in weights.items()}
             for moment in self.moments
@@ -37,19 +37,19 @@ class Optimizer:
         return {"count": torch.zeros((), dtype=torch.int64), **zeros}
 
     def update(
-        self, weights: Tensors, gradients: Tensors, state: dict[str, Any], hyper: Hyper
-    ) -> tuple[Tensors, dict[str, Any]]:
+        self, weights: Tensors, gradients: Tensors, state: Nest, hyper: Hyper
+    ) -> tuple[Tensors, Nest]:
         """One step. A weight that has no gradient is left alone, moments and all."""
         if "max_grad_norm" in hyper:
             gradients = _clipped(gradients, hyper["max_grad_norm"])
         count = state["count"] + 1
-        weights, moments = dict(weights), {name: dict(state[name]) for name in self.moments}
+        weights, by_moment = dict(weights), {name: dict(state[name]) for name in self.moments}
         for name, gradient in gradients.items():
-            own = {moment: values[name] for moment, values in moments.items()}
-            weights[name], own = self.rule(weights[name], gradient, own, hyper, count)
-            for moment, value in own.items():
-                moments[moment][name] = value
-        return weights, {"count": count, **moments}
+            moments = {moment: values[name] for moment, values in by_moment.items()}
+            weights[name], moments = self.rule(weights[name], gradient, moments, hyper, count)
+            for moment, value in moments.items():
+                by_moment[moment][name] = value
+        return weights, {"count": count, **by_moment}
 
 
 def adam(
@@ -123,45 +123,52 @@ def _hyper(
 
 
 def _adam(
-    weight: Tensor, gradient: Tensor, own: Tensors, h: Hyper, count: Tensor, decoupled: bool = False
+    weight: Tensor,
+    gradient: Tensor,
+    moments: Tensors,
+    hyper: Hyper,
+    count: Tensor,
+    decoupled: bool = False,
 ) -> tuple[Tensor, Tensors]:
     if not decoupled:
-        gradient = _with_decay(weight, gradient, h)
-    elif "weight_decay" in h:
-        weight = weight * (1 - h["lr"] * h["weight_decay"])
-    mean = own["mean"] * h["beta1"] + gradient * (1 - h["beta1"])
-    square = own["square"] * h["beta2"] + gradient * gradient * (1 - h["beta2"])
+        gradient = _with_decay(weight, gradient, hyper)
+    elif "weight_decay" in hyper:
+        weight = weight * (1 - hyper["lr"] * hyper["weight_decay"])
+    mean = moments["mean"] * hyper["beta1"] + gradient * (1 - hyper["beta1"])
+    square = moments["square"] * hyper["beta2"] + gradient * gradient * (1 - hyper["beta2"])
     # Both bias corrections are folded into scalars, which saves two passes over the weight.
-    correction = (1 - h["beta2"] ** count).sqrt()
-    rate = h["lr"] * correction / (1 - h["beta1"] ** count)
-    step = mean * rate / (square.sqrt() + h["eps"] * correction)
+    correction = (1 - hyper["beta2"] ** count).sqrt()
+    rate = hyper["lr"] * correction / (1 - hyper["beta1"] ** count)
+    step = mean * rate / (square.sqrt() + hyper["eps"] * correction)
     return weight - step, {"mean": mean, "square": square}
 
 
 def _rmsprop(
-    weight: Tensor, gradient: Tensor, own: Tensors, h: Hyper, count: Tensor
+    weight: Tensor, gradient: Tensor, moments: Tensors, hyper: Hyper, count: Tensor
 ) -> tuple[Tensor, Tensors]:
-    gradient = _with_decay(weight, gradient, h)
-    square = own["square"] * h["alpha"] + gradient * gradient * (1 - h["alpha"])
-    weight, moments = _descend(weight, gradient / (square.sqrt() + h["eps"]), own, h)
-    return weight, {"square": square, **moments}
+    gradient = _with_decay(weight, gradient, hyper)
+    square = moments["square"] * hyper["alpha"] + gradient * gradient * (1 - hyper["alpha"])
+    weight, velocity = _descend(weight, gradient / (square.sqrt() + hyper["eps"]), moments, hyper)
+    return weight, {"square": square, **velocity}
 
 
 def _sgd(
-    weight: Tensor, gradient: Tensor, own: Tensors, h: Hyper, count: Tensor
+    weight: Tensor, gradient: Tensor, moments: Tensors, hyper: Hyper, count: Tensor
 ) -> tuple[Tensor, Tensors]:
-    return _descend(weight, _with_decay(weight, gradient, h), own, h)
+    return _descend(weight, _with_decay(weight, gradient, hyper), moments, hyper)
 
 
-def _descend(weight: Tensor, direction: Tensor, own: Tensors, h: Hyper) -> tuple[Tensor, Tensors]:
-    if "velocity" not in own:
-        return weight - direction * h["lr"], {}
-    velocity = own["velocity"] * h["momentum"] + direction
-    return weight - velocity * h["lr"], {"velocity": velocity}
+def _descend(
+    weight: Tensor, direction: Tensor, moments: Tensors, hyper: Hyper
+) -> tuple[Tensor, Tensors]:
+    if "velocity" not in moments:
+        return weight - direction * hyper["lr"], {}
+    velocity = moments["velocity"] * hyper["momentum"] + direction
+    return weight - velocity * hyper["lr"], {"velocity": velocity}
 
 
-def _with_decay(weight: Tensor, gradient: Tensor, h: Hyper) -> Tensor:
-    return gradient + weight * h["weight_decay"] if "weight_decay" in h else gradient
+def _with_decay(weight: Tensor, gradient: Tensor, hyper: Hyper) -> Tensor:
+    return gradient + weight * hyper["weight_decay"] if "weight_decay" in hyper else gradient
 
 
 def _clipped(gradients: Tensors, max_norm: Tensor) -> Tensors:

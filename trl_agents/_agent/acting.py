@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 from trl_agents import random, schedules
 from trl_agents._agent.batches import UNCLIPPED, checked_observation, explain_missing_keys
-from trl_agents._envs.spaces import MASK, Spaces
+from trl_agents._envs.spaces import MASK, Path, Spaces
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.normalization import Normalizer
 from trl_agents._transforms.tree import Nest
@@ -25,7 +24,7 @@ class Acting:
     """Shared by `Agent.act` and by the module that TorchRL's collectors run."""
 
     actions: Actions | None  # None for an agent without an environment
-    out_keys: list[Any]
+    out_keys: list[NestedKey]
     exploration: Exploration | None
     normalizer: Normalizer | None
     keeps_unclipped: bool
@@ -72,7 +71,7 @@ class Acting:
         return changes, step
 
     @property
-    def _observed(self) -> list[Any]:
+    def _observed(self) -> list[str | Path]:
         return self.spaces.keys if self.spaces else []
 
     def _disturbed(

@@ -2,10 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_non_tensor
+from tensordict import NestedKey, TensorDict, TensorDictBase, is_non_tensor
 from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
@@ -137,7 +136,7 @@ def entry(data: TensorDictBase, key: Path, shape: tuple[int, ...]) -> Tensor:
     return value
 
 
-def _path(key: Any) -> Path:
+def _path(key: NestedKey) -> Path:
     return (key,) if isinstance(key, str) else tuple(part for item in key for part in _path(item))
 
 

@@ -1,11 +1,11 @@
 """One update: prepare the batch, run the phases in order, move the targets."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import nn
+from torchrl.objectives.value import ValueEstimatorBase
 
 from trl_agents import random, schedules
 from trl_agents._agent.batches import BatchFormat, explain_missing_keys
@@ -57,8 +57,8 @@ class Learning:
             # Phases share the key, so they see the same noise, as one call of the loss would.
             state, found = runner(state, batch, key)
             # By-products come from the first phase, so later ones compute only their objective.
-            own = {name: found[name] for name in runner.phase.objectives}
-            metrics = found | metrics | own
+            objectives = {name: found[name] for name in runner.phase.objectives}
+            metrics = found | metrics | objectives
         updates = state["counters"]["updates"] + 1
         state = state | {"counters": state["counters"] | {"updates": updates}}
         return self._with_moved_targets(state), metrics
@@ -96,7 +96,7 @@ class Learning:
         name = advantage_key(self.loss)
         return name is not None and name in batch
 
-    def _advantage_estimator(self) -> Any:
+    def _advantage_estimator(self) -> ValueEstimatorBase | None:
         """The loss's estimator if we stand in for it. Otherwise the loss calls it itself."""
         if advantage_key(self.loss) is None:
             return None
@@ -118,7 +118,7 @@ class Learning:
         return state | {"targets": targets}
 
 
-def advantage_key(loss: nn.Module) -> Any:
+def advantage_key(loss: nn.Module) -> NestedKey | None:
     """Where a policy-gradient loss reads advantages. None for a loss that ranks by replay error."""
     names = getattr(loss, "tensor_keys", None)
     return None if hasattr(names, "priority") else getattr(names, "advantage", None)

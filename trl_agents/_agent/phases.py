@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from trl_agents import random, schedules
@@ -65,7 +65,7 @@ class Phase:
         return (self.objective,) if isinstance(self.objective, str) else tuple(self.objective or ())
 
 
-def module_tensors(state: Mapping[str, Any]) -> Tensors:
+def module_tensors(state: Mapping[str, Tensors]) -> Tensors:
     """Every tensor of a state that a module may use, by name."""
     groups = (state.get(role, {}) for role in ("params", "targets", "buffers", "hyper"))
     return {name: value for group in groups for name, value in group.items()}
@@ -103,8 +103,10 @@ class PhaseRunner:
                 n: x.clone() if x.is_inference() else x for n, x in module_tensors(state).items()
             }
             # A loss may clamp a weight of its own in place, such as a temperature.
-            own = {name: values[name].clone() for name in state["params"] if "." not in name}
-            values |= own
+            loss_weights = {
+                name: values[name].clone() for name in state["params"] if "." not in name
+            }
+            values |= loss_weights
             trained = {name: values[name].detach().requires_grad_() for name in self.trained}
             with bound(self.inventory, values | trained) as read_buffers:
                 batch = batch.clone()  # a loss may write to its input
@@ -113,19 +115,24 @@ class PhaseRunner:
                     objectives = self._objectives(outputs)
                     total = functools.reduce(torch.add, objectives.values())
                     found = _gradients(total, trained)
-                changed = read_buffers() | own
+                changed = read_buffers() | loss_weights
         metrics = self._by_products(outputs, batch) | objectives
         return found, {name: value.detach() for name, value in metrics.items()}, changed
 
     def _step(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
         gradients, metrics, changed = self.gradients(state, batch, key)
         state = _with_values(state, changed)
-        optimizer, own = self.phase.optimizer, state["optimizers"][self.name]
+        optimizer, optimizer_state = self.phase.optimizer, state["optimizers"][self.name]
         hyper = schedules.current(
-            optimizer.hyper, self.name, state["hyper"], state["counters"], own["count"]
+            optimizer.hyper, self.name, state["hyper"], state["counters"], optimizer_state["count"]
         )
-        params, own = optimizer.update(state["params"], gradients, own, hyper)
-        changes = {"params": params, "optimizers": state["optimizers"] | {self.name: own}}
+        params, optimizer_state = optimizer.update(
+            state["params"], gradients, optimizer_state, hyper
+        )
+        changes = {
+            "params": params,
+            "optimizers": state["optimizers"] | {self.name: optimizer_state},
+        }
         return state | changes, metrics
 
     def _steps(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
@@ -195,7 +202,7 @@ class PhaseRunner:
         return [name for name in everything if name in chosen]
 
 
-def priority_key(loss: nn.Module) -> Any:
+def priority_key(loss: nn.Module) -> NestedKey:
     return getattr(getattr(loss, "tensor_keys", None), "priority", PRIORITY)
 
 

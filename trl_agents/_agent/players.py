@@ -3,7 +3,6 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from gymnasium.spaces import Discrete
@@ -27,8 +26,8 @@ class Player(abc.ABC):
 
     @abc.abstractmethod
     def act(
-        self, state: Any, seen: TensorDictBase, key: random.Key, explore: bool
-    ) -> tuple[Any, Tensor]:
+        self, state: State | None, seen: TensorDictBase, key: random.Key, explore: bool
+    ) -> tuple[State | None, Tensor]:
         """The next state, if it has one, and the actions in the group's Box."""
 
     def as_scores(self, action: Tensor) -> Tensor:
@@ -42,8 +41,8 @@ class Player(abc.ABC):
 
 class Chance(Player):
     def act(
-        self, state: Any, seen: TensorDictBase, key: random.Key, explore: bool
-    ) -> tuple[Any, Tensor]:
+        self, state: State | None, seen: TensorDictBase, key: random.Key, explore: bool
+    ) -> tuple[State | None, Tensor]:
         low, high = (bound.to(key.device) for bound in self.group.bounds())
         return state, random.uniform(key, (*seen.batch_size, *low.shape), low, high)
 
@@ -53,8 +52,8 @@ class Script(Player):
     function: Callable[[Tensor], Tensor]
 
     def act(
-        self, state: Any, seen: TensorDictBase, key: random.Key, explore: bool
-    ) -> tuple[Any, Tensor]:
+        self, state: State | None, seen: TensorDictBase, key: random.Key, explore: bool
+    ) -> tuple[State | None, Tensor]:
         action = self.function(seen["observation"])
         expected = [*seen.batch_size, self.group.size, *(self.group.each.action.shape or ())]
         if not isinstance(action, Tensor) or list(action.shape) != expected:
@@ -79,12 +78,14 @@ class Learner(Player):
         return self.agent.init(key)
 
     def act(
-        self, state: Any, seen: TensorDictBase, key: random.Key, explore: bool
-    ) -> tuple[Any, Tensor]:
+        self, state: State | None, seen: TensorDictBase, key: random.Key, explore: bool
+    ) -> tuple[State | None, Tensor]:
         state, step = self.agent.act(state, self.view(seen), key, explore)
         return state, self.action_of(step)
 
-    def update(self, state: State, batch: TensorDictBase, key: random.Key) -> tuple[State, Any]:
+    def update(
+        self, state: State, batch: TensorDictBase, key: random.Key
+    ) -> tuple[State, TensorDict]:
         return self.agent.update(state, batch, key)
 
     def view(self, seen: TensorDictBase) -> TensorDictBase:
@@ -103,7 +104,9 @@ class SharedLearner(Learner):
             state["noise"] = torch.stack([state["noise"]] * self.group.size)
         return state
 
-    def update(self, state: State, batch: TensorDictBase, key: random.Key) -> tuple[State, Any]:
+    def update(
+        self, state: State, batch: TensorDictBase, key: random.Key
+    ) -> tuple[State, TensorDict]:
         rows = without_absent(batch).exclude(PRESENT, ("next", PRESENT))
         if isinstance(space := self.group.each.action, Discrete):
             allowed = rows[MASK].bool() if MASK in rows else rows["action"].isfinite()
@@ -114,10 +117,10 @@ class SharedLearner(Learner):
 
     def view(self, seen: TensorDictBase) -> TensorDictBase:
         rows = (*seen.batch_size, self.group.size)
-        own = TensorDict({key: seen[key] for key in self.group.observed}, rows)
+        by_agent = TensorDict({key: seen[key] for key in self.group.observed}, rows)
         if "is_init" in seen:
-            own["is_init"] = seen["is_init"].reshape(*seen.batch_size, 1, 1).expand(*rows, 1)
-        return own
+            by_agent["is_init"] = seen["is_init"].reshape(*seen.batch_size, 1, 1).expand(*rows, 1)
+        return by_agent
 
     def action_of(self, step: TensorDictBase) -> Tensor:
         return self.as_scores(step["action"])
@@ -131,10 +134,10 @@ class Frozen(Player):
     state: State
 
     def act(
-        self, state: Any, seen: TensorDictBase, key: random.Key, explore: bool
-    ) -> tuple[Any, Tensor]:
-        own = self.state.apply(lambda leaf: leaf.to(key.device))
-        return state, self.learner.act(own, seen, key, explore=False)[1]
+        self, state: State | None, seen: TensorDictBase, key: random.Key, explore: bool
+    ) -> tuple[State | None, Tensor]:
+        frozen_state = self.state.apply(lambda leaf: leaf.to(key.device))
+        return state, self.learner.act(frozen_state, seen, key, explore=False)[1]
 
 
 def player(name: str, group: Group, choice: Choice) -> Player:

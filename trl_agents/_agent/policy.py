@@ -1,6 +1,6 @@
 """A trained policy as an ordinary module, for TorchRL's collectors and `env.rollout`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -14,6 +14,9 @@ from trl_agents._agent.batches import UNCLIPPED
 from trl_agents._base.errors import InputError
 from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest
+
+if TYPE_CHECKING:
+    from torchrl.collectors import Collector
 
 
 class Policy(TensorDictModule):  # type: ignore[misc]
@@ -48,7 +51,7 @@ class Policy(TensorDictModule):  # type: ignore[misc]
         """The weights. A stock `Collector` asks whatever it is updated from for this."""
         return TensorDict.from_module(self).data
 
-    def register_collector(self, collector: Any) -> None:
+    def register_collector(self, collector: "Collector") -> None:
         """A collector calls this. A one-hot environment would take every index for action 0."""
         env, actions = collector.env, self.acting.actions
         if actions is not None and not actions.one_hot and type(env.action_spec) is OneHot:

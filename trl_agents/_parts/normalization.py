@@ -1,7 +1,6 @@
 """Observation normalisation by running statistics."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from gymnasium.spaces import Box
@@ -12,7 +11,7 @@ from trl_agents._envs.spaces import Field, Spaces
 from trl_agents._envs.teams import Group
 from trl_agents._parts.images import Picture
 
-Statistics = dict[str, Any]
+Statistics = dict[str, dict[str, Tensor]]  # each field's count, mean and variance
 
 _LIMIT = 10.0  # in deviations: a value that was constant so far would otherwise be enormous
 

@@ -1,13 +1,12 @@
 """The stochastic actor and the state-value critic that A2C and PPO share."""
 
 import math
-from typing import Any
 
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
-from torch.distributions import Categorical, Independent, Normal
+from torch.distributions import Categorical, Distribution, Independent, Normal
 from torchrl.modules import MaskedCategorical, OneHotCategorical, ProbabilisticActor
 from torchrl.modules.distributions import MaskedOneHotCategorical
 
@@ -96,7 +95,7 @@ class MultiCategorical(_WithMode):
         super().__init__(Categorical(logits=logits), axes)
 
 
-def _policy_head(spaces: Spaces, features: int) -> tuple[nn.Module, list[str], Any]:
+def _policy_head(spaces: Spaces, features: int) -> tuple[nn.Module, list[str], type[Distribution]]:
     space = spaces.action
     if isinstance(space, Box):
         return GaussianHead(features, spaces), ["loc", "scale"], DiagonalGaussian

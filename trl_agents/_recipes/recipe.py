@@ -34,7 +34,7 @@ _FOR_TEAMS = [name for name, kind in AGENTS.items() if issubclass(kind, TeamSett
 
 
 class MakeAgent(Protocol):
-    def __call__(self, env: EnvLike | Spaces | DataLike, **settings: Any) -> Agent: ...
+    def __call__(self, env: EnvLike | Spaces | DataLike, **settings: object) -> Agent: ...
 
 
 def recipe(build: Callable[[Any, S], Agent]) -> MakeAgent:
@@ -45,7 +45,7 @@ def recipe(build: Callable[[Any, S], Agent]) -> MakeAgent:
     of_data = not kind.experience.needs_env
 
     @functools.wraps(build)
-    def make(env: Any, **settings: Any) -> Agent:
+    def make(env: Any, **settings: object) -> Agent:
         chosen = kind.of(settings)
         subject: Any = _form_of(env) if of_data else spaces_of(env)
         with torch.random.fork_rng([]):  # building a layer draws weights, which `init` replaces
@@ -66,7 +66,7 @@ def _form_of(data: DataLike | SampleForm) -> SampleForm:
     return data if isinstance(data, SampleForm) else DataSource(data).form
 
 
-def _for_one(build: Callable[..., Agent], spaces: Spaces, s: Any) -> Agent:
+def _for_one(build: Callable[..., Agent], spaces: Spaces, s: AgentSettings) -> Agent:
     name = build.__name__
     if isinstance(spaces, TeamSpaces):
         raise InputError(
@@ -80,7 +80,7 @@ def _for_one(build: Callable[..., Agent], spaces: Spaces, s: Any) -> Agent:
     return build(spaces, s)
 
 
-def _for_team(build: Callable[..., Agent], spaces: Spaces, s: Any) -> Agent:
+def _for_team(build: Callable[..., Agent], spaces: Spaces, s: TeamSettings) -> Agent:
     if isinstance(spaces, Group):
         return build(spaces, s)
     found = groups(spaces)
@@ -105,7 +105,7 @@ def _document(make: Any, kind: type[AgentSettings]) -> None:
 
 def optimizer(s: AgentSettings, lr: float) -> Optimizer:
     rate = linear(lr, lr * s.lr_end_fraction, s.lr_decay_updates) if s.lr_decay_updates else lr
-    options: dict[str, Any] = {"weight_decay": s.weight_decay, "max_grad_norm": s.max_grad_norm}
+    options: dict[str, object] = {"weight_decay": s.weight_decay, "max_grad_norm": s.max_grad_norm}
     if s.optimizer != "sgd":
         options["eps"] = s.optimizer_eps
     if s.optimizer in ("adam", "adamw"):

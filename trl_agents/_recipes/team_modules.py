@@ -117,8 +117,8 @@ class CentralCritic(nn.Module):
             torch.where(present.bool(), part, 0.0)
             for part in (self.trunk(observation), self.bounds.inverse(action))
         )
-        own = torch.eye(unit.shape[-2], dtype=torch.bool, device=unit.device).unsqueeze(-1)
-        actions = torch.where(own, unit.unsqueeze(-3), unit.detach().unsqueeze(-3)).flatten(-2)
+        itself = torch.eye(unit.shape[-2], dtype=torch.bool, device=unit.device).unsqueeze(-1)
+        actions = torch.where(itself, unit.unsqueeze(-3), unit.detach().unsqueeze(-3)).flatten(-2)
         common = torch.cat([seen.flatten(-2), *others], -1).unsqueeze(-2)
         return self.body(torch.cat([common.expand(*unit.shape[:-1], -1), actions], -1), present)
 

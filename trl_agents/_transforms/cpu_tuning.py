@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 aten = torch.ops.aten
 
-CPU_OPTIONS: dict[str, Any] = {
+CPU_OPTIONS: dict[str, bool | int] = {
     "cpp_wrapper": True,  # no Python between kernels
     "size_asserts": False,  # we trace again for each shape
     # Inductor's masked vector tails are slow, and their idle lanes can raise "division by zero".

@@ -1,17 +1,20 @@
 """Makes the randomness inside any module or loss come from a key."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_agents import random
 from trl_agents.random import Key
 
 aten = torch.ops.aten
+
+Arguments = dict[str, Any]  # of an operator, by their names in its schema
 
 
 class KeyedRandomness(TorchDispatchMode):
@@ -22,7 +25,13 @@ class KeyedRandomness(TorchDispatchMode):
         self.key = key
         self.draws = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Arguments | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
@@ -54,10 +63,7 @@ def seeded_generator(key: Key) -> Iterator[None]:
         yield
 
 
-Arguments = dict[str, Any]
-
-
-def _arguments(func: Any, args: Any, kwargs: Any) -> Arguments:
+def _arguments(func: OpOverload, args: Sequence[object], kwargs: Arguments) -> Arguments:
     schema = func._schema.arguments
     defaults = {entry.name: entry.default_value for entry in schema if entry.has_default_value()}
     return (
@@ -119,7 +125,7 @@ def _dropout(key: Key, given: Arguments) -> tuple[Tensor, Tensor]:
     return value * kept * (1 / (1 - dropped) if dropped < 1 else 0.0), kept
 
 
-_DRAWS: dict[Any, Callable[[Key, Arguments], Any]] = {
+_DRAWS: dict[OpOverloadPacket, Callable[[Key, Arguments], Any]] = {
     aten.rand: _uniform,
     aten.rand_like: _uniform,
     aten.uniform_: _uniform,

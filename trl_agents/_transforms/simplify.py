@@ -1,7 +1,6 @@
 """Clean-up of a traced graph that has no mutation left in it."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -68,7 +67,7 @@ def _is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: object) -> Hashable:
     if isinstance(value, dict):
         return tuple((name, _frozen(item)) for name, item in sorted(value.items()))
     if isinstance(value, list | tuple):
