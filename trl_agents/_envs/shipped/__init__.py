@@ -1,1 +1,18 @@
 """The shipped pure environments, written from their tasks' equations."""
+
+from trl_agents._envs.shipped.acrobot import Acrobot
+from trl_agents._envs.shipped.cartpole import CartPole
+from trl_agents._envs.shipped.mountain_car import MountainCar, MountainCarContinuous
+from trl_agents._envs.shipped.pendulum import Pendulum
+from trl_agents._envs.shipped.spread import SimpleSpread
+from trl_agents._envs.shipped.tag import SimpleTag
+
+SHIPPED: dict[str, type] = {
+    "pure/CartPole-v1": CartPole,
+    "pure/Acrobot-v1": Acrobot,
+    "pure/MountainCar-v0": MountainCar,
+    "pure/MountainCarContinuous-v0": MountainCarContinuous,
+    "pure/Pendulum-v1": Pendulum,
+    "pure/simple_spread_v4": SimpleSpread,
+    "pure/simple_tag_v4": SimpleTag,
+}
