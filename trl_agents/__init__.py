@@ -4,7 +4,7 @@ What `__all__` lists is public. Modules and attributes that start with an unders
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trl_agents import data, explore, losses, memory, networks, optim, random, schedules
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from trl_agents._agent.team import groups, team
     from trl_agents._base.errors import InputError, RunError
     from trl_agents._benchmark.speed import benchmark
+    from trl_agents._envs.hosts.wrappers import MaskFromInfo
     from trl_agents._envs.pure import Env
-    from trl_agents._envs.source import MaskFromInfo
     from trl_agents._recipes.a2c import a2c
     from trl_agents._recipes.bicnet import bicnet
     from trl_agents._recipes.ddpg import ddpg
@@ -91,7 +91,7 @@ _HOMES = {
     **dict.fromkeys(("InputError", "RunError"), "_base.errors"),
     **dict.fromkeys(("Agent", "State"), "_agent.agent"),
     **dict.fromkeys(("load", "load_agent", "resume", "save"), "_runs.stored"),
-    "MaskFromInfo": "_envs.source",
+    "MaskFromInfo": "_envs.hosts.wrappers",
     "Phase": "_agent.phases",
     "Run": "_runs.run",
     "benchmark": "_benchmark.speed",
@@ -107,7 +107,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'trl_agents' has no attribute '{name}'")
     module = importlib.import_module(f"trl_agents.{_HOMES.get(name, name)}")

@@ -10,7 +10,7 @@ from PIL import Image
 from torchrl.record import CSVLogger
 
 import trl_agents as ta
-from trl_agents._envs.hosts.base import Seeds
+from trl_agents._envs.batch import Seeds
 from trl_agents._runs.curves import read_curves
 
 from helpers import KEY, observe, small

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.wrappers import FrameStackObservation, TransformObservation
 
 import trl_agents as ta
-from trl_agents._envs.source import EnvSource
+from trl_agents._envs.source import source_of
 
 from helpers import assert_same, last_checkpoint, small, stored
 from toy_envs import Counter
@@ -53,8 +53,8 @@ def naive(length=6):
     ],
 )
 def test_every_sample_equals_a_naive_buffers(length, settings):
-    assert EnvSource(stacked).spaces.stacked
-    assert not EnvSource(naive).spaces.stacked
+    assert source_of(stacked).spaces.stacked
+    assert not source_of(naive).spaces.stacked
     settings = {"steps": 140, "buffer_size": 20, "warmup": 0, "backend": "traced"} | settings
     once, whole = (
         ta.train(small("dqn", make), make, env_kwargs={"length": length}, **settings)
@@ -89,7 +89,7 @@ def test_a_whole_game_is_reported_unclipped():
 
 def test_losing_a_life_ends_no_episode_and_four_frames_make_a_step():
     pytest.importorskip("ale_py")
-    env = EnvSource("ALE/Breakout-v5").make()
+    env = source_of("ALE/Breakout-v5").make()
     env.reset(seed=0)
     ale, lives = env.unwrapped.ale, set()
     while True:

@@ -10,9 +10,7 @@ from tensordict import TensorDict
 from torchrl.data import TensorDictReplayBuffer
 
 import trl_agents as ta
-from trl_agents._settings.run import RunSettings
 from trl_agents._transforms.tree import map_leaves
-from trl_agents.memory._replay import Replay
 
 from helpers import KEY, observe, quick, small, stored
 from toy_envs import Counter, Walker
@@ -23,34 +21,22 @@ GAMMA = {"gamma": torch.tensor(0.5)}
 class Filler:
     """A replay whose observations number its rows, from 1."""
 
-    def __init__(self, envs, members=1, alpha=1.0, beta=1.0, **settings):
-        keys = ("observation",), ("next", "observation"), ("next", "reward")
-        self.source = {key: np.zeros((members, envs, 1), np.float32) for key in keys}
-        self.source |= {
-            ("next", flag): np.zeros((members, envs, 1), bool) for flag in ("done", "terminated")
-        }
-        exponents = {"alpha": torch.full((members,), alpha), "beta": torch.full((members,), beta)}
-        self.replay, self.envs, self.added = (
-            Replay(self.source, RunSettings(**settings), exponents),
-            envs,
-            0,
-        )
+    def __init__(self, envs, **settings):
+        self.replay, self.envs, self.added = ta.memory.Replay(**settings), envs, 0
+        self.state = self.replay.init(self.transitions(False))
+
+    def transitions(self, done):
+        numbers = self.added + 1.0 + torch.arange(self.envs)[:, None]
+        done = torch.tensor(done).reshape(-1, 1).expand(self.envs, 1)
+        after = {"observation": -numbers, "reward": numbers, "done": done, "terminated": done}
+        return TensorDict({"observation": numbers, "next": after}, [self.envs])
 
     def add(self, done=False):
-        numbers = self.added + 1 + np.arange(self.envs)[:, None]
-        self.source["observation",][:] = self.source["next", "reward"][:] = numbers
-        self.source["next", "observation"][:] = -numbers
-        self.source["next", "done"][:] = self.source["next", "terminated"][:] = np.reshape(
-            done, (-1, 1)
-        )
-        self.replay.add(None)
+        self.state = self.replay.add(self.state, self.transitions(done))
         self.added += self.envs
 
-    def own(self):
-        return map_leaves(lambda leaf: leaf[-1], self.replay.buffers)
-
     def sample(self):
-        return self.replay.batch(self.own(), GAMMA, KEY)
+        return self.replay.sample(self.state, KEY, GAMMA)
 
 
 def test_a_ring_of_ten_after_four_inserts_of_three():
@@ -66,11 +52,14 @@ def test_a_ring_of_ten_after_four_inserts_of_three():
 
 @given(st.integers(1, 4), st.integers(4, 12), st.integers(1, 12), st.integers(1, 2))
 def test_the_ring_holds_the_newest_rows(envs, capacity, inserts, members):
-    filler = Filler(envs, members, buffer_size=capacity, batch_size=500)
+    filler = Filler(envs, buffer_size=capacity, batch_size=500)
     for _ in range(inserts):
         filler.add()
     expected = set(collections.deque(range(1, filler.added + 1), capacity))
-    for batch in (filler.sample(), filler.replay.as_replay_buffer(0).sample(500)):
+    state = map_leaves(lambda leaf: torch.stack([leaf] * members), filler.state)
+    buffer = filler.replay.as_buffer(state if members > 1 else filler.state)
+    assert len(buffer) == members * len(expected)
+    for batch in (filler.sample(), buffer.sample(500)):
         assert set(batch["observation"].flatten().tolist()) == expected
         assert torch.equal(batch["observation"], -batch["next", "observation"])
 
@@ -113,13 +102,13 @@ def test_n_step_targets_reach_the_loss(ending, value):
 
 
 def test_priorities_set_the_shares_and_the_weights():
-    filler = Filler(1, buffer_size=7, prioritized=True, batch_size=30_000, alpha=0.5, beta=0.5)
+    filler = Filler(
+        1, buffer_size=7, prioritized=True, batch_size=30_000, priority_alpha=0.5, priority_beta=0.5
+    )
     for _ in range(4):
         filler.add()
     errors = TensorDict(td_error=torch.tensor([1.0, 2**4, 3**4, torch.nan]))  # squared errors
-    changes = filler.replay.revised(filler.own(), TensorDict(index=torch.arange(4)), errors)
-    for name, value in changes.items():
-        filler.own()[name].copy_(value)
+    filler.state = filler.replay.revised(filler.state, TensorDict(index=torch.arange(4)), errors)
     filler.add()  # a new row gets the highest priority so far
     batch, priorities = filler.sample(), torch.tensor([1.0, 2, 3, 1, 3])
     torch.testing.assert_close(

@@ -220,7 +220,7 @@ def test_each_group_has_its_own_agent_or_a_fixed_policy():
 def test_returns_are_the_real_environments():
     from mpe2 import simple_spread_v4
 
-    from trl_agents._envs.hosts.base import Seeds
+    from trl_agents._envs.batch import Seeds
 
     env, total = simple_spread_v4.parallel_env(continuous_actions=True), 0
     env.reset(seed=Seeds((0,), 1, "evaluate")(0, 0))

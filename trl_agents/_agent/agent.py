@@ -118,4 +118,4 @@ class Agent(abc.ABC):
             raise InputError(
                 "This state is a population. Take one member with state[k], or use torch.vmap."
             )
-        return tree.from_paths(tree.by_path(state).items())
+        return tree.as_nest(state)

@@ -112,7 +112,7 @@ def _traits(policy: TensorDictModuleBase, acting: Acting, learning: Learning) ->
         stored=("action", *(of_sampling if learning.on_policy else ())),
         minibatches=math.lcm(*(phase.minibatches for phase in phases)),
         carried=(("noise",),) if acting.remembers_noise else (),
-        samples=not policy.in_keys,
+        samples=not (policy.in_keys or acting.actions),
     )
 
 

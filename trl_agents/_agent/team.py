@@ -56,7 +56,7 @@ class Team(Agent):
         groups = tuple(players) if len(players) > 1 else ()
         traits = Traits(
             name="Team",
-            actions=Actions(spaces, spaces.action.shape or (), torch.float32),
+            actions=Actions.plain(spaces),
             experience=REPLAY,
             objectives=frozenset(
                 self._label(x, n) for n, t in learning.items() for x in t.objectives

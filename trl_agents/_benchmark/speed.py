@@ -18,10 +18,11 @@ from trl_agents._base.errors import InputError, RunError, suggestion
 from trl_agents._benchmark import baselines3, ours, stock_torchrl, turns, whole_process
 from trl_agents._benchmark.results import Machine, Measured, Result
 from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
-from trl_agents._envs.source import EnvLike, EnvSource
-from trl_agents._runs.evaluation import check_fit
+from trl_agents._envs.hosts.source import HostSource
+from trl_agents._envs.source import EnvLike, source_of
 from trl_agents._settings.fields import SettingValues, checked
 from trl_agents._settings.run import RunSettings
+from trl_agents._training.collecting import check_fit
 
 Contender = Callable[[Workload, int, Tick], Play]
 
@@ -94,13 +95,15 @@ def benchmark(
 
 
 def _workload(agent: Agent, env: EnvLike, given: SettingValues) -> Workload:
-    check_fit(agent, EnvSource(env, given.get("env_kwargs")))
+    check_fit(agent, source_of(env, given.get("env_kwargs")))
     on_policy = agent.traits.experience.on_policy
     defaults = {"threads": 1, "steps": 50_000 if on_policy else 5_000}
     settings = RunSettings.for_agent(
         agent.traits.experience, {**agent.traits.run_defaults, **defaults}, given
     )
-    source = EnvSource(env, settings.env_kwargs)
+    source = source_of(env, settings.env_kwargs)
+    if not isinstance(source, HostSource):
+        raise InputError("The other libraries can't step a pure environment. Give a Gymnasium one.")
     if source.num_envs is not None:
         raise InputError("Benchmark one environment, and give the number to run with `envs`.")
     if settings.seeds > 1 or settings.vary or not settings.threads:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trl_agents._agent.composed import Composed
-from trl_agents._envs.source import EnvSource
+from trl_agents._envs.hosts.source import HostSource
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 
@@ -17,7 +17,7 @@ Play = Callable[[int], list[float]]
 @dataclass(frozen=True)
 class Workload:
     agent: Composed
-    source: EnvSource
+    source: HostSource
     settings: RunSettings
 
     @property

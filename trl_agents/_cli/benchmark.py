@@ -79,13 +79,13 @@ def main(arguments: list[str]) -> None:
 
 def _measure(task: tuple[str, str], options: Options, given: SettingValues) -> Result:
     from trl_agents._benchmark.speed import benchmark
-    from trl_agents._envs.source import EnvSource
+    from trl_agents._envs.source import source_of
     from trl_agents._runs.stored import make_agent
 
     (algo, env), (standard, populations) = task, STANDARD.get(task, ({}, ()))
     agent_settings, settings = layered(algo, standard, given)
     return benchmark(
-        make_agent(algo, EnvSource(env, settings.get("env_kwargs")), agent_settings),
+        make_agent(algo, source_of(env, settings.get("env_kwargs")), agent_settings),
         env,
         seconds=options.seconds,
         rounds=options.rounds,

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import tyro
 
-from trl_agents._cli.flags import parse
+from trl_agents._cli.flags import flags_for, parse
 from trl_agents._cli.report import member_label
+from trl_agents._settings.run import RunSettings
 
 
 @dataclass
@@ -27,6 +28,9 @@ class Options:
     """Play only this member of a population, counting from 0."""
     seed: int = 0
     """Chooses the episodes."""
+    env: str | None = None
+    """Play on this environment, which has the same spaces: a pure one's original, for example. It
+    gets the run's env_kwargs, unless --env-kwargs gives others."""
     max_steps: int | None = None
     """Cut episodes off at this length."""
     video: Path | None = None
@@ -36,7 +40,7 @@ class Options:
 
 
 def main(arguments: list[str]) -> None:
-    options, _ = parse(Options, "eval", arguments)
+    options, given = parse(Options, "eval", arguments, flags_for(RunSettings, ["env_kwargs"]))
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
         from trl_agents._runs.scoring import score
 
@@ -48,6 +52,8 @@ def main(arguments: list[str]) -> None:
             options.seed,
             options.max_steps,
             options.video,
+            options.env,
+            given.get("env_kwargs"),
         )
     if options.json:
         print(json.dumps(result))
@@ -60,5 +66,5 @@ def main(arguments: list[str]) -> None:
             f"(deviation {statistics.pstdev(returns):.1f}) over {len(returns)} episodes, "
             f"after {steps:,} steps"
         )
-        for name, own in groups.items():
-            print(f"  {name}: {statistics.fmean(own):.1f} for each agent")
+        for name, of_group in groups.items():
+            print(f"  {name}: {statistics.fmean(of_group):.1f} for each agent")

@@ -21,8 +21,9 @@ class Options:
     algo: Algo
     """dqn, ddpg, a2c, td3, sac or ppo. For teams: bicnet, iddpg or maddpg. For data: wgan."""
     env: Env
-    """A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0, or a PettingZoo module, such as
-    mpe2:simple_spread_v4. For wgan, a folder of images."""
+    """A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0; a pure environment, such as
+    pure/CartPole-v1 or my_module:MyEnv; or a PettingZoo module, such as mpe2:simple_spread_v4. For
+    wgan, a folder of images."""
     out: Path | None = None
     """The run folder. By default a new one under runs/."""
     config: Path | None = None
@@ -41,7 +42,8 @@ def main(arguments: list[str]) -> None:
     run_settings = RunSettings.of(settings)
 
     from trl_agents._runs.stored import make_agent
-    from trl_agents._runs.train import open_source, train
+    from trl_agents._runs.train import train
+    from trl_agents._training.assembly import open_source
 
     source = open_source(AGENTS[algo].experience, options.env, run_settings)
     agent = make_agent(algo, source, agent_settings)

@@ -1,12 +1,13 @@
 """`Env`: an environment as two pure functions."""
 
 import abc
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 from torch import Tensor
+from torchrl.envs import EnvBase
 
 from trl_agents.random import Key
 
@@ -32,6 +33,13 @@ class Env(abc.ABC, Generic[EnvState]):
     action_space: Space[object]
     max_episode_steps: int | None = None
     render_fps: float = 30
+
+    @staticmethod
+    def from_torchrl(env: EnvBase, max_episode_steps: int | None = None) -> "Env[Any]":
+        """A stateless TorchRL environment, such as its `PendulumEnv`, as a pure one."""
+        from trl_agents._envs.stateless import Stateless  # which is a subclass of this
+
+        return Stateless(env, max_episode_steps)
 
     @abc.abstractmethod
     def reset(self, key: Key) -> tuple[EnvState, object]:

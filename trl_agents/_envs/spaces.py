@@ -123,6 +123,13 @@ class Spaces:
         return [*sorted(observed), f"action: {_describe(self.action)}{bounds}"]
 
 
+def in_box(numbers: Array, space: Box) -> Array:
+    """`numbers` in the Box's number type. A float32 bound may lie just outside a float64 one."""
+    exact = numbers.astype(np.float64)
+    rounded = exact if np.dtype(space.dtype).kind == "f" else np.rint(exact)
+    return np.asarray(np.clip(rounded, space.low, space.high), space.dtype)
+
+
 def _describe(space: Leaf) -> str:
     if isinstance(space, Discrete | MultiDiscrete):
         counts = space.n if isinstance(space, Discrete) else space.nvec

@@ -34,6 +34,12 @@ class Actions:
                 f"fit the action space {space}."
             )
 
+    @classmethod
+    def plain(cls, spaces: Spaces) -> "Actions":
+        """In the form of the space itself."""
+        dtype = torch.float32 if isinstance(spaces.action, Box) else torch.int64
+        return cls(spaces, spaces.action.shape or (), dtype)
+
     @property
     def continuous(self) -> bool:
         return isinstance(self.spaces.action, Box)

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from tensordict import TensorDict
@@ -14,17 +13,20 @@ from trl_agents import random
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.composed import Composed, composed
 from trl_agents._base.errors import InputError, RunError, notify
-from trl_agents._envs.hosts.base import EnvError, Seeds
-from trl_agents._envs.hosts.opening import open_envs
-from trl_agents._envs.source import EnvLike, EnvSource
-from trl_agents._runs.evaluation import check_fit
-from trl_agents._runs.population import as_nest
-from trl_agents._transforms import tree
-from trl_agents._transforms.jit import Backend, jit
+from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
+from trl_agents._envs.pure_batch import PureSource
+from trl_agents._envs.source import EnvLike, source_of
+from trl_agents._runs.steppers import stepper
+from trl_agents._training.collecting import Choice, Collecting, check_fit, with_carry
+from trl_agents._training.random_play import play_randomly
+from trl_agents._transforms import tables, tree
+from trl_agents._transforms.backends import Backend
+from trl_agents._transforms.jit import jit
 from trl_agents._transforms.tracing import TraceError
-from trl_agents.memory._base import as_tensors
+from trl_agents._transforms.tree import Nest
 
 _ENVS, _ROLLOUT, _UPDATES = 2, 16, 4
+_VERIFIED_STEPS, _RANDOM_STEPS = 32, 2_000  # of a pure environment
 _LONGEST_WAIT = 1_000_000  # updates: a target that is copied less often never moves in practice
 
 
@@ -35,14 +37,27 @@ class CheckError(InputError, AssertionError):
 def check(agent: Agent, env: EnvLike, *, backend: Backend = "traced") -> list[str]:
     """Test an agent on a few steps of `env`, in seconds. Gives the names of the checks it passed.
 
+    A pure environment is tested too: for purity, and for values outside its spaces.
+
     Args:
         backend: The one to compare with "eager". "compiled" takes longer.
 
     Raises:
         InputError: Lists every problem that was found.
     """
-    source = EnvSource(env)
+    source = source_of(env)
     check_fit(agent, source)
+    passed, problems = [], []
+    if isinstance(source, PureSource):
+        try:
+            source.rules.verify(_VERIFIED_STEPS)
+            play_randomly(source, _RANDOM_STEPS)
+        except InputError as error:
+            raise CheckError(f"The environment failed its checks: {error}") from error
+        passed.append("environment")
+        if agent.traits.learners != ((),):  # a team has no single loss to check
+            notify("Checked only the environment: the other checks take a single agent.")
+            return passed
     trial = _Trial(composed(agent, "check"), source, backend)
     checks: dict[str, Callable[[], Iterator[str]]] = {
         "purity": trial.purity,
@@ -52,7 +67,6 @@ def check(agent: Agent, env: EnvLike, *, backend: Backend = "traced") -> list[st
         "targets": trial.targets,
         "actions": trial.actions,
     }
-    passed, problems = [], []
     for name, find in checks.items():
         try:
             found = [f"- {name}: {problem}" for problem in find()]
@@ -66,6 +80,24 @@ def check(agent: Agent, env: EnvLike, *, backend: Backend = "traced") -> list[st
     return passed
 
 
+class _Keeping(Collecting):
+    """Keeps every step in a list, so it runs only eagerly."""
+
+    def __init__(self, agent: Agent, envs: Batch) -> None:
+        super().__init__(agent, envs)
+        self.steps: list[TensorDict] = []
+
+    def act(self, state: Nest) -> Choice:
+        choice, space = super().act(state), self.envs.spaces.action
+        if not (self.actions.continuous or all(map(space.contains, choice.action.numpy()))):
+            raise CheckError(f"The agent's actions {choice.action.tolist()} leave {space}.")
+        return choice
+
+    def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
+        self.steps.append(self.transitions(taken, outcome).clone())
+        return state
+
+
 class _Trial:
     """Each check yields the problems that it finds."""
 
@@ -74,7 +106,7 @@ class _Trial:
         self.attributes = self._attributes()
         self.state, self.batch = self._collect(source)
         self.observation = self.batch.select(*(f.key for f in source.spaces.fields)).reshape(-1)
-        self.calls: dict[str, Any] = {
+        self.calls: dict[str, tuple[Callable[..., tuple[State, TensorDict]], TensorDict]] = {
             "act": (agent.act, self.observation),
             "update": (agent.update, self.batch),
         }
@@ -128,7 +160,7 @@ class _Trial:
         reached: set[str] = set()
         for key in random.split(self.key, _UPDATES):  # a layer of zeros blocks only the first
             with torch.no_grad():
-                nest, batch = learning.prepared(as_nest(state), self.batch, key)
+                nest, batch = learning.prepared(tree.as_nest(state), self.batch, key)
             for runner in learning.phases:
                 found = runner.gradients(nest, batch, key)[0]
                 if broken := [name for name, x in found.items() if not x.isfinite().all()]:
@@ -178,7 +210,7 @@ class _Trial:
         """Weights whose gradient is only rounding, as before a BatchNorm. Adam magnifies that."""
         learning = self.agent.learning
         with torch.no_grad():
-            nest, batch = learning.prepared(as_nest(self.state), self.batch, self.key)
+            nest, batch = learning.prepared(tree.as_nest(self.state), self.batch, self.key)
         adrift = []
         for runner in learning.phases:
             sizes = {
@@ -190,30 +222,25 @@ class _Trial:
         return tuple(adrift)
 
     def _collect(self, source: EnvSource) -> tuple[State, TensorDict]:
-        """A state, and a batch of real transitions."""
-        agent, actions = self.agent, self.agent.acting.actions
-        assert actions is not None
-        length = math.lcm(_ROLLOUT, *(runner.phase.minibatches for runner in agent.learning.phases))
-        state, steps = agent.init(self.key), []
-        seeds = Seeds((0,), source.num_envs or (1 if source.is_instance else _ENVS))
-        with contextlib.closing(open_envs(source, seeds)) as envs:
+        """A state, and a batch of real transitions, as training would store them."""
+        traits = self.agent.traits
+        with contextlib.closing(source.open(Seeds((0,), source.at_once(_ENVS)))) as envs:
+            keeping = _Keeping(self.agent, envs)
+            first = keeping.start(tree.as_nest(self.agent.init(self.key)), self.key)
+            playing = stepper(keeping, tree.map_leaves(tables.stacked, first))
             try:
-                envs.start()
-                for key in random.split(self.key, length):
-                    observation = TensorDict(as_tensors(envs.observation), [envs.count]).clone()
-                    state, step = agent.act(state, observation, key)
-                    played, space = actions.playable(step["action"]).numpy(), actions.spaces.action
-                    if not (actions.continuous or all(map(space.contains, played))):
-                        raise CheckError(f"The agent's actions {played.tolist()} leave {space}.")
-                    envs.step(played)
-                    outcome = TensorDict(as_tensors(envs.transition), [envs.count])["next"]
-                    steps.append(step.set("next", outcome.clone()))
+                playing.start()
+                playing.prepare("eager", 1)
+                for _ in range(math.lcm(_ROLLOUT, traits.minibatches)):
+                    playing.step()
+                playing.check()
             except EnvError as error:
                 raise RunError(f"{error}.") from error
-        batch = torch.stack(steps, 1)
-        return state, batch if agent.learning.on_policy else batch.reshape(-1)
+        batch = torch.stack(keeping.steps, 1)
+        state = TensorDict(tree.first_row(with_carry(playing.state)), [])
+        return state, batch if traits.experience.on_policy else batch.reshape(-1)
 
-    def _attributes(self) -> dict[tuple[int, str], Any]:
+    def _attributes(self) -> dict[tuple[int, str], str]:
         """The plain values that the modules hold outside their parameters and buffers."""
         found = {}
         for module in self.agent.learning.inventory.modules:
@@ -231,7 +258,10 @@ class _Trial:
 
 
 def _difference(
-    first: Any, second: Any, exact: bool = False, ignored: tuple[str, ...] = ()
+    first: Sequence[TensorDict],
+    second: Sequence[TensorDict],
+    exact: bool = False,
+    ignored: tuple[str, ...] = (),
 ) -> str | None:
     """The first key at which two sequences of TensorDicts differ."""
     for left, right in zip(first, second, strict=True):

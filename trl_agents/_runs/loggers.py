@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from trl_agents._base.errors import InputError, require
 from trl_agents._runs.run import Callback
@@ -9,7 +10,11 @@ from trl_agents._runs.storage.files import writing
 from trl_agents._runs.storage.folder import Row, RunFolder
 
 
-def check(logger: object, tensorboard: bool, folder: RunFolder | None) -> None:
+class Logger(Protocol):
+    def log_scalar(self, name: str, value: float, step: int, /) -> object: ...
+
+
+def check(logger: Logger | None, tensorboard: bool, folder: RunFolder | None) -> None:
     if logger is not None and not hasattr(logger, "log_scalar"):
         raise InputError(f"logger must be a TorchRL Logger, not {type(logger).__name__}.")
     if tensorboard:

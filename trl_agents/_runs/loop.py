@@ -2,33 +2,37 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from trl_agents._base.errors import InputError, RunError
-from trl_agents._envs.hosts.base import Array, EnvError
+from trl_agents._envs.batch import EnvError
+from trl_agents._envs.spaces import Array
+from trl_agents._runs import snapshots
 from trl_agents._runs.records import Records
 from trl_agents._runs.run import Callback
+from trl_agents._runs.samples import draw_samples
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import Row, RunFolder
 from trl_agents._runs.trainer import Trainer
+from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 
 
 @dataclass
 class Loop:
     trainer: Trainer
+    signature: list[str]  # of what it trains on
     records: Records
     settings: RunSettings
     evaluator: Callable[[], Array] | None
     folder: RunFolder | None
     callbacks: Sequence[Callback] = ()
-    fixed: dict[str, Any] = field(default_factory=dict)  # settings that a resume can't change
+    fixed: SettingValues = field(default_factory=dict)  # settings that a resume can't change
     stopped: bool = False  # by a callback
 
     def start(self, saved: Checkpoint | None, rows: list[Row]) -> None:
         try:
             if saved is None:
-                self.trainer.start()
+                self.trainer.stepper.start()
             else:
                 self._restore(saved, rows)
         except EnvError as error:
@@ -47,13 +51,15 @@ class Loop:
             raise RunError(f"{error}, at step {step:,}.") from error
 
     def _restore(self, saved: Checkpoint, rows: list[Row]) -> None:
+        if (memory := saved.facts["settings"].get("memory")) and "memory" not in self.fixed:
+            raise InputError(f"The run's {memory} was made in code. Pass it again, as `memory`.")
         for name, value in saved.facts["settings"].items():
             if self.fixed.get(name, value) != value:
                 raise InputError(
                     f"The run was trained with {name} = {value}, and a resume can't change that to "
                     f"{self.fixed[name]}."
                 )
-        self.trainer.restore(saved)
+        snapshots.restore(self.trainer, saved)
         records = Checkpoint(saved.tensors.get("records", {}), saved.facts["records"])
         self.records.restore(records, rows)
         for row in self.records.rows if saved.facts["last_scores"] else ():
@@ -63,20 +69,25 @@ class Loop:
 
     def _until_next_event(self, signals: list[int]) -> None:
         trainer, records, s = self.trainer, self.records, self.settings
-        before, episodes_before = trainer.steps, records.episodes[0]
+        before, episodes_before = trainer.steps, trainer.episodes[0]
         periods = (s.log_every, s.eval_every, s.checkpoint_every)
         stop = min(s.steps, *((before // period + 1) * period for period in periods if period))
         while trainer.steps < stop and not signals:
-            if finished := trainer.step():
-                records.count(finished)
-                if _crossed(episodes_before, records.episodes[0], s.checkpoint_episodes):
-                    break
+            trainer.stepper.step()
+            if s.checkpoint_episodes and _crossed(
+                episodes_before, trainer.episodes[0], s.checkpoint_episodes
+            ):
+                break
+        try:
+            trainer.stepper.check()
+        except EnvError as error:
+            raise RunError(f"{error}, between steps {before:,} and {trainer.steps:,}.") from error
 
         logs, evaluates, saves = (_crossed(before, trainer.steps, period) for period in periods)
         if logs or evaluates:
             records.check_health(weights_too=evaluates)
             self._publish(records.close_window(self._scores() if evaluates else None))
-        saves |= _crossed(episodes_before, records.episodes[0], s.checkpoint_episodes)
+        saves |= _crossed(episodes_before, trainer.episodes[0], s.checkpoint_episodes)
         if saves and self.folder and trainer.steps < s.steps:
             self._save(None)
 
@@ -106,7 +117,7 @@ class Loop:
     def _publish(self, rows: list[Row]) -> None:
         if self.folder:
             self.folder.append_metrics(rows)
-            self.trainer.illustrate(self.folder.path)
+            draw_samples(self.trainer, self.folder.path)
         for callback in self.callbacks:
             answer = callback([dict(row) for row in rows])
             # Not just anything truthy: a lambda may happen to return what it has written.
@@ -115,12 +126,12 @@ class Loop:
 
     def _save(self, last_scores: Array | None) -> Checkpoint:
         self.records.check_health(weights_too=True)
-        trainer, records = self.trainer.saved(), self.records.saved()
+        trainer, records = snapshots.snapshot(self.trainer), self.records.saved()
         facts = {
             "records": records.facts,
-            "episodes": self.records.episodes[0],
+            "episodes": self.trainer.episodes[0],
             "members": [{"seed": m.seed, **m.settings} for m in self.trainer.members],
-            "spaces": self.trainer.signature,
+            "spaces": self.signature,
             "settings": self.fixed,
             "last_scores": None if last_scores is None else self.records.usable(last_scores),
         }

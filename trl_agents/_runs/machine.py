@@ -1,21 +1,14 @@
 """The process-wide things that a run borrows: a device, threads, processes and signals."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from trl_agents._base.errors import InputError, summary
-from trl_agents._runs.population import weight_count
-
-# TorchRL makes "spawn" the default, which takes seconds and runs the user's script again.
-PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 _WEIGHTS_WORTH_THREADS = 500_000  # below this, waking a thread costs more than it saves
 _MOST_THREADS = 8
@@ -34,10 +27,10 @@ def usable_device(name: str) -> torch.device:
 
 
 @contextlib.contextmanager
-def torch_settings(stacked: dict[str, Any], threads: int) -> Iterator[int]:
-    """Use `threads`, or as many as suit the state, and flush denormal numbers, for a while."""
+def torch_settings(weights: int, threads: int) -> Iterator[int]:
+    """Use `threads`, or as many as suit the networks, and flush denormal numbers, for a while."""
     if not threads:
-        large = weight_count(stacked) >= _WEIGHTS_WORTH_THREADS
+        large = weights >= _WEIGHTS_WORTH_THREADS
         threads = min(cores(), _MOST_THREADS) if large else 1
     threads_before = torch.get_num_threads()
     flushed_before = bool(torch.tensor(torch.finfo(torch.float32).tiny) / 2 == 0)

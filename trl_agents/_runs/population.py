@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -41,31 +40,31 @@ def members_of(agent: Agent, settings: RunSettings) -> list[Member]:
 
 def as_built_for(agent: Agent, member: Member) -> Agent:
     """A shipped agent with the member's settings, which may switch a part of it on."""
-    own = _agents_own(member)
-    return agent.traits.recipe.remade(**own) if own and agent.traits.recipe else agent
+    values = _agent_values(member)
+    return agent.traits.recipe.remade(**values) if values and agent.traits.recipe else agent
 
 
 def check_all_matter(
     agent: Agent, members: list[Member], state: Nest, read: set[tree.Path]
 ) -> None:
     """Refuse to vary a number of a composed agent that neither `act` nor `update` reads."""
-    for name in _agents_own(members[0]) if agent.traits.recipe is None else ():
-        if read.isdisjoint(("state", *path) for path in _hyper_entries(state, name)):
+    for name in _agent_values(members[0]) if agent.traits.recipe is None else ():
+        if read.isdisjoint(("agent", *path) for path in _hyper_entries(agent, state, name)):
             raise InputError(f"Can't vary '{name}': once the agent is made, nothing reads it.")
 
 
-def initial_states(agent: Agent, members: list[Member], device: torch.device) -> Nest:
-    """The members' states, stacked. Each is what its seed and settings would give alone."""
+def initial_states(agent: Agent, members: list[Member], device: torch.device) -> list[Nest]:
+    """The members' states. Each is what its seed and settings would give alone."""
     states = []
     for _, group in itertools.groupby(members, lambda member: member.settings):
         alike = list(group)
-        own, variant = _agents_own(alike[0]), as_built_for(agent, alike[0])
+        values, variant = _agent_values(alike[0]), as_built_for(agent, alike[0])
         for member in alike:
-            state = as_nest(variant.init(random.key(member.seed)))
+            state = tree.as_nest(variant.init(random.key(member.seed)))
             if agent.traits.recipe is None:
                 leaves = tree.by_path(state)
-                for name, value in own.items():
-                    for path in _hyper_entries(state, name):
+                for name, value in values.items():
+                    for path in _hyper_entries(agent, state, name):
                         leaves[path] = torch.tensor(value).to(leaves[path])
                 state = tree.from_paths(leaves.items())
             states.append(state)
@@ -74,11 +73,15 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
             f"Can't vary {', '.join(members[0].settings)} like this: 0 switches a part of the "
             "agent off, and members must be built alike. Train that value in a run of its own."
         )
-    return tree.map_leaves(lambda *leaves: torch.stack(leaves).to(device), *states)
+    return [tree.map_leaves(lambda leaf: leaf.to(device), state) for state in states]
 
 
-def as_nest(state: State) -> Nest:
-    return tree.from_paths(tree.by_path(state).items())
+def with_run_values(state: Nest, member: Member) -> Nest:
+    """A run's state with the member's values of the run's own settings, which are its memory's."""
+    values = {name: x for name, x in member.settings.items() if name in RunSettings.declarations()}
+    for name in values.keys() - state["memory"].keys():
+        raise InputError(f"Can't vary '{name}': this run's memory has no such number.")
+    return state | {"memory": state["memory"] | {n: torch.tensor(x) for n, x in values.items()}}
 
 
 def as_state(stacked: Nest) -> State:
@@ -87,32 +90,28 @@ def as_state(stacked: Nest) -> State:
     return state[0] if len(state) == 1 else state
 
 
-def entries(state: Nest, role: str) -> dict[tree.Path, torch.Tensor]:
-    """The tensors of a role, such as "params". For a team, those of all its groups."""
-    leaves = tree.by_path(state)
-    return {path: x for path, x in leaves.items() if path[2 if path[0] == "groups" else 0] == role}
+def weight_count(agent: Agent, state: Nest) -> int:
+    """Of one member."""
+    weights = agent.traits.entries(state, "params").values()
+    return sum(weight.numel() for weight in weights) // state["counters"]["steps"].numel()
 
 
-def weight_count(stacked: Nest) -> int:
-    return sum(weight[0].numel() for weight in entries(stacked, "params").values())
-
-
-def call_width(stacked: Nest) -> int:
+def call_width(agent: Agent, stacked: Nest) -> int:
     """How many members one vmapped call takes."""
     steps = stacked["counters"]["steps"]
     if steps.device.type != "cpu" or torch.get_num_threads() > 1:
         return len(steps)
-    widest = min(_WIDEST, max(1, _WEIGHTS_IN_ONE_CALL // max(1, weight_count(stacked))))
+    widest = min(_WIDEST, max(1, _WEIGHTS_IN_ONE_CALL // max(1, weight_count(agent, stacked))))
     return max(width for width in range(1, widest + 1) if len(steps) % width == 0)
 
 
-def _agents_own(member: Member) -> dict[str, float]:
+def _agent_values(member: Member) -> dict[str, float]:
     return {
         name: x for name, x in member.settings.items() if name not in RunSettings.declarations()
     }
 
 
-def _read(agent: Agent, name: str, value: Any) -> float:
+def _read(agent: Agent, name: str, value: object) -> float:
     kind = type(agent.traits.recipe.settings) if agent.traits.recipe else None
     owner = RunSettings if name in RunSettings.declarations() else kind
     if owner is None:
@@ -129,9 +128,9 @@ def _read(agent: Agent, name: str, value: Any) -> float:
     return owner.read(name, value)
 
 
-def _hyper_entries(state: Nest, name: str) -> list[tree.Path]:
+def _hyper_entries(agent: Agent, state: Nest, name: str) -> list[tree.Path]:
     """The entries of a composed agent's `hyper` that `name` stands for, whole or by its end."""
-    paths = list(entries(state, "hyper"))
+    paths = list(agent.traits.entries(state, "hyper"))
     found = [path for path in paths if f".{path[-1]}".endswith(f".{name}")]
     if not found:
         known = {word for *_, entry in paths for word in (entry, entry.rpartition(".")[2])}

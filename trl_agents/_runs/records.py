@@ -2,14 +2,11 @@
 
 import math
 import time
-from typing import Any
 
 import torch
 
 from trl_agents._base.errors import RunError, notify
-from trl_agents._envs.hosts.base import Array, Finished
-from trl_agents._runs.population import entries
-from trl_agents._runs.scores import Scorer
+from trl_agents._envs.spaces import Array
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import Row
 from trl_agents._runs.trainer import Trainer
@@ -20,13 +17,10 @@ from trl_agents._transforms.tree import Nest
 class Records:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, count = trainer, len(trainer.members)
-        self._envs = trainer.envs.count // count if trainer.envs else 0
+        self._tally = trainer.state["tally"]
         self.rows: list[Row] = []
-        self.episodes = [0] * count
         self.diverged: dict[int, str] = {}
         self.last_row_step = 0
-        self._score = Scorer(trainer.agent, trainer.envs)
-        self._window = self._empty_window()
         self._updates_at_last_row = 0
         self._best: Nest = {}
         self._best_scores: list[float | None] = [None] * count
@@ -41,28 +35,22 @@ class Records:
             self.rows[-1].get("seconds") or 0 if self.rows else 0
         )
 
-    def count(self, finished: list[Finished]) -> None:
-        for episode in finished:
-            member = episode.slot // self._envs
-            for column, value in enumerate([1, episode.length, *self._score(episode)]):
-                self._window[member][column] += value
-            self.episodes[member] += 1
-
     def current_rows(self, scores: Array | None) -> list[Row]:
         """A row for each member, of averages since the last rows."""
         trainer, rows = self._trainer, []
         updates = self._updates()
         fresh = updates - self._updates_at_last_row
         seconds = round(time.perf_counter() - self._started, 3)
-        for index, totals in enumerate(trainer.tally["totals"].tolist()):
+        episodes, ended = trainer.episodes, self._ended()
+        for index, totals in enumerate(self._tally["totals"].tolist()):
             member = trainer.members[index]
             row: Row = {"step": trainer.steps, "member": index, "seed": member.seed}
             row |= member.settings
-            if trainer.envs:
-                row |= {"episodes": self.episodes[index], "updates": updates}
-                row |= self._episode_means(index)
+            if trainer.process.envs:
+                row |= {"episodes": episodes[index], "updates": updates}
+                row |= self._episode_means(*ended[index])
                 row["eval_return"] = None if scores is None else float(scores[index])
-            for name, total in zip(trainer.metric_names, totals, strict=True):
+            for name, total in zip(trainer.process.learner.names, totals, strict=True):
                 # A loss's output may be named like a setting, as SAC's alpha is.
                 label = f"{name}_mean" if name in row or name == "seconds" else name
                 row[label] = float(f"{total / fresh:.6g}") if fresh else None
@@ -73,10 +61,10 @@ class Records:
         rows = self.current_rows(scores)
         self.rows += rows
         self.last_row_step, self._updates_at_last_row = self._trainer.steps, self._updates()
-        self._window = self._empty_window()
-        self._trainer.tally["totals"].zero_()
+        for name in {"totals", "ended"} & self._tally.keys():
+            self._tally[name].zero_()
         if scores is not None:
-            state, usable = self._trainer.state, self.usable(scores)
+            state, usable = self._trainer.agent_state, self.usable(scores)
             self._best = better_of(self._best or state, self._best_scores, state, usable)
             pairs = zip(usable, self._best_scores, strict=True)
             self._best_scores = [new if _beats(new, old) else old for new, old in pairs]
@@ -90,14 +78,14 @@ class Records:
         trainer = self._trainer
         problems = {}
         if weights_too:
-            leaves = entries(trainer.state, "params").values()
+            leaves = trainer.agent.traits.entries(trainer.agent_state, "params").values()
             finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in leaves]).all(0)
             problem = f"The weights turned NaN or infinite by step {trainer.steps:,}"
             problems = {k: problem for k, sound in enumerate(finite.tolist()) if not sound}
-        for index, steps in enumerate(trainer.tally["broke_at"].tolist()):
+        for index, steps in enumerate(self._tally["broke_at"].tolist()):
             broken = [
                 (step, name)
-                for name, step in zip(trainer.metric_names, steps, strict=True)
+                for name, step in zip(trainer.process.learner.names, steps, strict=True)
                 if step and (name.startswith("loss") or name in trainer.agent.traits.objectives)
             ]
             if broken:
@@ -117,38 +105,39 @@ class Records:
     def saved(self) -> Checkpoint:
         facts = {
             "rows": len(self.rows),
-            "episodes": self.episodes,
+            "episodes": self._trainer.episodes,
             "diverged": {str(index): problem for index, problem in self.diverged.items()},
             "last_row": [self.last_row_step, self._updates_at_last_row],
-            "window": self._window,
+            "window": self._ended(),
             "best_scores": self._best_scores,
         }
         return Checkpoint(self._best, facts)
 
     def restore(self, saved: Checkpoint, rows: list[Row]) -> None:
-        facts, device = saved.facts, self._trainer.tally["totals"].device
+        facts, device = saved.facts, self._tally["totals"].device
         if len(rows) < facts["rows"]:
             notify(f"metrics.csv has lost {facts['rows'] - len(rows)} rows. Going on without them.")
         # Later rows are of steps that will now be taken again.
         self.rows = [row for row in rows[: facts["rows"]] if row["step"] <= facts["last_row"][0]]
-        self.episodes, self._window = facts["episodes"], facts["window"]
+        if self._trainer.process.envs:
+            self._tally["episodes"].copy_(torch.tensor(facts["episodes"]))
+            self._tally["ended"].copy_(torch.tensor(facts["window"], dtype=torch.float64))
         self.diverged = {int(index): problem for index, problem in facts["diverged"].items()}
         self.last_row_step, self._updates_at_last_row = facts["last_row"]
         self._best = tree.map_leaves(lambda leaf: leaf.to(device, copy=True), saved.tensors)
         self._best_scores = facts["best_scores"]
 
-    def _episode_means(self, member: int) -> Row:
-        episodes, length, *returns = self._window[member]
-        names = ["return", *(f"return/{group}" for group in self._score.groups), "length"]
-        means = [total / episodes if episodes else None for total in (*returns, length)]
-        return dict(zip(names, means, strict=True))
+    def _episode_means(self, episodes: float, *sums: float) -> Row:
+        means = [total / episodes if episodes else None for total in sums]
+        length, *returns = zip(self._trainer.process.episode_columns, means, strict=True)
+        return dict([*returns, length])
 
-    def _empty_window(self) -> list[list[float]]:
+    def _ended(self) -> list[list[float]]:
         """Each member's sums since the last row: episodes, their lengths, and their scores."""
-        return [[0, 0, 0.0, *(0.0 for _ in self._score.groups)] for _ in self._trainer.members]
+        return self._tally["ended"].tolist() if self._trainer.process.envs else []
 
     def _updates(self) -> int:
-        return int(self._trainer.state["counters"]["updates"][0])
+        return int(self._trainer.agent_state["counters"]["updates"][0])
 
 
 def best_state(checkpoint: Checkpoint) -> Nest | None:
@@ -164,7 +153,9 @@ def best_state(checkpoint: Checkpoint) -> Nest | None:
     return better_of(best or state, checkpoint.facts["records"]["best_scores"], state, last_scores)
 
 
-def better_of(old: Nest, old_scores: list[Any], new: Nest, new_scores: list[Any]) -> Nest:
+def better_of(
+    old: Nest, old_scores: list[float | None], new: Nest, new_scores: list[float | None]
+) -> Nest:
     wins = torch.tensor([_beats(*pair) for pair in zip(new_scores, old_scores, strict=True)])
 
     def choose(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:

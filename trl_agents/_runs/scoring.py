@@ -6,6 +6,7 @@ from typing import Any
 from trl_agents._base.errors import InputError
 from trl_agents._runs.evaluation import evaluate_on
 from trl_agents._runs.stored import StoredRun, stored_state
+from trl_agents._settings.fields import SettingValues
 
 
 def score(
@@ -16,10 +17,14 @@ def score(
     seed: int = 0,
     max_steps: int | None = None,
     video: Path | None = None,
+    env: str | None = None,
+    env_kwargs: SettingValues | None = None,
 ) -> dict[str, Any]:
-    """Each member's returns, in the form that `eval --json` prints."""
-    stored = StoredRun.open(path)
+    """Each member's returns, in the form that `eval --json` prints. `env` replaces the run's."""
+    stored = StoredRun.open(path, env=env, env_kwargs=env_kwargs)
     state, saved = stored_state(stored.folder, checkpoint)
+    if env is not None:
+        stored.check_matches(saved)
     state, members = state.reshape(-1), saved.facts["members"]
     diverged = saved.facts["records"]["diverged"]
     chosen = chosen_members(member, len(members))
@@ -35,7 +40,7 @@ def score(
         for row, index in enumerate(chosen)
     ]
     for row, result in enumerate(results if returns.groups else []):
-        result["groups"] = {name: own[row].tolist() for name, own in returns.groups.items()}
+        result["groups"] = {name: x[row].tolist() for name, x in returns.groups.items()}
     return {"steps": max(result["steps"] for result in results), "members": results}
 
 

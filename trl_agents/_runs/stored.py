@@ -10,22 +10,26 @@ from tensordict import TensorDict, TensorDictBase
 
 from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError
+from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike, DataSource
-from trl_agents._envs.source import EnvLike, EnvSource
+from trl_agents._envs.source import EnvLike
 from trl_agents._runs import population
+from trl_agents._runs.loggers import Logger
 from trl_agents._runs.records import best_state
 from trl_agents._runs.run import Callback, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import RunFolder
-from trl_agents._runs.train import Training, open_source
+from trl_agents._runs.train import Launch
 from trl_agents._settings.agents import AGENTS
 from trl_agents._settings.config import layered
-from trl_agents._settings.fields import by_proper_name
+from trl_agents._settings.fields import SettingValues, by_proper_name
 from trl_agents._settings.run import ADJUSTABLE, RunSettings
+from trl_agents._training.assembly import Source, open_source
 from trl_agents._transforms import tree
+from trl_agents.memory import Memory
 
 
-def make_agent(name: str, source: EnvSource | DataSource, settings: dict[str, Any]) -> Agent:
+def make_agent(name: str, source: Source, settings: SettingValues) -> Agent:
     """A shipped agent, by a name that `agent_name` has checked."""
     make = getattr(importlib.import_module(f"trl_agents._recipes.{name}"), name)
     agent: Agent = make(
@@ -44,7 +48,7 @@ def save(what: State | Run, path: str | Path) -> None:
             folder.start_metrics(list(what.metrics[0]) if what.metrics else [], what.metrics)
             folder.write_checkpoint(what.checkpoint, keep=0)
     elif isinstance(what, TensorDictBase) and "counters" in what:
-        Checkpoint({"state": population.as_nest(what)}, {}).write(Path(path).expanduser())
+        Checkpoint({"state": tree.as_nest(what)}, {}).write(Path(path).expanduser())
     else:
         raise InputError(f"save takes a state or a run, then a path, not {type(what).__name__}.")
 
@@ -80,8 +84,9 @@ def resume(
     checkpoint: str | int = "latest",
     out: str | Path | None = None,
     callback: Callback | None = None,
-    logger: Any = None,
+    logger: Logger | None = None,
     progress: bool = True,
+    memory: Memory | None = None,
     **settings: Any,
 ) -> Run:
     """Finish the run in a folder, or extend it to `steps` in all, as if it had never stopped.
@@ -89,6 +94,7 @@ def resume(
     Args:
         agent: Needed if it was composed in code.
         env: Needed if it has no id.
+        memory: Needed if `train` was given one.
         checkpoint: "latest", "step:N" or "episode:N". An older one needs `out`.
         out: Continue in this new folder, and leave the old one as it is.
         settings: `steps`, `backend`, `device`, `threads`, `workers`, `checkpoint_every`, `keep`,
@@ -121,27 +127,31 @@ def resume(
                 )
         elif rows:
             _check_nothing_is_lost(stored, chosen, rows[-1]["step"])
-        training = Training(stored.agent, stored.source, chosen, callback, logger, progress)
-        return training.run(target, saved, rows)
+        launch = Launch(stored.agent, stored.source, chosen, callback, logger, progress, memory)
+        return launch.run(target, saved, rows)
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredRun:
     folder: RunFolder
     agent: Agent
-    source: EnvSource | DataSource
+    source: Source
     settings: RunSettings
 
     @classmethod
     def open(
-        cls, path: str | Path, agent: Agent | None = None, env: EnvLike | DataLike | None = None
+        cls,
+        path: str | Path,
+        agent: Agent | None = None,
+        env: EnvLike | DataLike | None = None,
+        env_kwargs: SettingValues | None = None,
     ) -> "StoredRun":
         folder = RunFolder(path)
         config = folder.read_config()
-        own, rest = (
+        of_agent, rest = (
             layered(config.agent, config.settings) if config.agent else ({}, config.settings)
         )
-        settings = RunSettings.of(rest)
+        settings = RunSettings.of(rest if env_kwargs is None else rest | {"env_kwargs": env_kwargs})
         if (env is None and config.env is None) or (agent is None and config.agent is None):
             missing = "agent" if agent is None and config.agent is None else "environment or data"
             raise InputError(
@@ -152,7 +162,9 @@ class StoredRun:
         if env is None and experience.needs_env:
             _refuse_code_inside(folder, str(config.env))
         source = open_source(experience, config.env if env is None else env, settings)
-        return cls(folder, agent or make_agent(str(config.agent), source, own), source, settings)
+        return cls(
+            folder, agent or make_agent(str(config.agent), source, of_agent), source, settings
+        )
 
     def env_source(self) -> EnvSource:
         if isinstance(self.source, DataSource):
@@ -160,8 +172,7 @@ class StoredRun:
         return self.source
 
     def check_matches(self, saved: Checkpoint) -> None:
-        source = self.source
-        found = source.signature if isinstance(source, DataSource) else source.spaces.signature()
+        found = self.source.signature
         if saved.facts["spaces"] != found:
             raise InputError(
                 f"The run was trained on {'; '.join(saved.facts['spaces'])}. It is now given "
@@ -188,7 +199,7 @@ def _check_nothing_is_lost(stored: StoredRun, chosen: RunSettings, logged: int) 
         )
 
 
-def _as_saved(nest: dict[str, Any]) -> State:
+def _as_saved(nest: tree.Nest) -> State:
     return TensorDict(nest, nest["counters"]["steps"].shape)
 
 

@@ -3,29 +3,30 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, notify
-from trl_agents._envs.datasets import DataLike, DataSource
-from trl_agents._envs.hosts.base import Array, Seeds
-from trl_agents._envs.hosts.opening import open_envs
-from trl_agents._envs.source import EnvLike, EnvSource
+from trl_agents._envs.batch import EnvSource
+from trl_agents._envs.datasets import DataLike
+from trl_agents._envs.source import EnvLike
+from trl_agents._envs.spaces import Array
 from trl_agents._runs import loggers, machine, population, progress
-from trl_agents._runs.data_trainer import DataTrainer
-from trl_agents._runs.env_trainer import EnvTrainer
-from trl_agents._runs.evaluation import Evaluator, check_fit
+from trl_agents._runs.evaluation import Evaluator
+from trl_agents._runs.loggers import Logger
 from trl_agents._runs.loop import Loop
 from trl_agents._runs.records import Records, best_state
 from trl_agents._runs.run import Callback, Interrupted, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import Row, RunFolder
+from trl_agents._runs.trainer import Trainer
 from trl_agents._settings.config import Config
-from trl_agents._settings.experience import Experience
-from trl_agents._settings.fields import canonical
+from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
+from trl_agents._training import assembly
+from trl_agents._transforms.tree import Nest
+from trl_agents.memory import Memory
 
 
 def train(
@@ -34,68 +35,61 @@ def train(
     *,
     out: str | Path | None = None,
     callback: Callback | None = None,
-    logger: Any = None,
+    logger: Logger | None = None,
     progress: bool = True,
-    **settings: Any,
+    memory: Memory | None = None,
+    **settings: object,
 ) -> Run:
     """Train `agent`, or a population of it, from the start.
 
     Args:
-        env: An id, a `gymnasium.Env`, a vector environment, a TorchRL `EnvBase`, a PettingZoo
-            parallel environment, or a factory. For an agent that was made without one, its data.
+        env: An id, a `ta.Env`, a `gymnasium.Env`, a vector environment, a TorchRL `EnvBase`, a
+            PettingZoo parallel environment, or a factory. For an agent that was made without one,
+            its data.
         out: A folder for the configuration, metrics and checkpoints. Without one, nothing is
             written, and nothing is evaluated unless `eval_every` is given.
         callback: Gets a row of metrics for each member whenever they are logged. Returning True
             ends the run there.
         logger: A TorchRL `Logger`, which gets each metric too. It is left open.
         progress: Show a progress bar, if standard error is a terminal.
+        memory: Takes the place of the replay or rollout that the settings describe.
         settings: By the names of the flags: `steps`, `seed`, `seeds`, `vary`, `envs`,
             `batch_size`, `warmup`, `backend`, and so on.
 
     Raises:
         KeyboardInterrupt: After saving, on Ctrl-C or SIGTERM. Its `run` is the run so far.
     """
-    if not isinstance(agent, Agent):
-        raise InputError(f"Expected an agent, such as ta.dqn(env), not {type(agent).__name__}.")
-    own = agent.traits.recipe.settings if agent.traits.recipe else None
-    if misplaced := [name for name in settings if own and canonical(name) in own.names()]:
-        raise InputError(f"'{misplaced[0]}' is a setting of the agent: pass it where that is made.")
-    defaults = dict(agent.traits.run_defaults) | ({} if out else {"eval_every": 0})
-    chosen = RunSettings.for_agent(agent.traits.experience, defaults, settings)
-    source = open_source(agent.traits.experience, env, chosen)
+    chosen = assembly.run_settings(agent, settings, memory, **({} if out else {"eval_every": 0}))
+    source = assembly.open_source(agent.traits.experience, env, chosen)
     count = source.num_envs if isinstance(source, EnvSource) else None
     if count not in (None, chosen.envs) and "envs" in settings:
         raise InputError(f"envs is {chosen.envs}, but the vector environment has {count}.")
-    training = Training(agent, source, chosen, callback, logger, progress)
+    launch = Launch(agent, source, chosen, callback, logger, progress, memory)
     if out is None:
-        return training.run(None)
+        return launch.run(None)
     folder = RunFolder(out)
     with folder.locked():
         folder.check_unused()
-        return training.run(folder)
+        return launch.run(folder)
 
 
-def open_source(experience: Experience, env: Any, settings: RunSettings) -> EnvSource | DataSource:
-    if not experience.needs_env:
-        return DataSource(env, settings.env_kwargs)
-    return EnvSource(env, settings.env_kwargs, settings.mask_from_info)
-
-
-def _fixed(config: Config) -> dict[str, Any]:
+def _fixed(config: Config, memory: Memory | None) -> SettingValues:
     """The settings that decide what a run learns, as JSON values."""
     fixed = {name: x for name, x in config.settings.items() if name not in ADJUSTABLE + REPORTING}
-    result: dict[str, Any] = json.loads(json.dumps(fixed, default=str))
+    fixed |= {"memory": type(memory).__name__} if memory else {}
+    result: SettingValues = json.loads(json.dumps(fixed, default=str))
     return result
 
 
 @dataclasses.dataclass
-class Training:
+class Launch:
     agent: Agent
-    source: EnvSource | DataSource
+    source: assembly.Source
     settings: RunSettings
     callback: Callback | None
-    logger: Any
+    logger: Logger | None
     progress: bool
+    memory: Memory | None
 
     def run(
         self,
@@ -108,11 +102,13 @@ class Training:
         with contextlib.ExitStack() as stack:
             loop = self._loop(stack, folder)
             config, trainer = self._config(), loop.trainer
-            loop.fixed = _fixed(config)
+            loop.fixed = _fixed(config, self.memory)
             loop.start(saved, rows or [])
             with progress.compiling_notice(self.progress):
-                backend = trainer.prepare()
-            population.check_all_matter(self.agent, trainer.members, trainer.state, trainer.read)
+                backend = trainer.prepare(self.settings.backend)
+            population.check_all_matter(
+                self.agent, trainer.members, trainer.agent_state, trainer.stepper.read
+            )
             signals = stack.enter_context(machine.deferred_signals())
             if folder:
                 folder.write_config(config)
@@ -129,24 +125,23 @@ class Training:
         s = self.settings
         members = population.members_of(self.agent, s)
         self.agent = population.as_built_for(self.agent, members[0])
-        state = population.initial_states(self.agent, members, machine.usable_device(s.device))
-        threads = stack.enter_context(machine.torch_settings(state, s.threads))
-        s = self.settings = dataclasses.replace(s, threads=threads)
-        if isinstance(source := self.source, DataSource):
-            learner = DataTrainer(self.agent, members, state, source, s)
-            return Loop(learner, Records(learner), s, None, folder)
-        check_fit(self.agent, source)
-        s = self.settings = dataclasses.replace(s, envs=source.num_envs or s.envs)
-        seeds = Seeds(tuple(member.seed for member in members), s.envs)
-        envs = stack.enter_context(contextlib.closing(open_envs(source, seeds, s.workers)))
-        trainer = EnvTrainer(self.agent, members, state, envs, s)
-        return Loop(trainer, Records(trainer), s, self._evaluator(stack, state, source), folder)
+        states = population.initial_states(self.agent, members, machine.usable_device(s.device))
+        weights = population.weight_count(self.agent, states[0])
+        threads = stack.enter_context(machine.torch_settings(weights, s.threads))
+        source, seeds = self.source, tuple(member.seed for member in members)
+        s = self.settings = assembly.fitted(
+            self.agent, source, dataclasses.replace(s, threads=threads)
+        )
+        process = assembly.assemble(self.agent, source, s, self.memory, seeds, states[0])
+        if process.envs:
+            stack.callback(process.envs.close)
+        trainer = Trainer(process, members, states)
+        evaluator = self._evaluator(stack, trainer.state["agent"])
+        return Loop(trainer, source.signature, Records(trainer), s, evaluator, folder)
 
-    def _evaluator(
-        self, stack: contextlib.ExitStack, state: dict[str, Any], source: EnvSource
-    ) -> Callable[[], Array] | None:
-        s = self.settings
-        if not s.eval_every:
+    def _evaluator(self, stack: contextlib.ExitStack, state: Nest) -> Callable[[], Array] | None:
+        s, source = self.settings, self.source
+        if not (s.eval_every and isinstance(source, EnvSource)):
             return None
         try:
             evaluator = Evaluator(self.agent, state, source, s.eval_episodes, 0, None, True)
@@ -168,18 +163,18 @@ class Training:
 
     def _config(self) -> Config:
         recipe, s = self.agent.traits.recipe, self.settings
-        values: Mapping[str, Any] = recipe.settings.as_dict() if recipe else {}
-        own = s.used_for(self.agent.traits.experience)
-        own["vary"] = population.varied_values(self.agent, s)
-        return Config(recipe.name if recipe else None, self.source.id, {**values, **own})
+        values = recipe.settings.as_dict() if recipe else {}
+        of_run = s.used_for(self.agent.traits.experience)
+        of_run["vary"] = population.varied_values(self.agent, s)
+        return Config(recipe.name if recipe else None, self.source.id, {**values, **of_run})
 
     def _result(self, loop: Loop, checkpoint: Checkpoint, config: Config, backend: str) -> Run:
         trainer, best = loop.trainer, best_state(checkpoint)
         return Run(
             agent=self.agent,
-            state=population.as_state(trainer.state),
+            state=population.as_state(trainer.agent_state),
             best=population.as_state(best) if best else None,
-            replay=trainer.batches.as_replay_buffer(self.settings.seed),
+            replay=trainer.replay,
             metrics=loop.records.rows,
             members=trainer.members,
             diverged=loop.records.diverged,

@@ -1,21 +1,31 @@
 """Recording an episode as a GIF or an MP4, without a screen."""
 
 import contextlib
+import copy
 import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from trl_agents._base.errors import InputError, install_advice, require
-from trl_agents._envs.source import EnvSource, GymEnv
+from trl_agents._envs.batch import EnvSource, Seeds
+from trl_agents._envs.hosts.source import HostSource
+from trl_agents._envs.hosts.wrappers import GymWrapper, Step
+from trl_agents._envs.pure import Env, Frame
+from trl_agents._envs.pure_batch import PureBatch, PureSource
+from trl_agents._envs.rules import Rules
+from trl_agents._envs.source import source_of
+from trl_agents._envs.spaces import GymEnv, Info
 from trl_agents._runs.storage.files import replacing
+from trl_agents._transforms import tracing, tree
+from trl_agents._transforms.tree import Nest
 
-AddFrame = Callable[[Any], None]
+AddFrame = Callable[[Frame], None]
 
 _FASTEST_GIF = 50  # frames a second: viewers slow anything faster right down
 
@@ -26,44 +36,90 @@ def recording(source: EnvSource, path: Path) -> Iterator[EnvSource]:
     write = {".gif": _gif, ".mp4": _mp4}.get(path.suffix.lower())
     if write is None:
         raise InputError(f"A video is a .gif or .mp4 file, not {path}.")
+    with contextlib.ExitStack() as stack:
+
+        def film(rate: float) -> AddFrame:
+            return stack.enter_context(write(stack.enter_context(replacing(path)), rate))
+
+        if isinstance(source, PureSource):
+            if type(source.env).render is Env.render:
+                raise InputError(f"A video needs a method {type(source.env).__name__}.render.")
+            yield _FilmedSource(source, film(source.env.render_fps))
+        else:
+            assert isinstance(source, HostSource)
+            env = _drawing(source, stack)
+            yield source_of(_Camera(env, film(env.metadata.get("render_fps") or 30)))
+
+
+def _drawing(source: HostSource, stack: contextlib.ExitStack) -> GymEnv:
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")
     if isinstance(source.given, str):
-        drawn = source.kwargs | {"render_mode": "rgb_array"}
-        source = EnvSource(source.given, drawn, source.mask_from_info)
-    with contextlib.ExitStack() as stack:
-        env = source.make(borrow=True)
-        if not source.is_instance:
-            stack.callback(env.close)
-        if not isinstance(env, gym.Env) or env.render_mode != "rgb_array":
-            raise InputError("A video needs a single environment with render_mode='rgb_array'.")
-        partial = stack.enter_context(replacing(path))
-        add = stack.enter_context(write(partial, env.metadata.get("render_fps") or 30))
-        yield EnvSource(_Camera(env, add))
+        source = copy.copy(source)
+        source.kwargs = source.kwargs | {"render_mode": "rgb_array"}
+    env = source.make(borrow=True)
+    if not source.is_instance:
+        stack.callback(env.close)
+    if not isinstance(env, gym.Env) or env.render_mode != "rgb_array":
+        raise InputError("A video needs a single environment with render_mode='rgb_array'.")
+    return env
 
 
-class _Camera(gym.Wrapper[Any, Any, Any, Any]):
+class _Camera(GymWrapper):
     def __init__(self, env: GymEnv, add: AddFrame) -> None:
         super().__init__(env)
         self._add, self._episodes = add, 0
 
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[object, Info]:
         self._episodes += 1
-        return self._filmed(self.env.reset(**kwargs))
+        result = self.env.reset(seed=seed, options=options)
+        self._film()
+        return result
 
-    def step(self, action: Any) -> Any:
-        return self._filmed(self.env.step(action))
+    def step(self, action: object) -> Step:
+        result = self.env.step(action)
+        self._film()
+        return result
 
-    def _filmed(self, result: Any) -> Any:
+    def _film(self) -> None:
         if self._episodes == 1:
             try:
-                frame: Any = self.env.render()
+                self._add(_picture(self.env.render()))
             except gym.error.DependencyNotInstalled as error:
                 raise InputError(f"Drawing needs pygame. {install_advice('video')}") from error
-            if np.ndim(frame) != 3:
-                raise InputError("The environment doesn't draw itself: render() gives no picture.")
-            self._add(np.ascontiguousarray(frame[..., :3], np.uint8))
-        return result
+
+
+class _FilmedSource(PureSource):
+    def __init__(self, source: PureSource, add: AddFrame) -> None:
+        super().__init__(source.env, source.id, source.time_limit)
+        self._add = add
+
+    def open(
+        self, seeds: Seeds, *, workers: int = 0, borrow: bool = True, longest: int | None = None
+    ) -> PureBatch:
+        envs = super().open(seeds, longest=longest)
+        return _FilmedBatch(envs.rules, envs.count, envs.longest, self._add)
+
+
+class _FilmedBatch(PureBatch):
+    def __init__(self, rules: Rules, count: int, longest: int | None, add: AddFrame) -> None:
+        super().__init__(rules, count, longest)
+        self._add = add
+
+    def step(self, envs: Nest, action: Tensor) -> tuple[Nest, Nest]:
+        if tracing.in_trace():
+            raise tracing.TraceError("Drawing needs the values of a state.")
+        after, outcome = super().step(envs, action)
+        for moment in (envs, outcome) if envs["is_init"][0] else (outcome,):
+            state = self.rules.whole(tree.first_row(moment.get("state", {})))
+            self._add(_picture(self.rules.env.render(state)))
+        return after, outcome
+
+
+def _picture(frame: object) -> Frame:
+    if (array := np.asarray(frame)).ndim != 3:
+        raise InputError("The environment doesn't draw itself: render() gives no picture.")
+    return np.ascontiguousarray(array[..., :3], np.uint8)
 
 
 @contextlib.contextmanager
@@ -84,7 +140,7 @@ def _mp4(path: Path, rate: float) -> Iterator[AddFrame]:
     ffmpeg, encoder = require("imageio_ffmpeg", "video"), None
     path.touch()  # so that a folder which can't be written to is reported as such
 
-    def add(frame: Any) -> None:
+    def add(frame: Frame) -> None:
         nonlocal encoder
         if encoder is None:
             options = {"fps": rate, "macro_block_size": 1, "ffmpeg_log_level": "error"}

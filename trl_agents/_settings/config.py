@@ -16,6 +16,7 @@ from trl_agents._settings.fields import SettingValues, by_proper_name, canonical
 from trl_agents._settings.run import RunSettings
 
 FORMAT = 1  # of all that we store
+PURE = "pure/"  # starts the id of a shipped pure environment
 TABLES = ("env_kwargs", "vary")  # merged name by name, where other settings are replaced
 
 
@@ -98,7 +99,7 @@ def preset(agent: str, env: str) -> dict[str, object]:
     file = resources.files(__package__).joinpath("presets", f"{agent}.toml")
     presets = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
     common = presets.get("ALE/*", {}) if is_atari(env) else {}
-    return common | presets.get(env.rpartition(":")[2], {})
+    return common | presets.get(env.removeprefix(PURE).rpartition(":")[2], {})
 
 
 def layered(agent: str, *layers: Mapping[str, object]) -> tuple[SettingValues, SettingValues]:

@@ -1,89 +1,116 @@
-"""Stacks of frames, with each frame stored once. A replay's rows hold the frames' numbers."""
+"""Replay for stacks of frames, with each frame stored once. Its rows hold the frames' numbers."""
 
-import heapq
+import functools
 
-import numpy as np
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.data import TensorDictReplayBuffer
 
-from trl_agents._base.errors import InputError
-from trl_agents._envs.hosts.base import DONE, Array, Arrays, EnvError
+from trl_agents._transforms import tables, tree
+from trl_agents._transforms.tree import Nest
+from trl_agents.memory._interface import Hyper
+from trl_agents.memory._replay import Replay
+from trl_agents.random import Key
 
 STACKS = (("observation",), ("next", "observation"))
-_CHECKED_FRAMES = 1_000
 
 
-class Frames:
-    """A pool for each member, whose slots are freed once no row refers to them.
+class FrameReplay(Replay):
+    """A pool of frames, whose slots are freed once no row refers to them.
 
     A transition adds one frame, or two at the start of an episode, whose first stack repeats one
-    frame. The pool has room for the worst case, but the lowest free slot is always taken, so the
+    frame. The pool has room for the worst case, but freed slots are taken before new ones, so the
     system gives it only the pages that it needs.
     """
 
-    def __init__(self, source: Arrays, capacity: int) -> None:
-        members, envs, depth, *shape = source[STACKS[0]].shape
-        slots = 2 * (capacity + envs) + depth * envs
-        try:
-            self.pool = np.zeros((members, slots, *shape), source[STACKS[0]].dtype)
-        except MemoryError as error:
-            raise InputError(f"Can't reserve memory for buffer_size {capacity:,}.") from error
-        self.numbers = {key: np.zeros((members, envs, depth), np.int64) for key in STACKS}
-        self._source = source
-        self._users = np.zeros((members, slots), np.int32)
-        self._free: list[list[int]] = [[] for _ in range(members)]  # heaps
-        self._reached = [0] * members
+    def init(self, example: TensorDictBase) -> Nest:
+        stacks = example[STACKS[0]]
+        envs, depth, *shape = stacks.shape
+        slots = 2 * (self.buffer_size + envs) + depth * envs
+        numbers = dict.fromkeys(STACKS, torch.zeros(envs, depth, dtype=torch.int64))
+        pool = {
+            "frames": tables.blank((slots, *shape), stacks.dtype),
+            "users": tables.blank((slots,), torch.int64),
+            "free": tables.blank((slots + 1,), torch.int64),  # a stack, and a slot for no number
+            "freed": torch.tensor(0),  # its height
+            "reached": torch.tensor(0),  # the slots from here on were never used
+        }
+        return super().init(example.copy().update(numbers)) | {"pool": pool}
 
-    def add(self, continuing: Array) -> None:
-        """Store the source's new frames, and describe its stacks in `numbers`."""
-        (stacks, next_stacks), (before, after) = (
-            [arrays[key] for key in STACKS] for arrays in (self._source, self.numbers)
+    def add(self, state: Nest, transitions: TensorDictBase) -> Nest:
+        envs, continuing = len(transitions), state["open"] >= 0
+        pool, slots = _taken(state["pool"], torch.cat([~continuing, torch.ones_like(continuing)]))
+        first, newest = slots[:envs], slots[envs:]
+        # Where there is no first frame to store, the newest is stored twice.
+        frame, next_frame = (transitions[key][:, -1] for key in STACKS)
+        frame = torch.where(continuing.reshape(-1, *[1] * (frame.ndim - 1)), next_frame, frame)
+        index = torch.cat([torch.where(continuing, newest, first), newest])
+        pool["frames"] = tables.put(pool["frames"], (index,), torch.cat([frame, next_frame]))
+
+        last = state["rows"]["next"]["observation"][state["open"].clamp(min=0)]
+        numbers = torch.cat(
+            [torch.where(continuing[:, None], last, first[:, None]), newest[:, None]], 1
         )
-        if (
-            max(self._reached) < _CHECKED_FRAMES
-            and (stacks[:, :, 1:] != next_stacks[:, :, :-1]).any()
-        ):
-            raise EnvError(
-                "The stacked frames change afterwards, as the environment reuses one array. Have "
-                "it return copies"
-            )
-        for member, env in np.ndindex(self._source[DONE].shape[:2]):
-            own = member, env
-            before[own] = after[own] if continuing[own] else self._store(member, stacks[own][-1])
-            after[own] = [*before[own][1:], self._store(member, next_stacks[own][-1])]
-            for numbers in (before, after):
-                np.add.at(self._users[member], numbers[own], 1)
+        replaced = (state["cursor"] + torch.arange(envs)) % self.buffer_size
+        pool = _exchanged(
+            pool, numbers, frames_of(state["rows"], replaced), replaced < state["size"]
+        )
+        stacks = dict(zip(STACKS, (numbers[:, :-1], numbers[:, 1:]), strict=True))
+        return super().add(state, transitions.copy().update(stacks)) | {"pool": pool}
 
-    def release(self, numbers: Array) -> None:
-        """The rows that held these numbers, [members, ...], are gone."""
-        for users, free, own in zip(self._users, self._free, numbers, strict=True):
-            np.subtract.at(users, own, 1)
-            for slot in set(own[users[own] == 0].tolist()):
-                heapq.heappush(free, slot)
+    def sample(self, state: Nest, key: Key, hyper: Hyper) -> TensorDictBase:
+        return _with_stacks(super().sample(state, key, hyper), state["pool"]["frames"])
 
-    def saved(self) -> Arrays:
-        return {(str(k),): self.pool[k, :reached] for k, reached in enumerate(self._reached)}
+    def as_buffer(self, state: Nest, seed: int = 0) -> TensorDictReplayBuffer:
+        rows, frames = tree.as_nest(state["rows"]), state["pool"]["frames"]
+        if state["size"].ndim:
+            rows["member"] = torch.arange(len(frames))[:, None].expand(-1, self.buffer_size)
+        buffer = super().as_buffer({**state, "rows": rows}, seed)
+        buffer.append_transform(functools.partial(_with_stacks, frames=frames))
+        return buffer
 
-    def restore(self, saved: dict[str, Tensor], rows: list[Array]) -> None:
-        """Take the frames back, given the replay's filled rows for both of `STACKS`."""
-        for member, users in enumerate(self._users):
-            reached = self._reached[member] = len(saved[str(member)])
-            self.pool[member, :reached] = saved[str(member)].numpy()
-            for numbers in rows:
-                np.add.at(users, numbers[member], 1)
-            self._free[member] = np.flatnonzero(users[:reached] == 0).tolist()
-
-    def _store(self, member: int, frame: Array) -> int:
-        free = self._free[member]
-        slot = heapq.heappop(free) if free else self._reached[member]
-        self._reached[member] = max(self._reached[member], slot + 1)
-        self.pool[member, slot] = frame
-        return slot
+    @property
+    def _follows_episodes(self) -> bool:
+        return True
 
 
-def with_stacks(rows: TensorDictBase, pool: Tensor) -> TensorDictBase:
+def frames_of(rows: Nest, index: Tensor) -> Tensor:
+    """The numbers that these rows use: each one's stack, then its newest frame."""
+    return torch.cat([rows["observation"][index], rows["next"]["observation"][index][:, -1:]], 1)
+
+
+def _taken(pool: Nest, wanted: Tensor) -> tuple[Nest, Tensor]:
+    """A slot for each place that `wanted` marks."""
+    freed, count = pool["freed"], wanted.sum()
+    below_top = freed - wanted.cumsum(0)
+    slots = torch.where(
+        below_top >= 0, pool["free"][below_top.clamp(min=0)], pool["reached"] - below_top - 1
+    )
+    left = {
+        "freed": (freed - count).clamp(min=0),
+        "reached": pool["reached"] + (count - freed).clamp(min=0),
+    }
+    return pool | left, slots
+
+
+def _exchanged(pool: Nest, new: Tensor, old: Tensor, filled: Tensor) -> Nest:
+    """Rows with the numbers `new` replace those with `old`, of which only the `filled` exist."""
+    leaving = filled[:, None].expand_as(old)
+    changes = torch.cat([torch.ones_like(new), -leaving.long()]).flatten()
+    users = tables.put(pool["users"], (torch.cat([new, old]).flatten(),), changes, accumulate=True)
+    # Only an episode's first frame repeats in a row, and no two of these rows share a frame.
+    distinct = torch.cat([torch.ones_like(leaving[:, :1]), old[:, 1:] != old[:, :-1]], 1)
+    unused = (leaving & distinct & (users[old] == 0)).flatten()
+    places = torch.where(unused, pool["freed"] + unused.cumsum(0) - 1, len(pool["free"]) - 1)
+    free = tables.put(pool["free"], (places,), old.flatten())
+    return pool | {"users": users, "free": free, "freed": pool["freed"] + unused.sum()}
+
+
+def _with_stacks(rows: TensorDictBase, frames: Tensor) -> TensorDictBase:
     """A shallow copy of `rows` with the stacks that their numbers stand for."""
     rows = rows.copy()
+    member = (rows.pop("member")[..., None],) if "member" in rows else ()
     for key in STACKS:
-        rows[key] = pool[rows[key]]
+        rows[key] = frames[*member, rows[key]]
     return rows

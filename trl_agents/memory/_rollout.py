@@ -1,51 +1,47 @@
 """The last few steps of every environment, for an on-policy agent."""
 
-from tensordict import TensorDict
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
-from trl_agents._envs.hosts.base import DONE, TRUNCATED, Array, Arrays
-from trl_agents._runs.storage.checkpoint import Checkpoint
+from trl_agents._envs.batch import DONE, TRUNCATED
+from trl_agents._settings.run import RunSettings
+from trl_agents._transforms import tables, tree
 from trl_agents._transforms.tree import Nest
-from trl_agents.memory._base import Memory, allocate, as_tensors, copy_into
+from trl_agents.memory._interface import Hyper, Memory
 from trl_agents.random import Key
-
-_REAL = ("collector", "mask")  # TorchRL's losses leave out the rows where this is false
 
 
 class Rollout(Memory):
-    def __init__(self, source: Arrays, length: int, has_gaps: bool) -> None:
-        members, envs = source[DONE].shape[:2]
-        self.source, self._shape, self._time = source, (envs, length), 0
-        layout = {k: ((members, envs, length, *x.shape[2:]), x.dtype) for k, x in source.items()}
-        if has_gaps:
-            layout[_REAL] = ((members, envs, length), bool)
-        self._arrays = allocate(layout, "A rollout of this length")
-        self._copies = [
-            [(self._arrays[key][:, :, time], array) for key, array in source.items()]
-            for time in range(length)
-        ]
-        self.buffers = as_tensors(self._arrays)
+    """An update after every `length` steps, on those steps: [environments, time]."""
 
-    def add(self, valid: Array | None) -> None:
-        time = self._time
-        for target, array in self._copies[time]:
-            target[...] = array
-        if valid is not None:
-            self._arrays[_REAL][:, :, time] = valid
-        self._time = (time + 1) % self._shape[1]
+    def __init__(self, length: int) -> None:
+        self.period = RunSettings.read("rollout", length)
 
-    def updates_due(self, before: int, after: int) -> int:
-        return self._time == 0
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.period})"
 
-    def batch(self, own: Nest, hyper: Nest, key: Key) -> TensorDict:
-        return TensorDict(own, self._shape)
+    def init(self, example: TensorDictBase) -> Nest:
+        def table(leaf: Tensor) -> Tensor:
+            return tables.blank((len(leaf), self.period, *leaf.shape[1:]), leaf.dtype)
 
-    def cut(self, member: int, env: int) -> None:
-        for flag in (DONE, TRUNCATED):
-            self._arrays[flag][member, env, self._time - 1] = True
+        return {"rows": tree.map_leaves(table, tree.as_nest(example)), "time": torch.tensor(0)}
 
-    def saved(self) -> Checkpoint:
-        return Checkpoint(self.buffers, {"time": self._time})
+    def add(self, state: Nest, transitions: TensorDictBase) -> Nest:
+        index = torch.arange(len(transitions)), state["time"][None]
+        rows = tree.map_leaves(
+            lambda table, x: tables.put(table, index, x), state["rows"], tree.as_nest(transitions)
+        )
+        return state | {"rows": rows, "time": (state["time"] + 1) % self.period}
 
-    def restore(self, saved: Checkpoint) -> None:
-        copy_into(self.buffers, saved.tensors)
-        self._time = saved.facts["time"]
+    def sample(self, state: Nest, key: Key, hyper: Hyper) -> TensorDictBase:
+        return TensorDict(state["rows"], state["rows"]["next"]["done"].shape[:2])
+
+    def updates_due(self, state: Nest, before: Tensor, after: Tensor) -> Tensor:
+        return (state["time"] == 0).long()
+
+    def cut(self, state: Nest, envs: Tensor) -> Nest:
+        last = torch.arange(self.period) == (state["time"] - 1) % self.period
+        rows, ended = tree.by_path(state["rows"]), (envs[:, None] & last)[..., None]
+        rows |= {flag: rows[flag] | ended for flag in (DONE, TRUNCATED)}
+        return state | {"rows": tree.from_paths(rows.items())}

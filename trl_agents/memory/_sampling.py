@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._transforms import tree
+from trl_agents._transforms import tables, tree
 from trl_agents._transforms.tree import Nest
 
 _FLOOR = 1e-6  # so that no transition is out of reach for good
@@ -29,15 +29,15 @@ def by_priority(replay: Nest, count: int, key: random.Key) -> tuple[Tensor, Tens
     block = _pick(blocks.sum(-1), first)
     index = block * side + _pick(blocks[block], second)
     priority = replay["priority"][index].clamp(min=torch.finfo(torch.float32).tiny)
-    return index, (priority.min() / priority) ** replay["beta"]
+    return index, (priority.min() / priority) ** replay["priority_beta"]
 
 
 def with_priorities(replay: Nest, index: Tensor, squared_error: Tensor) -> Nest:
     """A priority is the absolute error, to the power alpha."""
-    priority = (squared_error.abs().sqrt() + _FLOOR) ** replay["alpha"]
+    priority = (squared_error.abs().sqrt() + _FLOOR) ** replay["priority_alpha"]
     priority = torch.where(priority.isfinite(), priority, replay["highest"])
     return {
-        "priority": replay["priority"].index_put((index,), priority),
+        "priority": tables.put(replay["priority"], (index,), priority),
         "highest": torch.maximum(replay["highest"], priority.max()),
     }
 

@@ -1,1 +1,1 @@
-"""Batches of environments that write into fixed arrays."""
+"""Environments that live in Python, stepped in batches that write into fixed arrays."""

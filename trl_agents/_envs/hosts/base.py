@@ -1,29 +1,22 @@
-"""What every batch of environments offers the training loop."""
+"""What every batch of host environments offers: fixed arrays, which tensors can share."""
 
 import abc
-import hashlib
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from trl_agents._base.errors import InputError, location, summary
-from trl_agents._envs.spaces import Path, Spaces
+from trl_agents._envs.batch import Batch, EnvError
+from trl_agents._envs.spaces import Array, Path, Spaces, in_box
 from trl_agents._envs.teams import EPISODE_REWARD
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+from trl_agents.random import Key
 
-Array = np.ndarray[Any, Any]
 Arrays = dict[Path, Array]
-
-REWARD, DONE, TERMINATED, TRUNCATED = (
-    ("next", name) for name in ("reward", "done", "terminated", "truncated")
-)
-
-
-class EnvError(Exception):
-    """An environment raised, or gave something that can't be used. The loop adds the step."""
 
 
 class _BlameEnv:
@@ -41,12 +34,6 @@ class _BlameEnv:
 BLAME_ENV = _BlameEnv()
 
 
-class Finished(NamedTuple):
-    slot: int
-    score: float
-    length: int
-
-
 @dataclass
 class Episode:
     """An episode under way. Its number gives its seed, and with its actions that restores it."""
@@ -54,50 +41,26 @@ class Episode:
     number: int = 0
     score: float = 0.0
     length: int = 0
-    actions: list[Any] = field(default_factory=list)
+    actions: list[object] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Seeds:
-    """A seed for each episode of each slot, where each member has `per_member` slots."""
+class HostBatch(Batch):
+    """After `step`, `outcome` holds what happened and `observation` what to act on next.
 
-    members: tuple[int, ...]
-    per_member: int
-    purpose: str = "train"
-
-    def __len__(self) -> int:
-        return len(self.members) * self.per_member
-
-    def __call__(self, slot: int, number: int) -> int:
-        member, own = divmod(slot, self.per_member)
-        text = f"{self.purpose} {self.members[member]} {number * self.per_member + own}"
-        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4], "big") >> 1
-
-
-class Envs(abc.ABC):
-    """After `step`, `transition` holds what happened and `observation` what to act on next.
-
-    The arrays stay where they are, so tensors can share their memory. One row is one slot.
+    It serves a whole population: a row is a slot, and each member has `count` of them in a row.
     """
 
-    valid: Array | None = None  # where it isn't None, the rows of `transition` that are real
-    longest: int | None = None  # an episode counts as finished at this length
+    def __init__(self, spaces: Spaces, count: int, slots: int) -> None:
+        super().__init__(spaces, count)
+        self.slots = slots
 
-    def __init__(self, spaces: Spaces, count: int) -> None:
-        self.spaces, self.count = spaces, count
+        def for_slots(nest: Nest) -> Arrays:
+            leaves = tree.by_path(nest).items()
+            return {key: x.new_zeros(slots, *x.shape[1:]).numpy() for key, x in leaves}
 
-        def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Array:
-            return torch.zeros(count, *shape, dtype=dtype).numpy()
-
-        self.observation = {f.key: zeros(f.shape, f.dtype) for f in spaces.fields}
-        self.is_init = zeros((1,), torch.bool)
-        self.transition: Arrays = {
-            (*prefix, *f.key): zeros(f.shape, f.dtype)
-            for f in spaces.fields
-            for prefix in ((), ("next",))
-        }
-        self.transition[REWARD] = zeros((1,), torch.float32)
-        self.transition |= {flag: zeros((1,), torch.bool) for flag in (DONE, TERMINATED, TRUNCATED)}
+        self.observation = for_slots(self._blank_observation())
+        self.is_init = np.zeros((slots, 1), bool)
+        self.outcome = for_slots(self.blank_outcome())
         self._discrete = isinstance(spaces.action, Discrete)
         self._choices = [
             (f, f.space.start, f.space.start + getattr(f.space, "nvec", getattr(f.space, "n", 0)))
@@ -106,16 +69,30 @@ class Envs(abc.ABC):
         ]
         self._floats = [
             (key, array.reshape(-1))
-            for key, array in self.transition.items()
+            for key, array in self.outcome.items()
             if key[0] == "next" and array.dtype.kind == "f"
         ]
+
+    def init(self, key: Key) -> Nest:
+        """Only its layout. `shared_state` takes its place."""
+        is_init = torch.zeros(self.count, 1, dtype=torch.bool)
+        return {"observation": self._blank_observation(), "is_init": is_init}
+
+    def shared_state(self) -> Nest:
+        """Every member's part of the state, in the memory of the arrays."""
+        return self._shared({("is_init",): self.is_init}) | {
+            "observation": self._shared(self.observation)
+        }
+
+    def shared_outcome(self) -> Nest:
+        return self._shared(self.outcome)
 
     @abc.abstractmethod
     def start(self, episodes: list[Episode] | None = None) -> None:
         """Begin the first episodes, or play `episodes` again up to where they were."""
 
     @abc.abstractmethod
-    def step(self, actions: Array) -> list[Finished]:
+    def step(self, actions: Array) -> None:
         """Take one action in each slot, and start a new episode wherever one ends."""
 
     @abc.abstractmethod
@@ -125,19 +102,24 @@ class Envs(abc.ABC):
     def abandon(self, slots: list[int]) -> None:
         """Start the next episode in these slots."""
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
+    def _blank_observation(self) -> Nest:
+        fields = self.spaces.fields
+        return tree.from_paths(
+            (f.key, torch.zeros(self.count, *f.shape, dtype=f.dtype)) for f in fields
+        )
 
-    def _in_space(self, actions: Array) -> Any:
+    def _shared(self, arrays: Arrays) -> Nest:
+        by_member = {key: x.reshape(-1, self.count, *x.shape[1:]) for key, x in arrays.items()}
+        return tree.from_paths((key, torch.from_numpy(x)) for key, x in by_member.items())
+
+    def _in_space(self, actions: Array) -> Array | list[np.integer]:
         """A new copy of `actions`, in the number type of the action space."""
         space = self.spaces.action
         if self._discrete:
             return list(actions.astype(space.dtype))  # Gymnasium checks these faster than ints
         if not isinstance(space, Box) or space.dtype == actions.dtype:
             return actions.astype(space.dtype)
-        exact = actions.astype(np.float64)  # a float32 bound may lie just outside a float64 one
-        rounded = exact if np.dtype(space.dtype).kind == "f" else np.rint(exact)
-        return np.asarray(np.clip(rounded, space.low, space.high), space.dtype)
+        return in_box(actions, space)
 
     def _check_outcome(self) -> None:
         for key, numbers in self._floats:

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatdim, flatten
 
 from trl_agents._base.errors import InputError, require
-from trl_agents._envs.spaces import MASK, AnySpace, Array, GymEnv, Info, Spaces
+from trl_agents._envs.spaces import MASK, AnySpace, Array, GymEnv, Info, Spaces, in_box
 from trl_agents._envs.teams import EPISODE_REWARD, Group, TeamSpaces
 
 AgentId = str | int
@@ -192,6 +192,4 @@ def _played(numbers: Array, space: AnySpace, observation: object) -> int | Array
         entries = np.split(numbers, space.nvec.cumsum()[:-1])
         return space.start + np.reshape([entry.argmax() for entry in entries], space.shape)
     assert isinstance(space, Box)
-    exact = numbers.reshape(space.shape).astype(np.float64)
-    rounded = exact if space.dtype.kind == "f" else np.rint(exact)
-    return np.clip(rounded, space.low, space.high).astype(space.dtype)
+    return in_box(numbers.reshape(space.shape), space)

@@ -5,72 +5,60 @@ from typing import Any
 
 import numpy as np
 
-from trl_agents._envs.hosts.base import (
-    BLAME_ENV,
-    DONE,
-    REWARD,
-    TERMINATED,
-    TRUNCATED,
-    Array,
-    Arrays,
-    EnvError,
-    Envs,
-    Episode,
-    Finished,
-)
-from trl_agents._envs.source import GymEnv
-from trl_agents._envs.spaces import Spaces
+from trl_agents._envs.batch import DONE, REWARD, TERMINATED, TRUNCATED, EnvError
+from trl_agents._envs.hosts.base import BLAME_ENV, Arrays, Episode, HostBatch
+from trl_agents._envs.spaces import Array, GymEnv, Spaces
 
 # An episode that never ends must not fill the memory. Past this length it can't be restored.
 LONGEST_RECORD = 50_000
 
 
-class SerialEnvs(Envs):
+class SerialBatch(HostBatch):
     """Every episode starts from a seed of its own, so it depends on no earlier one.
 
     Args:
         envs: The first `borrowed` of them are the user's, and are left open.
+        longest: Episodes are truncated at this length.
         renew: Makes a new instance for each episode, where `reset` leaves old state behind.
     """
 
     def __init__(
         self,
         spaces: Spaces,
+        count: int,
         envs: Sequence[GymEnv],
         seeds: Callable[[int, int], int],
         borrowed: int = 0,
-        renew: Callable[[], Any] | None = None,
+        renew: Callable[[], GymEnv] | None = None,
+        longest: int | None = None,
     ) -> None:
-        super().__init__(spaces, len(envs))
+        super().__init__(spaces, count, len(envs))
+        self._longest = longest
         self._envs, self._seeds, self._borrowed, self._renew = list(envs), seeds, borrowed, renew
         self._episodes = [Episode() for _ in envs]
-        self.active = list(range(self.count))  # the slots that `step` moves
+        self._active = list(range(self.slots))  # the slots that `step` moves
         self._write_next = self._writer(
-            {f.key: self.transition["next", *f.key] for f in spaces.fields}
+            {f.key: self.outcome["next", *f.key] for f in spaces.fields}
         )
         self._write_first = self._writer(self.observation)
-        self._stages = [
-            (self.transition[key], array, self.transition["next", *key])
-            for key, array in self.observation.items()
-        ]
-        self._reward = self.transition[REWARD][:, 0]
-        self._flags = [self.transition[flag] for flag in (DONE, TERMINATED, TRUNCATED)]
+        self._follows = [(x, self.outcome["next", *key]) for key, x in self.observation.items()]
+        self._scores, self._lengths = self.outcome["score",], self.outcome["length",]
+        self._reward = self.outcome[REWARD][:, 0]
+        self._flags = [self.outcome[flag] for flag in (DONE, TERMINATED, TRUNCATED)]
         self._flagged = True
 
     def start(self, episodes: list[Episode] | None = None) -> None:
-        self._flagged, self.active = True, list(range(self.count))
+        self._flagged, self._active = True, list(range(self.slots))
         with BLAME_ENV:
-            for slot, wanted in enumerate(episodes or [Episode()] * self.count):
+            for slot, wanted in enumerate(episodes or [Episode()] * self.slots):
                 self._reset(slot, wanted.number)
                 if wanted.actions:
                     self._play_again(slot, wanted.actions)
         self._check_observation()
 
-    def step(self, actions: Array) -> list[Finished]:
-        for before, current, _ in self._stages:
-            before[...] = current
+    def step(self, actions: Array) -> None:
         if self._flagged:  # most steps end no episode, and can skip this
-            for flags in (*self._flags, self.is_init):
+            for flags in (*self._flags, self._lengths, self.is_init):
                 flags.fill(False)
             self._flagged = False
         finished = []
@@ -78,7 +66,7 @@ class SerialEnvs(Envs):
         # Two copies, since an environment may change the action that it is given.
         given, recorded = self._in_space(actions), actions.tolist()
         with BLAME_ENV:
-            for slot in self.active:
+            for slot in self._active:
                 observation, reward, terminated, truncated, _ = envs[slot].step(given[slot])
                 write(slot, observation)
                 rewards[slot] = reward = reward if type(reward) is float else _number(reward)
@@ -87,19 +75,19 @@ class SerialEnvs(Envs):
                 episode.length += 1
                 if episode.length <= LONGEST_RECORD:
                     episode.actions.append(recorded[slot])
-                if terminated or truncated or episode.length == self.longest:
+                if terminated or truncated or episode.length == self._longest:
                     ending = (True, terminated, truncated or not terminated)
                     for flags, value in zip(self._flags, ending, strict=True):
                         flags[slot] = value
-                    finished.append(Finished(slot, episode.score, episode.length))
+                    self._scores[slot], self._lengths[slot] = episode.score, episode.length
+                    finished.append(slot)
         self._check_outcome()
-        for _, current, after in self._stages:
+        for current, after in self._follows:
             current[...] = after
         if finished:
-            self.abandon([end.slot for end in finished])
+            self.abandon(finished)
         elif self._choices:
             self._check_choices()
-        return finished
 
     def episodes(self) -> list[Episode]:
         return self._episodes
@@ -110,6 +98,9 @@ class SerialEnvs(Envs):
             for slot in slots:
                 self._reset(slot, self._episodes[slot].number + 1)
         self._check_observation()
+
+    def rest_all_but(self, slots: list[int]) -> None:
+        self._active = slots
 
     def close(self) -> None:
         for env in self._envs[self._borrowed :]:
@@ -124,7 +115,7 @@ class SerialEnvs(Envs):
         self._episodes[slot] = Episode(number)
         self.is_init[slot] = True
 
-    def _play_again(self, slot: int, actions: list[Any]) -> None:
+    def _play_again(self, slot: int, actions: list[object]) -> None:
         episode = self._episodes[slot]
         for action, given in zip(actions, self._in_space(_as_array(actions)), strict=True):
             observation, reward, terminated, truncated, _ = self._envs[slot].step(given)
@@ -136,11 +127,11 @@ class SerialEnvs(Envs):
             episode.length += 1
             episode.actions.append(action)
 
-    def _writer(self, arrays: Arrays) -> Callable[[int, Any], None]:
+    def _writer(self, arrays: Arrays) -> Callable[[int, object], None]:
         """Copies an observation into a row of `arrays`, and refuses to broadcast it."""
         parts = [(field, field.shape, arrays[field.key]) for field in self.spaces.fields]
 
-        def write(slot: int, observation: Any) -> None:
+        def write(slot: int, observation: object) -> None:
             for field, shape, array in parts:
                 value = field.pick(observation) if field.route else observation
                 if getattr(value, "shape", None) != shape and np.shape(value) != shape:
@@ -160,6 +151,6 @@ def _number(reward: Any) -> float:
         raise EnvError(f"The environment gave {reward!r} as a reward, not one number") from None
 
 
-def _as_array(actions: list[Any]) -> Array:
+def _as_array(actions: list[object]) -> Array:
     array = np.asarray(actions)
     return array.astype(np.float32) if array.dtype.kind == "f" else array

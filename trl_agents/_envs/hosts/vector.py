@@ -2,50 +2,37 @@
 
 import contextlib
 import copy
-from typing import Any
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 
-from trl_agents._envs.hosts.base import (
-    BLAME_ENV,
-    DONE,
-    REWARD,
-    TERMINATED,
-    TRUNCATED,
-    Array,
-    Arrays,
-    Envs,
-    Episode,
-    Finished,
-    Seeds,
-)
-from trl_agents._envs.spaces import Spaces
+from trl_agents._envs.batch import DONE, REAL, REWARD, TERMINATED, TRUNCATED, Seeds
+from trl_agents._envs.hosts.base import BLAME_ENV, Arrays, Episode, HostBatch
+from trl_agents._envs.spaces import Array, GymVectorEnv, Spaces
 
 
-class VectorEnvs(Envs):
-    """Its episodes have no seeds of their own, so they can't be played again."""
+class VectorBatch(HostBatch):
+    """One member's. An episode counts as finished at the length `longest`, though it goes on."""
+
+    seeds_episodes = False
 
     def __init__(
-        self, spaces: Spaces, env: VectorEnv[Any, Any, Any], seeds: Seeds, borrowed: bool
+        self, spaces: Spaces, env: GymVectorEnv, seeds: Seeds, borrowed: bool, longest: int | None
     ) -> None:
-        super().__init__(spaces, env.num_envs)
-        self._env, self._seeds, self._borrowed = env, seeds, borrowed
-        self._episodes = [Episode() for _ in range(self.count)]
         self._mode = _reset_mode(env)
-        self._next = {key: self.transition["next", *key] for key in self.observation}
+        self.has_gaps = self._mode is AutoresetMode.NEXT_STEP
+        super().__init__(spaces, env.num_envs, env.num_envs)
+        self._env, self._seeds, self._borrowed, self._longest = env, seeds, borrowed, longest
+        self._episodes = [Episode() for _ in range(self.count)]
+        self._next = {key: self.outcome["next", *key] for key in self.observation}
         self._resetting = np.zeros(self.count, bool)
-        if self._mode is AutoresetMode.NEXT_STEP:
-            self.valid = np.ones(self.count, bool)
 
     def start(self, episodes: list[Episode] | None = None) -> None:
         self._episodes = [Episode(e.number) for e in episodes or [Episode()] * self.count]
         self._reset_all()
 
-    def step(self, actions: Array) -> list[Finished]:
-        for key, array in self.observation.items():
-            self.transition[key][...] = array
+    def step(self, actions: Array) -> None:
         with BLAME_ENV:
             given = np.asarray(self._in_space(actions), self.spaces.action.dtype)
             observation, reward, terminated, truncated, info = self._env.step(given)
@@ -62,18 +49,21 @@ class VectorEnvs(Envs):
         real = ~self._resetting
         outcome = {REWARD: reward, DONE: done | ~real, TERMINATED: terminated, TRUNCATED: truncated}
         for key, value in outcome.items():
-            self.transition[key][:, 0] = value
+            self.outcome[key][:, 0] = value
         self.is_init[:, 0] = done | ~real
-        if self.valid is not None:
-            self.valid[:], self._resetting = real, done
+        if self.has_gaps:
+            self.outcome[REAL][:], self._resetting = real, done
         self._check_outcome()
         self._check_observation()
-        return self._count(np.asarray(reward), real, done)
+        self._count(np.asarray(reward), real, done)
 
     def episodes(self) -> list[Episode]:
         return self._episodes
 
     def abandon(self, slots: list[int]) -> None:
+        """In all of them, if in any."""
+        if not slots:
+            return
         self._episodes = [Episode(episode.number + 1) for episode in self._episodes]
         self._reset_all()
 
@@ -88,23 +78,23 @@ class VectorEnvs(Envs):
         self.is_init[:], self._resetting = True, np.zeros(self.count, bool)
         self._check_observation()
 
-    def _write(self, arrays: Arrays, observation: Any) -> None:
+    def _write(self, arrays: Arrays, observation: object) -> None:
         for field in self.spaces.fields:
             arrays[field.key][...] = np.reshape(field.pick(observation), arrays[field.key].shape)
 
-    def _count(self, reward: Array, real: Array, done: Array) -> list[Finished]:
-        finished = []
+    def _count(self, reward: Array, real: Array, done: Array) -> None:
+        scores, lengths = self.outcome["score",], self.outcome["length",]
+        lengths.fill(0)
         for slot in np.flatnonzero(real).tolist():
             episode = self._episodes[slot]
             episode.score += float(reward[slot])
             episode.length += 1
-            if done[slot] or episode.length == self.longest:
-                finished.append(Finished(slot, episode.score, episode.length))
+            if done[slot] or episode.length == self._longest:
+                scores[slot], lengths[slot] = episode.score, episode.length
                 self._episodes[slot] = Episode(episode.number + 1)
-        return finished
 
 
-def loses_final_observations(env: VectorEnv[Any, Any, Any]) -> bool:
+def loses_final_observations(env: GymVectorEnv) -> bool:
     """In same-step mode Gymnasium resets without copying, which may overwrite the last one."""
     makers = getattr(env.unwrapped, "env_fns", None)
     if _reset_mode(env) is not AutoresetMode.SAME_STEP or not makers:
@@ -118,7 +108,7 @@ def loses_final_observations(env: VectorEnv[Any, Any, Any]) -> bool:
         return not data_equivalence(last, kept, exact=True)
 
 
-def _reset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+def _reset_mode(env: GymVectorEnv) -> AutoresetMode:
     # The attribute comes first: some versions share one metadata dict between instances.
     declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
     return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))

@@ -27,7 +27,7 @@ class DamagedError(InputError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    tensors: dict[str, Any]  # nested dicts
+    tensors: tree.Nest
     facts: dict[str, Any]  # JSON values
 
     def write(self, path: Path) -> None:
@@ -72,7 +72,7 @@ class Checkpoint:
         return cls(tree.from_paths(paths), header["facts"])
 
 
-def _digest(facts: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> str:
+def _digest(facts: object, tensors: Iterable[tuple[str, Tensor]]) -> str:
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     for name, tensor in sorted(tensors, key=lambda entry: entry[0]):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())

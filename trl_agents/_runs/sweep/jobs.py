@@ -13,11 +13,12 @@ from trl_agents._runs.storage.files import replacing
 from trl_agents._runs.storage.folder import RunFolder, folder_name
 from trl_agents._runs.stored import make_agent, resume
 from trl_agents._runs.sweep.search import SweepSettings, Trial, owner
-from trl_agents._runs.train import open_source, train
+from trl_agents._runs.train import train
 from trl_agents._settings.agents import AGENTS
 from trl_agents._settings.config import layered, preset
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import ADJUSTABLE, RunSettings
+from trl_agents._training.assembly import open_source
 
 RETRIES = 3  # for a job whose process dies
 

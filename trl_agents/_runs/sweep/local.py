@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from trl_agents._runs.machine import PROCESSES, deferred_signals
+from trl_agents._base.processes import PROCESSES
+from trl_agents._runs.machine import deferred_signals
 from trl_agents._runs.sweep.jobs import RETRIES, Job, Outcome
 
 

@@ -1,0 +1,110 @@
+"""What a run knows of its environments, whether they are pure or live in the host's Python."""
+
+import abc
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from trl_agents._envs.spaces import Spaces
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+from trl_agents.random import Key
+
+REWARD, DONE, TERMINATED, TRUNCATED = (
+    ("next", name) for name in ("reward", "done", "terminated", "truncated")
+)
+REAL = ("collector", "mask")  # false for a step that only resets. TorchRL's losses leave it out.
+
+
+class EnvError(Exception):
+    """An environment raised, or gave something that can't be used. The loop adds the step."""
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """A seed for each episode of each slot, where each member has `per_member` slots."""
+
+    members: tuple[int, ...]
+    per_member: int
+    purpose: Literal["train", "select", "evaluate"] = "train"
+
+    def __len__(self) -> int:
+        return len(self.members) * self.per_member
+
+    def __call__(self, slot: int, number: int) -> int:
+        member, env = divmod(slot, self.per_member)
+        text = f"{self.purpose} {self.members[member]} {number * self.per_member + env}"
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4], "big") >> 1
+
+
+class Batch(abc.ABC):
+    """`count` environments for each member, which start a new episode wherever one ends.
+
+    Their part of a run's state has the "observation" to act on, and "is_init". A step gives an
+    outcome: under "next" the final observation, the reward and the flags, as in TorchRL, and the
+    "score" and "length" of each episode that it ended. Elsewhere the length is 0.
+    """
+
+    has_gaps = False  # whether outcomes have `REAL`
+    seeds_episodes = True  # each has a seed of its own, so it can be restarted or played again
+
+    def __init__(self, spaces: Spaces, count: int) -> None:
+        self.spaces, self.count = spaces, count
+
+    @abc.abstractmethod
+    def init(self, key: Key) -> Nest:
+        """One member's part of the state."""
+
+    def rest_all_but(self, slots: list[int]) -> None:  # noqa: B027
+        """Until they start again, the population's other environments needn't move."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give up what it holds outside that state."""
+
+    def blank_outcome(self) -> Nest:
+        layout = {("next", *f.key): (f.shape, f.dtype) for f in self.spaces.fields}
+        layout[REWARD] = (1,), torch.float32
+        layout |= dict.fromkeys((DONE, TERMINATED, TRUNCATED), ((1,), torch.bool))
+        layout |= {("score",): ((), torch.float64), ("length",): ((), torch.int64)}
+        layout |= {REAL: ((), torch.bool)} if self.has_gaps else {}
+        return tree.from_paths(
+            (key, torch.zeros(self.count, *shape, dtype=dtype))
+            for key, (shape, dtype) in layout.items()
+        )
+
+
+class EnvSource(abc.ABC):
+    """What the user calls an environment, from which a run opens as many as it needs.
+
+    Attributes:
+        id: A name by which the command line makes this very environment, if there is one.
+        time_limit: The longest that an episode can be, if that is declared.
+        num_envs: Its size, if it is a batch already.
+    """
+
+    spaces: Spaces
+    id: str | None
+    time_limit: int | None
+    num_envs: int | None = None
+
+    @property
+    def signature(self) -> list[str]:
+        """What a resumed run must still agree with."""
+        return self.spaces.signature()
+
+    @abc.abstractmethod
+    def open(
+        self, seeds: Seeds, *, workers: int = 0, borrow: bool = True, longest: int | None = None
+    ) -> Batch:
+        """A batch with a slot for each of `seeds`.
+
+        Args:
+            borrow: Use the user's own instance, if they gave one.
+            longest: Cut episodes off at this length.
+        """
+
+    @abc.abstractmethod
+    def at_once(self, wanted: int) -> int:
+        """How many to open, for work that could use `wanted`."""

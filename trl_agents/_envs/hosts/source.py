@@ -1,0 +1,177 @@
+"""Environments that live in Python: Gymnasium's, and those that are adapted to its interface."""
+
+import copy
+import dataclasses
+import functools
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+from torchrl.envs import EnvBase
+
+from trl_agents._base.errors import InputError, summary
+from trl_agents._envs.batch import EnvSource, Seeds
+from trl_agents._envs.hosts import making
+from trl_agents._envs.hosts.base import HostBatch
+from trl_agents._envs.hosts.parts import Joined
+from trl_agents._envs.hosts.pettingzoo_adapter import TeamEnv, is_parallel_env
+from trl_agents._envs.hosts.serial import SerialBatch
+from trl_agents._envs.hosts.torchrl_adapter import from_torchrl
+from trl_agents._envs.hosts.vector import VectorBatch, loses_final_observations
+from trl_agents._envs.hosts.workers import WorkerBatch
+from trl_agents._envs.hosts.wrappers import MaskFromInfo, stacks_frames
+from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Spaces
+from trl_agents._settings.config import is_atari
+from trl_agents._settings.fields import SettingValues
+
+_MOST_AT_ONCE = 20
+# Its Box2D world outlives `reset`, so the same seed gives another episode on a used instance.
+_NEVER_QUITE_RESET = {"BipedalWalker"}
+
+
+class HostSource(EnvSource):
+    """An id, an instance or a factory, with its keyword arguments.
+
+    Args:
+        first: The instance, or one that was made to be looked at, which is then closed.
+    """
+
+    def __init__(
+        self, given: Any, first: object, kwargs: SettingValues, mask_from_info: bool
+    ) -> None:
+        self.given, self.kwargs, self.mask_from_info = given, kwargs, mask_from_info
+        self.is_instance, self.id = first is given, _id(given)
+        with making.explaining(given):
+            sample = self._adapted(first)
+        try:
+            self.num_envs = sample.num_envs if isinstance(sample, VectorEnv) else None
+            self.spaces = _spaces(sample)
+            self.time_limit = sample.spec.max_episode_steps if sample.spec else None
+        finally:
+            if not self.is_instance:
+                sample.close()
+
+    def make(self, borrow: bool = False) -> Any:
+        """A new instance. With `borrow`, the user's own if they gave one: don't close that."""
+        if self.is_instance:
+            return self._adapted(self.given if borrow else self._copy())
+        with making.explaining(self.given):
+            return self._adapted(making.make(self.given, self.kwargs))
+
+    def unadapted(self) -> object:
+        """The user's instance, or what their factory makes. None for an id."""
+        if self.is_instance or isinstance(self.given, str):
+            return self.given if self.is_instance else None
+        return making.make(self.given, self.kwargs)
+
+    def at_once(self, wanted: int) -> int:
+        return self.num_envs or (1 if self.is_instance else min(wanted, _MOST_AT_ONCE))
+
+    def open(
+        self, seeds: Seeds, *, workers: int = 0, borrow: bool = True, longest: int | None = None
+    ) -> HostBatch:
+        borrow = borrow and self.is_instance
+        if self.num_envs is not None:
+            if workers:
+                raise InputError(
+                    "workers need an id, one environment or a factory for one, not a vector "
+                    "environment."
+                )
+            if len(seeds.members) > 1:
+                return self._vector_for_each(seeds, longest)
+            return self._vector(seeds, borrow, longest)
+        if not workers:
+            return self._serial(seeds, borrow, longest, range(len(seeds)))
+        known = isinstance(self.given, str) and self.given in gym.registry
+        registration = {self.given: gym.registry[self.given]} if known else {}
+        make = functools.partial(self._serial, seeds, False, longest)
+        return WorkerBatch(self.spaces, seeds, workers, make, registration)
+
+    def _serial(self, seeds: Seeds, borrow: bool, longest: int | None, slots: range) -> HostBatch:
+        envs = [self.make(borrow and slot == 0) for slot in slots]
+        stale = type(envs[0].unwrapped).__name__ in _NEVER_QUITE_RESET and not borrow
+        return SerialBatch(
+            self.spaces,
+            seeds.per_member,
+            envs,
+            lambda slot, number: seeds(slots[slot], number),
+            borrowed=borrow,
+            renew=self.make if stale else None,
+            longest=longest,
+        )
+
+    def _vector(self, seeds: Seeds, borrow: bool, longest: int | None) -> HostBatch:
+        env = self.make(borrow)
+        serial = functools.partial(SerialBatch, self.spaces, env.num_envs, longest=longest)
+        if type(env) is SyncVectorEnv:  # only a list of environments, which we can also restore
+            return serial(env.envs, seeds, borrowed=borrow * env.num_envs)
+        if not loses_final_observations(env):
+            return VectorBatch(self.spaces, env, seeds, borrow, longest)
+        makers = getattr(env, "env_fns", None) if env is env.unwrapped else None
+        if not borrow:
+            env.close()
+        if makers is None:
+            raise InputError(
+                "These environments change one observation array in place, so in same-step mode "
+                "Gymnasium overwrites each final observation. Use another autoreset_mode, or have "
+                "them return copies."
+            )
+        return serial([make() for make in makers], seeds)
+
+    def _vector_for_each(self, seeds: Seeds, longest: int | None) -> HostBatch:
+        if self.is_instance:
+            raise InputError(
+                "Populations need a vector environment for each member. Pass a function that "
+                "makes one."
+            )
+        parts = []
+        for seed in seeds.members:
+            parts.append(self._vector(dataclasses.replace(seeds, members=(seed,)), False, longest))
+            if parts[-1].has_gaps:
+                parts[-1].close()
+                raise InputError(
+                    "Populations keep in step, and a vector environment in next-step mode spends "
+                    "steps on resets. Use another autoreset_mode, or single environments."
+                )
+        return Joined(parts)
+
+    def _copy(self) -> object:
+        try:
+            return copy.deepcopy(self.given)
+        except Exception as error:
+            raise InputError(
+                f"More than one environment is needed, and this one can't be copied "
+                f"({summary(error)}). Pass its id, or a function that makes it."
+            ) from error
+
+    def _adapted(self, env: object) -> GymEnv | GymVectorEnv:
+        env = from_torchrl(env) if isinstance(env, EnvBase) else env
+        env = TeamEnv(env) if is_parallel_env(env) else env
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise InputError(f"The factory returned a {type(env).__name__}, not an environment.")
+        return MaskFromInfo(env) if self.mask_from_info else env  # type: ignore[arg-type]
+
+
+def _id(given: object) -> str | None:
+    if isinstance(given, str):
+        return given
+    spec = given.spec if isinstance(given, gym.Env) else None
+    if spec is None or spec.id not in gym.registry or is_atari(spec.id):
+        return None
+    registered = gym.registry[spec.id]
+    unchanged = (spec.kwargs, spec.max_episode_steps, spec.additional_wrappers) == (
+        registered.kwargs,
+        registered.max_episode_steps,
+        registered.additional_wrappers,
+    )
+    return spec.id if unchanged else None
+
+
+def _spaces(env: GymEnv | GymVectorEnv) -> Spaces:
+    if isinstance(env.unwrapped, TeamEnv):
+        return env.unwrapped.spaces
+    one_hot = getattr(env, "one_hot_actions", False)
+    if isinstance(env, VectorEnv):
+        stacked = type(env) is SyncVectorEnv and all(map(stacks_frames, env.envs))
+        return Spaces(env.single_observation_space, env.single_action_space, one_hot, stacked)  # type: ignore[arg-type]
+    return Spaces(env.observation_space, env.action_space, one_hot, stacks_frames(env))  # type: ignore[arg-type]

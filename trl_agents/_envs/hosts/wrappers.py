@@ -1,0 +1,58 @@
+"""Our Gymnasium wrapper, and what we know of Gymnasium's own."""
+
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Dict, MultiBinary
+from gymnasium.wrappers import (
+    FrameStackObservation,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+    TimeLimit,
+)
+
+from trl_agents._base.errors import InputError
+from trl_agents._envs.spaces import MASK, GymEnv, Info
+
+GymWrapper = gym.Wrapper[Any, Any, Any, Any]
+Step = tuple[object, SupportsFloat, bool, bool, Info]
+
+
+class MaskFromInfo(GymWrapper):
+    """Moves `info["action_mask"]` into the observation, where agents look for it."""
+
+    def __init__(self, env: GymEnv) -> None:
+        if not isinstance(env, gym.Env) or not isinstance(env.action_space, gym.spaces.Discrete):
+            raise InputError("Masks from info need a single environment with Discrete actions.")
+        super().__init__(env)
+        mask = MultiBinary(int(env.action_space.n))
+        self.observation_space = Dict({"observation": env.observation_space, MASK: mask})
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[object, Info]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._with_mask(observation, info), info
+
+    def step(self, action: object) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._with_mask(observation, info), reward, terminated, truncated, info
+
+    @staticmethod
+    def _with_mask(observation: object, info: Info) -> dict[str, object]:
+        if MASK not in info:
+            raise InputError(f"This environment puts no '{MASK}' in its info.")
+        return {"observation": observation, MASK: np.asarray(info[MASK], np.int8)}
+
+
+def stacks_frames(env: GymEnv) -> bool:
+    """Whether an observation is the last few frames, and starts as one repeated."""
+    while isinstance(env, gym.Wrapper) and (
+        type(env) in (TimeLimit, RecordEpisodeStatistics, NormalizeReward)
+        or type(env).step in (gym.RewardWrapper.step, gym.ActionWrapper.step)
+    ):
+        env = env.env  # these leave observations alone
+    return (
+        type(env) is FrameStackObservation
+        and env.padding_type == "reset"
+        and isinstance(env.observation_space, gym.spaces.Box)
+    )

@@ -1,0 +1,146 @@
+"""A batch of pure environments, which resets and truncates them."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from trl_agents import random
+from trl_agents._base.errors import InputError, notify
+from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
+from trl_agents._envs.pure import Env
+from trl_agents._envs.rules import Rules
+from trl_agents._envs.spaces import Spaces
+from trl_agents._settings.fields import checked
+from trl_agents._transforms import backends, tracing, tree
+from trl_agents._transforms.jit import jit
+from trl_agents._transforms.tree import Nest
+from trl_agents.random import Key
+
+_MOST_AT_ONCE = 256
+_VERIFIED_STEPS = 4
+
+
+class PureBatch(Batch):
+    """Episode k has a key of its own, whichever slot plays it, and slots take them in turn."""
+
+    def __init__(self, rules: Rules, count: int, longest: int | None) -> None:
+        super().__init__(rules.spaces, count)
+        self.rules, self.longest = rules, longest
+        self._start_each, self._step_each = _for_each(self._start_one), _for_each(self._step_one)
+
+    def init(self, key: Key) -> Nest:
+        return self._start_each(key.expand(self.count), torch.arange(self.count))[0]
+
+    def step(self, envs: Nest, action: Tensor) -> tuple[Nest, Nest]:
+        """The next state, and the outcome. That also has the final "state" of each environment."""
+        envs, outcome = self._step_each(envs, action)
+        return envs, outcome
+
+    def check(self, envs: Nest) -> None:
+        """Raise if any of these environments has ever given a value that can't be used."""
+        *strayed, unusable = envs["faults"].flatten(0, -2).any(0).tolist()
+        name = type(self.rules.env).__name__
+        for field in (field for field, out in zip(self.spaces.fields, strayed, strict=True) if out):
+            raise EnvError(
+                f"The '{'.'.join(field.key)}' of {name} was NaN, infinite or outside {field.space}"
+            )
+        if unusable:
+            raise EnvError(f"The 'reward' of {name} was NaN or infinite")
+
+    def _start_one(self, key: Key, episode: Tensor) -> tuple[Nest]:
+        first = self.rules.reset(random.fold_in(random.fold_in(key, episode), 0))
+        env = {
+            "state": first.state,
+            "observation": first.observation,
+            "is_init": torch.ones(1, dtype=torch.bool),
+            "key": key,
+            "episode": episode,
+            "length": torch.zeros((), dtype=torch.int64),
+            "score": torch.zeros((), dtype=torch.float64),
+            "faults": torch.cat([first.faults, torch.zeros(1, dtype=torch.bool)]),
+        }
+        return (env,)
+
+    def _step_one(self, env: Nest, action: Tensor) -> tuple[Nest, Nest]:
+        env, length = {"state": {}} | env, env["length"] + 1
+        key = random.fold_in(random.fold_in(env["key"], env["episode"]), length)
+        after, reward, terminated, truncated = self.rules.step(env["state"], action, key)
+        if self.longest is not None:
+            truncated = truncated | (length >= self.longest)
+        done, score = terminated | truncated, env["score"] + reward
+        faults = env["faults"] | torch.cat([after.faults, ~reward.isfinite()[None]])
+
+        (fresh,) = self._start_one(env["key"], env["episode"] + self.count)
+        fresh["faults"] = fresh["faults"] | faults
+        going_on = env | {
+            "state": after.state,
+            "observation": after.observation,
+            "is_init": done[None],
+            "length": length,
+            "score": score,
+            "faults": faults,
+        }
+        ending = {"reward": reward, "done": done, "terminated": terminated, "truncated": truncated}
+        outcome = {
+            "next": after.observation | {name: value[None] for name, value in ending.items()},
+            "score": score,
+            "length": torch.where(done, length, 0),
+            "state": after.state,
+        }
+        chosen = tree.map_leaves(
+            lambda a, b: a if a is b else torch.where(done, a, b), fresh, going_on
+        )
+        return chosen, outcome
+
+
+class PureSource(EnvSource):
+    def __init__(self, env: Env[object], id: str | None = None, limit: object = None) -> None:
+        self.env, self.id, self.spaces = env, id, _spaces(env)
+        limit = env.max_episode_steps if limit is None else limit
+        self.time_limit = None if limit is None else checked("max_episode_steps", limit, int, low=1)
+
+    @functools.cached_property
+    def rules(self) -> Rules:
+        rules = Rules(self.env, self.spaces)
+        rules.verify(_VERIFIED_STEPS)
+        return rules
+
+    def open(
+        self, seeds: Seeds, *, workers: int = 0, borrow: bool = True, longest: int | None = None
+    ) -> PureBatch:
+        if workers:
+            notify("A pure environment is stepped inside the program, so workers has no effect.")
+        limits = [limit for limit in (self.time_limit, longest) if limit]
+        return PureBatch(self.rules, seeds.per_member, min(limits, default=None))
+
+    def at_once(self, wanted: int) -> int:
+        return min(wanted, _MOST_AT_ONCE)
+
+
+def _spaces(env: Env[object]) -> Spaces:
+    if isinstance(spaces := getattr(env, "spaces", None), Spaces):  # a team's, or TorchRL's
+        return spaces
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), Space):
+            raise InputError(f"{type(env).__name__} needs a Gymnasium space as its {name}.")
+    return Spaces(env.observation_space, env.action_space)  # type: ignore[arg-type]
+
+
+def _for_each(function: Callable[..., tuple[Nest, ...]]) -> Callable[..., tuple[Nest, ...]]:
+    """`function` for each row: its graph vmapped or, so that breakpoints work, a loop."""
+    mapped = torch.vmap(jit(function, "eager"))
+
+    def call(*arguments: object) -> tuple[Nest, ...]:
+        if backends.current() != "eager" or tracing.in_trace() or tracing.in_transform():
+            return mapped(*arguments)
+        leaves, structure = tree.flatten(arguments)
+        rows = [function(*tree.unflatten(row, structure)) for row in zip(*leaves, strict=True)]
+        return tuple(
+            tree.map_leaves(lambda *xs: torch.stack(xs), *nests)
+            for nests in zip(*rows, strict=True)
+        )
+
+    return call

@@ -1,0 +1,111 @@
+"""Runs a pure step for a whole population, in place. All mutation of a run's state is here."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from trl_agents._envs.batch import EnvError
+from trl_agents._envs.hosts.base import HostBatch
+from trl_agents._envs.pure_batch import PureBatch
+from trl_agents._training.collecting import Collecting
+from trl_agents._training.offline import Offline
+from trl_agents._transforms import tree
+from trl_agents._transforms.backends import Backend
+from trl_agents._transforms.program import Program
+from trl_agents._transforms.tree import Nest
+
+_CHECKED_STACKS = 1_000
+
+
+class Stepper:
+    """The whole step is one program.
+
+    Attributes:
+        state: Every member's, stacked.
+        read: The entries of `state` that a step may depend on, once it is prepared.
+    """
+
+    step: Callable[[], None]
+    read: set[tree.Path]
+
+    def __init__(self, process: Collecting | Offline, state: Nest) -> None:
+        self._process, self.state = process, state
+
+    def prepare(self, backend: Backend, width: int) -> Backend:
+        """Trace and compile. Gives the backend that it runs on."""
+        self.step = program = Program(self._process.advance, self.state, backend, width)
+        self.read = program.read
+        return program.backend
+
+    def start(self) -> None:
+        """Begin the first episodes, where the state doesn't hold them."""
+
+    def check(self) -> None:
+        """Raise for what went wrong in environments that couldn't say so at the time."""
+        if isinstance(envs := self._process.envs, PureBatch):
+            envs.check(self.state["envs"])
+
+
+class HostStepper(Stepper):
+    """The step is two programs, with the environments' own step between them."""
+
+    _process: Collecting
+
+    def __init__(self, process: Collecting, envs: HostBatch, state: Nest) -> None:
+        super().__init__(process, state | {"envs": envs.shared_state()})
+        self._envs = envs
+
+    def prepare(self, backend: Backend, width: int) -> Backend:
+        process, members = self._process, len(self.state["steps"])
+        example = process.act(tree.first_row(self.state))._asdict()
+        between = {name: example[name] for name in ("taken", "action")}
+        between = tree.map_leaves(lambda x: x.new_zeros(members, *x.shape), between)
+        buffers = between | {"state": self.state, "outcome": self._envs.shared_outcome()}
+
+        def act(member: Nest) -> Nest:
+            return process.act(member["state"])._asdict()
+
+        def absorb(member: Nest) -> Nest:
+            return {"state": process.absorb(member["state"], member["taken"], member["outcome"])}
+
+        after = Program(absorb, buffers, backend, width)
+        # After a fallback there is no point in trying, and failing, once more.
+        before = Program(
+            act, buffers, backend if after.backend == "compiled" else after.backend, width
+        )
+        self.read = {path[1:] for path in before.read | after.read if path[0] == "state"}
+        step_envs, action = self._envs.step, buffers["action"].flatten(0, 1).numpy()
+        unchecked = _CHECKED_STACKS if "pool" in self.state.get("memory", {}) else 0
+
+        def step() -> None:
+            nonlocal unchecked
+            before()
+            step_envs(action)
+            if unchecked:
+                unchecked -= 1
+                _check_stacks(
+                    buffers["taken"]["observation"], buffers["outcome"]["next"]["observation"]
+                )
+            after()
+
+        self.step = step
+        return before.backend
+
+    def start(self) -> None:
+        self._envs.start()
+
+
+def stepper(process: Collecting | Offline, state: Nest) -> Stepper:
+    if isinstance(process, Collecting) and isinstance(process.envs, HostBatch):
+        return HostStepper(process, process.envs, state)
+    return Stepper(process, state)
+
+
+def _check_stacks(stacks: torch.Tensor, next_stacks: torch.Tensor) -> None:
+    """Storing each frame once relies on this."""
+    if not np.array_equal(stacks.numpy()[:, :, 1:], next_stacks.numpy()[:, :, :-1]):
+        raise EnvError(
+            "The stacked frames change afterwards, as the environment reuses one array. Have it "
+            "return copies"
+        )

@@ -1,0 +1,77 @@
+"""From what the user gave to the pure functions of a run."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from trl_agents._agent.agent import Agent
+from trl_agents._base.errors import InputError, notify
+from trl_agents._envs.batch import EnvSource, Seeds
+from trl_agents._envs.datasets import DataSource
+from trl_agents._envs.source import source_of
+from trl_agents._settings.experience import Experience
+from trl_agents._settings.fields import canonical
+from trl_agents._settings.run import RunSettings
+from trl_agents._training.collecting import check_fit
+from trl_agents._training.offline import Offline
+from trl_agents._training.online import Online
+from trl_agents._transforms.tree import Nest
+from trl_agents.memory import Dataset, Memory, _choosing
+
+Source = EnvSource | DataSource
+Process = Online | Offline
+
+
+def run_settings(
+    agent: Agent, given: Mapping[str, object], memory: Memory | None, **defaults: int
+) -> RunSettings:
+    if not isinstance(agent, Agent):
+        raise InputError(f"Expected an agent, such as ta.dqn(env), not {type(agent).__name__}.")
+    traits, names = agent.traits, [canonical(name) for name in given]
+    for name in (n for n in names if traits.recipe and n in traits.recipe.settings.names()):
+        raise InputError(f"'{name}' is a setting of the agent: pass it where that is made.")
+    settings = RunSettings.for_agent(traits.experience, {**traits.run_defaults, **defaults}, given)
+    if memory is not None:
+        if not isinstance(memory, Memory):
+            raise InputError(f"memory must be a ta.memory.Memory, not {type(memory).__name__}.")
+        if idle := ", ".join(name for name in names if name in _choosing.SETTINGS):
+            notify(f"The memory that was given decides these, so they have no effect: {idle}.")
+    return settings
+
+
+def open_source(experience: Experience, env: Any, settings: RunSettings) -> Source:
+    if not experience.needs_env:
+        return DataSource(env, settings.env_kwargs)
+    return source_of(env, settings.env_kwargs, settings.mask_from_info)
+
+
+def fitted(agent: Agent, source: Source, settings: RunSettings) -> RunSettings:
+    """Check that the agent fits. A vector environment brings its own number of environments."""
+    if isinstance(source, DataSource):
+        return settings
+    check_fit(agent, source)
+    return dataclasses.replace(settings, envs=source.num_envs or settings.envs)
+
+
+def assemble(
+    agent: Agent,
+    source: Source,
+    settings: RunSettings,
+    memory: Memory | None,
+    seeds: tuple[int, ...],
+    example: Nest,
+) -> Process:
+    """For members with these `seeds`, whose states are like `example`. Close its `envs` after."""
+    if isinstance(source, DataSource):
+        # Every minibatch of a phase gets `batch_size` fresh rows.
+        rows = settings.batch_size * agent.traits.minibatches
+        return Offline(agent, memory or Dataset(source, rows), example)
+    memory = memory or _choosing.memory_for(agent.traits.experience, source.spaces, settings)
+    envs = source.open(Seeds(seeds, settings.envs), workers=settings.workers)
+    try:
+        process = Online(agent, envs, memory, settings.clip_rewards, example)
+        _choosing.check_room(memory, process.blank_memory, len(seeds))
+    except BaseException:
+        envs.close()
+        raise
+    return process

@@ -1,0 +1,129 @@
+"""Acting in environments. Training, evaluation and `check` differ only in what they keep."""
+
+import abc
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from trl_agents import random
+from trl_agents._agent.agent import Agent
+from trl_agents._agent.traits import Traits
+from trl_agents._base.errors import InputError
+from trl_agents._envs.batch import Batch, EnvSource
+from trl_agents._envs.pure_batch import PureBatch
+from trl_agents._envs.teams import EPISODE_REWARD
+from trl_agents._training.streams import ACT, ENVS, WARM_UP, streams
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+from trl_agents.random import Key
+
+
+class Choice(NamedTuple):
+    state: Nest
+    taken: Nest  # the observation, the action, and whatever else the agent's update needs
+    action: Tensor  # as the environments take it
+
+
+class Collecting(abc.ABC):
+    """One member's step, as the two pure functions on either side of its environments' step.
+
+    The state has "agent", "keys", "steps", "envs" and "carry": what the agent keeps for each
+    environment's episode. The agent is on the device of its keys, and all else is on the CPU.
+    """
+
+    explores = True
+    warmup = 0
+
+    def __init__(self, agent: Agent, envs: Batch) -> None:
+        assert agent.traits.actions is not None
+        self.agent, self.envs, self.actions = agent, envs, agent.traits.actions
+
+    def start(self, agent_state: Nest, key: Key) -> Nest:
+        keys, leaves = streams(key), tree.by_path(agent_state)
+        carried = self.agent.traits.carried if self.explores else ()
+        carry = ((path, torch.stack([leaves[path]] * self.envs.count)) for path in carried)
+        return {
+            "agent": agent_state,
+            "keys": keys,
+            "steps": torch.tensor(0),
+            "envs": self.envs.init(keys[ENVS].cpu()),
+            "carry": tree.from_paths(carry),
+        }
+
+    def act(self, state: Nest) -> Choice:
+        keys, envs = state["keys"], state["envs"]
+        seen = TensorDict(envs["observation"] | {"is_init": envs["is_init"]}, [self.envs.count])
+        # Greedy actions leave the agent's count alone.
+        clock = state["agent"]["counters"]["steps"] if self.explores else state["steps"]
+        after, step = self.agent.act(
+            TensorDict(with_carry(state), []),
+            seen.apply(lambda leaf: leaf.to(keys.device)),
+            random.fold_in(keys[ACT], clock),
+            self.explores,
+        )
+        if self.warmup:
+            drawn = self.agent.warm_up_action(step, random.fold_in(keys[WARM_UP], clock))
+            step["action"] = torch.where(clock < self.warmup, drawn, step["action"])
+        kept = tree.as_nest(step.select(*self.agent.traits.stored, strict=False))
+        taken = tree.map_leaves(Tensor.cpu, kept) | envs["observation"]
+        action = self.actions.playable(step["action"]).cpu()
+        return Choice(_with_carry_apart(state, tree.by_path(after)), taken, action)
+
+    @abc.abstractmethod
+    def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
+        """The state once the environments have stepped."""
+
+    def advance(self, state: Nest) -> Nest:
+        """The whole step, where the environments are pure."""
+        assert isinstance(self.envs, PureBatch)
+        state, taken, action = self.act(state)
+        envs, outcome = self.envs.step(state["envs"], action)
+        return self.absorb(state | {"envs": envs}, taken, outcome)
+
+    def transitions(self, taken: Nest, outcome: Nest) -> TensorDict:
+        after = {name: outcome[name] for name in ("next", "collector") if name in outcome}
+        return TensorDict(tree.as_nest(taken | after), [self.envs.count])
+
+
+def with_carry(state: Nest) -> Nest:
+    """The agent's state with each environment's carry in it, as `agent.act` takes it."""
+    leaves = tree.by_path(state["agent"]) | tree.by_path(state.get("carry", {}))
+    return tree.from_paths(leaves.items())
+
+
+def _with_carry_apart(state: Nest, leaves: dict[tree.Path, Tensor]) -> Nest:
+    before = tree.by_path(state["agent"])
+    carry = {path: leaves[path] for path in tree.by_path(state.get("carry", {}))}
+    agent = leaves | {path: before[path] for path in carry}
+    return state | {
+        "agent": tree.from_paths(agent.items()),
+        "carry": tree.from_paths(carry.items()),
+    }
+
+
+def returns(traits: Traits, outcome: Nest) -> Tensor:
+    """Where an episode ended, its return and then that of each group: [environments, 1 + groups].
+
+    A group's is the mean over its agents.
+    """
+    if not traits.groups:
+        return outcome["score"][:, None]
+    totals = {name: outcome["next"][name][EPISODE_REWARD] for name in traits.groups}
+    means = {name: total.flatten(1).mean(1).double() for name, total in totals.items()}
+    judged = torch.stack([means[name] for name in traits.judged]).mean(0)
+    return torch.stack([judged, *means.values()], 1)
+
+
+def check_fit(agent: Agent, source: EnvSource) -> None:
+    if not isinstance(agent, Agent):
+        raise InputError(f"Expected an agent, such as ta.dqn(env), not {type(agent).__name__}.")
+    if agent.traits.spaces is None:
+        raise InputError("This agent learns from data, and has no environment to play in.")
+    made_for, found = agent.traits.spaces.signature(), source.spaces.signature()
+    if made_for != found:
+        raise InputError(
+            f"The agent was made for {'; '.join(made_for)}. "
+            f"This environment has {'; '.join(found)}."
+        )

@@ -1,0 +1,91 @@
+"""Updates from a memory, and the tally of their metrics."""
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from trl_agents import random
+from trl_agents._agent.agent import Agent
+from trl_agents._base.errors import InputError, notify
+from trl_agents._training.streams import SAMPLE, UPDATE
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+from trl_agents.memory import Memory
+
+
+class Learner:
+    """Its part of the state's "tally" has each metric's sum, and the step at which it broke.
+
+    Args:
+        state: One with an empty memory. An update on it names the metrics, and reports a misfit.
+        action: Any action of the agent's, since the zeros of an empty memory may be none.
+    """
+
+    def __init__(
+        self, agent: Agent, memory: Memory, state: Nest, action: Tensor | None = None
+    ) -> None:
+        self.agent, self.memory = agent, memory
+        batch = self._batch(state)
+        if action is not None:
+            batch["action"] = action.expand_as(batch["action"])
+        metrics = self._update(state, batch)[1]
+        memory.revised(state["memory"], batch, metrics)
+        self.names = list(_scalars(metrics))
+        if action is not None:
+            self._check_additions(state, batch, metrics)
+
+    def blank_tally(self, device: torch.device) -> Nest:
+        return {
+            "totals": torch.zeros(len(self.names), device=device),
+            "broke_at": torch.zeros(len(self.names), dtype=torch.int64, device=device),
+        }
+
+    def learn(self, state: Nest) -> Nest:
+        """One update."""
+        batch, tally = self._batch(state), state["tally"]
+        agent, metrics = self._update(state, batch)
+        values = torch.stack([value.float() for value in _scalars(metrics).values()])
+        settled = values.isfinite() | (tally["broke_at"] > 0)
+        broke_at = torch.where(settled, tally["broke_at"], state["agent"]["counters"]["steps"])
+        return state | {
+            "agent": tree.as_nest(agent),
+            "memory": self.memory.revised(state.get("memory", {}), batch, metrics),
+            "tally": tally | {"totals": tally["totals"] + values, "broke_at": broke_at},
+        }
+
+    def _batch(self, state: Nest) -> TensorDictBase:
+        key, hyper = _key(state, SAMPLE).cpu(), state["agent"].get("hyper", {})
+        return self.memory.sample(state.get("memory", {}), key, hyper)
+
+    def _update(self, state: Nest, batch: TensorDictBase) -> tuple[TensorDict, TensorDict]:
+        key = _key(state, UPDATE)
+        on_device = batch.exclude("index").apply(lambda leaf: leaf.to(key.device))
+        return self.agent.update(TensorDict(state["agent"], []), on_device, key)
+
+    def _check_additions(self, state: Nest, batch: TensorDictBase, metrics: TensorDict) -> None:
+        """A loss that ignores what a replay adds to a batch would learn something else, unseen."""
+
+        def ignores(name: str) -> bool:
+            if name not in batch:
+                return False
+            try:
+                found = self._update(state, batch.copy().set(name, batch[name] * torch.nan))[1]
+            except RuntimeError:  # it noticed
+                return False
+            return bool((found == metrics).all())
+
+        if state["agent"].get("hyper", {}).get("gamma") != 1 and ignores("steps_to_next_obs"):
+            raise InputError(
+                "n_step needs a loss that raises gamma to the batch's 'steps_to_next_obs', and "
+                "this one doesn't."
+            )
+        if ignores("priority_weight"):
+            notify("This loss ignores 'priority_weight', so nothing corrects for the priorities.")
+
+
+def _key(state: Nest, stream: int) -> random.Key:
+    return random.fold_in(state["keys"][stream], state["agent"]["counters"]["updates"])
+
+
+def _scalars(metrics: TensorDict) -> dict[str, Tensor]:
+    return {name: value for name, value in sorted(metrics.items()) if not value.ndim}

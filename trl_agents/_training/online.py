@@ -1,0 +1,73 @@
+"""Training in environments: act, remember, and run the updates that are due."""
+
+import torch
+from tensordict import TensorDict
+
+from trl_agents import random
+from trl_agents._agent.agent import Agent
+from trl_agents._envs.batch import REAL, Batch
+from trl_agents._training.collecting import Collecting, returns
+from trl_agents._training.learning import Learner
+from trl_agents._transforms import loops, tree
+from trl_agents._transforms.tree import Nest
+from trl_agents.memory import Memory
+from trl_agents.random import Key
+
+
+class Online(Collecting):
+    """The state also has "memory" and "tally".
+
+    The tally counts all "episodes". Of those since it was last cleared, "ended" has the sums that
+    `episode_columns` names.
+
+    Args:
+        example: A state of the agent, for a trial step.
+    """
+
+    def __init__(
+        self, agent: Agent, envs: Batch, memory: Memory, clip_rewards: bool, example: Nest
+    ) -> None:
+        super().__init__(agent, envs)
+        self.memory, self.warmup, self._clip_rewards = memory, memory.warmup, clip_rewards
+        self.episode_columns = ["length", "return", *(f"return/{x}" for x in agent.traits.groups)]
+        state = super().start(example, random.key(0, example["counters"]["steps"].device))
+        taken = self.act(state).taken
+        self.blank_memory = tree.as_nest(memory.init(self.transitions(taken, envs.blank_outcome())))
+        self.learner = Learner(
+            agent, memory, state | {"memory": self.blank_memory}, taken["action"][0]
+        )
+
+    def start(self, agent_state: Nest, key: Key) -> Nest:
+        ended = torch.zeros(1 + len(self.episode_columns), dtype=torch.float64)  # after their count
+        tally = self.learner.blank_tally(key.device) | {"episodes": torch.tensor(0), "ended": ended}
+        parts = {"memory": tree.as_nest(self.blank_memory), "tally": tally}
+        return super().start(agent_state, key) | parts
+
+    def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
+        transitions, before = self.transitions(taken, outcome), state["steps"]
+        memory = self.memory.add(state.get("memory", {}), transitions)
+        after = before + (transitions[REAL].sum() if self.envs.has_gaps else self.envs.count)
+        due = self.memory.updates_due(memory, before, after)
+        state = state | {
+            "memory": memory,
+            "steps": after,
+            "tally": self._counted(state["tally"], outcome),
+        }
+        return loops.repeat(self.learner.learn, state, torch.as_tensor(due).long())
+
+    def transitions(self, taken: Nest, outcome: Nest) -> TensorDict:
+        found = super().transitions(taken, outcome)
+        for key in self.envs.spaces.reward_keys if self._clip_rewards else ():
+            found[key] = found[key].clamp(-1, 1)
+        return found
+
+    def _counted(self, tally: Nest, outcome: Nest) -> Nest:
+        length = outcome["length"][:, None]
+        ended = length > 0
+        columns = torch.cat(
+            [ended.double(), length.double(), returns(self.agent.traits, outcome)], 1
+        )
+        return tally | {
+            "episodes": tally["episodes"] + ended.sum(),
+            "ended": tally["ended"] + torch.where(ended, columns, 0.0).sum(0),
+        }

@@ -1,0 +1,47 @@
+"""The memory that a run's settings describe, and whether the machine has room for it."""
+
+from dataclasses import fields
+
+import psutil
+
+from trl_agents._base.errors import InputError
+from trl_agents._envs.spaces import Spaces
+from trl_agents._settings.experience import Experience
+from trl_agents._settings.run import RunSettings
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+from trl_agents.memory._frames import FrameReplay
+from trl_agents.memory._interface import Memory
+from trl_agents.memory._replay import Replay
+from trl_agents.memory._rollout import Rollout
+
+SETTINGS = ("rollout", *(field.name for field in fields(Replay)))
+
+
+def memory_for(experience: Experience, spaces: Spaces, settings: RunSettings) -> Memory:
+    if experience.on_policy:
+        return Rollout(settings.rollout)
+    kind = FrameReplay if spaces.stacked else Replay
+    return kind(**{field.name: getattr(settings, field.name) for field in fields(Replay)})
+
+
+def check_room(memory: Memory, state: Nest, members: int) -> None:
+    """`state` is an empty one, which has taken no memory yet."""
+    size = sum(leaf.numel() * leaf.element_size() for leaf in tree.by_path(state).values())
+    # A pool of frames is only ever half used, unless episodes last a step or two.
+    size = members * (size // 2 if isinstance(memory, FrameReplay) else size)
+    if size > (free := _free_memory()):
+        capacity = getattr(memory, "buffer_size", None)
+        noun = f"A replay with buffer_size {capacity:,}" if capacity else f"The memory {memory!r}"
+        raise InputError(
+            f"{noun} would take {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free."
+        )
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    try:
+        with open("/sys/fs/cgroup/memory.max") as limit:  # a container may allow less
+            return min(free, int(limit.read()))
+    except (OSError, ValueError):
+        return free
