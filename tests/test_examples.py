@@ -22,6 +22,8 @@ SHORT = {
     "dqn_atari": {"steps": 12, "warmup": 4, "max_eval_steps": 5},
     "bicnet": {"steps": 1016, "episodes": 2},
     "predator_prey": {"steps": 1008, "episodes": 2},
+    "own_environment": {"steps": 512, "seeds": 2},
+    "pure_run": {"rollouts": 4, "seeds": 2},
     "from_parts": {"steps": 1020},
     "new_loss": {"steps": 1020},
     "collect_gymnasium": {"steps": 40, "warmup": 20},

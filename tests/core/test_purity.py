@@ -120,7 +120,7 @@ def test_a_hyperparameter_changes_without_a_new_trace():
     state["hyper", "gamma"], state["hyper", "loss.lr"] = torch.tensor(0.5), torch.tensor(0.1)
     other = small("dqn", gamma=0.5, lr=0.1)
     assert_close(update(state, batch, KEY)[0], other.update(other.init(KEY), batch, KEY)[0])
-    assert len(update._graphs) == 1
+    assert len(update._traces) == 1
 
 
 def test_a_shipped_agent_survives_pickling():

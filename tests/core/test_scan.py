@@ -196,3 +196,23 @@ def test_jit_traces_the_tensors_in_a_dataclass():
     move = ta.jit(lambda body: Body(body.place + 1, body.name), "traced")
     assert [move(Body(torch.tensor(x))).place for x in (1.0, 2.0)] == [2, 3]
     assert tree.flatten(Body(3))[1].children is None
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        lambda i, j: i,
+        lambda i, j: (i, j),
+        lambda i, j: (slice(None), j),
+        lambda i, j: (i, ..., j),
+        lambda i, j: (None, 1, slice(1, 3), j),
+    ],
+)
+def test_one_integer_tensor_is_an_index_that_can_be_traced(index):
+    def read_and_write(table, i, j):
+        copy = table.clone()
+        copy[index(i, j)] = -table[index(i, j)]
+        return copy, table[index(i, j)], table[i, torch.arange(2)]
+
+    inputs = torch.randn(3, 4, 5), torch.tensor(2), torch.tensor(-2)
+    torch.testing.assert_close(ta.jit(read_and_write, "traced")(*inputs), read_and_write(*inputs))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from trl_agents._transforms import tracing, tree
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
+
+T = TypeVar("T")
 
 _ROUNDING = 1e-6  # a value may be this far beyond its bound, relative to it
 
@@ -87,9 +89,7 @@ class Rules:
                 "and join values with torch.stack."
             ) from error
 
-    def _twice(
-        self, name: str, function: Callable[..., tuple[Moment, ...]], *args: object
-    ) -> tuple[Moment, ...]:
+    def _twice(self, name: str, function: Callable[..., T], *args: object) -> T:
         inputs, structure = tree.flatten(args)
         copies = [[leaf.clone() for leaf in inputs] for _ in range(2)]
         first, second = (function(*tree.unflatten(leaves, structure)) for leaves in copies)

@@ -124,10 +124,11 @@ def _(memory: Replay, state: Nest, saved: Checkpoint) -> None:
     for name in _REPLAY_FACTS:
         state[name].copy_(torch.tensor(saved.facts[name]))
     targets = _saved_memory(memory, state).tensors
-    _copy(*(_without(x, "frames", "free") for x in (targets, saved.tensors)), "another memory")
+    pooled = "frames", "free"
+    _copy(_without(targets, *pooled), _without(saved.tensors, *pooled), "another memory")
     for member, frames in saved.tensors.get("frames", {}).items():
-        own = tree.map_leaves(lambda leaf, k=int(member): leaf[k], state)
-        _restore_pool(own, frames, saved.tensors.get("free", {}).get(member))
+        replay = tree.map_leaves(lambda leaf, k=int(member): leaf[k], state)
+        _restore_pool(replay, frames, saved.tensors.get("free", {}).get(member))
 
 
 def _restore_pool(replay: Nest, frames: Tensor, free: Tensor | None) -> None:

@@ -61,7 +61,7 @@ class HostStepper(Stepper):
         example = process.act(tree.first_row(self.state))._asdict()
         between = {name: example[name] for name in ("taken", "action")}
         between = tree.map_leaves(lambda x: x.new_zeros(members, *x.shape), between)
-        buffers = between | {"state": self.state, "outcome": self._envs.shared_outcome()}
+        buffers: Nest = between | {"state": self.state, "outcome": self._envs.shared_outcome()}
 
         def act(member: Nest) -> Nest:
             return process.act(member["state"])._asdict()

@@ -197,10 +197,12 @@ def _within(name: str, number: float, declaration: Declaration) -> float:
 @overload
 def checked(name: str, value: object, **limits: Unpack[Limits]) -> float: ...
 @overload
+def checked(name: str, value: object, kind: type[bool]) -> bool: ...
+@overload
 def checked(name: str, value: object, kind: type[Number], **limits: Unpack[Limits]) -> Number: ...
-def checked(name: str, value: object, kind: type = float, **limits: Unpack[Limits]) -> float:
-    """Check one numeric argument as a setting would be."""
-    return _within(name, _number(name, value, kind), Declaration("", **limits))
+def checked(name: str, value: object, kind: type = float, **limits: Unpack[Limits]) -> object:
+    """Check one argument as a setting would be."""
+    return read_value(name, value, kind, Declaration("", **limits))
 
 
 @functools.cache

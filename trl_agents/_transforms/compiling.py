@@ -66,7 +66,7 @@ def _inductor(module: fx.GraphModule, options: Mapping[str, object]) -> tuple[Ke
     examples = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in layouts]
     libraries = []
 
-    def keep_library(inner: fx.GraphModule, inputs: list[Tensor], **settings: Any) -> object:
+    def keep_library(inner: fx.GraphModule, inputs: list[Tensor], **settings: Any) -> Any:
         result: Any = compile_fx_inner(inner, inputs, **settings)
         entry = getattr(result.current_callable, "__closure__", None) and next(
             (cell.cell_contents for cell in result.current_callable.__closure__), None

@@ -44,7 +44,8 @@ def put(table: Tensor, index: Index, values: Tensor, accumulate: bool = False) -
     if vars(table).get("made_in") is loop and not _has_views(table):
         undo = (index, table[index])
         result = table.detach().index_put_(index, values, accumulate)
-        vars(table.set_())["undo"] = (result, *undo)
+        table.data = table.new_empty(0)
+        vars(table)["undo"] = (result, *undo)
         table.__class__ = _Overwritten
     else:
         result = table.index_put(index, values, accumulate)
@@ -91,7 +92,7 @@ class _Overwritten(Tensor):
             if writes:
                 table.__class__ = Tensor
                 vars(table).clear()
-                table.set_(newest.clone())
+                table.data = newest.clone()
                 for write in reversed(writes):
                     table.index_put_(*write)
         return func(*args, **kwargs or {})

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._transforms import tree
 from trl_agents._transforms.captures import Captures, layers
+from trl_agents._transforms.indexing import ScalarIndexing
 from trl_agents._transforms.simplify import simplify
 
 aten = torch.ops.aten
@@ -101,7 +102,7 @@ def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMod
         with mode:
             fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
             try:
-                module = _record(function, fakes)
+                module = _record(_indexing_freely(function), fakes)
                 if any(_mutates(node) for node in module.graph.nodes):
                     constants = _lift_constants(module)
                     module = _record(_without_mutation(Graph(module, constants)), fakes)
@@ -186,6 +187,14 @@ def _fake_mode() -> FakeTensorMode | None:
 def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
     # make_fx names inputs after the function's arguments, and a name could collide with a node's.
     return make_fx(lambda *args: list(function(*args)), _DECOMPOSITIONS)(*fakes)
+
+
+def _indexing_freely(function: FlatFunction) -> FlatFunction:
+    def call(*inputs: Tensor) -> Sequence[Tensor]:
+        with ScalarIndexing():
+            return function(*inputs)
+
+    return call
 
 
 def _mutates(node: fx.Node) -> bool:

@@ -136,7 +136,7 @@ def map_leaves(function: Callable[..., Tensor], first: T, *others: T) -> T:
 
 def by_path(nest: Nest | TensorDictBase, prefix: Path = ()) -> dict[Path, Tensor]:
     """The leaves of nested dicts or TensorDicts, in sorted order."""
-    leaves = {}
+    leaves: dict[Path, Tensor] = {}
     for name, value in sorted(nest.items()):
         path = (*prefix, name)
         leaves.update({path: value} if isinstance(value, Tensor) else by_path(value, path))

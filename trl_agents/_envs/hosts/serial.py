@@ -131,7 +131,7 @@ class SerialBatch(HostBatch):
         """Copies an observation into a row of `arrays`, and refuses to broadcast it."""
         parts = [(field, field.shape, arrays[field.key]) for field in self.spaces.fields]
 
-        def write(slot: int, observation: object) -> None:
+        def write(slot: int, observation: Any) -> None:
             for field, shape, array in parts:
                 value = field.pick(observation) if field.route else observation
                 if getattr(value, "shape", None) != shape and np.shape(value) != shape:

@@ -144,7 +144,7 @@ class HostSource(EnvSource):
                 f"({summary(error)}). Pass its id, or a function that makes it."
             ) from error
 
-    def _adapted(self, env: object) -> GymEnv | GymVectorEnv:
+    def _adapted(self, env: Any) -> GymEnv | GymVectorEnv:
         env = from_torchrl(env) if isinstance(env, EnvBase) else env
         env = TeamEnv(env) if is_parallel_env(env) else env
         if not isinstance(env, gym.Env | VectorEnv):

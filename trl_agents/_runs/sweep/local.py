@@ -24,6 +24,7 @@ def run_here(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, Outcome]]:
     """Yields each job as it ends. A process for each, so that a crash takes no other with it."""
     waiting = [(job, 0) for job in jobs]
     running: dict[Connection, tuple[BaseProcess, Job, int]] = {}
+    process: BaseProcess
     with deferred_signals() as signals:
         try:
             while (waiting or running) and not signals:
