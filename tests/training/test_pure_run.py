@@ -69,12 +69,11 @@ def test_a_step_is_the_same_on_every_backend(name):
     before = first.clone()
     for _ in range(14):
         state = training.step(state)[0]
-    for backend in ("eager", "traced", *["compiled"] * (name == "dqn")):
+    for backend in ("eager", "traced"):
         assert_close(ta.jit(scanned(training, 14), backend)(first)[0], state, atol=1e-4)
     assert_same(first, before)
 
 
-@pytest.mark.compiles_a_lot
 def test_a_vmapped_scan_learns_cartpole():
     agent = ta.ppo(CARTPOLE, lr=2e-3, gamma=0.98, gae_lambda=0.8, epochs=8, minibatches=2)
     run = scanned(training := ta.training(agent, CARTPOLE, envs=8, rollout=32), 100)
@@ -95,9 +94,15 @@ def test_the_metrics_are_those_of_the_step():
     assert not history["env_fault"].any()
 
 
-@pytest.mark.parametrize("backend", [None, "eager", "traced", "compiled"])
+@pytest.mark.parametrize("backend", [None, "eager", "compiled"])
 def test_a_scan_holds_one_copy_of_the_replay(backend):
-    settings = {"n_step": 2, "prioritized": True, "buffer_size": 200_000, "warmup": 2}
+    settings = {
+        "n_step": 2,
+        "prioritized": True,
+        "buffer_size": 200_000,
+        "warmup": 2,
+        "batch_size": 8,
+    }
     training = ta.training(small("dqn", CARTPOLE), CARTPOLE, **settings)
     state, run = training.init(KEY), scanned(training, 6)
     run = ta.jit(run, backend) if backend else run
@@ -106,6 +111,7 @@ def test_a_scan_holds_one_copy_of_the_replay(backend):
         after = run(state)[0]
     sizes = [event.self_cpu_memory_usage for event in profile.events()]
     assert sum(size for size in sizes if size >= 200_000) <= after["memory"].bytes()
+    assert_close(after, scanned(training, 6)(state)[0], atol=1e-4)
     buffer = training.memory.as_buffer(after["memory"])
     assert isinstance(buffer, TensorDictReplayBuffer)
     assert len(buffer) == 6

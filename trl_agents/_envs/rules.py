@@ -38,7 +38,7 @@ class Rules:
         self.env, self.spaces, self._name = env, spaces, type(env).__name__
         self._bounds = [_bounds(field) for field in spaces.fields]
         leaves, self._structure = tree.flatten(self._reset(random.key(0))[0], numbers=True)
-        self._model = dict(zip(self._structure.paths(), leaves, strict=True))
+        self._model = tree.layouts(leaves, self._structure)
         self._names = [".".join(path) or "0" for path in self._model]
 
     def reset(self, key: Key) -> Moment:

@@ -80,7 +80,7 @@ class _Jitted:
 
 
 def _signature(inputs: list[Tensor], structure: tree.Structure) -> Hashable:
-    signature = (structure, *((x.shape, x.dtype, x.device) for x in inputs))
+    signature = (structure, *map(tree.Layout.of, inputs))
     try:
         hash(signature)
     except TypeError as error:

@@ -10,8 +10,8 @@ from torch import Tensor, fx
 from trl_agents._transforms import backends, tracing
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.plan import BODIES, Plan
+from trl_agents._transforms.tree import Layout
 
-Layout = tuple[torch.Size, torch.dtype, torch.device]
 Axes = Sequence[int | None]
 
 
@@ -64,7 +64,7 @@ def _loop(
     shared: list[Tensor],
 ) -> list[Tensor]:
     counts = [] if count is None else [count]
-    layouts = tuple(tuple(map(_layout, group)) for group in (counts, carry, rows, shared))
+    layouts = tuple(tuple(map(Layout.of, group)) for group in (counts, carry, rows, shared))
     backend = "traced" if backends.current() == "eager" else backends.current()
     return _plan(body, length, layouts, backend)(*counts, *carry, *rows, *shared)
 
@@ -132,9 +132,9 @@ def _(
     rows = [x if axis is None else x.movedim(axis, 1) for x, axis in by_row]
     shared = [x if axis is None else in_front(x, axis) for x, axis in by_shared]
     layouts = (
-        *map(_layout, carry),
-        *((x.shape[1:], x.dtype, x.device) for x in rows),
-        *map(_layout, shared),
+        *map(Layout.of, carry),
+        *(Layout(x.shape[1:], x.dtype, x.device) for x in rows),
+        *map(Layout.of, shared),
     )
     mapped = (*[0] * len(carry), *(None if axis is None else 0 for _, axis in by_row + by_shared))
     name, constants = _vmapped(body, layouts, mapped)
@@ -146,10 +146,6 @@ def _(
 def _vmapped(body: str, layouts: tuple[Layout, ...], axes: Axes) -> tuple[str, list[Tensor]]:
     graph = tracing.Graph(BODIES[body], []).vmapped([_shaped(*x) for x in layouts], axes)
     return _registered(graph.module), graph.constants
-
-
-def _layout(tensor: Tensor) -> Layout:
-    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _shaped(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -56,14 +56,10 @@ class _Body:
 
     def __init__(self, f: Callable[..., object], init: object, row: tree.Structure) -> None:
         self._f, self._row = f, row
-        leaves, self.carry = tree.flatten(init, numbers=True)
-        self._model = dict(zip(self.carry.paths(), leaves, strict=True))
+        self.first, self.carry = tree.flatten(init, numbers=True)
+        self._model = tree.layouts(self.first, self.carry)
         # A Python number has no type of its own, so it takes that which `f` gives it.
         self._untyped = self._model.keys() - set(tree.flatten(init)[1].paths())
-
-    @property
-    def first(self) -> list[Tensor]:
-        return list(self._model.values())
 
     def __call__(self, *leaves: Tensor) -> list[Tensor]:
         size = len(self._model)
@@ -91,7 +87,9 @@ class _Body:
         return after + ys
 
     def retype(self, dtypes: dict[tree.Path, torch.dtype]) -> None:
-        self._model |= {path: self._model[path].to(dtype) for path, dtype in dtypes.items()}
+        pairs = zip(self._model, self.first, strict=True)
+        self.first = [leaf.to(dtypes[path]) if path in dtypes else leaf for path, leaf in pairs]
+        self._model = tree.layouts(self.first, self.carry)
 
 
 class _RetypedError(InputError):

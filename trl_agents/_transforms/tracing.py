@@ -97,7 +97,7 @@ def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
 
 
 def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode) -> Graph:
-    layouts = [(x.shape, x.dtype, x.device) for x in inputs]
+    layouts = list(map(tree.Layout.of, inputs))
     with outside_transforms():
         with mode:
             fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]

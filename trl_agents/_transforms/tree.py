@@ -41,6 +41,18 @@ class Structure(NamedTuple):
         return self._replace(detail=detail, children=children)
 
 
+class Layout(NamedTuple):
+    """A tensor without its values."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tensor.shape, tensor.dtype, tensor.device)
+
+
 _LEAF = Structure(Tensor)
 _NUMBERS = (bool, int, float, np.number, np.bool_, np.ndarray)
 
@@ -103,7 +115,11 @@ def _build(leaves: Iterator[Tensor], structure: Structure) -> object:
     return record
 
 
-def leaves_like(nest: object, model: Mapping[Path, Tensor], noun: str) -> list[Tensor]:
+def layouts(leaves: Sequence[Tensor], structure: Structure) -> dict[Path, Layout]:
+    return {path: Layout.of(leaf) for path, leaf in zip(structure.paths(), leaves, strict=True)}
+
+
+def leaves_like(nest: object, model: Mapping[Path, Layout], noun: str) -> list[Tensor]:
     """The leaves of `nest` in the order of `model`, whose paths and shapes they must have."""
     leaves, structure = flatten(nest, numbers=True)
     found = dict(zip(structure.paths(), leaves, strict=True))
