@@ -143,7 +143,7 @@ def test_a_body_that_branches_runs_in_python_and_is_named_under_jit():
         (lambda c, x: c, {"length": 2}, r"\(carry, y\)"),
         (lambda c, x: ({"a": c["a"][0]}, x), {"length": 2}, r"shape at 'a'.* \[2\] to \[\]"),
         (lambda c, x: ({"a": c["a"].long()}, x), {"length": 2}, "type at 'a'"),
-        (lambda c, x: (c | {"b": c["a"]}, x), {"length": 2}, "gains a tensor at 'b'"),
+        (lambda c, x: (c | {"b": c["a"]}, x), {"length": 2}, "structure at 'b'"),
     ],
 )
 def test_mistakes_are_named(f, more, message, backend):

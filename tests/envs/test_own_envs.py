@@ -1,6 +1,8 @@
 """A user's pure environment: what the library adds to it, and the mistakes that it names."""
 
 import json
+import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -195,7 +197,38 @@ MISTAKES = {
     "type": ({"step": lambda self, x, a, key: (x.double(), x, 0.0, False)}, "must keep its type"),
     "result": ({"step": lambda self, x, a, key: (x, x)}, r"must return \(state, observation, rew"),
     "raises": ({"step": lambda self, x, a, key: x[5]}, r"raised IndexError.*test_own_envs\.py"),
-    "counter": ({"step": counting}, r"Broken\.time is hidden state"),
+    "counter": ({"step": counting}, "hidden state: its attribute 'time'"),
+    "wrapped counter": (
+        {
+            "__init__": lambda self: setattr(self, "inner", SimpleNamespace()),
+            "step": lambda self, *arguments: counting(self.inner, *arguments),
+        },
+        "hidden state: its attribute 'inner'",
+    ),
+    "rare draw": (
+        {"step": lambda self, x, a, key: (x, x, float(random.random() < 1e-9), False)},
+        "hidden state: Python's generator",
+    ),
+    "plain class": (
+        {"reset": lambda self, key: (SimpleNamespace(place=torch.zeros(2)), torch.zeros(2))},
+        "state of Broken has a SimpleNamespace",
+    ),
+    "text": (
+        {
+            "reset": lambda self, key: ({"mode": "a"}, torch.zeros(2)),
+            "step": lambda self, x, a, key: ({"mode": "b"}, torch.zeros(2), 0.0, False),
+        },
+        "has a str at 'mode' that changes",
+    ),
+    "info": (
+        {"step": lambda self, x, a, key: (x, x, 0.0, False, {"discount": x[0]})},
+        r"'truncated' of Broken\.step must be a tensor or a number, not a dict",
+    ),
+    "swapped": ({"step": lambda self, x, a, key: (x, x, False, x[0])}, "must be true or false"),
+    "poisson": (
+        {"step": lambda self, x, a, key: (x, x, torch.poisson(x[0].abs()), False)},
+        r"no draw for aten\.poisson\)\.$",
+    ),
     "numpy": (
         {"reset": lambda self, key: (torch.tensor(np.random.rand(2)).float(), torch.zeros(2))},
         r"Two equal calls of Broken\.reset differ",
@@ -250,7 +283,9 @@ def test_a_late_fault_stops_a_run_before_it_is_saved_and_shows_in_a_scan(tmp_pat
 
 def test_check_passes_a_sound_one_and_options_that_cannot_apply_are_named(tmp_path):
     agent = small("dqn", Walk)
-    assert ta.check(agent, Walk())[:2] == ["environment", "purity"]
+    sound = Walk()
+    sound.grid, sound.order = np.asarray(["SFF", "FHG"], dtype="c"), np.arange(4.0)[::-1]
+    assert ta.check(agent, sound)[:2] == ["environment", "purity"]
     with pytest.warns(Notice, match="workers has no effect"):
         ta.train(agent, Walk(), steps=1, workers=2, backend="eager")
     with pytest.raises(ta.InputError, match="has no info"):

@@ -155,6 +155,17 @@ def test_the_seed_alone_decides_a_run():
     assert not torch.isin(other, stored(first)["observation"][:4]).any()
 
 
+def test_a_population_of_vector_environments_from_a_factory():
+    def make(mode=AutoresetMode.SAME_STEP):
+        return VECTORS["wrapped"]([lambda: Counter(3), lambda: Counter(9)], autoreset_mode=mode)
+
+    run = collect(make, 12, seeds=2)
+    assert [row["episodes"] for row in run.metrics] == [2, 2]
+    assert ta.evaluate(run.agent, run.state, make, 4, max_steps=5).tolist() == [[3, 5, 3, 5]] * 2
+    with pytest.raises(ta.InputError, match="next-step mode"):
+        collect(lambda: make(AutoresetMode.NEXT_STEP), 12, seeds=2)
+
+
 def test_a_native_vector_environment():
     env = gym.make_vec("CartPole-v1", 4, "vector_entry_point")
     run = collect(env, 400)

@@ -1,8 +1,10 @@
 """What earlier releases stored. These folders never change: if a test fails, write a migration."""
 
 import shutil
+import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,7 +17,7 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 WGAN_DATA = torch.arange(24.0).reshape(12, 2)
 
 
-@pytest.mark.parametrize("name", [*AGENTS, "frames"])
+@pytest.mark.parametrize("name", [*AGENTS, "frames", "pure", "pure-team"])
 def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     out = Path(shutil.copytree(FORMAT_1 / name, tmp_path / name))
     data = WGAN_DATA if name == "wgan" else None
@@ -29,6 +31,33 @@ def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     shutil.rmtree(out / "checkpoints")
     (out / "metrics.csv").unlink()
     assert_close(resumed.state, ta.resume(out, env=data).state, atol=2e-4)  # as from the start
+
+
+# What the release that wrote them gave, for two episodes of at most 30 steps.
+RETURNS = {
+    "a2c": [14, 13],
+    "bicnet": [-58.577, -18.326],
+    "ddpg": [-222.686, -116.699],
+    "dqn": [[8, 9], [8, 9]],
+    "frames": [8, 9],
+    "iddpg": [-45.111, -27.937],
+    "maddpg": [[0, 0], [-0.045, -10.763]],
+    "ppo": [-161.002, -208.822],
+    "sac": [-226.383, -118.03],
+    "td3": [-223.464, -116.326],
+}
+
+
+@pytest.mark.parametrize("name", RETURNS)
+def test_a_policy_of_format_1_plays_as_it_did(name):
+    folder = FORMAT_1 / name
+    config = tomllib.loads((folder / "config.toml").read_text())
+    if "mpe2" in config["env"]:
+        pytest.importorskip("mpe2")
+    kwargs = {key: 30 if key.startswith("max") else x for key, x in config["env_kwargs"].items()}
+    found = ta.evaluate(ta.load_agent(folder), ta.load(folder), config["env"], 2, env_kwargs=kwargs)
+    found = list(found.values()) if isinstance(found, dict) else found
+    np.testing.assert_allclose(found, RETURNS[name], atol=0.005)
 
 
 def test_a_sweep_of_format_1_is_found_finished(cli):

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from tensordict import TensorDict
 
 import trl_agents as ta
+from trl_agents._transforms.tree import by_path
 
 from helpers import KEY, assert_close, assert_same, last_checkpoint, metrics_of, stored
 
@@ -180,7 +181,7 @@ def test_absent_agents_stay_out_of_the_statistics(name):
 
 
 @pytest.mark.parametrize("name", ["dqn", "iddpg"])
-def test_pictures_with_action_masks(name):
+def test_pictures_with_action_masks(name, tmp_path):
     class Masks(Leaving):
         def step(self, actions):
             assert set(actions.values()) <= {1, 2}
@@ -196,6 +197,12 @@ def test_pictures_with_action_masks(name):
     assert any(weight.ndim == 4 for weight in run.state["groups", "walker", "params"].values())
     if name == "dqn":
         assert not stored(run)[10:]["action"][:, 3].any()  # of the agent that stays to the end
+
+    ta.export(run.agent, run.state, tmp_path / "team.pt2")
+    inputs = stored(run)["walker"].select("action_mask", "done", "observation")
+    (found,) = torch.export.load(tmp_path / "team.pt2").module()(*by_path(inputs).values())
+    expected = run.agent.policy(run.state)(stored(run).select("walker"))["walker", "action"]
+    torch.testing.assert_close(found, expected)
 
 
 def test_each_group_has_its_own_agent_or_a_fixed_policy():

@@ -153,8 +153,11 @@ def test_a_memory_of_ones_own_trains_and_resumes(env, tmp_path):
     expected = ta.train(agent, env, steps=12, memory=newest, **settings)
     for name, steps in (("whole", 12), ("parts", 5)):
         ta.train(agent, env, steps=steps, memory=Latest(), out=tmp_path / name, **settings)
-    with pytest.raises(ta.InputError, match="Latest was made in code"):
+    with pytest.raises(ta.InputError, match=r"Latest\(\) was made in code"):
         ta.resume(tmp_path / "parts", steps=12)
+    with pytest.raises(ta.InputError, match="can't change that to Replay"):
+        ta.resume(tmp_path / "parts", steps=12, memory=newest)
+    assert "buffer_size" not in (tmp_path / "parts" / "config.toml").read_text()
     run = ta.resume(tmp_path / "parts", steps=12, memory=Latest())
     assert_close(run.state, expected.state)
     assert run.replay is None
@@ -176,5 +179,11 @@ def test_what_training_cannot_take_is_named():
         training = ta.training(agent, CARTPOLE, memory=Latest(), warmup=5)
     with pytest.raises(ta.InputError, match=r"state from training\.init"):
         training.step(agent.init(KEY))
+    with pytest.raises(ta.InputError, match=r"The agent's is state\['agent'\]"):
+        ta.evaluate(agent, training.init(KEY), CARTPOLE)
+    with pytest.raises(ta.InputError, match="learns from rollouts"):
+        ta.training(small("a2c"), CARTPOLE, memory=ta.memory.Replay())
+    with pytest.warns(Notice, match="isn't prioritized"):
+        ta.train(agent, CARTPOLE, steps=1, vary={"priority_alpha": [0.3, 0.5]}, backend="traced")
     with pytest.raises(ta.InputError, match="population"):
         training.step(torch.vmap(training.init)(ta.random.split(KEY)))

@@ -112,10 +112,22 @@ class Agent(abc.ABC):
 
     def unpacked(self, state: State) -> Nest:
         """`state` as nested dicts, once it is known to be one of this agent's."""
-        if not isinstance(state, TensorDictBase) or "counters" not in state:
-            raise InputError(f"Expected a state from agent.init, not {type(state).__name__}.")
+        check_is_state(state)
         if state["counters", "steps"].ndim:
             raise InputError(
                 "This state is a population. Take one member with state[k], or use torch.vmap."
             )
         return tree.as_nest(state)
+
+
+def check_is_agent(agent: object) -> None:
+    if not isinstance(agent, Agent):
+        raise InputError(f"Expected an agent, such as ta.dqn(env), not {type(agent).__name__}.")
+
+
+def check_is_state(state: object) -> None:
+    if isinstance(state, TensorDictBase) and "counters" in state:
+        return
+    if isinstance(state, TensorDictBase) and "agent" in state:
+        raise InputError("This is the state of a whole run. The agent's is state['agent'].")
+    raise InputError(f"Expected a state from agent.init, or run.state, not {type(state).__name__}.")

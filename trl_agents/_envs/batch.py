@@ -48,6 +48,7 @@ class Batch(abc.ABC):
     """
 
     has_gaps = False  # whether outcomes have `REAL`
+    traceable = True  # whether the code around its step may be traced
     seeds_episodes = True  # each has a seed of its own, so it can be restarted or played again
 
     def __init__(self, spaces: Spaces, count: int) -> None:

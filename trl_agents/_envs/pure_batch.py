@@ -42,8 +42,9 @@ class PureBatch(Batch):
     def check(self, envs: Nest) -> None:
         """Raise if any of these environments has ever given a value that can't be used."""
         *strayed, unusable = envs["faults"].flatten(0, -2).any(0).tolist()
-        name = type(self.rules.env).__name__
-        for field in (field for field, out in zip(self.spaces.fields, strayed, strict=True) if out):
+        name = self.rules.name
+        if any(strayed):
+            field = self.spaces.fields[strayed.index(True)]
             raise EnvError(
                 f"The '{'.'.join(field.key)}' of {name} was NaN, infinite or outside {field.space}"
             )

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from enum import Enum
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._base.errors import InputError, location, summary
+from trl_agents._envs.fingerprints import outside_state
 from trl_agents._envs.pure import Env
 from trl_agents._envs.spaces import Field, Spaces
 from trl_agents._transforms import tracing, tree
@@ -35,11 +37,18 @@ class Rules:
     """The `reset` and `step` of one environment. Torch's draws inside them come from the key."""
 
     def __init__(self, env: Env[object], spaces: Spaces) -> None:
-        self.env, self.spaces, self._name = env, spaces, type(env).__name__
+        self.env, self.spaces = env, spaces
+        self.name = type(getattr(env, "unwrapped", env)).__name__
         self._bounds = [_bounds(field) for field in spaces.fields]
         leaves, self._structure = tree.flatten(self._reset(random.key(0))[0], numbers=True)
-        self._model = tree.layouts(leaves, self._structure)
-        self._names = [".".join(path) or "0" for path in self._model]
+        self._template = tree.Template(leaves, self._structure, f"The state of {self.name}")
+        self._names = [".".join(path) or "0" for path in self._structure.paths()]
+        for path, value in self._structure.constants().items():
+            if not isinstance(value, str | Enum | None):  # its tensors would be frozen in a trace
+                raise InputError(
+                    f"The state of {self.name} has a {type(value).__name__}{tree.label(path)}. "
+                    "Keep tensors in dicts, tuples, lists, dataclasses or TensorDicts."
+                )
 
     def reset(self, key: Key) -> Moment:
         return self._moment(*self._reset(key))
@@ -55,7 +64,7 @@ class Rules:
             result = self.env.step(self.whole(state), action, key)
         if not isinstance(result, tuple) or len(result) not in (4, 5):
             raise InputError(
-                f"{self._name}.step must return (state, observation, reward, terminated)."
+                f"{self.name}.step must return (state, observation, reward, terminated)."
             )
         names = ("reward", "terminated", "truncated")
         reward, *flags = map(self._number, names, (*result[2:], False))
@@ -70,34 +79,36 @@ class Rules:
         action, key = _some_action(self.spaces), random.key(0)
         state = self.reset(key).state
         self.step(_copy(state), action.clone(), key)  # it may fill a cache the first time
-        attributes = self._attributes()
+        before = outside_state(self.env)
         for key in random.split(random.key(1), steps):
             self._twice("reset", self.reset, key)
             state = self._twice("step", self.step, state, action, key)[0].state
-            for name, value in self._attributes().items():
-                if attributes.get(name) != value:
-                    raise InputError(
-                        f"{self._name}.{name} is hidden state: it changes in a call. Keep it in "
-                        "the state that reset and step return."
-                    )
+        after = outside_state(self.env)
+        if changed := [name for name in after if before.get(name) != after[name]]:
+            raise InputError(
+                f"{self.name} has hidden state: {changed[0]} changes in a call. Keep what changes "
+                "in the state that reset and step return, and draw from the key."
+            )
         try:
             tracing.trace_nested(self.reset, key)
             tracing.trace_nested(self.step, state, action, key)
         except tracing.TraceError as error:
-            raise InputError(
-                f"{error} A pure environment can't read a tensor's value: choose with torch.where, "
-                "and join values with torch.stack."
-            ) from error
+            advice = (
+                " A pure environment can't read a tensor's value: choose with torch.where, and "
+                "join values with torch.stack."
+            )
+            unsupported = isinstance(error.__cause__, NotImplementedError)
+            raise InputError(f"{error}{'' if unsupported else advice}") from error
 
     def _twice(self, name: str, function: Callable[..., T], *args: object) -> T:
         inputs, structure = tree.flatten(args)
         copies = [[leaf.clone() for leaf in inputs] for _ in range(2)]
         first, second = (function(*tree.unflatten(leaves, structure)) for leaves in copies)
         if not _equal(inputs, copies[0]):
-            raise InputError(f"{self._name}.{name} changes its input. Return new tensors instead.")
+            raise InputError(f"{self.name}.{name} changes its input. Return new tensors instead.")
         if not _equal(first, second):
             raise InputError(
-                f"Two equal calls of {self._name}.{name} differ. It keeps hidden state, or draws "
+                f"Two equal calls of {self.name}.{name} differ. It keeps hidden state, or draws "
                 "from NumPy or `random`. Draw from its key, with ta.random."
             )
         return first
@@ -106,7 +117,7 @@ class Rules:
         with self._blamed("reset", key):
             result = self.env.reset(key)
         if not isinstance(result, tuple) or len(result) != 2:
-            raise InputError(f"{self._name}.reset must return (state, observation).")
+            raise InputError(f"{self.name}.reset must return (state, observation).")
         return result
 
     @contextlib.contextmanager
@@ -118,18 +129,11 @@ class Rules:
             if tracing.in_trace():
                 raise
             raise InputError(
-                f"{self._name}.{method} raised {summary(error)}, in {location(error)}."
+                f"{self.name}.{method} raised {summary(error)}, in {location(error)}."
             ) from error
 
     def _moment(self, state: object, observation: object) -> Moment:
-        noun = f"The state of {self._name}"
-        leaves = tree.leaves_like(state, self._model, noun)
-        for (path, first), leaf in zip(self._model.items(), leaves, strict=True):
-            if first.dtype != leaf.dtype:
-                raise InputError(
-                    f"{noun} must keep its type{tree.label(path)}, but goes from {first.dtype} "
-                    f"to {leaf.dtype}."
-                )
+        leaves = self._template.leaves_of(state)
         fields = self.spaces.fields
         values = [self._observed(field, observation) for field in fields]
         inside = [
@@ -143,7 +147,7 @@ class Rules:
         )
 
     def _observed(self, field: Field, observation: object) -> Tensor:
-        noun = f"'{'.'.join(field.key)}' of {self._name}"
+        noun = f"'{'.'.join(field.key)}' of {self.name}"
         try:
             value = field.pick(observation)
             value = value if isinstance(value, Tensor) else torch.as_tensor(value)
@@ -159,15 +163,15 @@ class Rules:
         return value
 
     def _number(self, name: str, value: object) -> Tensor:
-        leaves = tree.flatten(value, numbers=True)[0]
-        if len(leaves) != 1 or leaves[0].numel() != 1:
-            found = f"of shape {list(leaves[0].shape)}" if len(leaves) == 1 else repr(value)
-            raise InputError(f"'{name}' of {self._name}.step must be one value, not {found}.")
+        leaves, structure = tree.flatten(value, numbers=True)
+        noun = f"'{name}' of {self.name}.step"
+        if structure.kind is not Tensor:
+            raise InputError(f"{noun} must be a tensor or a number, not a {type(value).__name__}.")
+        if leaves[0].numel() != 1:
+            raise InputError(f"{noun} must be one value, not of shape {list(leaves[0].shape)}.")
+        if name != "reward" and leaves[0].is_floating_point():
+            raise InputError(f"{noun} must be true or false, not {leaves[0].dtype}.")
         return leaves[0].reshape(())
-
-    def _attributes(self) -> dict[str, str]:
-        values = {n: tree.flatten(x, numbers=True)[0] for n, x in vars(self.env).items()}
-        return {n: repr([x.sum().item() for x in leaves]) for n, leaves in values.items() if leaves}
 
 
 def _bounds(field: Field) -> tuple[Tensor, Tensor]:

@@ -27,16 +27,16 @@ class Stateless(Env[TensorDictBase]):
         one_hot = getattr(adapted, "one_hot_actions", False)
         self.spaces = Spaces(self.observation_space, self.action_space, one_hot)  # type: ignore[arg-type]
         self.max_episode_steps = max_episode_steps
-        self._env, self._action_spec = env, env.full_action_spec[env.action_key]
+        self.unwrapped, self._action_spec = env, env.full_action_spec[env.action_key]
         self._kept = [*{*env.observation_spec.keys(True, True), *env.state_spec.keys(True, True)}]
 
     def reset(self, key: Key) -> tuple[TensorDictBase, TensorDictBase]:
         with branch_free():
-            state = stateless_reset(self._env).select(*self._kept, strict=False)
+            state = stateless_reset(self.unwrapped).select(*self._kept, strict=False)
         return state, state
 
     def step(self, state: TensorDictBase, action: Tensor, key: Key) -> tuple[object, ...]:
-        env, spec = self._env, self._action_spec
+        env, spec = self.unwrapped, self._action_spec
         if self.spaces.one_hot:
             action = action == torch.arange(spec.shape[-1])
         given = state.clone().set(env.action_key, action.to(spec.dtype).reshape(spec.shape))

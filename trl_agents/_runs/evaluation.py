@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
 from trl_agents import random
-from trl_agents._agent.agent import Agent, State
-from trl_agents._base.errors import InputError, RunError, notify
-from trl_agents._envs.batch import EnvError, EnvSource, Seeds
+from trl_agents._agent.agent import Agent, State, check_is_state
+from trl_agents._base.errors import RunError, notify
+from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.source import EnvLike, source_of
 from trl_agents._envs.spaces import Array
@@ -69,8 +68,7 @@ def evaluate_on(
     video: str | Path | None = None,
 ) -> Returns:
     check_fit(agent, source)
-    if not isinstance(state, TensorDictBase):
-        raise InputError(f"Expected a state, such as run.state, not {type(state).__name__}.")
+    check_is_state(state)
     many = state["counters", "steps"].ndim > 0
     stacked = tree.map_leaves(lambda x: (x if many else x[None]).contiguous(), tree.as_nest(state))
     episodes, seed = checked("episodes", episodes, int, low=1), checked("seed", seed, int, low=0)
@@ -90,10 +88,16 @@ class _Greedy(Collecting):
 
     explores = False
 
-    def start(self, agent_state: Nest, key: Key, purpose: int = 0) -> Nest:
-        state = super().start(agent_state, key)
-        envs = self.envs.init(random.fold_in(state["keys"][ENVS], purpose).cpu())
-        return state | {"envs": envs, "ended": self._ended(self.envs.blank_outcome())}
+    def __init__(self, agent: Agent, envs: Batch, selecting: bool) -> None:
+        super().__init__(agent, envs)
+        self._selecting = selecting
+
+    def start(self, agent_state: Nest, key: Key) -> Nest:
+        return super().start(agent_state, key) | {"ended": self._ended(self.envs.blank_outcome())}
+
+    def episodes_key(self, keys: Key) -> Key:
+        """Other episodes than training's with the same seed."""
+        return random.split(keys[ENVS])[int(self._selecting)]
 
     def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
         return state | {"steps": state["steps"] + 1, "ended": self._ended(outcome)}
@@ -125,12 +129,14 @@ class Evaluator:
         self._longest = max_steps or source.time_limit or _LONGEST_WITHOUT_LIMIT
         seeds = Seeds((seed,) * self._members, self._slots, "select" if selecting else "evaluate")
         self._envs = source.open(seeds, borrow=not selecting, longest=self._longest)
-        greedy = _Greedy(agent, self._envs)
-        self._first = greedy.start({}, random.key(seed, clock.device), purpose=int(selecting))
+        greedy = _Greedy(agent, self._envs, selecting)
+        self._first = greedy.start({}, random.key(seed, clock.device))
         rest = tree.map_leaves(lambda leaf: torch.stack([leaf] * self._members), self._first)
         self._stepper = stepper(greedy, rest | {"agent": state})
         try:  # compiling would take longer than most evaluations
-            self._stepper.prepare("traced", population.call_width(agent, state))
+            self._stepper.prepare(
+                "traced" if self._envs.traceable else "eager", population.call_width(agent, state)
+            )
         except TraceError:
             self._stepper.prepare("eager", 1)
 

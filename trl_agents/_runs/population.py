@@ -8,7 +8,7 @@ from tensordict import TensorDict
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State
-from trl_agents._base.errors import InputError, suggestion
+from trl_agents._base.errors import InputError, notify, suggestion
 from trl_agents._settings.fields import checked
 from trl_agents._settings.run import RunSettings
 from trl_agents._transforms import tree
@@ -51,6 +51,9 @@ def check_all_matter(
     for name in _agent_values(members[0]) if agent.traits.recipe is None else ():
         if read.isdisjoint(("agent", *path) for path in _hyper_entries(agent, state, name)):
             raise InputError(f"Can't vary '{name}': once the agent is made, nothing reads it.")
+    for name in members[0].settings.keys() & RunSettings.declarations():
+        if ("memory", name) not in read:
+            notify(f"Varying {name} has no effect, as the replay isn't prioritized.")
 
 
 def initial_states(agent: Agent, members: list[Member], device: torch.device) -> list[Nest]:
@@ -79,8 +82,8 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
 def with_run_values(state: Nest, member: Member) -> Nest:
     """A run's state with the member's values of the run's own settings, which are its memory's."""
     values = {name: x for name, x in member.settings.items() if name in RunSettings.declarations()}
-    for name in values.keys() - state["memory"].keys():
-        raise InputError(f"Can't vary '{name}': this run's memory has no such number.")
+    if unknown := [name for name in values if name not in state["memory"]]:
+        raise InputError(f"Can't vary '{unknown[0]}': this run's memory has no such number.")
     return state | {"memory": state["memory"] | {n: torch.tensor(x) for n, x in values.items()}}
 
 

@@ -76,7 +76,7 @@ class HostStepper(Stepper):
         )
         self.read = {path[1:] for path in before.read | after.read if path[0] == "state"}
         step_envs, action = self._envs.step, buffers["action"].flatten(0, 1).numpy()
-        unchecked = _CHECKED_STACKS if "pool" in self.state.get("memory", {}) else 0
+        unchecked = _CHECKED_STACKS if process.shares_frames else 0
 
         def step() -> None:
             nonlocal unchecked

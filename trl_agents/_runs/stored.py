@@ -8,7 +8,7 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
-from trl_agents._agent.agent import Agent, State
+from trl_agents._agent.agent import Agent, State, check_is_state
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike, DataSource
@@ -47,7 +47,8 @@ def save(what: State | Run, path: str | Path) -> None:
             folder.write_config(what.config)
             folder.start_metrics(list(what.metrics[0]) if what.metrics else [], what.metrics)
             folder.write_checkpoint(what.checkpoint, keep=0)
-    elif isinstance(what, TensorDictBase) and "counters" in what:
+    elif isinstance(what, TensorDictBase):
+        check_is_state(what)
         Checkpoint({"state": tree.as_nest(what)}, {}).write(Path(path).expanduser())
     else:
         raise InputError(f"save takes a state or a run, then a path, not {type(what).__name__}.")

@@ -26,7 +26,7 @@ from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
 from trl_agents._training import assembly
 from trl_agents._transforms.tree import Nest
-from trl_agents.memory import Memory
+from trl_agents.memory import Memory, _choosing
 
 
 def train(
@@ -76,7 +76,7 @@ def train(
 def _fixed(config: Config, memory: Memory | None) -> SettingValues:
     """The settings that decide what a run learns, as JSON values."""
     fixed = {name: x for name, x in config.settings.items() if name not in ADJUSTABLE + REPORTING}
-    fixed |= {"memory": type(memory).__name__} if memory else {}
+    fixed |= {"memory": repr(memory)} if memory else {}
     result: SettingValues = json.loads(json.dumps(fixed, default=str))
     return result
 
@@ -165,6 +165,8 @@ class Launch:
         recipe, s = self.agent.traits.recipe, self.settings
         values = recipe.settings.as_dict() if recipe else {}
         of_run = s.used_for(self.agent.traits.experience)
+        if self.memory is not None:
+            of_run = {name: x for name, x in of_run.items() if name not in _choosing.SETTINGS}
         of_run["vary"] = population.varied_values(self.agent, s)
         return Config(recipe.name if recipe else None, self.source.id, {**values, **of_run})
 

@@ -22,7 +22,7 @@ from trl_agents._envs.rules import Rules
 from trl_agents._envs.source import source_of
 from trl_agents._envs.spaces import GymEnv, Info
 from trl_agents._runs.storage.files import replacing
-from trl_agents._transforms import tracing, tree
+from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest
 
 AddFrame = Callable[[Frame], None]
@@ -102,17 +102,20 @@ class _FilmedSource(PureSource):
 
 
 class _FilmedBatch(PureBatch):
+    traceable = False  # drawing needs the values of a state
+
     def __init__(self, rules: Rules, count: int, longest: int | None, add: AddFrame) -> None:
         super().__init__(rules, count, longest)
         self._add = add
 
     def step(self, envs: Nest, action: Tensor) -> tuple[Nest, Nest]:
-        if tracing.in_trace():
-            raise tracing.TraceError("Drawing needs the values of a state.")
         after, outcome = super().step(envs, action)
         for moment in (envs, outcome) if envs["is_init"][0] else (outcome,):
             state = self.rules.whole(tree.first_row(moment.get("state", {})))
-            self._add(_picture(self.rules.env.render(state)))
+            frame = np.asarray(self.rules.env.render(state))
+            if frame.dtype.kind == "f":
+                raise InputError(f"{self.rules.name}.render must give bytes, not {frame.dtype}.")
+            self._add(_picture(frame))
         return after, outcome
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from trl_agents._agent.agent import Agent
+from trl_agents._agent.agent import Agent, check_is_agent
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
 from trl_agents._envs.datasets import DataSource
@@ -25,11 +25,10 @@ Process = Online | Offline
 def run_settings(
     agent: Agent, given: Mapping[str, object], memory: Memory | None, **defaults: int
 ) -> RunSettings:
-    if not isinstance(agent, Agent):
-        raise InputError(f"Expected an agent, such as ta.dqn(env), not {type(agent).__name__}.")
+    check_is_agent(agent)
     traits, names = agent.traits, [canonical(name) for name in given]
-    for name in (n for n in names if traits.recipe and n in traits.recipe.settings.names()):
-        raise InputError(f"'{name}' is a setting of the agent: pass it where that is made.")
+    if misplaced := [n for n in names if traits.recipe and n in traits.recipe.settings.names()]:
+        raise InputError(f"'{misplaced[0]}' is a setting of the agent: pass it where that is made.")
     settings = RunSettings.for_agent(traits.experience, {**traits.run_defaults, **defaults}, given)
     if memory is not None:
         if not isinstance(memory, Memory):

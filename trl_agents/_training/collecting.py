@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._agent.agent import Agent
+from trl_agents._agent.agent import Agent, check_is_agent
 from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import Batch, EnvSource
@@ -35,6 +35,7 @@ class Collecting(abc.ABC):
 
     explores = True
     warmup = 0
+    shares_frames = False  # whether it keeps a frame once for all the stacks that it is in
 
     def __init__(self, agent: Agent, envs: Batch) -> None:
         assert agent.traits.actions is not None
@@ -48,9 +49,12 @@ class Collecting(abc.ABC):
             "agent": agent_state,
             "keys": keys,
             "steps": torch.tensor(0),
-            "envs": self.envs.init(keys[ENVS].cpu()),
+            "envs": self.envs.init(self.episodes_key(keys).cpu()),
             "carry": tree.from_paths(carry),
         }
+
+    def episodes_key(self, keys: Key) -> Key:
+        return keys[ENVS]
 
     def act(self, state: Nest) -> Choice:
         keys, envs = state["keys"], state["envs"]
@@ -117,8 +121,7 @@ def returns(traits: Traits, outcome: Nest) -> Tensor:
 
 
 def check_fit(agent: Agent, source: EnvSource) -> None:
-    if not isinstance(agent, Agent):
-        raise InputError(f"Expected an agent, such as ta.dqn(env), not {type(agent).__name__}.")
+    check_is_agent(agent)
     if agent.traits.spaces is None:
         raise InputError("This agent learns from data, and has no environment to play in.")
     made_for, found = agent.traits.spaces.signature(), source.spaces.signature()

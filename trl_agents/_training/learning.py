@@ -26,6 +26,11 @@ class Learner:
     ) -> None:
         self.agent, self.memory = agent, memory
         batch = self._batch(state)
+        if agent.traits.experience.on_policy and batch.ndim < 2:
+            raise InputError(
+                f"This agent learns from rollouts, as [environments, time], and a "
+                f"{type(memory).__name__} gives it single rows."
+            )
         if action is not None:
             batch["action"] = action.expand_as(batch["action"])
         metrics = self._update(state, batch)[1]

@@ -11,6 +11,7 @@ from trl_agents._training.learning import Learner
 from trl_agents._transforms import loops, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory
+from trl_agents.memory._frames import FrameReplay
 from trl_agents.random import Key
 
 
@@ -29,6 +30,7 @@ class Online(Collecting):
     ) -> None:
         super().__init__(agent, envs)
         self.memory, self.warmup, self._clip_rewards = memory, memory.warmup, clip_rewards
+        self.shares_frames = isinstance(memory, FrameReplay)
         self.episode_columns = ["length", "return", *(f"return/{x}" for x in agent.traits.groups)]
         state = super().start(example, random.key(0, example["counters"]["steps"].device))
         taken = self.act(state).taken

@@ -102,9 +102,9 @@ def training(
         settings: Those of `ta.train` that shape a step, such as `envs`, `rollout` and `warmup`.
     """
     chosen = assembly.run_settings(agent, settings, memory)
-    for name in (name for name in settings if canonical(name) not in _SHAPE_A_STEP):
+    if others := [name for name in settings if canonical(name) not in _SHAPE_A_STEP]:
         raise InputError(
-            f"'{name}' is a setting of ta.train, and doesn't shape a step. ta.training takes: "
+            f"'{others[0]}' is a setting of ta.train, and doesn't shape a step. ta.training takes: "
             f"{', '.join(_SHAPE_A_STEP)}."
         )
     source = assembly.open_source(agent.traits.experience, env, chosen)

@@ -13,6 +13,8 @@ from trl_agents._transforms.captures import layers
 
 Carry = TypeVar("Carry")
 
+_NOUN = "The carry of a scan"
+
 
 def scan(
     f: Callable[[Carry, Any], tuple[Carry, object]],
@@ -57,39 +59,30 @@ class _Body:
     def __init__(self, f: Callable[..., object], init: object, row: tree.Structure) -> None:
         self._f, self._row = f, row
         self.first, self.carry = tree.flatten(init, numbers=True)
-        self._model = tree.layouts(self.first, self.carry)
+        self._template = tree.Template(self.first, self.carry, _NOUN)
         # A Python number has no type of its own, so it takes that which `f` gives it.
-        self._untyped = self._model.keys() - set(tree.flatten(init)[1].paths())
+        self._untyped = set(self.carry.paths()) - set(tree.flatten(init)[1].paths())
 
     def __call__(self, *leaves: Tensor) -> list[Tensor]:
-        size = len(self._model)
+        size = len(self.first)
         carry, row = tree.unflatten(leaves, self.carry), tree.unflatten(leaves[size:], self._row)
         result = self._f(carry, row)
         if not isinstance(result, tuple) or len(result) != 2:
             raise InputError(
                 f"scan's function must return (carry, y), not {type(result).__name__}."
             )
-        after = tree.leaves_like(result[0], self._model, "The carry of a scan")
-        changed = {
-            path: (old.dtype, new.dtype)
-            for (path, old), new in zip(self._model.items(), after, strict=True)
-            if old.dtype != new.dtype
-        }
-        for path in changed.keys() - self._untyped:
-            raise InputError(
-                f"The carry of a scan must keep its type{tree.label(path)}, but goes from "
-                f"{changed[path][0]} to {changed[path][1]}."
-            )
-        if changed:
+        after = self._template.leaves_of(result[0], self._untyped)
+        pairs = zip(self._template.layouts.items(), after, strict=True)
+        if changed := {path: new.dtype for (path, old), new in pairs if old.dtype != new.dtype}:
             self._untyped -= changed.keys()
-            raise _RetypedError({path: new for path, (_, new) in changed.items()})
+            raise _RetypedError(changed)
         ys, self.y = tree.flatten(result[1], numbers=True)
         return after + ys
 
     def retype(self, dtypes: dict[tree.Path, torch.dtype]) -> None:
-        pairs = zip(self._model, self.first, strict=True)
+        pairs = zip(self.carry.paths(), self.first, strict=True)
         self.first = [leaf.to(dtypes[path]) if path in dtypes else leaf for path, leaf in pairs]
-        self._model = tree.layouts(self.first, self.carry)
+        self._template = tree.Template(self.first, self.carry, _NOUN)
 
 
 class _RetypedError(InputError):

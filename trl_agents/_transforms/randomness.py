@@ -10,6 +10,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_agents import random
+from trl_agents._transforms import tracing
 from trl_agents.random import Key
 
 aten = torch.ops.aten
@@ -42,7 +43,8 @@ class KeyedRandomness(TorchDispatchMode):
         self.draws += 1
         draw = _DRAWS.get(func.overloadpacket)
         if draw is None or "out" in given:
-            # Still pure, but reading the key's value can't be traced.
+            if tracing.in_trace():  # it is still pure when eager, where the key has a value
+                raise NotImplementedError(f"ta.random has no draw for {func.overloadpacket}")
             with seeded_generator(key):
                 return func(*args, **kwargs)
         value = draw(key, given)

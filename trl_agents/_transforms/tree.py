@@ -1,8 +1,8 @@
 """Nests of tensors: TensorDicts, dicts, lists, tuples and dataclasses. Other values are kept."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -24,13 +24,19 @@ class Structure(NamedTuple):
     names: tuple[Hashable, ...] = ()
     children: tuple["Structure", ...] | None = None
 
-    def paths(self, prefix: Path = ()) -> Iterator[Path]:
-        """Where each tensor lies."""
-        if self.kind is Tensor:
-            yield prefix
-        children = self.children or ()
-        for name, child in zip(self.names or range(len(children)), children, strict=True):
-            yield from child.paths((*prefix, str(name)))
+    def ends(self, prefix: Path = ()) -> Iterator[tuple[Path, "Structure"]]:
+        """Its tensors and its constants, each with where it lies."""
+        if self.children is None:
+            yield prefix, self
+            return
+        for name, child in zip(self.names or range(len(self.children)), self.children, strict=True):
+            yield from child.ends((*prefix, str(name)))
+
+    def paths(self) -> list[Path]:
+        return [path for path, end in self.ends() if end.kind is Tensor]
+
+    def constants(self) -> dict[Path, object]:
+        return {path: end.detail for path, end in self.ends() if end.kind is not Tensor}
 
     def resized(self, change: Callable[[tuple[int, ...]], Sequence[int]]) -> "Structure":
         """The same, with another batch size for each TensorDict."""
@@ -115,25 +121,38 @@ def _build(leaves: Iterator[Tensor], structure: Structure) -> object:
     return record
 
 
-def layouts(leaves: Sequence[Tensor], structure: Structure) -> dict[Path, Layout]:
-    return {path: Layout.of(leaf) for path, leaf in zip(structure.paths(), leaves, strict=True)}
+class Template:
+    """The structure, shapes and types that a nest must keep from one step to the next."""
 
+    def __init__(self, leaves: Sequence[Tensor], structure: Structure, noun: str) -> None:
+        self.layouts = dict(zip(structure.paths(), map(Layout.of, leaves), strict=True))
+        self._constants, self._noun = structure.constants(), noun
 
-def leaves_like(nest: object, model: Mapping[Path, Layout], noun: str) -> list[Tensor]:
-    """The leaves of `nest` in the order of `model`, whose paths and shapes they must have."""
-    leaves, structure = flatten(nest, numbers=True)
-    found = dict(zip(structure.paths(), leaves, strict=True))
-    for path in model.keys() - found.keys():
-        raise InputError(f"{noun} must keep its structure, but has no tensor{label(path)}.")
-    for path in found.keys() - model.keys():
-        raise InputError(f"{noun} must keep its structure, but gains a tensor{label(path)}.")
-    for path, before in model.items():
-        if found[path].shape != before.shape:
-            raise InputError(
-                f"{noun} must keep its shape{label(path)}, but goes from {list(before.shape)} to "
-                f"{list(found[path].shape)}."
-            )
-    return [found[path] for path in model]
+    def leaves_of(self, nest: object, untyped: Container[Path] = ()) -> list[Tensor]:
+        """Its leaves, in the template's order. Those at `untyped` may have any type."""
+        leaves, structure = flatten(nest, numbers=True)
+        found, constants = dict(zip(structure.paths(), leaves, strict=True)), structure.constants()
+        if missing := sorted(self.layouts.keys() - found.keys()):
+            self._refuse("structure", missing[0], "a tensor", "none")
+        if added := sorted(found.keys() - self.layouts.keys()):
+            self._refuse("structure", added[0], "no tensor", "one")
+        for path, (shape, dtype, _) in self.layouts.items():
+            if found[path].shape != shape:
+                self._refuse("shape", path, list(shape), list(found[path].shape))
+            if found[path].dtype != dtype and path not in untyped:
+                self._refuse("type", path, dtype, found[path].dtype)
+        for path, value in self._constants.items():
+            if (now := constants.get(path)) is not value and now != value:
+                raise InputError(
+                    f"{self._noun} has a {type(value).__name__}{label(path)} that changes. Only "
+                    "tensors can, in dicts, tuples, lists, dataclasses and TensorDicts."
+                )
+        return [found[path] for path in self.layouts]
+
+    def _refuse(self, what: str, path: Path, before: object, after: object) -> NoReturn:
+        raise InputError(
+            f"{self._noun} must keep its {what}{label(path)}, but goes from {before} to {after}."
+        )
 
 
 def label(path: Path) -> str:

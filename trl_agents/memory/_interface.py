@@ -27,6 +27,10 @@ class Memory(abc.ABC):
     warmup: int = 0
     period: int = 1
 
+    def __repr__(self) -> str:
+        """A resume must be given a memory that reads the same."""
+        return f"{type(self).__name__}()"
+
     @abc.abstractmethod
     def init(self, example: TensorDictBase) -> Nest:
         """An empty state, for transitions like `example`: one for each environment."""
