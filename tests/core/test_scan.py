@@ -1,16 +1,20 @@
 """`scan` against a Python loop."""
 
 import dataclasses
+import io
+import random
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
 
 import trl_agents as ta
 from trl_agents._transforms import loops, tables, tree
+from trl_agents._transforms.randomness import KeyedRandomness
 
-from helpers import BACKENDS
+from helpers import BACKENDS, KEY
 
 ON_EVERY_BACKEND = pytest.mark.parametrize("backend", [None, *BACKENDS])
 
@@ -122,6 +126,8 @@ def test_gradients_pass_through():
     slope = torch.func.grad(lambda weight: total(ta.scan, weight))
     torch.testing.assert_close(slope(weight.detach()), expected)
     torch.testing.assert_close(ta.jit(slope, "traced")(weight.detach()), expected)
+    forward = torch.func.jacfwd(lambda weight: total(ta.scan, weight))
+    torch.testing.assert_close(forward(weight.detach()), expected)
 
 
 def test_a_body_that_branches_runs_in_python_and_is_named_under_jit():
@@ -164,6 +170,8 @@ def test_rows_are_written_in_place(backend):
         filled = run(table)
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     assert table.nbytes <= allocated < 2 * table.nbytes  # the result, and no more
+    torch.save(filled, file := io.BytesIO())
+    filled = torch.load(io.BytesIO(file.getvalue()))
     assert (filled[:51].tolist(), table.any()) == ([*range(1, 51), 0], False)
 
 
@@ -212,7 +220,105 @@ def test_one_integer_tensor_is_an_index_that_can_be_traced(index):
     def read_and_write(table, i, j):
         copy = table.clone()
         copy[index(i, j)] = -table[index(i, j)]
+        copy[index(i, j)] += 1
         return copy, table[index(i, j)], table[i, torch.arange(2)]
 
     inputs = torch.randn(3, 4, 5), torch.tensor(2), torch.tensor(-2)
     torch.testing.assert_close(ta.jit(read_and_write, "traced")(*inputs), read_and_write(*inputs))
+
+
+def write_through(table, i):
+    table = table.clone()
+    table[i][0] = 5.0
+    return table
+
+
+def read_late(table, i):
+    table = table.clone()
+    row = table[i]
+    table += 1
+    return row * 2
+
+
+@pytest.mark.parametrize("function", [write_through, read_late])
+def test_code_that_needs_an_indexed_row_to_be_a_view_is_not_traced(function):
+    with pytest.raises(ta.InputError, match=r"table\[index\]"):
+        ta.jit(function, "traced")(torch.zeros(2, 2), torch.tensor(1))
+
+
+def tangle(seed):
+    """A body that swaps, views and writes its three tables at random."""
+    chance, row = random.Random(seed), torch.tensor([seed % 3])
+    operations = [
+        lambda a, b: (a + b) % 97,
+        lambda a, b: a.t(),
+        lambda a, b: a * 1,
+        lambda a, b: a[0].expand(3, 3),
+        lambda a, b: a.index_put((row,), b[1]),
+        lambda a, b: a.index_put((b[0, :1].long() % 3,), b[2] + 1),
+        lambda a, b: a.select_scatter(b[0], 0, 1),
+    ]
+    count = chance.randint(1, 5)
+    steps = [(chance.choice(operations), *chance.choices(range(4 + k), k=2)) for k in range(count)]
+    picks = chance.choices(range(4 + count), range(1, 5 + count), k=5)
+
+    def body(carry, x):
+        values = [*carry, x]
+        for operation, a, b in steps:
+            values.append(operation(values[a], values[b]))
+        return tuple(values[k] for k in picks[:3]), torch.stack([values[k] for k in picks[3:]])
+
+    return body
+
+
+@pytest.mark.parametrize("backend", ["traced", "compiled"])
+def test_buffers_are_reused_only_where_nothing_needs_them(backend):
+    def passed_on(carry, x):
+        return (carry[1], carry[0].index_put((torch.tensor([1]),), x[0]), x), carry[2]
+
+    bodies = [passed_on, *map(tangle, range(24))]
+
+    def together(carries, x):
+        return tuple(zip(*(f(c, x) for f, c in zip(bodies, carries, strict=True)), strict=True))
+
+    starts = tuple(tuple(torch.randint(90, (3, 3, 3)).float()) for _ in bodies)
+    xs = torch.randint(90, (3, 3, 3)).float()
+    found = ta.jit(lambda starts: ta.scan(together, starts, xs), backend)(starts)
+    for body, start, *results in zip(bodies, starts, *found, strict=True):
+        torch.testing.assert_close(tuple(results), by_loop(body, start, xs))
+
+
+def test_torchs_draws_come_from_the_key_around_a_scan():
+    def walk(key):
+        with KeyedRandomness(key):
+            return ta.scan(lambda c, _: (c, torch.randn(2)), torch.zeros(()), length=3)[1]
+
+    steps = walk(KEY)
+    assert len(steps.unique()) == 6
+    for backend in ("eager", "traced"):
+        torch.testing.assert_close(ta.jit(walk, backend)(KEY), steps)
+    assert not torch.isin(walk(ta.random.key(1)), steps).any()
+
+
+def test_unkeyed_draws_differ_between_scans_and_rows():
+    def draw(x):
+        return ta.scan(lambda c, _: (c + torch.randn(()), None), torch.zeros(()), length=2)[0] + x
+
+    assert (
+        len(set(ta.jit(lambda x: torch.stack([draw(x), draw(x)]), "traced")(KEY * 0).tolist())) == 2
+    )
+    assert len(torch.vmap(draw, randomness="different")(torch.zeros(3)).unique()) == 3
+
+
+@pytest.mark.parametrize("backend", [None, "eager"])
+def test_arrays_numbers_and_changes_in_place(backend):
+    def add(total, x):
+        total += x
+        return total, total
+
+    start = torch.zeros((), dtype=torch.float64)
+    assert on(backend, lambda x: ta.scan(add, x, np.arange(3.0)))(start)[1].tolist() == [0, 1, 3]
+    assert start == 0
+    assert on(backend, lambda x: ta.scan(lambda c, _: (c + x, c), 0.1, length=1)[0])(start) == 0.1
+    with pytest.raises(ta.InputError, match="must keep its type"):
+        ta.scan(lambda c, _: (c.long(), c), 0.5, length=1)

@@ -7,6 +7,15 @@ from torch import fx
 
 aten = torch.ops.aten
 
+_SCATTERS = {
+    aten.index_put.default,
+    aten._unsafe_index_put.default,
+    aten.select_scatter.default,
+    aten.slice_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+}
+
 
 def write_back(graph: fx.Graph, values: dict[fx.Node, fx.Node]) -> None:
     """End `graph` by writing each value into its input. Rows are put in place where they can be."""
@@ -19,20 +28,22 @@ def write_back(graph: fx.Graph, values: dict[fx.Node, fx.Node]) -> None:
         else:
             graph.call_function(aten.copy_.default, (buffer, value))
     graph.output([])
-    read_before_writing(graph)
+    _read_before_writing(graph)
 
 
-def read_before_writing(graph: fx.Graph) -> None:
-    """Copy each value that is written somewhere, if it views an input that is overwritten."""
-    writes = list(graph.find_nodes(op="call_function", target=aten.copy_.default))
-    overwritten = {write.all_input_nodes[0] for write in writes}
-    for write in writes:
-        buffer, value = write.all_input_nodes[0], write.all_input_nodes[-1]
-        if value is not buffer and _base(value) in overwritten:
-            with graph.inserting_after(_last_input(graph) if value.op == "placeholder" else value):
-                copy = graph.call_function(aten.clone.default, (value,))
-            copy.meta["val"] = value.meta["val"]
-            write.update_arg(1, copy)
+def guard_inputs(graph: fx.Graph) -> None:
+    """Keep Inductor from two wrong assumptions about an input that is overwritten at the end.
+
+    It drops as idle a copy that saves the input. And it takes the input for scratch space, so it
+    would leave a new version of it there even if another value is to follow.
+    """
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    final = {write.all_input_nodes[0]: write.all_input_nodes[-1] for write in writes}
+    for node in [node for node in graph.nodes if node.target in _SCATTERS]:
+        table = node.all_input_nodes[0]
+        if (buffer := _base(table)) in final and node not in _versions(final[buffer]):
+            _copy_argument(node, 0)
+    _read_before_writing(graph)
 
 
 def table_of(node: fx.Node) -> fx.Node:
@@ -53,15 +64,39 @@ def _puts_in_place(
             late = [user for user in view.users if order.get(user, -1) >= order[value]]
             if view in kept or late != ([value] if view is table else []):
                 return []
-        if value.args[2] is table:
+        if any(x is table for x in (*value.args[1], value.args[2])):  # type: ignore[misc]
             return []
         puts.append(value)
         value = table
     return puts if value is buffer else []
 
 
-def _last_input(graph: fx.Graph) -> fx.Node:
-    return list(graph.find_nodes(op="placeholder"))[-1]
+def _read_before_writing(graph: fx.Graph) -> None:
+    """Copy each value that is written somewhere, if it views an input that is overwritten."""
+    writes = list(graph.find_nodes(op="call_function", target=aten.copy_.default))
+    overwritten = {write.all_input_nodes[0] for write in writes}
+    for write in writes:
+        buffer, value = write.all_input_nodes[0], write.all_input_nodes[-1]
+        if value is not buffer and _base(value) in overwritten:
+            _copy_argument(write, 1)
+
+
+def _copy_argument(node: fx.Node, position: int) -> None:
+    """The copy is made as early as it can be."""
+    graph, value = node.graph, node.args[position]
+    assert isinstance(value, fx.Node)
+    inputs = list(graph.find_nodes(op="placeholder"))
+    with graph.inserting_after(inputs[-1] if value in inputs else value):
+        copy = graph.call_function(aten.clone.default, (value,))
+    copy.meta["val"] = value.meta["val"].clone()
+    node.update_arg(position, copy)
+
+
+def _versions(node: fx.Node) -> Iterator[fx.Node]:
+    """`node`, and the earlier versions of the table that it is."""
+    while node.target in _SCATTERS:
+        yield node
+        node = node.all_input_nodes[0]
 
 
 def _views(node: fx.Node) -> Iterator[fx.Node]:

@@ -75,8 +75,7 @@ def _inductor(module: fx.GraphModule, options: Mapping[str, object]) -> tuple[Ke
             libraries.append(getattr(getattr(entry, "__self__", None), "__file__", None))
         return result
 
-    # Inductor drops copies as idle, even one that saves an input before it is overwritten.
-    patches = {**options, "post_grad_custom_post_pass": aliasing.read_before_writing}
+    patches = {**options, "post_grad_custom_post_pass": aliasing.guard_inputs}
     with torch._functorch.config.patch(enable_autograd_cache=False):
         function: Any = compile_fx(module, examples, keep_library, config_patches=patches)
     return (lambda inputs: function(*inputs)), next(iter(libraries), None)

@@ -1,14 +1,37 @@
 """Lets `table[index]` be traced for an integer scalar, whose value torch would read."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from trl_agents._transforms import tree
+from trl_agents._transforms.captures import layers
+
+
+class _Read(NamedTuple):
+    """Rows that were copied here, where torch would give a view of their table."""
+
+    rows: Tensor
+    table: Tensor
+    versions: tuple[int, int]  # of both, at that time
+
 
 class ScalarIndexing(TorchFunctionMode):
+    """It refuses code that could tell the copy from a view."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._reads: dict[int, _Read] = {}
+
+    def check(self, results: Sequence[Tensor]) -> None:
+        """At the end of a trace."""
+        self._check_current(results)
+        if any(_version(read.rows) != read.versions[0] for read in self._reads.values()):
+            raise NotImplementedError("a write into table[index][...] would be lost")
+
     def __torch_function__(
         self,
         func: Callable[..., object],
@@ -16,6 +39,8 @@ class ScalarIndexing(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
+        if self._reads:
+            self._check_current(tree.flatten((args, kwargs))[0])
         if func is not Tensor.__getitem__ and func is not Tensor.__setitem__:
             return func(*args, **kwargs or {})
         table, index, *values = args
@@ -24,11 +49,28 @@ class ScalarIndexing(TorchFunctionMode):
         picks_more = any(isinstance(part, Tensor | list) for part in rest)
         if len(rest) == len(parts) or (values and picks_more):
             return func(*args)
+        if values and (read := self._reads.get(id(values[0]))) and read.table is table:
+            del self._reads[id(read.rows)]  # `table[index] += 1` writes its rows back
         axes = _axes(parts, table.ndim)
         if axes != (front := tuple(range(len(axes)))):
             table = table.movedim(axes, front)
         rows = tuple(part[None] for part in parts if _is_scalar(part))
-        return func(table, rows + rest, *values) if values else table[rows][0][rest]
+        if values:
+            return func(table, rows + rest, *values)
+        result = table[rows][0][rest]
+        if not picks_more:
+            self._reads[id(result)] = _Read(result, args[0], (_version(result), _version(table)))
+        return result
+
+    def _check_current(self, tensors: Sequence[Tensor]) -> None:
+        reads = [self._reads[id(tensor)] for tensor in tensors if id(tensor) in self._reads]
+        if any(_version(read.table) != read.versions[1] for read in reads):
+            raise NotImplementedError("table[index] is used after its table changed: clone it")
+
+
+def _version(tensor: Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        return layers(tensor)[-1]._version
 
 
 def _is_scalar(part: object) -> bool:

@@ -66,7 +66,7 @@ def _loop(
     counts = [] if count is None else [count]
     layouts = tuple(tuple(map(Layout.of, group)) for group in (counts, carry, rows, shared))
     backend = "traced" if backends.current() == "eager" else backends.current()
-    return _plan(body, length, layouts, backend)(*counts, *carry, *rows, *shared)
+    return list(_plan(body, length, layouts, backend)(*counts, *carry, *rows, *shared))
 
 
 @functools.lru_cache(maxsize=64)

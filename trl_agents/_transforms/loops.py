@@ -1,15 +1,17 @@
 """Loops that stay loops when they are traced, so that a body is compiled only once."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from trl_agents import random
 from trl_agents._base.errors import InputError
 from trl_agents._transforms import backends, loop_operator, tables, tracing, tree
 from trl_agents._transforms.captures import layers
+from trl_agents._transforms.randomness import KeyedRandomness
 
 Carry = TypeVar("Carry")
 
@@ -36,8 +38,28 @@ def scan(
         length: The number of steps. Needed if there is no `xs`.
         reverse: Go from the last row to the first.
     """
-    rows, structure = tree.flatten(xs)
-    length = _length(rows, length)
+    length = _length(tree.flatten(xs, numbers=True)[0], length)
+    if keyed := KeyedRandomness.active():
+        return _with_keyed_draws(f, init, xs, random.split(keyed.next_key(), length), reverse)
+    return _scan(f, init, xs, length, reverse)
+
+
+def _with_keyed_draws(
+    f: Callable[..., object], init: Carry, xs: object, keys: random.Key, reverse: bool
+) -> tuple[Carry, object]:
+    """Inside a loss or an environment, torch's draws come from a key. Each step needs its own."""
+
+    def step(carry: Carry, row: tuple[object, random.Key]) -> object:
+        with KeyedRandomness(row[1]):
+            return f(carry, row[0])
+
+    return _scan(step, init, (xs, keys), len(keys), reverse)
+
+
+def _scan(
+    f: Callable[..., object], init: Carry, xs: object, length: int, reverse: bool
+) -> tuple[Carry, object]:
+    rows, structure = tree.flatten(xs, numbers=True)
     rows = [leaf.flip(0) for leaf in rows] if reverse else rows
     body = _Body(f, init, structure.resized(lambda size: size[1:]))
     carry, stacks = _run(body, rows, length, None)
@@ -61,7 +83,8 @@ class _Body:
         self.first, self.carry = tree.flatten(init, numbers=True)
         self._template = tree.Template(self.first, self.carry, _NOUN)
         # A Python number has no type of its own, so it takes that which `f` gives it.
-        self._untyped = set(self.carry.paths()) - set(tree.flatten(init)[1].paths())
+        constants = tree.flatten(init)[1].constants().items()
+        self._untyped = {path: x for path, x in constants if isinstance(x, int | float)}
 
     def __call__(self, *leaves: Tensor) -> list[Tensor]:
         size = len(self.first)
@@ -74,19 +97,24 @@ class _Body:
         after = self._template.leaves_of(result[0], self._untyped)
         pairs = zip(self._template.layouts.items(), after, strict=True)
         if changed := {path: new.dtype for (path, old), new in pairs if old.dtype != new.dtype}:
-            self._untyped -= changed.keys()
             raise _RetypedError(changed)
         ys, self.y = tree.flatten(result[1], numbers=True)
         return after + ys
 
     def retype(self, dtypes: dict[tree.Path, torch.dtype]) -> None:
-        pairs = zip(self.carry.paths(), self.first, strict=True)
-        self.first = [leaf.to(dtypes[path]) if path in dtypes else leaf for path, leaf in pairs]
+        for position, path in enumerate(self.carry.paths()):
+            if path in dtypes:
+                number = self._untyped.pop(path)
+                if dtypes[path].is_floating_point or not isinstance(number, float):
+                    self.first[position] = torch.tensor(number, dtype=dtypes[path])
         self._template = tree.Template(self.first, self.carry, _NOUN)
 
 
 class _RetypedError(InputError):
-    """A number in the carry came back as another type, and the loop must start again with that."""
+    """A number in the carry came back as another type, and the loop must start again with that.
+
+    As an `InputError` it passes through a trace as it is.
+    """
 
 
 def _run(
@@ -95,8 +123,12 @@ def _run(
     try:
         if (graph := _graph(body, rows, length == 0 and count is None)) is not None:
             results = loop_operator.apply(graph, body.first, rows, length, count)
+        elif count is None:
+            results = _scan_in_python(body, rows, length)
         else:
-            results = _in_python(body, rows, length if count is None else int(count))
+            results = body.first
+            for _ in range(int(count)):
+                results = body(*results)
     except _RetypedError as change:
         body.retype(*change.args)
         return _run(body, rows, length, count)
@@ -104,34 +136,39 @@ def _run(
 
 
 def _graph(body: _Body, rows: list[Tensor], empty: bool) -> tracing.Graph | None:
-    """None if the loop is to run in Python."""
-    traced = tracing.in_trace()
-    eager = backends.current() == "eager" and not (traced or tracing.in_transform())
-    if not empty and (eager or _differentiated([*body.first, *rows])):
+    """None if the loop is to run in Python. One without steps has only a graph to give shapes."""
+
+    def trace() -> tracing.Graph:
+        row = [leaf.new_empty(leaf.shape[1:]) for leaf in rows]
+        return tracing.trace_closure(body, [*body.first, *row])
+
+    if empty:
+        return trace()
+    traced, mapped = tracing.in_trace(), tracing.in_transform()
+    if backends.current() == "eager" and not (traced or mapped):
         return None
-    row = [leaf.new_empty(leaf.shape[1:]) for leaf in rows]
+    if tracing.is_differentiated([*body.first, *rows]):
+        return None
     try:
-        graph = tracing.trace_closure(body, [*body.first, *row])
+        graph = trace()
     except tracing.TraceError:
-        if empty or (traced and not tracing.in_transform()):
+        if traced and not mapped:  # unrolled, it would fail in the same way
             raise
         return None
     # A trace gives no gradients for the weights of a module that it merely closes over.
     captured = [x for x in graph.constants if not traced or tracing.is_stand_in(layers(x)[-1])]
-    return None if not empty and _differentiated(captured) else graph
+    draws_for_each_row = mapped and graph.draws
+    return None if tracing.is_differentiated(captured) or draws_for_each_row else graph
 
 
-def _differentiated(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for t in tensors for x in layers(t))
-
-
-def _in_python(body: _Body, rows: list[Tensor], length: int) -> list[Tensor]:
-    carry, ys = body.first, []
+def _scan_in_python(body: _Body, rows: list[Tensor], length: int) -> list[Tensor]:
+    """It works on copies, as a trace does, so that `carry += x` changes nothing of the caller's."""
     with tables.eager_loop():
+        carry, ys = list(map(tables.loops_copy, body.first)), []
         for index in range(length):
-            results = body(*carry, *(leaf[index] for leaf in rows))
+            results = body(*carry, *(leaf[index].clone() for leaf in rows))
             carry = results[: len(carry)]
-            ys.append(results[len(carry) :])
+            ys.append([y.clone() for y in results[len(carry) :]])
     return carry + [torch.stack(column) for column in zip(*ys, strict=True)]
 
 

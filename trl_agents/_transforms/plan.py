@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._transforms import aliasing, kernels, tables, tracing
+from trl_agents._transforms.simplify import is_loop
 
 Call = Callable[[], object]
 Stage = Callable[[list[Tensor]], Call]  # from the plan's buffers to what runs on them
@@ -46,28 +47,17 @@ class Plan:
         self, module: fx.GraphModule, compiled: bool, replaced: Sequence[int] = ()
     ) -> None:
         inputs, results = tracing.placeholders(module), tracing.results(module)
-        self._compiled = compiled
-        self._stages: list[Stage] = []
-        self._places = {node: number for number, node in enumerate(inputs)}
-        self._holders = list(inputs)  # the latest value of each buffer
-        self._inputs, self._writable = len(inputs), set(replaced)
-        destinations = dict(zip(replaced, results, strict=False))
-        self._wishes = {node: number for number, node in destinations.items()}
-
         stretches, loops = _cut_at_loops(module.graph)
-        # Stretch k runs at time 2k, the loop after it at 2k + 1, and the results leave after all.
-        times = {node: 2 * k for k, nodes in enumerate(stretches) for node in nodes}
-        times |= {node: 2 * k + 1 for k, loop in enumerate(loops) for node in (loop, *loop.users)}
-        times[module.graph.output_node()] = 2 * len(loops) + 1
-        self._last_use = {
-            node: max((times[user] for user in node.users), default=-1)
-            for node in module.graph.nodes
-        }
-        for node in reversed(loops):
-            for position, result in _results_of(node).items():
-                carry = Loop(*node.args).carry  # type: ignore[arg-type]
-                if position < len(carry) and result in self._wishes:
-                    self._wishes.setdefault(carry[position], self._wishes[result])
+        destinations = dict(zip(replaced, results, strict=False))
+        self._compiled, self._inputs = compiled, len(inputs)
+        self._as_it_is = None if compiled or loops or replaced else module.forward
+        self._stages: list[Stage] = []
+        # Buffers are numbered, the inputs first. A value stays in its place until its last use,
+        # and a writable buffer is free for another once that of its holder has passed.
+        self._places = {node: number for number, node in enumerate(inputs)}
+        self._holders, self._writable = list(inputs), set(replaced)
+        self._last_use = _last_uses(module.graph, stretches, loops)
+        self._wishes = _wishes(destinations, loops)
 
         for k, loop in enumerate(loops):
             outliving = [node for node in stretches[k] if self._last_use[node] > 2 * k]
@@ -82,9 +72,11 @@ class Plan:
             self._results.append(number)
         self._add_kernel(stretches[-1], writes)
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Run once, with new buffers."""
         with torch.no_grad():
+            if self._as_it_is is not None:
+                return self._as_it_is(*inputs)
             call, results = self.bound([tables.dense(tensor.detach()) for tensor in inputs])
             call()
         return results
@@ -203,12 +195,33 @@ def _cut_at_loops(graph: fx.Graph) -> tuple[list[list[fx.Node]], list[fx.Node]]:
     stretches: list[list[fx.Node]] = [[]]
     loops: list[fx.Node] = []
     for node in graph.nodes:
-        if getattr(node.target, "namespace", None) == "trl_agents":
+        if is_loop(node):
             loops.append(node)
             stretches.append([])
         elif node.op == "call_function" and not any(x in loops for x in node.all_input_nodes):
             stretches[-1].append(node)
     return stretches, loops
+
+
+def _last_uses(
+    graph: fx.Graph, stretches: list[list[fx.Node]], loops: list[fx.Node]
+) -> dict[fx.Node, int]:
+    """Stretch k runs at time 2k, the loop after it at 2k + 1, and the results leave after all."""
+    times = {node: 2 * k for k, nodes in enumerate(stretches) for node in nodes}
+    times |= {node: 2 * k + 1 for k, loop in enumerate(loops) for node in (loop, *loop.users)}
+    times[graph.output_node()] = 2 * len(loops) + 1
+    return {node: max((times[user] for user in node.users), default=-1) for node in graph.nodes}
+
+
+def _wishes(destinations: Mapping[int, fx.Node], loops: list[fx.Node]) -> dict[fx.Node, int]:
+    """The buffer that each value ends up in, as it is or after being carried through loops."""
+    wishes = {node: number for number, node in destinations.items()}
+    for node in reversed(loops):
+        carry = Loop(*node.args).carry  # type: ignore[arg-type]
+        for position, result in _results_of(node).items():
+            if position < len(carry) and result in wishes:
+                wishes.setdefault(carry[position], wishes[result])
+    return wishes
 
 
 def _results_of(loop: fx.Node) -> dict[int, fx.Node]:

@@ -40,8 +40,9 @@ class Program:
             self._calls = [functools.partial(self._eagerly, x) for x in self._groups(1)]
         else:
             graph = self._graph[0]
-            constants = [tensor.detach().contiguous() for tensor in graph.constants]
-            self._calls = [plan.bound(inputs + constants)[0] for inputs in self._groups(width)]
+            self._calls = [
+                plan.bound(inputs + graph.constants)[0] for inputs in self._groups(width)
+            ]
             inputs = zip(self._buffers, tracing.placeholders(graph.module), strict=False)
             self.read = {path for path, node in inputs if node.users}
 

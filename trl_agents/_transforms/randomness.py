@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from trl_agents import random
 from trl_agents._transforms import tracing
@@ -26,6 +26,15 @@ class KeyedRandomness(TorchDispatchMode):
         self.key = key
         self.draws = 0
 
+    @classmethod
+    def active(cls) -> "KeyedRandomness | None":
+        modes = reversed(_get_current_dispatch_mode_stack())
+        return next((mode for mode in modes if isinstance(mode, cls)), None)
+
+    def next_key(self) -> Key:
+        self.draws += 1
+        return random.fold_in(self.key, self.draws - 1)
+
     def __torch_dispatch__(
         self,
         func: OpOverload,
@@ -39,8 +48,7 @@ class KeyedRandomness(TorchDispatchMode):
         given = _arguments(func, args, kwargs)
         if given.get("dropout_p") == 0:  # attention is tagged as random even without dropout
             return func(*args, **kwargs)
-        key = random.fold_in(self.key, self.draws)
-        self.draws += 1
+        key = self.next_key()
         draw = _DRAWS.get(func.overloadpacket)
         if draw is None or "out" in given:
             if tracing.in_trace():  # it is still pure when eager, where the key has a value

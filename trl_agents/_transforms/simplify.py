@@ -36,7 +36,7 @@ def simplify(graph: fx.Graph) -> None:
             node.target = aten.scalar_tensor.default  # how vmap promotes a Python number
         if _is_idle(node):
             twin = node.all_input_nodes[0]
-        elif _is_random(node):
+        elif is_random(node) or is_loop(node):  # whose body may be
             continue
         else:
             twin = seen.setdefault((node.target, _frozen(node.args), _frozen(node.kwargs)), node)
@@ -63,7 +63,11 @@ def _kind(value: Tensor) -> Hashable:
     return value.shape, value.dtype, value.device
 
 
-def _is_random(node: fx.Node) -> bool:
+def is_loop(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "trl_agents"
+
+
+def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 

@@ -7,13 +7,15 @@ from contextvars import ContextVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trl_agents._transforms import tracing, tree
 
 Index = tuple[Tensor, ...]
 
 _DONATED: ContextVar[frozenset[int]] = ContextVar("donated", default=frozenset())
-_LOOP: ContextVar[object] = ContextVar("loop", default=None)
+# The tensors that the eager loop under way has made, each with whether `put` made it.
+_SCRATCH: ContextVar[WeakIdKeyDictionary | None] = ContextVar("scratch", default=None)
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -38,10 +40,10 @@ def put(table: Tensor, index: Index, values: Tensor, accumulate: bool = False) -
     """`table.index_put`. A traced program does that in place, and this does so in an eager one."""
     if id(table) in _DONATED.get():
         return table.index_put_(index, values, accumulate)
-    loop = _LOOP.get()
-    if loop is None or not tracing.is_plain(table):
+    scratch = _SCRATCH.get()
+    if scratch is None or not tracing.is_plain(table):
         return table.index_put(index, values, accumulate)
-    if vars(table).get("made_in") is loop and not _has_views(table):
+    if table in scratch and not _has_views(table):
         undo = (index, table[index])
         result = table.detach().index_put_(index, values, accumulate)
         table.data = table.new_empty(0)
@@ -49,7 +51,7 @@ def put(table: Tensor, index: Index, values: Tensor, accumulate: bool = False) -
         table.__class__ = _Overwritten
     else:
         result = table.index_put(index, values, accumulate)
-    vars(result)["made_in"] = loop
+    scratch[result] = True
     return result
 
 
@@ -66,11 +68,21 @@ def donated(tensors: Iterable[Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def eager_loop() -> Iterator[None]:
     """The first `put` into a table copies it, and later ones write into that copy."""
-    token = _LOOP.set(_LOOP.get() or object())
+    outer = _SCRATCH.get()
+    token = _SCRATCH.set(WeakIdKeyDictionary() if outer is None else outer)
     try:
         yield
     finally:
-        _LOOP.reset(token)
+        _SCRATCH.reset(token)
+
+
+def loops_copy(tensor: Tensor) -> Tensor:
+    """A copy that an `eager_loop` may change. A table that it has written to is one already."""
+    scratch = _SCRATCH.get()
+    assert scratch is not None
+    if not scratch.get(tensor):
+        scratch[tensor := tensor.clone()] = False
+    return tensor
 
 
 class _Overwritten(Tensor):

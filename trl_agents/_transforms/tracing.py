@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ from trl_agents._base.errors import InputError, location, summary
 from trl_agents._transforms import tree
 from trl_agents._transforms.captures import Captures, layers
 from trl_agents._transforms.indexing import ScalarIndexing
-from trl_agents._transforms.simplify import simplify
+from trl_agents._transforms.simplify import is_random, simplify
 
 aten = torch.ops.aten
 FlatFunction = Callable[..., Sequence[Tensor]]
@@ -45,6 +45,11 @@ class Graph:
     def vmapped(self, inputs: Sequence[Tensor], axes: Sequence[int | None] = ()) -> "Graph":
         """The graph for `inputs` that have one more axis: each at its `axes`, or else in front."""
         return trace(torch.vmap(self, tuple(axes) or 0, randomness="different"), inputs)
+
+    @property
+    def draws(self) -> bool:
+        """Whether it uses torch's global generator."""
+        return any(map(is_random, self.module.graph.nodes))
 
     def giving(self, positions: Sequence[int]) -> "Graph":
         """The graph that computes only these of its results."""
@@ -73,7 +78,8 @@ def trace(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
     graph = _trace(function, inputs, FakeTensorMode(allow_non_fake_inputs=True))
     if any(map(is_stand_in, graph.constants)):
         raise TraceError("A tensor that was kept from an earlier call can't be traced.")
-    return graph
+    with outside_transforms():
+        return Graph(graph.module, [x.detach().contiguous() for x in graph.constants])
 
 
 def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
@@ -158,6 +164,13 @@ def in_transform() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None
 
 
+def is_differentiated(tensors: Iterable[Tensor]) -> bool:
+    """Whether derivatives may be asked of what is computed from `tensors`, in either mode."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and any(x.requires_grad for t in tensors for x in layers(t))
+
+
 def placeholders(module: fx.GraphModule) -> list[fx.Node]:
     return list(module.graph.find_nodes(op="placeholder"))
 
@@ -191,8 +204,10 @@ def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
 
 def _indexing_freely(function: FlatFunction) -> FlatFunction:
     def call(*inputs: Tensor) -> Sequence[Tensor]:
-        with ScalarIndexing():
-            return function(*inputs)
+        with ScalarIndexing() as indexing:
+            outputs = function(*inputs)
+        indexing.check(outputs)
+        return outputs
 
     return call
 
