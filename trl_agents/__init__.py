@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from trl_agents._agent.agent import Agent, State
     from trl_agents._agent.compose import compose
     from trl_agents._agent.phases import Phase
+    from trl_agents._agent.stages import Stage
     from trl_agents._agent.team import groups, team
     from trl_agents._base.errors import InputError, RunError
     from trl_agents._benchmark.speed import benchmark
@@ -46,6 +47,7 @@ __all__ = [
     "Phase",
     "Run",
     "RunError",
+    "Stage",
     "State",
     "Training",
     "a2c",
@@ -93,6 +95,7 @@ _HOMES = {
     **dict.fromkeys(("load", "load_agent", "resume", "save"), "_runs.stored"),
     "MaskFromInfo": "_envs.hosts.wrappers",
     "Phase": "_agent.phases",
+    "Stage": "_agent.stages",
     "Run": "_runs.run",
     "benchmark": "_benchmark.speed",
     "check": "_runs.check",

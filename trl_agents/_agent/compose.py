@@ -18,6 +18,7 @@ from trl_agents._agent.batches import BatchFormat
 from trl_agents._agent.composed import Composed
 from trl_agents._agent.learning import Learning, advantage_key
 from trl_agents._agent.phases import Phase, PhaseRunner
+from trl_agents._agent.stages import Stage, StageRunner
 from trl_agents._agent.weights import Initialization, Initializer, Template
 from trl_agents._base.errors import InputError, summary
 from trl_agents._envs.source import EnvLike, spaces_of
@@ -42,7 +43,7 @@ def compose(
     weights: Initialization,
     updater: SoftUpdate | HardUpdate | None = None,
     optimizer: Optimizer | None = None,
-    phases: Sequence[Phase] | None = None,
+    phases: Sequence[Phase | Stage] | None = None,
     explore: Exploration | None = None,
     normalize: bool = False,
     exploit: Literal["online", "target"] = "online",
@@ -60,7 +61,7 @@ def compose(
             modules, as by `Module.apply`, with torch's generator seeded from that key.
         updater: A stock `SoftUpdate` or `HardUpdate` of `loss`.
         optimizer: Short for one phase that trains every weight on every `loss*` output.
-        phases: The steps of an update, in order.
+        phases: The steps of an update, in order: each a `Phase` or a `Stage`.
         explore: One from `ta.explore`. A stochastic policy needs none.
         normalize: Standardise observations by the statistics of the batches seen so far.
         exploit: Whether greedy actions come from the policy or from its target.
@@ -98,7 +99,7 @@ def compose(
     learning = Learning(
         loss=loss,
         inventory=inventory,
-        phases=_runners(phases or [Phase(None, None, optimizer)], loss, inventory),  # type: ignore[arg-type]
+        steps=_runners(phases or [Phase(None, None, optimizer)], loss, inventory),  # type: ignore[arg-type]
         target_update=target_update,
         updater_every=checked("updater_every", updater_every, int, low=1),
         batch_format=BatchFormat(loss, actions),
@@ -109,13 +110,30 @@ def compose(
     return Composed(policy, acting, learning, initializer, greedy_names)
 
 
-def _runners(phases: Sequence[Phase], loss: nn.Module, inventory: Inventory) -> list[PhaseRunner]:
-    runners: dict[str, PhaseRunner] = {}
-    for number, phase in enumerate(phases):
-        name = "+".join(phase.objectives) or "loss"
-        name = f"{name}_{number}" if name in runners else name
-        runners[name] = PhaseRunner(phase, name, loss, inventory)
-    return list(runners.values())
+def _runners(
+    steps: Sequence[Phase | Stage], loss: nn.Module, inventory: Inventory
+) -> list[PhaseRunner | StageRunner]:
+    runners: list[PhaseRunner | StageRunner] = []
+    phases: list[str] = []
+    stages: list[Stage] = []
+    for step in steps:
+        if isinstance(step, Stage):
+            runners.append(StageRunner(step, len(stages), inventory))
+            stages.append(step)
+        elif isinstance(step, Phase):
+            name = "+".join(step.objectives) or "loss"
+            phases.append(f"{name}_{len(phases)}" if name in phases else name)
+            runners.append(PhaseRunner(step, phases[-1], loss, inventory))
+        else:
+            raise InputError(f"phases holds ta.Phase and ta.Stage, not a {type(step).__name__}.")
+    if not phases:
+        raise InputError("phases needs a ta.Phase: stages alone train nothing.")
+    names = ["explore", *phases]
+    for stage in (stage for stage in dict.fromkeys(stages) if stage.init or stage.hyper):
+        if stage.name in names:
+            raise InputError(f"The name '{stage.name}' is taken. Give that stage another `name`.")
+        names.append(stage.name)
+    return runners
 
 
 def _actions_of(policy: nn.Module, spaces: Spaces) -> Actions:

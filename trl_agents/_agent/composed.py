@@ -57,7 +57,7 @@ class Composed(Agent):
 
     def _init(self, key: Key) -> State:
         acting = self.acting
-        state = self.learning.init(self._initializer(key))
+        state = self.learning.init(self._initializer(key), key.cpu())
         if acting.exploration is not None:
             numbers = schedules.as_numbers(acting.exploration.hyper, "explore")
             state["hyper"] |= {name: torch.tensor(float(x)) for name, x in numbers.items()}

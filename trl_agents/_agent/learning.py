@@ -1,5 +1,6 @@
-"""One update: prepare the batch, run the phases in order, move the targets."""
+"""One update: prepare the batch, run the phases and stages in order, move the targets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +9,9 @@ from torch import nn
 from torchrl.objectives.value import ValueEstimatorBase
 
 from trl_agents import random, schedules
-from trl_agents._agent.batches import BatchFormat, explain_missing_keys
-from trl_agents._agent.phases import PhaseRunner, module_tensors, priority_key
+from trl_agents._agent.batches import BatchFormat, explain_missing_keys, tensors_of
+from trl_agents._agent.phases import Estimate, PhaseRunner, module_tensors, priority_key
+from trl_agents._agent.stages import StageRunner
 from trl_agents._base.errors import InputError
 from trl_agents._parts import returns
 from trl_agents._parts.normalization import Normalizer
@@ -20,6 +22,8 @@ from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
 from trl_agents.optim import Tensors
 
+Watch = Callable[[PhaseRunner, Nest, TensorDictBase], None]
+
 _ROLES: tuple[Role, ...] = ("params", "targets", "buffers", "hyper")
 
 
@@ -27,14 +31,22 @@ _ROLES: tuple[Role, ...] = ("params", "targets", "buffers", "hyper")
 class Learning:
     loss: nn.Module
     inventory: Inventory
-    phases: list[PhaseRunner]
+    steps: list[PhaseRunner | StageRunner]
     target_update: TargetUpdate | None
     updater_every: int
     batch_format: BatchFormat
     normalizer: Normalizer | None
     on_policy: bool
 
-    def init(self, values: Tensors) -> Nest:
+    @property
+    def phases(self) -> list[PhaseRunner]:
+        return [runner for runner in self.steps if isinstance(runner, PhaseRunner)]
+
+    @property
+    def stages(self) -> list[StageRunner]:
+        return [runner for runner in self.steps if isinstance(runner, StageRunner)]
+
+    def init(self, values: Tensors, key: random.Key) -> Nest:
         """A state around the modules' tensors."""
         state: Nest = {r: {name: values[name] for name in self.inventory.names(r)} for r in _ROLES}
         numbers = dict(self.target_update.hyper) if self.target_update else {}
@@ -45,30 +57,46 @@ class Learning:
             state["optimizers"][runner.name] = optimizer.init(
                 {n: values[n] for n in runner.trained}
             )
+        state["stages"] = {}
+        for stage in self.stages:
+            numbers |= stage.hyper
+            state["stages"] |= stage.init(key)
         state["hyper"] |= {name: torch.tensor(float(value)) for name, value in numbers.items()}
         state["counters"] = {name: torch.tensor(0) for name in ("steps", "updates")}
         state["normalizer"] = self.normalizer.init() if self.normalizer else {}
         return {name: group for name, group in state.items() if group}
 
-    def __call__(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
-        state, batch = self.prepared(state, batch, key)
+    def __call__(
+        self, state: Nest, batch: TensorDictBase, key: random.Key, watch: Watch | None = None
+    ) -> tuple[Nest, Tensors]:
+        """`watch` is shown what each phase starts from."""
         metrics: Tensors = {}
-        for runner in self.phases:
+        of_stages: Tensors = {}
+        batch, estimate, first_phase = tensors_of(batch, "batch"), None, self.phases[0]
+        for runner in self.steps:
+            if isinstance(runner, StageRunner):
+                state, batch, found = runner(state, batch, key)
+                of_stages = _joined(of_stages, found)
+                continue
+            if runner is first_phase:
+                state, batch, estimate = self._prepared(state, batch, key)
+            if watch is not None:
+                watch(runner, state, runner.arranged(batch, estimate is not None))
             # Phases share the key, so they see the same noise, as one call of the loss would.
-            state, found = runner(state, batch, key)
+            state, found = runner(state, batch, key, estimate)
             # By-products come from the first phase, so later ones compute only their objective.
             objectives = {name: found[name] for name in runner.phase.objectives}
             metrics = found | metrics | objectives
         updates = state["counters"]["updates"] + 1
         state = state | {"counters": state["counters"] | {"updates": updates}}
-        return self._with_moved_targets(state), metrics
+        return self._with_moved_targets(state), _joined(metrics, of_stages)
 
-    def prepared(
+    def _prepared(
         self, state: Nest, batch: TensorDictBase, key: random.Key
-    ) -> tuple[Nest, TensorDictBase]:
-        """The batch as the loss gets it, and the state with that batch in its statistics."""
+    ) -> tuple[Nest, TensorDictBase, Estimate | None]:
+        """The state with the batch in its statistics, the batch for the loss, and our estimator."""
         estimator = self._advantage_estimator()
-        given = isinstance(batch, TensorDictBase) and self._has_advantages(batch)
+        given = self._has_advantages(batch)
         batch = self.batch_format.checked(batch, needs_outcome=not given)
         batch = batch.exclude(priority_key(self.loss))
         if self.normalizer is not None:
@@ -79,18 +107,22 @@ class Learning:
             if "next" in batch and not given:
                 batch["next"] = self.normalizer.apply(statistics, batch["next"])
         if given or advantage_key(self.loss) is None:
-            return state, batch
+            return state, batch, None
         if estimator is None:
-            if any(runner.phase.minibatches > 1 for runner in self.phases):
+            if any(x.phase.minibatches > 1 and not x.phase.sequences for x in self.phases):
                 raise InputError(
                     "This loss estimates its advantages itself, so shuffled minibatches would be "
-                    "taken for time. Use a plain GAE and no target critic, or put advantages in "
-                    "the batch."
+                    "taken for time. Use sequences=True, or a plain GAE and no target critic, or "
+                    "put advantages in the batch."
                 )
-            return state, batch
-        draws = KeyedRandomness(random.fold_in(key, -2))
-        with bound(self.inventory, module_tensors(state)), draws, explain_missing_keys():
-            return state, returns.with_advantages(estimator, batch).reshape(-1)
+            return state, batch, None
+
+        def estimate(state: Nest, batch: TensorDictBase) -> TensorDictBase:
+            draws = KeyedRandomness(random.fold_in(key, -2))
+            with bound(self.inventory, module_tensors(state)), draws, explain_missing_keys():
+                return returns.with_advantages(estimator, batch)
+
+        return state, estimate(state, batch), estimate
 
     def _has_advantages(self, batch: TensorDictBase) -> bool:
         name = advantage_key(self.loss)
@@ -116,6 +148,12 @@ class Learning:
                 moved if every == 1 else torch.where(updates % every == 0, moved, target)
             )
         return state | {"targets": targets}
+
+
+def _joined(metrics: Tensors, more: Tensors) -> Tensors:
+    if taken := sorted(metrics.keys() & more.keys()):
+        raise InputError(f"A stage's metric is named '{taken[0]}', and so is another. Rename it.")
+    return metrics | more
 
 
 def advantage_key(loss: nn.Module) -> NestedKey | None:

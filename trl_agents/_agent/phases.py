@@ -1,7 +1,7 @@
 """Phases: which outputs of the loss train which weights, and the gradient step itself."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from trl_agents import random, schedules
 from trl_agents._agent.batches import explain_missing_keys
+from trl_agents._agent.epochs import PRIORITY, Epochs, Until
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._settings.fields import checked
-from trl_agents._transforms import loops, tree
+from trl_agents._transforms import tree
 from trl_agents._transforms.binding import bound
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.randomness import KeyedRandomness
@@ -23,7 +24,7 @@ from trl_agents.optim import Optimizer, Tensors
 
 Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
-PRIORITY = "td_error"
+Estimate = Callable[[Nest, TensorDictBase], TensorDictBase]  # gives a batch its advantages
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Phase:
         minibatches: Shuffle the batch for each pass, and take a step on each of this many parts.
         every: Run only on each `every`-th update.
         reduction: What to do with an objective that has a value for each sample.
+        sequences: Cut minibatches of whole environments, so that each keeps its time axis.
+        fresh_advantages: Estimate the advantages again before each pass.
+        until: From the state and a pass's mean metrics, to whether the later passes are dropped.
     """
 
     objective: str | Sequence[str] | None
@@ -48,10 +52,15 @@ class Phase:
     minibatches: int = 1
     every: int = 1
     reduction: Literal["mean", "sum"] = "mean"
+    sequences: bool = False
+    fresh_advantages: bool = False
+    until: Until | None = None
 
     def __post_init__(self) -> None:
         for name in ("repeat", "minibatches", "every"):
             object.__setattr__(self, name, checked(name, getattr(self, name), int, low=1))
+        if not (self.until is None or callable(self.until)):
+            raise InputError("until is a function of the state and the metrics.")
         if self.reduction not in ("mean", "sum"):
             raise InputError(f"reduction is 'mean' or 'sum', not {self.reduction!r}.")
         if not isinstance(self.optimizer, Optimizer):
@@ -71,6 +80,14 @@ def module_tensors(state: Mapping[str, Tensors]) -> Tensors:
     return {name: value for group in groups for name, value in group.items()}
 
 
+def only_when_due(state: Nest, every: int, new: Nest, old: Nest) -> Nest:
+    """`new` on each `every`-th update, and `old` on the others."""
+    if every == 1:
+        return new
+    due = (state["counters"]["updates"] + 1) % every == 0
+    return tree.map_leaves(lambda a, b: a if a is b else torch.where(due, a, b), new, old)
+
+
 def _with_values(state: Nest, values: Tensors) -> Nest:
     """`state` with the values that modules left in their tensors."""
     roles = [role for role in ("params", "buffers", "hyper") if role in state]
@@ -84,13 +101,45 @@ class PhaseRunner:
         self.phase, self.name, self.loss, self.inventory = phase, name, loss, inventory
         self.trained = self._select(phase.weights)
 
-    def __call__(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
-        once = self.phase.repeat == self.phase.minibatches == 1
-        new, metrics = self._step(state, batch, key) if once else self._steps(state, batch, key)
-        if self.phase.every > 1:
-            due = (state["counters"]["updates"] + 1) % self.phase.every == 0
-            new = tree.map_leaves(lambda a, b: a if a is b else torch.where(due, a, b), new, state)
-        return new, metrics
+    def __call__(
+        self, state: Nest, batch: TensorDictBase, key: random.Key, estimate: Estimate | None
+    ) -> tuple[Nest, Tensors]:
+        """`estimate` is what gave the batch its advantages, if we did."""
+        phase = self.phase
+        if phase.fresh_advantages and estimate is None:
+            raise InputError(
+                "fresh_advantages needs a loss with a plain GAE, and a batch without advantages."
+            )
+
+        def refreshed(state: Nest) -> TensorDictBase:
+            assert estimate is not None
+            return self.arranged(estimate(state, batch), estimated=True)
+
+        refresh = refreshed if phase.fresh_advantages else None
+        once = phase.repeat == phase.minibatches == 1 and not (refresh or phase.until)
+        run = (
+            self._step
+            if once
+            else Epochs(self._step, phase.repeat, phase.minibatches, refresh, phase.until)
+        )
+        new, metrics = run(state, self.arranged(batch, estimate is not None), key)
+        return only_when_due(state, phase.every, new, state), metrics
+
+    def arranged(self, batch: TensorDictBase, estimated: bool) -> TensorDictBase:
+        """As the loss gets it. Once it has advantages, it needs no time axis."""
+        parts, noun = self.phase.minibatches, "A batch of {}"
+        if self.phase.sequences:
+            if batch.ndim < 2:
+                raise InputError("sequences needs rollouts, as [environments, time].")
+            batch, noun = batch.reshape(-1, batch.shape[-1]), "{} sequences"
+        elif estimated or parts > 1:
+            batch = batch.reshape(-1)
+        if len(batch) % parts:
+            raise InputError(
+                f"{noun.format(len(batch))} can't be cut into {parts} equal minibatches. "
+                "Change batch_size, or envs and rollout."
+            )
+        return batch
 
     def gradients(
         self, state: Nest, batch: TensorDictBase, key: random.Key
@@ -134,28 +183,6 @@ class PhaseRunner:
             "optimizers": state["optimizers"] | {self.name: optimizer_state},
         }
         return state | changes, metrics
-
-    def _steps(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
-        passes, parts = self.phase.repeat, self.phase.minibatches
-        rows = {"key": random.split(key, passes * parts)}
-        if parts > 1:
-            batch = batch.reshape(-1)
-            if len(batch) % parts:
-                raise InputError(
-                    f"A batch of {len(batch)} can't be cut into {parts} equal minibatches. "
-                    "Change batch_size, or envs and rollout."
-                )
-            orders = random.bits(random.fold_in(key, -1), (passes, len(batch))).argsort(-1)
-            rows["indices"] = orders.reshape(passes * parts, -1)
-
-        def step(state: Nest, row: Tensors) -> tuple[Nest, Tensors]:
-            return self._step(state, batch[row["indices"]] if parts > 1 else batch, row["key"])
-
-        state, history = loops.scan(step, state, rows)
-        metrics = {name: values.float().mean(0) for name, values in history.items()}
-        if parts > 1 and PRIORITY in metrics:  # from the last pass, back in the batch's order
-            metrics[PRIORITY] = history[PRIORITY][-parts:].flatten()[orders[-1].argsort()]
-        return state, metrics
 
     def _objectives(self, outputs: TensorDictBase) -> Tensors:
         if not isinstance(outputs, TensorDictBase | Mapping):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.batches import entry, tensors_of
-from trl_agents._agent.phases import PRIORITY
+from trl_agents._agent.epochs import PRIORITY
 from trl_agents._agent.plain import PlainPolicy
 from trl_agents._agent.players import Choice, Learner, Player, player
 from trl_agents._agent.traits import Traits

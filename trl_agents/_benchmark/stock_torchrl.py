@@ -30,6 +30,9 @@ def run(workload: Workload, seed: int, tick: Tick, compiled: bool = False) -> Pl
     learning = agent.learning
     if learning.normalizer or (not workload.on_policy and (s.prioritized or s.n_step > 1)):
         raise UnsupportedError("the stock loop has no normalisation, priorities or n-step returns")
+    phases = [runner.phase for runner in learning.phases]
+    if learning.stages or any(x.sequences or x.fresh_advantages or x.until for x in phases):
+        raise UnsupportedError("the stock loop has no stages, and only plain epochs")
     torch.manual_seed(seed)
     state = agent.init(random.key(seed))
     updater = _updater(learning)  # first, as making one overwrites the targets

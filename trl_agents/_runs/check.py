@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.composed import Composed, composed
+from trl_agents._agent.phases import PhaseRunner
 from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.pure_batch import PureSource
@@ -159,10 +160,7 @@ class _Trial:
         trained = {name for runner in learning.phases for name in runner.trained}
         reached: set[str] = set()
         for key in random.split(self.key, _UPDATES):  # a layer of zeros blocks only the first
-            with torch.no_grad():
-                nest, batch = learning.prepared(tree.as_nest(state), self.batch, key)
-            for runner in learning.phases:
-                found = runner.gradients(nest, batch, key)[0]
+            for found in self._gradients(state, key):
                 if broken := [name for name, x in found.items() if not x.isfinite().all()]:
                     yield f"the gradient of {_listed(broken)} is NaN or infinite."
                     return
@@ -208,18 +206,24 @@ class _Trial:
     @functools.cached_property
     def _adrift(self) -> tuple[str, ...]:
         """Weights whose gradient is only rounding, as before a BatchNorm. Adam magnifies that."""
-        learning = self.agent.learning
-        with torch.no_grad():
-            nest, batch = learning.prepared(tree.as_nest(self.state), self.batch, self.key)
         adrift = []
-        for runner in learning.phases:
-            sizes = {
-                n: x.abs().max() for n, x in runner.gradients(nest, batch, self.key)[0].items()
-            }
+        for found in self._gradients(self.state, self.key):
+            sizes = {name: gradient.abs().max() for name, gradient in found.items()}
             adrift += [
                 name for name, size in sizes.items() if 0 < size < 1e-5 * max(sizes.values())
             ]
         return tuple(adrift)
+
+    def _gradients(self, state: State, key: random.Key) -> list[dict[str, Tensor]]:
+        """Those of each phase, where it starts in an update."""
+        found = []
+
+        def watch(runner: PhaseRunner, nest: Nest, batch: TensorDictBase) -> None:
+            found.append(runner.gradients(nest, batch, key)[0])
+
+        with torch.no_grad():
+            self.agent.learning(tree.as_nest(state), self.batch, key, watch)
+        return found
 
     def _collect(self, source: EnvSource) -> tuple[State, TensorDict]:
         """A state, and a batch of real transitions, as training would store them."""

@@ -18,13 +18,14 @@ LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def bound(
-    inventory: Inventory, values: Mapping[str, Tensor]
+    inventory: Inventory, values: Mapping[str, Tensor], copy_buffers: bool = True
 ) -> Iterator[Callable[[], dict[str, Tensor]]]:
     """Put `values` in place of the modules' own tensors, and the modules back as they were after.
 
-    Modules may change their buffers, so they get copies. Yields a function that reads those back.
+    Modules may change their buffers, so they get copies, unless `values` are copies already.
+    Yields a function that reads those back.
     """
-    lent = dict(values) | {name: values[name].clone() for name in inventory.mutable}
+    lent = dict(values) | {name: values[name].clone() for name in inventory.mutable if copy_buffers}
 
     def read_buffers() -> dict[str, Tensor]:
         current = {name: lent[name] for name in inventory.mutable}
@@ -47,6 +48,16 @@ def bound(
             # An instance attribute hides the registered module without unregistering it.
             vars(group.owner)[group.attribute] = TensorDict(leaves, group.batch_size).lock_()
         yield read_buffers
+
+
+def bind_first_members(inventory: Inventory, values: Mapping[str, Tensor]) -> None:
+    """Inside `bound`, give each module that a loss made an ensemble of its first member."""
+    stacks = {id(template): slot.name for template, slot in inventory.ensemble_templates()}
+    for module in inventory.modules:
+        for table in (module._parameters, module._buffers):
+            for name, tensor in table.items():
+                if id(tensor) in stacks:
+                    table[name] = values[stacks[id(tensor)]][0]  # type: ignore[assignment]
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
-from trl_agents._transforms import backends, tracing, tree
+from trl_agents._transforms import backends, derivatives, tracing, tree
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.plan import Plan
 
@@ -40,16 +40,24 @@ class _Trace:
     plan: Plan | None = None
 
 
+def transformable(function: Callable[P, R]) -> Callable[P, R]:
+    """`function` as it is, but traced wherever `torch.vmap` or `torch.func.grad` passes through."""
+    return _Jitted(function, "eager", differentiable=True)
+
+
 class _Jitted:
-    def __init__(self, function: Callable[..., object], backend: Backend) -> None:
+    def __init__(
+        self, function: Callable[..., object], backend: Backend, differentiable: bool = False
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._backend = function, backend
+        self._function, self._backend, self._differentiable = function, backend, differentiable
         self._traces: dict[Hashable, _Trace] = {}
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         inputs, structure = tree.flatten((args, kwargs))
         mapped = any(map(tracing.is_mapped, inputs))
-        if not mapped and tracing.in_trace():
+        followed = self._differentiable and any(map(derivatives.is_followed, inputs))
+        if not (mapped or followed) and tracing.in_trace():
             return self._function(*args, **kwargs)
 
         def traced() -> _Trace:
@@ -59,6 +67,9 @@ class _Jitted:
                 self._traces[signature] = _Trace(*found)
             return self._traces[signature]
 
+        if followed:
+            trace = traced()
+            return tree.unflatten(derivatives.differentiably(trace.graph, inputs), trace.result)
         if mapped:  # machine code can't be vmapped, but its graph can, and its loops then compile
             trace = traced()
             with torch.no_grad(), backends.using(self._backend):

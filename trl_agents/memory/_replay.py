@@ -8,7 +8,7 @@ from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer, TensorStorage
 
 from trl_agents import random
-from trl_agents._agent.phases import PRIORITY
+from trl_agents._agent.epochs import PRIORITY
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import DONE, REAL
 from trl_agents._settings.run import RunSettings
