@@ -7,7 +7,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from trl_agents import data, explore, losses, memory, networks, optim, random, schedules
+    from trl_agents import (
+        data,
+        explore,
+        losses,
+        memory,
+        networks,
+        optim,
+        random,
+        returns,
+        schedules,
+    )
     from trl_agents._agent.agent import Agent, State
     from trl_agents._agent.compose import compose
     from trl_agents._agent.phases import Phase
@@ -74,6 +84,7 @@ __all__ = [
     "ppo",
     "random",
     "resume",
+    "returns",
     "sac",
     "save",
     "scan",

@@ -6,18 +6,27 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_agents import random, schedules
+from trl_agents._base.errors import InputError
 from trl_agents._parts.actions import Actions
 from trl_agents.schedules import Scalar, linear
 
-__all__ = ["Noise", "epsilon_greedy", "gaussian", "ou"]
+__all__ = ["Exploration", "Noise", "epsilon_greedy", "gaussian", "ou"]
 
 
 @dataclass(frozen=True)
 class Exploration:
+    """To plug in your own, override `choose` and pass `Yours({...})`, with every number or schedule
+    that it reads. Noise that is added to an action is easier as a `Noise`."""
+
     hyper: dict[str, Scalar]
+
+    def choose(self, step: TensorDictBase, hyper: Mapping[str, Tensor], key: random.Key) -> Tensor:
+        """An action like `step["action"]`. `step` has the observation and the policy's outputs."""
+        raise InputError(f"{type(self).__name__} must override `choose`.")
 
 
 class EpsilonGreedy(Exploration):

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from trl_agents._settings.fields import checked
 from trl_agents._transforms.tree import Nest
 from trl_agents.schedules import Scalar
 
-__all__ = ["adam", "adamw", "rmsprop", "sgd"]
+__all__ = ["Optimizer", "adam", "adamw", "rmsprop", "sgd"]
 
 Tensors = dict[str, Tensor]
 Hyper = Mapping[str, Tensor]
@@ -20,8 +21,23 @@ Hyper = Mapping[str, Tensor]
 Rule = Callable[[Tensor, Tensor, Tensors, Hyper, Tensor], tuple[Tensor, Tensors]]
 
 
+class Optimizer(Protocol):
+    """Two pure functions. Weights and gradients are dicts of tensors, by name.
+
+    It may also have `hyper`, a dict of numbers and schedules. `update` gets their present values.
+    """
+
+    def init(self, weights: Tensors, /) -> Any:
+        """Its first state: any nest of tensors."""
+
+    def update(
+        self, weights: Tensors, gradients: Tensors, state: Any, hyper: Hyper, /
+    ) -> tuple[Tensors, Any]:
+        """The weights and the state after one step."""
+
+
 @dataclass(frozen=True)
-class Optimizer:
+class Rulewise:
     """A rule for one weight, the moments that it keeps, and the numbers that it reads."""
 
     name: str  # of its twin in torch.optim
@@ -59,14 +75,14 @@ def adam(
     weight_decay: float = 0.0,
     *,
     max_grad_norm: float | None = None,
-) -> Optimizer:
+) -> Rulewise:
     """Adam. `max_grad_norm` clips the gradient of all its weights together, before each step."""
     hyper = _hyper(lr, weight_decay, max_grad_norm) | {
         "beta1": checked("betas", betas[0], low=0, below=1),
         "beta2": checked("betas", betas[1], low=0, below=1),
         "eps": checked("eps", eps, low=0),
     }
-    return Optimizer("Adam", _adam, ("mean", "square"), hyper)
+    return Rulewise("Adam", _adam, ("mean", "square"), hyper)
 
 
 def adamw(
@@ -76,10 +92,10 @@ def adamw(
     weight_decay: float = 1e-2,
     *,
     max_grad_norm: float | None = None,
-) -> Optimizer:
+) -> Rulewise:
     """Adam, with weight decay that doesn't pass through the moments."""
     plain = adam(lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm)
-    return Optimizer("AdamW", functools.partial(_adam, decoupled=True), plain.moments, plain.hyper)
+    return Rulewise("AdamW", functools.partial(_adam, decoupled=True), plain.moments, plain.hyper)
 
 
 def rmsprop(
@@ -90,15 +106,13 @@ def rmsprop(
     momentum: float = 0.0,
     *,
     max_grad_norm: float | None = None,
-) -> Optimizer:
+) -> Rulewise:
     """RMSprop."""
     hyper = _hyper(lr, weight_decay, max_grad_norm, momentum) | {
         "alpha": checked("alpha", alpha, low=0, high=1),
         "eps": checked("eps", eps, low=0),
     }
-    return Optimizer(
-        "RMSprop", _rmsprop, ("square", "velocity") if momentum else ("square",), hyper
-    )
+    return Rulewise("RMSprop", _rmsprop, ("square", "velocity") if momentum else ("square",), hyper)
 
 
 def sgd(
@@ -107,10 +121,10 @@ def sgd(
     weight_decay: float = 0.0,
     *,
     max_grad_norm: float | None = None,
-) -> Optimizer:
+) -> Rulewise:
     """Stochastic gradient descent."""
     hyper = _hyper(lr, weight_decay, max_grad_norm, momentum)
-    return Optimizer("SGD", _sgd, ("velocity",) if momentum else (), hyper)
+    return Rulewise("SGD", _sgd, ("velocity",) if momentum else (), hyper)
 
 
 def _hyper(

@@ -1,10 +1,11 @@
-"""Numbers that change as training goes on."""
+"""Numbers that change as training goes on. Any function of a count will do in their place."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,7 @@ class Schedule:
             raise InputError(f"A schedule counts per 'step' or per 'update', not {self.per!r}.")
 
 
-Scalar = float | Schedule
+Scalar = float | Schedule | Callable[[Tensor], Tensor | float]  # a function takes a count
 
 
 def linear(start: float, end: float, steps: int, per: Clock | None = None) -> Schedule:
@@ -56,6 +57,9 @@ def exponential(start: float, end: float, steps: int, per: Clock | None = None) 
 
 
 def check(name: str, scalar: Scalar, **limits: Unpack[Limits]) -> Scalar:
+    if callable(scalar):
+        checked(f"{name} at step 0", _value_of(name, scalar, torch.tensor(0)).item(), **limits)
+        return scalar
     if not isinstance(scalar, Schedule):
         return checked(name, scalar, **limits)
     for value in (scalar.start, scalar.end):
@@ -70,7 +74,7 @@ def as_numbers(scalars: Mapping[str, Scalar], prefix: str) -> dict[str, float]:
         if isinstance(scalar, Schedule):
             parts = {"": scalar.start, "_end": scalar.end, "_steps": scalar.steps}
         else:
-            parts = {"": scalar}
+            parts = {} if callable(scalar) else {"": scalar}
         numbers |= {f"{prefix}.{name}{suffix}": value for suffix, value in parts.items()}
     return numbers
 
@@ -85,6 +89,9 @@ def current(
     """The present value of each of `scalars`."""
     values = {}
     for name, scalar in scalars.items():
+        if callable(scalar):
+            values[name] = _value_of(name, scalar, own_clock)
+            continue
         value = hyper[f"{prefix}.{name}"]
         if isinstance(scalar, Schedule):
             clock = counters[f"{scalar.per}s"] if scalar.per else own_clock
@@ -92,6 +99,13 @@ def current(
             value = _between(scalar.curve, value, end, (clock / steps).clamp(max=1))
         values[name] = value
     return values
+
+
+def _value_of(name: str, function: Callable[[Tensor], Tensor | float], count: Tensor) -> Tensor:
+    value = function(count)
+    if not isinstance(value, Tensor | int | float) or np.ndim(value):
+        raise InputError(f"The schedule of {name} must give one number, not {value!r}.")
+    return torch.as_tensor(value, dtype=torch.float32, device=count.device)
 
 
 def _between(curve: str, start: Tensor, end: Tensor, progress: Tensor) -> Tensor:

@@ -8,8 +8,7 @@ from tensordict import TensorDict
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 import trl_agents as ta
-from trl_agents import schedules
-from trl_agents._parts import returns
+from trl_agents import returns, schedules
 
 from helpers import KEY, assert_same, small, transitions
 from toy_envs import Counter

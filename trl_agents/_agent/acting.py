@@ -10,6 +10,7 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 from trl_agents import random, schedules
 from trl_agents._agent.batches import UNCLIPPED, checked_observation, explain_missing_keys
+from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import MASK, Path, Spaces
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.normalization import Normalizer
@@ -81,13 +82,15 @@ class Acting:
         assert actions is not None
         assert exploration is not None
         hyper = schedules.current(
-            exploration.hyper, "explore", state["hyper"], counters, counters["steps"]
+            exploration.hyper, "explore", state.get("hyper", {}), counters, counters["steps"]
         )
         key = random.fold_in(key, -1)  # the policy's own draws count up from 0
         if isinstance(exploration, EpsilonGreedy):
             return exploration.disturb(action, actions, step.get(MASK, None), hyper, key), None
 
-        assert isinstance(exploration, Noise)
+        if not isinstance(exploration, Noise):
+            return _like(action, exploration.choose(step.clone(), hyper, key), exploration), None
+
         previous = state.get("noise")
         if previous is None or previous.shape != action.shape:  # these are other environments
             previous = torch.zeros_like(action)
@@ -97,3 +100,13 @@ class Acting:
         noise = exploration.advance(previous, hyper, key)
         low, high = actions.bounds(action)
         return action + noise * (high - low) * (hyper.get("scale", 1.0) / 2), noise
+
+
+def _like(action: Tensor, chosen: object, exploration: Exploration) -> Tensor:
+    if isinstance(chosen, Tensor) and (chosen.shape, chosen.dtype) == (action.shape, action.dtype):
+        return chosen
+    found = f"{chosen.dtype} {list(chosen.shape)}" if isinstance(chosen, Tensor) else repr(chosen)
+    raise InputError(
+        f"{type(exploration).__name__}.choose must give {action.dtype} {list(action.shape)}, as "
+        f"the policy does, not {found}."
+    )

@@ -179,7 +179,9 @@ def _check_exploration(
                 "agent can't do. Leave it out, and pass `explore` from ta.explore."
             )
     if explore is not None and not isinstance(explore, Exploration):
-        raise InputError(f"explore must come from ta.explore, not be a {type(explore).__name__}.")
+        raise InputError(
+            f"explore must be a ta.explore.Exploration, not a {type(explore).__name__}."
+        )
     if isinstance(explore, Noise) and actions is not None and not actions.continuous:
         raise InputError(
             f"Noise needs Box actions, not {actions.spaces.action}. Use ta.explore.epsilon_greedy."

@@ -60,7 +60,8 @@ class Composed(Agent):
         state = self.learning.init(self._initializer(key), key.cpu())
         if acting.exploration is not None:
             numbers = schedules.as_numbers(acting.exploration.hyper, "explore")
-            state["hyper"] |= {name: torch.tensor(float(x)) for name, x in numbers.items()}
+            for name, number in numbers.items():
+                state.setdefault("hyper", {})[name] = torch.tensor(float(number))
         if acting.remembers_noise and acting.actions is not None:
             state["noise"] = torch.zeros(acting.actions.shape)
         return TensorDict(tree.map_leaves(lambda x: x.to(key.device), state), [])

@@ -13,7 +13,7 @@ from trl_agents._agent.batches import BatchFormat, explain_missing_keys, tensors
 from trl_agents._agent.phases import Estimate, PhaseRunner, module_tensors, priority_key
 from trl_agents._agent.stages import StageRunner
 from trl_agents._base.errors import InputError
-from trl_agents._parts import returns
+from trl_agents._parts import advantages
 from trl_agents._parts.normalization import Normalizer
 from trl_agents._parts.targets import TargetUpdate
 from trl_agents._transforms.binding import bound
@@ -52,7 +52,7 @@ class Learning:
         numbers = dict(self.target_update.hyper) if self.target_update else {}
         state["optimizers"] = {}
         for runner in self.phases:
-            optimizer = runner.phase.optimizer
+            optimizer = runner.optimizer
             numbers |= schedules.as_numbers(optimizer.hyper, runner.name)
             state["optimizers"][runner.name] = optimizer.init(
                 {n: values[n] for n in runner.trained}
@@ -120,7 +120,7 @@ class Learning:
         def estimate(state: Nest, batch: TensorDictBase) -> TensorDictBase:
             draws = KeyedRandomness(random.fold_in(key, -2))
             with bound(self.inventory, module_tensors(state)), draws, explain_missing_keys():
-                return returns.with_advantages(estimator, batch)
+                return advantages.with_advantages(estimator, batch)
 
         return state, estimate(state, batch), estimate
 
@@ -134,7 +134,7 @@ class Learning:
             return None
         estimator = self.loss.value_estimator
         has_target = any(name.startswith("target_critic") for name in self.inventory.sources)
-        return estimator if returns.can_estimate(estimator) and not has_target else None
+        return estimator if advantages.can_estimate(estimator) and not has_target else None
 
     def _with_moved_targets(self, state: Nest) -> Nest:
         if self.target_update is None:

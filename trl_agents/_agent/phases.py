@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trl_agents import random, schedules
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.epochs import PRIORITY, Epochs, Until
+from trl_agents._agent.optimizing import usable
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._settings.fields import checked
 from trl_agents._transforms import tree
@@ -34,7 +35,7 @@ class Phase:
     Args:
         objective: The output of the loss to minimise, or several to add up. None: every `loss*`.
         weights: The modules or parameters to train. None: all of them.
-        optimizer: One from `ta.optim`.
+        optimizer: One from `ta.optim`, or any object with its `init` and `update`.
         repeat: Passes over the batch. With `minibatches`, these are epochs.
         minibatches: Shuffle the batch for each pass, and take a step on each of this many parts.
         every: Run only on each `every`-th update.
@@ -63,11 +64,7 @@ class Phase:
             raise InputError("until is a function of the state and the metrics.")
         if self.reduction not in ("mean", "sum"):
             raise InputError(f"reduction is 'mean' or 'sum', not {self.reduction!r}.")
-        if not isinstance(self.optimizer, Optimizer):
-            raise InputError(
-                "An optimizer comes from ta.optim, such as ta.optim.adam(1e-3), and this is a "
-                f"{type(self.optimizer).__name__}."
-            )
+        usable(self.optimizer)
 
     @property
     def objectives(self) -> tuple[str, ...]:
@@ -99,6 +96,7 @@ class PhaseRunner:
 
     def __init__(self, phase: Phase, name: str, loss: nn.Module, inventory: Inventory) -> None:
         self.phase, self.name, self.loss, self.inventory = phase, name, loss, inventory
+        self.optimizer = usable(phase.optimizer)
         self.trained = self._select(phase.weights)
 
     def __call__(
@@ -171,15 +169,18 @@ class PhaseRunner:
     def _step(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
         gradients, metrics, changed = self.gradients(state, batch, key)
         state = _with_values(state, changed)
-        optimizer, optimizer_state = self.phase.optimizer, state["optimizers"][self.name]
+        optimizer, optimizer_state = self.optimizer, state["optimizers"][self.name]
         hyper = schedules.current(
-            optimizer.hyper, self.name, state["hyper"], state["counters"], optimizer_state["count"]
+            optimizer.hyper,
+            self.name,
+            state.get("hyper", {}),
+            state["counters"],
+            optimizer_state["count"],
         )
-        params, optimizer_state = optimizer.update(
-            state["params"], gradients, optimizer_state, hyper
-        )
+        weights = {name: state["params"][name] for name in self.trained}
+        weights, optimizer_state = optimizer.update(weights, gradients, optimizer_state, hyper)
         changes = {
-            "params": params,
+            "params": state["params"] | weights,
             "optimizers": state["optimizers"] | {self.name: optimizer_state},
         }
         return state | changes, metrics

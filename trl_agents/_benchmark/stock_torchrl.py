@@ -20,6 +20,7 @@ from trl_agents._agent.learning import Learning
 from trl_agents._agent.phases import PhaseRunner
 from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
 from trl_agents._runs.evaluation import evaluate_on
+from trl_agents.optim import Rulewise
 from trl_agents.schedules import Scalar, Schedule
 
 _FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead more often
@@ -128,7 +129,7 @@ def _gradient_step(
         objective(batch).backward()
         for phase, optimizer in optimizers:
             if count % phase.every == 0:
-                if limit := phase.optimizer.hyper.get("max_grad_norm"):
+                if limit := getattr(phase.optimizer, "hyper", {}).get("max_grad_norm"):
                     assert not isinstance(limit, Schedule)
                     torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], limit)
                 optimizer.step()
@@ -140,7 +141,9 @@ def _gradient_step(
 
 
 def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
-    ours = runner.phase.optimizer
+    ours = runner.optimizer
+    if not isinstance(ours, Rulewise):
+        raise UnsupportedError("torch.optim has no twin of this optimizer")
     hyper: dict[str, object] = {"weight_decay": 0.0}
     hyper |= {name: _course(x)[0] for name, x in ours.hyper.items() if name != "max_grad_norm"}
     if "beta1" in hyper:
@@ -177,6 +180,8 @@ def _env_and_exploration(
         return env, None
     if isinstance(ours, explore.EpsilonGreedy):
         return env, EGreedyModule(spec, *_course(ours.hyper["epsilon"]))
+    if not isinstance(ours, explore.Gaussian | explore.OrnsteinUhlenbeck):
+        raise UnsupportedError("TorchRL has no twin of this exploration")
     low, high = source.spaces.bounds()
     sigma = _course(ours.hyper["sigma"])[0] * float((high - low).mean()) / 2
     start, end, steps = _course(ours.hyper["scale"])
@@ -189,6 +194,8 @@ def _env_and_exploration(
 
 
 def _course(scalar: Scalar) -> tuple[float, float, int]:
+    if callable(scalar):
+        raise UnsupportedError("the stock loop has no schedules that are functions")
     return (
         (scalar.start, scalar.end, scalar.steps)
         if isinstance(scalar, Schedule)

@@ -3,6 +3,9 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+import tyro
 
 from trl_agents._base.errors import InputError, notify
 from trl_agents._cli.flags import Algo, Env, named_agent, parse, setting_flags
@@ -16,7 +19,8 @@ from trl_agents._settings.run import RunSettings
 @dataclass
 class Options:
     """Train an agent. Settings come from, in rising order: defaults, the preset for ALGO and ENV,
-    --config, and flags. `trl-agents train ALGO --help` lists that agent's own settings."""
+    the agent's settings in --from, --config, and flags. `trl-agents train ALGO --help`
+    lists that agent's own settings."""
 
     algo: Algo
     """dqn, ddpg, a2c, td3, sac or ppo. For teams: bicnet, iddpg or maddpg. For data: wgan."""
@@ -30,24 +34,51 @@ class Options:
     """A TOML file of settings, such as a run's own config.toml."""
     preset: bool = True
     """Start from the shipped settings for this agent and environment, if there are any."""
+    origin: Annotated[Path | None, tyro.conf.arg(name="from", metavar="DIR")] = None
+    """Start from the agent's state in this run folder."""
+    from_checkpoint: str | None = None
+    """latest (the default), best, step:N or episode:N."""
+    from_member: int | None = None
+    """Start every member from this one of its population, counting from 0."""
+    weights_only: bool = False
+    """Take only its weights and statistics, with new optimizers and counters."""
 
 
 def main(arguments: list[str]) -> None:
     options, given = parse(Options, "train", arguments, setting_flags(named_agent(arguments)))
     algo = agent_name(options.algo)
     shipped = preset(algo, options.env) if options.preset else {}
-    agent_settings, settings = layered(algo, shipped, _config_file(options, algo), given)
+    agent_settings, settings = layered(
+        algo, shipped, _origin_settings(options, algo), _config_file(options, algo), given
+    )
     AGENTS[algo].check_not_overruled(given.get("vary", {}), given)
     AGENTS[algo].of(agent_settings)  # so that a mistake is reported before the slow imports
     run_settings = RunSettings.of(settings)
 
-    from trl_agents._runs.stored import make_agent
+    from trl_agents._runs.stored import make_agent, state_to_go_on_from
     from trl_agents._runs.train import train
     from trl_agents._training.assembly import open_source
 
     source = open_source(AGENTS[algo].experience, options.env, run_settings)
     agent = make_agent(algo, source, agent_settings)
-    report(train(agent, options.env, out=options.out or _new_folder(algo, options.env), **settings))
+    if options.origin is not None:
+        choice = options.from_checkpoint or "latest", options.from_member
+        settings["state"] = state_to_go_on_from(options.origin, agent, *choice)
+    out = options.out or _new_folder(algo, options.env)
+    report(train(agent, options.env, out=out, weights_only=options.weights_only, **settings))
+
+
+def _origin_settings(options: Options, algo: str) -> SettingValues:
+    if options.origin is None:
+        if options.weights_only or options.from_checkpoint or options.from_member is not None:
+            raise InputError("--weights-only, --from-checkpoint and --from-member need --from DIR.")
+        return {}
+    config = Config.read(options.origin.expanduser() / "config.toml")
+    if config.agent != algo:
+        raise InputError(
+            f"{options.origin} is a run of {config.agent or 'a composed agent'}, not of {algo}."
+        )
+    return layered(algo, config.settings)[0]
 
 
 def _config_file(options: Options, algo: str) -> SettingValues:

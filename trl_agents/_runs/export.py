@@ -11,9 +11,8 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError, require, summary
-from trl_agents._runs.scoring import chosen_members
 from trl_agents._runs.storage.files import replacing
-from trl_agents._runs.stored import StoredRun, stored_state
+from trl_agents._runs.stored import StoredRun, chosen_members, stored_state
 from trl_agents._transforms.torchrl_internals import branch_free
 
 

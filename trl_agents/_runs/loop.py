@@ -8,6 +8,7 @@ from trl_agents._envs.batch import EnvError
 from trl_agents._envs.spaces import Array
 from trl_agents._runs import snapshots
 from trl_agents._runs.records import Records
+from trl_agents._runs.revising import Revise, revise_members
 from trl_agents._runs.run import Callback
 from trl_agents._runs.samples import draw_samples
 from trl_agents._runs.storage.checkpoint import Checkpoint
@@ -25,9 +26,12 @@ class Loop:
     settings: RunSettings
     evaluator: Callable[[], Array] | None
     folder: RunFolder | None
+    revise: Revise | None
     callbacks: Sequence[Callback] = ()
     fixed: SettingValues = field(default_factory=dict)  # settings that a resume can't change
     stopped: bool = False  # by a callback
+    # Scores that `revise` gets if the run goes on. So a run ends on the state that was scored.
+    unrevised: list[float | None] | None = None
 
     def start(self, saved: Checkpoint | None, rows: list[Row]) -> None:
         try:
@@ -44,15 +48,17 @@ class Loop:
         try:
             while self.trainer.steps < self.settings.steps and not (signals or self.stopped):
                 self._until_next_event(signals)
-            return self._save(None) if signals else self._finish()
+            return self.save(None) if signals else self._finish()
         except EnvError as error:
             self.records.check_health(weights_too=False)  # what broke first is the cause
             step = self.trainer.steps + self.settings.envs
             raise RunError(f"{error}, at step {step:,}.") from error
 
     def _restore(self, saved: Checkpoint, rows: list[Row]) -> None:
-        if (memory := saved.facts["settings"].get("memory")) and "memory" not in self.fixed:
-            raise InputError(f"The run's {memory} was made in code. Pass it again, as `memory`.")
+        for name in saved.facts["settings"].keys() & {"memory", "revise"} - self.fixed.keys():
+            made = saved.facts["settings"][name]
+            raise InputError(f"The run's {made} was made in code. Pass it again, as `{name}`.")
+        self.unrevised = saved.facts.get("unrevised")
         for name, value in saved.facts["settings"].items():
             if self.fixed.get(name, value) != value:
                 raise InputError(
@@ -69,6 +75,9 @@ class Loop:
 
     def _until_next_event(self, signals: list[int]) -> None:
         trainer, records, s = self.trainer, self.records, self.settings
+        if self.revise and self.unrevised:
+            records.forgive(revise_members(trainer, self.revise, self.unrevised))
+            self.unrevised = None
         before, episodes_before = trainer.steps, trainer.episodes[0]
         periods = (s.log_every, s.eval_every, s.checkpoint_every)
         stop = min(s.steps, *((before // period + 1) * period for period in periods if period))
@@ -86,10 +95,13 @@ class Loop:
         logs, evaluates, saves = (_crossed(before, trainer.steps, period) for period in periods)
         if logs or evaluates:
             records.check_health(weights_too=evaluates)
-            self._publish(records.close_window(self._scores() if evaluates else None))
+            scores = self._scores() if evaluates else None
+            if self.revise and scores is not None:
+                self.unrevised = records.usable(scores)
+            self._publish(records.close_window(scores))
         saves |= _crossed(episodes_before, trainer.episodes[0], s.checkpoint_episodes)
         if saves and self.folder and trainer.steps < s.steps:
-            self._save(None)
+            self.save(None)
 
     def _finish(self) -> Checkpoint:
         """The last row is off the schedule, so no checkpoint counts it, and a resume drops it."""
@@ -99,7 +111,7 @@ class Loop:
         logged = records.last_row_step == self.trainer.steps
         scored = logged and rows and rows[0].get("eval_return") is not None
         scores = None if scored else self._scores()
-        checkpoint = self._save(scores)
+        checkpoint = self.save(scores)
         if not logged:
             rows = records.current_rows(scores)
             records.rows += rows
@@ -124,7 +136,7 @@ class Loop:
             if answer is True or str(getattr(answer, "dtype", "")).endswith("bool"):
                 self.stopped |= bool(answer)
 
-    def _save(self, last_scores: Array | None) -> Checkpoint:
+    def save(self, last_scores: Array | None) -> Checkpoint:
         self.records.check_health(weights_too=True)
         trainer, records = snapshots.snapshot(self.trainer), self.records.saved()
         facts = {
@@ -135,6 +147,7 @@ class Loop:
             "settings": self.fixed,
             "last_scores": None if last_scores is None else self.records.usable(last_scores),
         }
+        facts |= {"unrevised": self.unrevised} if self.unrevised else {}
         tensors = trainer.tensors | {"records": records.tensors}
         checkpoint = Checkpoint(tensors, trainer.facts | facts)
         if self.folder:

@@ -21,7 +21,7 @@ class Records:
         self.rows: list[Row] = []
         self.diverged: dict[int, str] = {}
         self.last_row_step = 0
-        self._updates_at_last_row = 0
+        self._updates_at_last_row = self._updates()
         self._best: Nest = {}
         self._best_scores: list[float | None] = [None] * count
         self._started = time.perf_counter()
@@ -101,6 +101,14 @@ class Records:
             member = trainer.members[index]
             settings = "".join(f", {name} {value}" for name, value in member.settings.items())
             notify(f"Member {index} (seed {member.seed}{settings}) diverged. {problem}.")
+
+    def forgive(self, members: list[int]) -> None:
+        """These members have new weights, so they are diverged no more."""
+        self._tally["broke_at"][members] = 0
+        for table in tree.by_path(self._trainer.state["memory"]).values():
+            for member in self.diverged.keys() & members if table.is_floating_point() else ():
+                table[member].nan_to_num_(0, 0, 0)  # in the place of a NaN action, 0 was played
+        self.diverged = {k: problem for k, problem in self.diverged.items() if k not in members}
 
     def saved(self) -> Checkpoint:
         facts = {

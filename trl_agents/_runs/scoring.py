@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from trl_agents._base.errors import InputError
 from trl_agents._runs.evaluation import evaluate_on
-from trl_agents._runs.stored import StoredRun, stored_state
+from trl_agents._runs.stored import StoredRun, chosen_members, stored_state
 from trl_agents._settings.fields import SettingValues
 
 
@@ -42,9 +41,3 @@ def score(
     for row, result in enumerate(results if returns.groups else []):
         result["groups"] = {name: x[row].tolist() for name, x in returns.groups.items()}
     return {"steps": max(result["steps"] for result in results), "members": results}
-
-
-def chosen_members(member: int | None, count: int) -> list[int]:
-    if member is not None and not 0 <= member < count:
-        raise InputError(f"There is no member {member}: they go from 0 to {count - 1}.")
-    return list(range(count)) if member is None else [member]

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
+from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_state
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import EnvSource
@@ -16,6 +17,7 @@ from trl_agents._envs.source import EnvLike
 from trl_agents._runs import population
 from trl_agents._runs.loggers import Logger
 from trl_agents._runs.records import best_state
+from trl_agents._runs.revising import Revise
 from trl_agents._runs.run import Callback, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import RunFolder
@@ -88,6 +90,7 @@ def resume(
     logger: Logger | None = None,
     progress: bool = True,
     memory: Memory | None = None,
+    revise: Revise | None = None,
     **settings: Any,
 ) -> Run:
     """Finish the run in a folder, or extend it to `steps` in all, as if it had never stopped.
@@ -95,7 +98,7 @@ def resume(
     Args:
         agent: Needed if it was composed in code.
         env: Needed if it has no id.
-        memory: Needed if `train` was given one.
+        memory, revise: Needed if `train` was given one.
         checkpoint: "latest", "step:N" or "episode:N". An older one needs `out`.
         out: Continue in this new folder, and leave the old one as it is.
         settings: `steps`, `backend`, `device`, `threads`, `workers`, `checkpoint_every`, `keep`,
@@ -128,7 +131,9 @@ def resume(
                 )
         elif rows:
             _check_nothing_is_lost(stored, chosen, rows[-1]["step"])
-        launch = Launch(stored.agent, stored.source, chosen, callback, logger, progress, memory)
+        launch = Launch(
+            stored.agent, stored.source, chosen, callback, logger, progress, memory, revise
+        )
         return launch.run(target, saved, rows)
 
 
@@ -188,6 +193,25 @@ def stored_state(folder: RunFolder, choice: str | int) -> tuple[State, Checkpoin
     if stacked is None:
         raise InputError(f"{folder.path} has no best policy, as it hasn't been evaluated.")
     return population.as_state(stacked), saved
+
+
+def state_to_go_on_from(path: Path, agent: Agent, choice: str, member: int | None) -> State:
+    """A run's state with the numbers of `agent`, whose settings may differ from the run's."""
+    states = stored_state(RunFolder(path), choice)[0].reshape(-1)
+    chosen = tree.as_nest(states[chosen_members(member, len(states))])
+    old, new = (
+        agent.traits.entries(x, "hyper") for x in (chosen, tree.as_nest(agent.init(random.key(0))))
+    )
+    shape = chosen["counters"]["steps"].shape
+    leaves = {name: x for name, x in tree.by_path(chosen).items() if name not in old}
+    leaves |= {name: x.expand(shape) for name, x in new.items()}
+    return TensorDict(tree.from_paths(leaves.items()), shape)
+
+
+def chosen_members(member: int | None, count: int) -> list[int]:
+    if member is not None and not 0 <= member < count:
+        raise InputError(f"There is no member {member}: they go from 0 to {count - 1}.")
+    return list(range(count)) if member is None else [member]
 
 
 def _check_nothing_is_lost(stored: StoredRun, chosen: RunSettings, logged: int) -> None:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from trl_agents._agent.agent import Agent
+from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike
@@ -17,10 +17,12 @@ from trl_agents._runs.evaluation import Evaluator
 from trl_agents._runs.loggers import Logger
 from trl_agents._runs.loop import Loop
 from trl_agents._runs.records import Records, best_state
+from trl_agents._runs.revising import Revise
 from trl_agents._runs.run import Callback, Interrupted, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import Row, RunFolder
 from trl_agents._runs.trainer import Trainer
+from trl_agents._runs.warm_start import WarmStart
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
@@ -38,9 +40,12 @@ def train(
     logger: Logger | None = None,
     progress: bool = True,
     memory: Memory | None = None,
+    state: State | None = None,
+    weights_only: bool = False,
+    revise: Revise | None = None,
     **settings: object,
 ) -> Run:
-    """Train `agent`, or a population of it, from the start.
+    """Train `agent`, or a population of it.
 
     Args:
         env: An id, a `ta.Env`, a `gymnasium.Env`, a vector environment, a TorchRL `EnvBase`, a
@@ -53,6 +58,9 @@ def train(
         logger: A TorchRL `Logger`, which gets each metric too. It is left open.
         progress: Show a progress bar, if standard error is a terminal.
         memory: Takes the place of the replay or rollout that the settings describe.
+        state: Start from this state: one member's for all, or a population's for one each.
+        weights_only: Take only its weights and statistics, with new optimizers and counters.
+        revise: `revise(state, scores, key)` gives the population's state after each evaluation.
         settings: By the names of the flags: `steps`, `seed`, `seeds`, `vary`, `envs`,
             `batch_size`, `warmup`, `backend`, and so on.
 
@@ -64,7 +72,10 @@ def train(
     count = source.num_envs if isinstance(source, EnvSource) else None
     if count not in (None, chosen.envs) and "envs" in settings:
         raise InputError(f"envs is {chosen.envs}, but the vector environment has {count}.")
-    launch = Launch(agent, source, chosen, callback, logger, progress, memory)
+    if weights_only and state is None:
+        raise InputError("weights_only needs a `state` to take them from.")
+    start = None if state is None else WarmStart(agent, state, weights_only)
+    launch = Launch(agent, source, chosen, callback, logger, progress, memory, revise, start)
     if out is None:
         return launch.run(None)
     folder = RunFolder(out)
@@ -73,10 +84,11 @@ def train(
         return launch.run(folder)
 
 
-def _fixed(config: Config, memory: Memory | None) -> SettingValues:
+def _fixed(config: Config, memory: Memory | None, revise: Revise | None) -> SettingValues:
     """The settings that decide what a run learns, as JSON values."""
     fixed = {name: x for name, x in config.settings.items() if name not in ADJUSTABLE + REPORTING}
     fixed |= {"memory": repr(memory)} if memory else {}
+    fixed |= {"revise": "revise function"} if revise else {}
     result: SettingValues = json.loads(json.dumps(fixed, default=str))
     return result
 
@@ -90,6 +102,8 @@ class Launch:
     logger: Logger | None
     progress: bool
     memory: Memory | None
+    revise: Revise | None
+    warm_start: WarmStart | None = None
 
     def run(
         self,
@@ -102,7 +116,7 @@ class Launch:
         with contextlib.ExitStack() as stack:
             loop = self._loop(stack, folder)
             config, trainer = self._config(), loop.trainer
-            loop.fixed = _fixed(config, self.memory)
+            loop.fixed = _fixed(config, self.memory, self.revise)
             loop.start(saved, rows or [])
             with progress.compiling_notice(self.progress):
                 backend = trainer.prepare(self.settings.backend)
@@ -114,6 +128,8 @@ class Launch:
                 folder.write_config(config)
                 folder.set_aside_after(loop.trainer.steps)
                 folder.start_metrics(loop.records.columns, loop.records.rows)
+                if self.warm_start:  # which a resume couldn't make again
+                    loop.save(None)
             loop.callbacks = self._listeners(stack, loop)
             checkpoint = loop.run(signals)
         run = self._result(loop, checkpoint, config, backend)
@@ -126,6 +142,7 @@ class Launch:
         members = population.members_of(self.agent, s)
         self.agent = population.as_built_for(self.agent, members[0])
         states = population.initial_states(self.agent, members, machine.usable_device(s.device))
+        states = self.warm_start(states) if self.warm_start else states
         weights = population.weight_count(self.agent, states[0])
         threads = stack.enter_context(machine.torch_settings(weights, s.threads))
         source, seeds = self.source, tuple(member.seed for member in members)
@@ -137,7 +154,11 @@ class Launch:
             stack.callback(process.envs.close)
         trainer = Trainer(process, members, states)
         evaluator = self._evaluator(stack, trainer.state["agent"])
-        return Loop(trainer, source.signature, Records(trainer), s, evaluator, folder)
+        if self.revise is not None and not (callable(self.revise) and evaluator):
+            raise InputError(
+                "revise is a function of each evaluation's scores, so it needs eval_every."
+            )
+        return Loop(trainer, source.signature, Records(trainer), s, evaluator, folder, self.revise)
 
     def _evaluator(self, stack: contextlib.ExitStack, state: Nest) -> Callable[[], Array] | None:
         s, source = self.settings, self.source

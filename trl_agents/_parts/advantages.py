@@ -1,12 +1,9 @@
 """Advantages for on-policy losses. TorchRL's GAE can't be vmapped, so it is only read."""
 
-from collections.abc import Mapping
-
-import torch
 from tensordict import TensorDictBase
-from torch import Tensor
-from torch.nn.functional import pad
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
+
+from trl_agents.returns import gae
 
 _LAMBDAS = {GAE: None, TDLambdaEstimator: None, TD0Estimator: 0.0, TD1Estimator: 1.0}
 
@@ -32,24 +29,3 @@ def with_advantages(estimator: GAE, rollout: TensorDictBase) -> TensorDictBase:
     if getattr(estimator, "average_gae", False):
         advantage = (advantage - advantage.mean()) / advantage.std().clamp(min=1e-4)
     return result.set(names.advantage, advantage)
-
-
-def gae(
-    value: Tensor,
-    next_value: Tensor,
-    outcome: Mapping[str, Tensor],
-    gamma: Tensor | float,
-    lmbda: Tensor | float,
-    time: int,
-) -> Tensor:
-    """Generalised advantages. Termination stops the bootstrap; any end stops the sum."""
-    bootstrap = torch.where(outcome["terminated"], 0.0, next_value * gamma)
-    total = (outcome["reward"] + bootstrap - value).movedim(time, -1)
-    carried = (~outcome["done"] * (gamma * lmbda)).movedim(time, -1)
-    # Each round doubles how far ahead a step has summed, so the graph grows with log(time).
-    reach = 1
-    while reach < total.shape[-1]:
-        total = total + carried * pad(total[..., reach:], (0, reach))
-        carried = carried * pad(carried[..., reach:], (0, reach))
-        reach *= 2
-    return total.movedim(-1, time)

@@ -1,0 +1,142 @@
+"""A user's optimizer, schedule and exploration, and the public returns."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict import TensorDict
+from torch import nn
+from torchrl.modules import QValueActor
+from torchrl.objectives import DQNLoss, SoftUpdate
+from torchrl.objectives.value.functional import td_lambda_return_estimate
+
+import trl_agents as ta
+
+from helpers import KEY, assert_close, assert_same, batch_for, descend, transitions
+
+ENV = "CartPole-v1"
+
+
+def dqn_of(network, **parts):
+    q = QValueActor(network, action_space="categorical")
+    loss = DQNLoss(q, action_space="categorical")
+    parts = {"optimizer": ta.optim.sgd(0.1), "updater": SoftUpdate(loss, tau=0.1)} | parts
+    return ta.compose(env=ENV, policy=q, loss=loss, weights="keep", **parts), loss
+
+
+class Adagrad:
+    """Written as for `torch.optim`, in place, and with a tuple and a number as its state."""
+
+    def __init__(self, lr):
+        self.hyper = {"lr": lr}
+
+    def init(self, weights):
+        return [torch.zeros_like(weight) for weight in weights.values()], 0
+
+    def update(self, weights, gradients, state, hyper):
+        for (name, weight), total in zip(weights.items(), state[0], strict=True):
+            total += gradients[name].square()
+            weight -= hyper["lr"] * gradients[name] / (total.sqrt() + 1e-10)
+        return weights, (state[0], state[1] + 1)
+
+
+@pytest.mark.parametrize("backend", ["eager", "traced"])
+def test_an_optimizer_and_a_schedule_equal_torchs(backend):
+    agent, loss = dqn_of(nn.Linear(4, 2), optimizer=Adagrad(lambda count: 0.1 / (1 + count)))
+    state, update = agent.init(KEY), ta.jit(agent.update, backend)
+    stock = copy.deepcopy(loss)
+    optimizer, updater = torch.optim.Adagrad(stock.parameters(), 0.1), SoftUpdate(stock, tau=0.1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda count: 1 / (1 + count))
+    for seed in range(4):
+        before, batch = state.clone(), batch_for("dqn", seed)
+        after = update(state, batch, KEY)[0]
+        assert_same(state, before)
+        state = after
+        descend(optimizer, stock(batch)["loss"])
+        schedule.step()
+        updater.step()
+    agent.write_back(state)
+    assert_close(loss.value_network_params.data, stock.value_network_params.data)
+
+
+def test_an_optimizer_can_call_a_shipped_one_and_vary_in_a_population():
+    class Twice:
+        inner = ta.optim.sgd(0.1)
+        hyper = inner.hyper
+        init = inner.init
+
+        def update(self, weights, gradients, state, hyper):
+            return self.inner.update(
+                weights, {n: 2 * g for n, g in gradients.items()}, state, hyper
+            )
+
+    network, settings = nn.Linear(4, 2), {"steps": 8, "warmup": 4, "backend": "traced"}
+    twice = ta.train(
+        dqn_of(network, optimizer=Twice())[0], ENV, vary={"lr": [0.01, 0.05]}, **settings
+    )
+    assert_close(
+        twice.state[1]["params"], ta.train(dqn_of(network)[0], ENV, **settings).state["params"]
+    )
+
+
+class Boltzmann(ta.explore.Exploration):
+    def choose(self, step, hyper, key):
+        return ta.random.categorical(key, step["action_value"] / hyper["temperature"])
+
+
+def test_an_exploration_and_its_schedule():
+    network = nn.Linear(4, 2)
+    network.bias.data = torch.tensor([0.0, 1.0])
+    agent = dqn_of(network, explore=Boltzmann({"temperature": lambda steps: 0.5 + steps / 20_000}))[
+        0
+    ]
+    state, seen = agent.init(KEY), TensorDict(observation=torch.zeros(20_000, 4), batch_size=20_000)
+    for temperature in (0.5, 1.5):
+        state, step = ta.jit(agent.act, "traced")(state, seen, KEY)
+        expected = torch.tensor(1 / temperature).sigmoid()
+        assert step["action"].float().mean().item() == pytest.approx(expected.item(), abs=0.01)
+    assert agent.act(state, seen, KEY, explore=False)[1]["action"].all()
+
+
+def optimizer_with(update):
+    return type("Odd", (), {"init": lambda self, weights: torch.zeros(2), "update": update})()
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        (lambda: {"optimizer": optimizer_with(lambda self, w, g, s, h: w)}, r"\(weights, state\)"),
+        (lambda: {"optimizer": optimizer_with(lambda self, w, g, s, h: ({}, s))}, "weights of Odd"),
+        (lambda: {"optimizer": optimizer_with(lambda self, w, g, s, h: (w, s[0]))}, "state of Odd"),
+        (lambda: {"optimizer": ta.optim.sgd(lambda count: torch.ones(2))}, "must give one number"),
+        (lambda: {"optimizer": ta.optim.sgd(lambda count: -1)}, "lr at step 0 must be at least 0"),
+        (lambda: {"explore": ta.explore.Exploration({})}, "must override `choose`"),
+        (
+            lambda: {"explore": type("Odd", (Boltzmann,), {"choose": lambda *_: KEY * 1.0})({})},
+            r"Odd\.choose must give torch\.int64 \[1\]",
+        ),
+    ],
+)
+def test_mistakes_are_named(parts, message):
+    with pytest.raises(ta.InputError, match=message):
+        ta.train(dqn_of(nn.Linear(4, 2), **parts())[0], ENV, steps=1, backend="eager")
+
+
+@given(st.integers(1, 20), st.floats(0, 1), st.floats(0, 1), st.integers(0, 1000))
+def test_lambda_returns_match_torchrl(length, gamma, lmbda, seed):
+    after = transitions(ENV, 3, length, seed=seed)["next"]
+    value = after["observation"][..., :1]
+    expected = td_lambda_return_estimate(
+        gamma, lmbda, value, after["reward"], after["done"], after["terminated"]
+    )
+    found = ta.returns.lambda_returns(value, after, gamma, lmbda)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_discounted_sums_and_a_missing_axis():
+    values, discounts = torch.tensor([1.0, 2, 4]), torch.tensor([0.5, 0, 9])
+    assert ta.returns.discounted(values, discounts, time=0).tolist() == [2, 2, 4]
+    with pytest.raises(ta.InputError, match=r"reward has shape \[4, 4, 1\], and value \[4, 4\]"):
+        ta.returns.gae(torch.ones(4, 4), torch.ones(4, 4), transitions(ENV, 4, 4)["next"], 1, 1)

@@ -1,0 +1,134 @@
+"""Going on from a state, and revising a population as it trains."""
+
+import pytest
+import torch
+
+import trl_agents as ta
+from trl_agents._base.errors import Notice
+
+from helpers import KEY, assert_same, last_checkpoint, metrics_of, small
+
+ENV = "Pendulum-v1"
+IDLE = {"steps": 2, "backend": "eager"}  # within the warm-up, so no weight moves
+SHORT = {"steps": 8, "warmup": 4, "batch_size": 4, "backend": "eager"}
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return ta.train(small("ddpg", noise="ou", normalize=True), ENV, seeds=2, envs=2, **SHORT)
+
+
+def test_everything_or_the_weights_go_on(trained):
+    agent, state = trained.agent, trained.state
+    before = state.clone()
+    for given, rows in ((state, [0, 1]), (state[1], [1, 1, 1])):
+        run = ta.train(agent, ENV, state=given, seeds=len(rows), **IDLE)
+        assert_same(
+            run.state.exclude("noise", "counters"), state[rows].exclude("noise", "counters")
+        )
+        assert (run.steps, run.state["counters", "steps"][0]) == (2, 10)
+    light = ta.train(agent, ENV, state=state[0], weights_only=True, **IDLE).state
+    assert_same(light.select("params", "normalizer"), state[0].select("params", "normalizer"))
+    assert_same(light["optimizers"], agent.init(KEY)["optimizers"])
+    assert light["counters", "updates"] == 0
+    assert_same(state, before)
+
+
+def test_from_a_first_state_it_is_the_ordinary_run():
+    agent = small("ddpg")
+    warm, plain = (ta.train(agent, ENV, **SHORT, **x) for x in ({"state": agent.init(KEY)}, {}))
+    assert_same(warm.state, plain.state)
+
+
+def test_varied_numbers_are_the_members_and_the_others_the_states(trained):
+    agent = small("ddpg", noise="ou", normalize=True, gamma=0.5)
+    with pytest.warns(Notice, match="state's values of gamma, not"):
+        run = ta.train(agent, ENV, state=trained.state[0], vary={"tau": [0.25, 0.5]}, **SHORT)
+    assert run.state["hyper", "tau"].tolist() == [0.25, 0.5]
+    assert run.state["hyper", "gamma"].tolist() == pytest.approx([0.99] * 2)
+    assert run.metrics[0]["updates"] == 8
+
+
+def test_a_state_that_does_not_fit_is_refused(trained):
+    with pytest.raises(ta.InputError, match="has 2 members, and the run 3"):
+        ta.train(trained.agent, ENV, state=trained.state, seeds=3, **IDLE)
+    with pytest.raises(ta.InputError, match=r"another agent's: for 'params\..* it has \["):
+        ta.train(
+            small("ddpg", noise="ou", normalize=True, hidden=(4, 4)),
+            ENV,
+            state=trained.state[0].exclude("optimizers"),
+            weights_only=True,
+            **IDLE,
+        )
+    with pytest.raises(ta.InputError, match="another agent's"):
+        ta.train(small("sac"), ENV, state=trained.state[0], **IDLE)
+    with pytest.raises(ta.InputError, match="needs a `state`"):
+        ta.train(trained.agent, ENV, weights_only=True, **IDLE)
+
+
+def test_from_a_folder_and_resumed_from_before_any_step(cli, tmp_path):
+    short = "--steps 8 --warmup 4 --backend eager --eval-every 0 --keep 0"
+    assert cli(f"train ddpg {ENV} --hidden 4 --seeds 2 {short} --out first")[0] == 0
+    onward = f"train ddpg {ENV} --from first --from-member 1 --lr 0.5 --max-grad-norm 1 --seeds 3"
+    assert cli(f"{onward} {short} --out second")[::2] == (0, "")
+    start = ta.load("second", checkpoint="step:0")
+    assert_same(start[2]["params"], ta.load("first")[1]["params"])
+    assert start["hyper", "loss_actor.lr"].tolist() == [0.5] * 3
+    again = ta.resume("second", checkpoint="step:0", out="again")
+    assert_same(again.state, ta.load("second"))
+    assert metrics_of(tmp_path / "again") == metrics_of(tmp_path / "second")
+    for mistake, words in (
+        (f"sac {ENV} --from first", "a run of ddpg, not of sac"),
+        (f"ddpg {ENV} --from nowhere", "nowhere"),
+        (f"ddpg {ENV} --from first --from-member 2", "no member 2"),
+        (f"ddpg {ENV} --weights-only", "need --from"),
+    ):
+        status, _, errors = cli(f"train {mistake}")
+        assert (status, words in errors) == (2, True)
+
+
+OFTEN = {"eval_every": 4, "eval_episodes": 1, "env_kwargs": {"max_episode_steps": 3}}
+
+
+def test_a_revised_population_resumes_exactly(tmp_path):
+    calls = []
+
+    def exploit(state, scores, key):
+        calls.append(scores.tolist())
+        state[scores.argmin()] = state[scores.argmax()]
+        state["hyper", "tau"] *= 1 + torch.rand(2)
+        return state
+
+    def start(name, steps):
+        settings = SHORT | OFTEN | {"steps": steps, "seeds": 2, "revise": exploit}
+        return ta.train(small("ddpg"), ENV, out=tmp_path / name, **settings)
+
+    whole = start("whole", 12)
+    scores = [row["eval_return"] for row in whole.metrics]
+    assert [x for call in calls for x in call] == pytest.approx(scores[:4])  # not after the last
+    assert (whole.state["hyper", "tau"] > 0.005).all()
+    start("parts", 8)
+    with pytest.raises(ta.InputError, match="Pass it again, as `revise`"):
+        ta.resume(tmp_path / "parts", steps=12)
+    ta.resume(tmp_path / "parts", steps=12, revise=exploit)
+    assert (
+        last_checkpoint(tmp_path / "parts").read_bytes() == last_checkpoint(whole.out).read_bytes()
+    )
+
+
+def test_a_diverged_member_can_be_replaced():
+    def rescue(state, scores, key):
+        return state[torch.where(scores.isinf(), scores.argmax(), torch.arange(2))]
+
+    settings = SHORT | OFTEN | {"steps": 16, "warmup": 0, "vary": {"lr": [1e-3, 1e15]}}
+    with pytest.warns(Notice, match="Member 1 .* diverged"):
+        run = ta.train(small("ddpg", optimizer="sgd"), ENV, revise=rescue, **settings)
+    assert not run.diverged
+    assert all(weight.isfinite().all() for weight in run.state["params"].values())
+
+
+def test_mistakes_with_revise_are_named():
+    with pytest.raises(ta.InputError, match="needs eval_every"):
+        ta.train(small("ddpg"), ENV, revise=lambda state, *_: state, **SHORT)
+    with pytest.raises(ta.InputError, match="revise returns must keep its shape"):
+        ta.train(small("ddpg"), ENV, revise=lambda state, *_: state[0], **SHORT, **OFTEN)

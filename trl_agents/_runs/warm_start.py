@@ -1,0 +1,74 @@
+"""Starting a run's members from a state that the user gives."""
+
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDict
+
+from trl_agents import random
+from trl_agents._agent.agent import Agent, State, check_is_state
+from trl_agents._base.errors import InputError, notify
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest, Path
+
+# Weights mean what they did only with these statistics.
+_WEIGHTS = ("params", "targets", "buffers", "normalizer")
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """One member's `state` goes to every member, and a population's to one each."""
+
+    agent: Agent
+    state: State
+    weights_only: bool
+
+    def __call__(self, fresh: list[Nest]) -> list[Nest]:
+        """The members' states. Numbers that they vary, and what belongs to an episode, stay new."""
+        check_is_state(self.state)
+        state = TensorDict(tree.as_nest(self.state), self.state["counters", "steps"].shape).reshape(
+            -1
+        )
+        if len(state) not in (1, len(fresh)):
+            raise InputError(
+                f"The state has {len(state)} members, and the run {len(fresh)}. Give one member, "
+                "or as many as the run has."
+            )
+        members = [tree.by_path(nest) for nest in fresh]
+        givens = [self._taken(tree.as_nest(member)) for member in state]
+        wanted = self._taken(fresh[0])
+        for path in sorted(wanted.keys() | givens[0].keys()):
+            shapes = [list(x[path].shape) if path in x else "none" for x in (givens[0], wanted)]
+            if shapes[0] != shapes[1]:
+                raise InputError(
+                    f"This state is another agent's: for '{'.'.join(path)}' it has {shapes[0]}, "
+                    f"and the agent {shapes[1]}."
+                )
+        varied = self._varied(members, givens)
+        return [
+            tree.from_paths(
+                (path, x if path in varied else given.get(path, x).detach().to(x))
+                for path, x in member.items()
+            )
+            for member, given in zip(members, givens * len(fresh), strict=False)
+        ]
+
+    def _taken(self, nest: Nest) -> dict[Path, torch.Tensor]:
+        traits = self.agent.traits
+        if self.weights_only:
+            return {path: x for role in _WEIGHTS for path, x in traits.entries(nest, role).items()}
+        return {path: x for path, x in tree.by_path(nest).items() if path not in traits.carried}
+
+    def _varied(
+        self, members: list[dict[Path, torch.Tensor]], givens: list[dict[Path, torch.Tensor]]
+    ) -> set[Path]:
+        """Also says so if the state overrules one of the agent's other numbers."""
+        usual = self.agent.traits.entries(tree.as_nest(self.agent.init(random.key(0))), "hyper")
+
+        def differing(states: list[dict[Path, torch.Tensor]]) -> set[Path]:
+            return {p for p, x in usual.items() for s in states if p in s and s[p].cpu() != x}
+
+        varied = differing(members)
+        if overruled := sorted(path[-1] for path in differing(givens) - varied):
+            notify(f"Going on with the state's values of {', '.join(overruled)}, not the agent's.")
+        return varied
