@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -39,6 +39,8 @@ class Optimizer(Protocol):
 @dataclass(frozen=True)
 class Rulewise:
     """A rule for one weight, the moments that it keeps, and the numbers that it reads."""
+
+    may_draw: ClassVar[bool] = False
 
     name: str  # of its twin in torch.optim
     rule: Rule

@@ -18,10 +18,12 @@ __all__ = ["discounted", "gae", "lambda_returns"]
 Outcome = Mapping[str, Tensor]
 
 
-def discounted(values: Tensor, discounts: Tensor, time: int = -2) -> Tensor:
+def discounted(values: Tensor, discounts: Tensor | float, time: int | None = None) -> Tensor:
     """G[t] = values[t] + discounts[t] G[t + 1], where G is 0 after the last step."""
-    _check_shapes(values=values, discounts=discounts)
-    total, carried = values.movedim(time, -1), discounts.movedim(time, -1)
+    discounts = discounts if isinstance(discounts, Tensor) else torch.full_like(values, discounts)
+    discounts = discounts if discounts.ndim else discounts.expand_as(values)
+    time = _time_axis(time, values=values, discounts=discounts)
+    total, carried = (x.movedim(time, -1) for x in torch.broadcast_tensors(values, discounts))
     # Each round doubles how far ahead a step has summed, so the graph grows with log(time).
     reach = 1
     while reach < total.shape[-1]:
@@ -37,7 +39,7 @@ def gae(
     outcome: Outcome,
     gamma: Tensor | float,
     lmbda: Tensor | float,
-    time: int = -2,
+    time: int | None = None,
 ) -> Tensor:
     """Generalised advantages (Schulman et al., 2016).
 
@@ -45,8 +47,8 @@ def gae(
     A[t] = error[t] + gamma lmbda (1 - done[t]) A[t + 1]
     """
     reward, terminated, done = (outcome[name] for name in ("reward", "terminated", "done"))
-    _check_shapes(
-        value=value, next_value=next_value, reward=reward, terminated=terminated, done=done
+    time = _time_axis(
+        time, value=value, next_value=next_value, reward=reward, terminated=terminated, done=done
     )
     bootstrap = torch.where(terminated, 0.0, next_value * gamma)
     return discounted(reward + bootstrap - value, ~done * (gamma * lmbda), time)
@@ -57,7 +59,7 @@ def lambda_returns(
     outcome: Outcome,
     gamma: Tensor | float,
     lmbda: Tensor | float,
-    time: int = -2,
+    time: int | None = None,
 ) -> Tensor:
     """TD(lambda) targets. With the highest next Q as `next_value`, they are Q(lambda)'s.
 
@@ -65,11 +67,15 @@ def lambda_returns(
 
     At the end of an episode or of the rollout, next_value[t] stands for G[t + 1].
     """
-    value = next_value.roll(1, time)  # where an episode starts any value will do, as it cancels
-    return gae(value, next_value, outcome, gamma, lmbda, time) + value
+    reward, terminated, done = (outcome[name] for name in ("reward", "terminated", "done"))
+    time = _time_axis(time, next_value=next_value, reward=reward, terminated=terminated, done=done)
+    last = torch.full((1,), done.shape[time] - 1, device=done.device)
+    carried = (~done).index_fill(time, last, False) * lmbda
+    bootstrap = torch.where(terminated, 0.0, next_value * gamma)
+    return discounted(reward + bootstrap * (1 - carried), carried * gamma, time)
 
 
-def _check_shapes(**tensors: Tensor) -> None:
+def _time_axis(time: int | None, **tensors: Tensor) -> int:
     (first, model), *others = tensors.items()
     for name, tensor in others:
         if tensor.ndim != model.ndim:
@@ -77,3 +83,9 @@ def _check_shapes(**tensors: Tensor) -> None:
                 f"{name} has shape {list(tensor.shape)}, and {first} {list(model.shape)}. "
                 "Give each as [..., time, 1]."
             )
+    if time is None and (model.ndim < 2 or model.shape[-1] != 1):
+        raise InputError(
+            f"{first} has shape {list(model.shape)}. Give it as [..., time, 1], or name the axis "
+            "with `time`."
+        )
+    return -2 if time is None else time

@@ -97,12 +97,12 @@ def current(
             clock = counters[f"{scalar.per}s"] if scalar.per else own_clock
             end, steps = hyper[f"{prefix}.{name}_end"], hyper[f"{prefix}.{name}_steps"]
             value = _between(scalar.curve, value, end, (clock / steps).clamp(max=1))
-        values[name] = value
+        values[name] = value.clone()  # a user's part may change it in place
     return values
 
 
 def _value_of(name: str, function: Callable[[Tensor], Tensor | float], count: Tensor) -> Tensor:
-    value = function(count)
+    value = function(count.clone())
     if not isinstance(value, Tensor | int | float) or np.ndim(value):
         raise InputError(f"The schedule of {name} must give one number, not {value!r}.")
     return torch.as_tensor(value, dtype=torch.float32, device=count.device)

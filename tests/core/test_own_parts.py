@@ -100,6 +100,26 @@ def test_an_exploration_and_its_schedule():
     assert agent.act(state, seen, KEY, explore=False)[1]["action"].all()
 
 
+def test_draws_come_from_the_key_and_the_state_is_left_alone():
+    def shake(self, weights, gradients, state, hyper):
+        hyper["lr"] *= 0.5
+        return {name: torch.randn_like(x) for name, x in weights.items()}, state
+
+    class Dice(Boltzmann):
+        def choose(self, step, hyper, key):
+            return torch.randint_like(step["action"], 2)
+
+    optimizer = optimizer_with(shake)
+    optimizer.hyper = {"lr": 1.0, "count": lambda count: count.add_(1)}
+    agent = dqn_of(nn.Linear(4, 2), optimizer=optimizer, explore=Dice({}))[0]
+    assert_same(
+        *(ta.train(agent, ENV, steps=9, warmup=0, backend="eager").replay[:9] for _ in range(2))
+    )
+    state = agent.init(KEY)
+    assert_same(*(agent.update(state, batch_for("dqn"), KEY)[0] for _ in range(2)))
+    assert_same(state, agent.init(KEY))
+
+
 def optimizer_with(update):
     return type("Odd", (), {"init": lambda self, weights: torch.zeros(2), "update": update})()
 
@@ -131,12 +151,18 @@ def test_lambda_returns_match_torchrl(length, gamma, lmbda, seed):
     expected = td_lambda_return_estimate(
         gamma, lmbda, value, after["reward"], after["done"], after["terminated"]
     )
-    found = ta.returns.lambda_returns(value, after, gamma, lmbda)
+    found = ta.returns.lambda_returns(
+        value.masked_fill(after["terminated"], -torch.inf), after, gamma, lmbda
+    )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_discounted_sums_and_a_missing_axis():
     values, discounts = torch.tensor([1.0, 2, 4]), torch.tensor([0.5, 0, 9])
     assert ta.returns.discounted(values, discounts, time=0).tolist() == [2, 2, 4]
+    for half in (0.5, torch.full((1, 1), 0.5)):
+        assert ta.returns.discounted(torch.ones(3, 1), half)[:, 0].tolist() == [1.75, 1.5, 1]
+    with pytest.raises(ta.InputError, match="name the axis"):
+        ta.returns.discounted(torch.ones(2, 3), 0.5)
     with pytest.raises(ta.InputError, match=r"reward has shape \[4, 4, 1\], and value \[4, 4\]"):
         ta.returns.gae(torch.ones(4, 4), torch.ones(4, 4), transitions(ENV, 4, 4)["next"], 1, 1)

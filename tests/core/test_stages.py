@@ -50,7 +50,7 @@ def test_a_bonus_and_a_projection_equal_a_plain_torch_loop(backend):
         return state, batch, {"extra": extra.mean()}
 
     def project(state, batch, key):
-        network.weight.clamp_(-0.2, 0.2)
+        network.weight.data = network.weight.clamp(-0.2, 0.2)
         return state, batch
 
     first = ta.Stage(bonus, init=lambda key: {"count": 0}, hyper={"scale": 3})
@@ -288,5 +288,28 @@ def test_a_gradient_through_updates_equals_a_finite_difference(name, entry, outp
     assert expected.abs() > 0.01
     torch.testing.assert_close(slope(torch.tensor(0.0)), expected, rtol=0.02, atol=0)
     if name == "dqn":
+        torch.testing.assert_close(
+            torch.func.grad(ta.jit(outcome, "traced"))(torch.tensor(0.0)),
+            expected,
+            rtol=0.02,
+            atol=0,
+        )
         together = ta.jit(torch.vmap(slope), "traced")(torch.zeros(2))
         torch.testing.assert_close(together, expected.expand(2), rtol=0.02, atol=0)
+
+
+def test_a_gradient_through_act():
+    network, seen = nn.Linear(4, 2), batch_for("dqn").select("observation")
+    agent = dqn_with(network, None)
+    state = agent.init(KEY)
+
+    def total(params):
+        return agent.act(state.clone().update({"params": params}), seen, KEY)[1][
+            "action_value"
+        ].sum()
+
+    slopes = torch.func.grad(total)(state["params"].to_dict())
+    expected = torch.autograd.grad(
+        network(seen["observation"]).sum(), [network.bias, network.weight]
+    )
+    torch.testing.assert_close(tuple(slopes[name] for name in sorted(slopes)), expected)

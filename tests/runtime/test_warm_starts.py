@@ -40,13 +40,28 @@ def test_from_a_first_state_it_is_the_ordinary_run():
     assert_same(warm.state, plain.state)
 
 
-def test_varied_numbers_are_the_members_and_the_others_the_states(trained):
+def test_the_states_numbers_hold_unless_the_run_varies_some(trained):
     agent = small("ddpg", noise="ou", normalize=True, gamma=0.5)
-    with pytest.warns(Notice, match="state's values of gamma, not"):
-        run = ta.train(agent, ENV, state=trained.state[0], vary={"tau": [0.25, 0.5]}, **SHORT)
-    assert run.state["hyper", "tau"].tolist() == [0.25, 0.5]
-    assert run.state["hyper", "gamma"].tolist() == pytest.approx([0.99] * 2)
+    with pytest.warns(Notice, match="state's gamma, not"):
+        run = ta.train(agent, ENV, state=trained.state[0], **SHORT)
+    assert run.state["hyper", "gamma"].item() == pytest.approx(0.99)
     assert run.metrics[0]["updates"] == 8
+    with pytest.warns(Notice, match="agent's gamma, not"):
+        run = ta.train(agent, ENV, state=trained.state[0], vary={"tau": [0.25, 0.5]}, **IDLE)
+    assert run.state["hyper", "tau"].tolist() == [0.25, 0.5]
+    assert run.state["hyper", "gamma"].tolist() == [0.5, 0.5]
+
+
+def test_a_member_that_starts_anew_leaves_the_others_metrics_alone():
+    def restart(state, scores, key):
+        state[0] = agent.init(key)
+        return state
+
+    agent, settings = small("ddpg"), SHORT | OFTEN | {"steps": 12, "seeds": 2}
+    rows = [ta.train(agent, ENV, revise=x, **settings).metrics[1::2] for x in (restart, None)]
+    assert [(x["updates"], x["loss_value"]) for x in rows[0]] == [
+        (x["updates"], x["loss_value"]) for x in rows[1]
+    ]
 
 
 def test_a_state_that_does_not_fit_is_refused(trained):

@@ -14,6 +14,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import MASK, Path, Spaces
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.normalization import Normalizer
+from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
 from trl_agents.explore import EpsilonGreedy, Exploration, Noise
 
@@ -89,7 +90,9 @@ class Acting:
             return exploration.disturb(action, actions, step.get(MASK, None), hyper, key), None
 
         if not isinstance(exploration, Noise):
-            return _like(action, exploration.choose(step.clone(), hyper, key), exploration), None
+            with KeyedRandomness(random.fold_in(key, -1)):
+                chosen = exploration.choose(step.clone(), hyper, key)
+            return _like(action, chosen, exploration), None
 
         previous = state.get("noise")
         if previous is None or previous.shape != action.shape:  # these are other environments

@@ -14,7 +14,7 @@ from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import MASK
 from trl_agents._transforms import tree
-from trl_agents._transforms.jit import jit, transformable, vmap_by_loop
+from trl_agents._transforms.jit import transformable, vmap_by_loop
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
@@ -32,7 +32,7 @@ class Agent(abc.ABC):
     def __init__(self, traits: Traits) -> None:
         self.traits = traits
         # A stock loss can't be vmapped or differentiated twice, but its graph can.
-        self._mappable_act = jit(self._act, "eager")
+        self._mappable_act = transformable(self._act)
         self._mappable_update = transformable(self._update)
 
     def __repr__(self) -> str:

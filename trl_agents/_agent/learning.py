@@ -54,9 +54,9 @@ class Learning:
         for runner in self.phases:
             optimizer = runner.optimizer
             numbers |= schedules.as_numbers(optimizer.hyper, runner.name)
-            state["optimizers"][runner.name] = optimizer.init(
-                {n: values[n] for n in runner.trained}
-            )
+            with KeyedRandomness(random.fold_in(key, -4)):
+                first = optimizer.init({name: values[name] for name in runner.trained})
+            state["optimizers"][runner.name] = first
         state["stages"] = {}
         for stage in self.stages:
             numbers |= stage.hyper

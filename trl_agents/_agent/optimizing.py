@@ -12,6 +12,8 @@ from trl_agents.optim import Hyper, Optimizer, Rulewise, Tensors
 class Foreign:
     """A user's optimizer, with the count of steps that schedules read, and its results checked."""
 
+    may_draw = True
+
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._name = optimizer, type(optimizer).__name__
         given = getattr(optimizer, "hyper", {})

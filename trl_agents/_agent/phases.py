@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
@@ -178,7 +179,8 @@ class PhaseRunner:
             optimizer_state["count"],
         )
         weights = {name: state["params"][name] for name in self.trained}
-        weights, optimizer_state = optimizer.update(weights, gradients, optimizer_state, hyper)
+        with KeyedRandomness(random.fold_in(key, -4)) if optimizer.may_draw else nullcontext():
+            weights, optimizer_state = optimizer.update(weights, gradients, optimizer_state, hyper)
         changes = {
             "params": state["params"] | weights,
             "optimizers": state["optimizers"] | {self.name: optimizer_state},

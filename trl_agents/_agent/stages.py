@@ -13,7 +13,7 @@ from trl_agents._agent.phases import module_tensors, only_when_due
 from trl_agents._base.errors import InputError
 from trl_agents._settings.fields import checked
 from trl_agents._transforms import tree
-from trl_agents._transforms.binding import bind_first_members, bound
+from trl_agents._transforms.binding import DataAsCopy, bind_first_members, bound
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
@@ -98,6 +98,7 @@ class StageRunner:
             bound(inventory, values, copy_buffers=False) as read_buffers,
             KeyedRandomness(random.fold_in(key, -1)),
             explain_missing_keys(),
+            DataAsCopy(),
         ):
             bind_first_members(inventory, values)
             result = self.stage.function(TensorDict(given, []), batch.clone(), key)
@@ -133,5 +134,5 @@ class StageRunner:
         return {"/".join(path): leaf.detach() for path, leaf in found.items()}
 
     def _key(self, key: Key) -> Key:
-        """The phases and the advantages use the numbers from -2 up."""
+        """Phases, advantages and optimizers fold other numbers into the update's key."""
         return random.fold_in(random.fold_in(key, -3), self._number)

@@ -38,8 +38,8 @@ class Records:
     def current_rows(self, scores: Array | None) -> list[Row]:
         """A row for each member, of averages since the last rows."""
         trainer, rows = self._trainer, []
-        updates = self._updates()
-        fresh = updates - self._updates_at_last_row
+        counts = trainer.agent_state["counters"]["updates"].tolist()
+        fresh = counts[0] - self._updates_at_last_row
         seconds = round(time.perf_counter() - self._started, 3)
         episodes, ended = trainer.episodes, self._ended()
         for index, totals in enumerate(self._tally["totals"].tolist()):
@@ -47,7 +47,7 @@ class Records:
             row: Row = {"step": trainer.steps, "member": index, "seed": member.seed}
             row |= member.settings
             if trainer.process.envs:
-                row |= {"episodes": episodes[index], "updates": updates}
+                row |= {"episodes": episodes[index], "updates": counts[index]}
                 row |= self._episode_means(*ended[index])
                 row["eval_return"] = None if scores is None else float(scores[index])
             for name, total in zip(trainer.process.learner.names, totals, strict=True):
@@ -104,6 +104,7 @@ class Records:
 
     def forgive(self, members: list[int]) -> None:
         """These members have new weights, so they are diverged no more."""
+        self._updates_at_last_row = self._updates()  # their counters may be new as well
         self._tally["broke_at"][members] = 0
         for table in tree.by_path(self._trainer.state["memory"]).values():
             for member in self.diverged.keys() & members if table.is_floating_point() else ():

@@ -74,7 +74,7 @@ def train(
         raise InputError(f"envs is {chosen.envs}, but the vector environment has {count}.")
     if weights_only and state is None:
         raise InputError("weights_only needs a `state` to take them from.")
-    start = None if state is None else WarmStart(agent, state, weights_only)
+    start = None if state is None else WarmStart(agent, state, weights_only, bool(chosen.vary))
     launch = Launch(agent, source, chosen, callback, logger, progress, memory, revise, start)
     if out is None:
         return launch.run(None)

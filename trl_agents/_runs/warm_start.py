@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from tensordict import TensorDict
 
-from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_state
 from trl_agents._base.errors import InputError, notify
 from trl_agents._transforms import tree
@@ -22,9 +21,10 @@ class WarmStart:
     agent: Agent
     state: State
     weights_only: bool
+    varied: bool  # whether the members have numbers of their own, which then hold
 
     def __call__(self, fresh: list[Nest]) -> list[Nest]:
-        """The members' states. Numbers that they vary, and what belongs to an episode, stay new."""
+        """The members' states. What belongs to an episode stays new."""
         check_is_state(self.state)
         state = TensorDict(tree.as_nest(self.state), self.state["counters", "steps"].shape).reshape(
             -1
@@ -34,7 +34,6 @@ class WarmStart:
                 f"The state has {len(state)} members, and the run {len(fresh)}. Give one member, "
                 "or as many as the run has."
             )
-        members = [tree.by_path(nest) for nest in fresh]
         givens = [self._taken(tree.as_nest(member)) for member in state]
         wanted = self._taken(fresh[0])
         for path in sorted(wanted.keys() | givens[0].keys()):
@@ -44,10 +43,18 @@ class WarmStart:
                     f"This state is another agent's: for '{'.'.join(path)}' it has {shapes[0]}, "
                     f"and the agent {shapes[1]}."
                 )
-        varied = self._varied(members, givens)
+        members = [tree.by_path(nest) for nest in fresh]
+        numbers = self.agent.traits.entries(fresh[0], "hyper")
+        shared = {p: x for p, x in numbers.items() if all(m[p] == x for m in members)}
+        if differing := [
+            p[-1] for p, x in shared.items() if any(g.get(p, x).to(x) != x for g in givens)
+        ]:
+            whose = ("agent", "state") if self.varied else ("state", "agent")
+            notify(f"Going on with the {whose[0]}'s {', '.join(differing)}, not the {whose[1]}'s.")
+        kept = numbers if self.varied else {}
         return [
             tree.from_paths(
-                (path, x if path in varied else given.get(path, x).detach().to(x))
+                (path, x if path in kept else given.get(path, x).detach().to(x))
                 for path, x in member.items()
             )
             for member, given in zip(members, givens * len(fresh), strict=False)
@@ -58,17 +65,3 @@ class WarmStart:
         if self.weights_only:
             return {path: x for role in _WEIGHTS for path, x in traits.entries(nest, role).items()}
         return {path: x for path, x in tree.by_path(nest).items() if path not in traits.carried}
-
-    def _varied(
-        self, members: list[dict[Path, torch.Tensor]], givens: list[dict[Path, torch.Tensor]]
-    ) -> set[Path]:
-        """Also says so if the state overrules one of the agent's other numbers."""
-        usual = self.agent.traits.entries(tree.as_nest(self.agent.init(random.key(0))), "hyper")
-
-        def differing(states: list[dict[Path, torch.Tensor]]) -> set[Path]:
-            return {p for p, x in usual.items() for s in states if p in s and s[p].cpu() != x}
-
-        varied = differing(members)
-        if overruled := sorted(path[-1] for path in differing(givens) - varied):
-            notify(f"Going on with the state's values of {', '.join(overruled)}, not the agent's.")
-        return varied

@@ -2,11 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from trl_agents._transforms import tracing, tree
 from trl_agents._transforms.inventory import Inventory
@@ -48,6 +49,21 @@ def bound(
             # An instance attribute hides the registered module without unregistering it.
             vars(group.owner)[group.attribute] = TensorDict(leaves, group.batch_size).lock_()
         yield read_buffers
+
+
+class DataAsCopy(TorchFunctionMode):
+    """Makes `weight.data = value` a copy into the weight. A trace wouldn't see it otherwise."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        sets_data = func == Tensor.data.__set__  # type: ignore[attr-defined]
+        call: Callable[..., object] = Tensor.copy_ if sets_data else func
+        return call(*args, **kwargs or {})
 
 
 def bind_first_members(inventory: Inventory, values: Mapping[str, Tensor]) -> None:

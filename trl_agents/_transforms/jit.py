@@ -27,7 +27,8 @@ def jit(function: Callable[P, R], backend: Backend = "auto") -> Callable[P, R]:
     Args:
         backend: "compiled" needs a C++ compiler; "traced" runs the graph from Python; "eager" runs
             the function itself, so breakpoints work. "auto" takes the fastest that works, and
-            says why when it falls back. All but "eager" give results without gradients.
+            says why when it falls back. All but "eager" give results that `backward` can't pass
+            through. Under `torch.func.grad` the function itself is run.
     """
     backends.check(backend)
     return _Jitted(function, backend)
@@ -56,7 +57,9 @@ class _Jitted:
     def __call__(self, *args: object, **kwargs: object) -> Any:
         inputs, structure = tree.flatten((args, kwargs))
         mapped = any(map(tracing.is_mapped, inputs))
-        followed = self._differentiable and any(map(derivatives.is_followed, inputs))
+        followed = any(map(derivatives.is_followed, inputs))
+        if followed and not self._differentiable:  # its graph has lost every `detach`
+            return self._function(*args, **kwargs)
         if not (mapped or followed) and tracing.in_trace():
             return self._function(*args, **kwargs)
 

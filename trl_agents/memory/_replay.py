@@ -122,6 +122,10 @@ class Replay(Memory):
             return state
         if PRIORITY not in metrics:
             raise InputError(f"Prioritized replay needs a loss that writes '{PRIORITY}'.")
+        if metrics[PRIORITY].shape != batch["index"].shape:
+            raise InputError(
+                "Prioritized replay needs an error for each row, so no stage may drop any."
+            )
         return state | sampling.with_priorities(state, batch["index"], metrics[PRIORITY].cpu())
 
     def cut(self, state: Nest, envs: Tensor) -> Nest:
