@@ -105,10 +105,14 @@ class Team(Agent):
             state["counters", "steps"] = state["counters", "steps"] + step.numel()
 
         def choose(name: str, seen: TensorDictBase) -> Tensor:
-            own = state["groups", name] if name in self._learners else None
-            own, action = self._players[name].act(own, seen, self._key_of(name, key), explore)
-            if own is not None:  # schedules count the environment's steps, not its agents'
-                state["groups", name] = own.set(("counters", "steps"), state["counters", "steps"])
+            group_state = state["groups", name] if name in self._learners else None
+            group_state, action = self._players[name].act(
+                group_state, seen, self._key_of(name, key), explore
+            )
+            if group_state is not None:  # schedules count the environment's steps, not its agents'
+                state["groups", name] = group_state.set(
+                    ("counters", "steps"), state["counters", "steps"]
+                )
             return action
 
         return state, _with_actions(step, self._players, choose)
@@ -121,12 +125,12 @@ class Team(Agent):
         errors = []
         views = {name: self._view(state, batch, name, key) for name in self._learners}
         for name, learner in self._learners.items():
-            state["groups", name], own = learner.update(
+            state["groups", name], found = learner.update(
                 state["groups", name], views[name], self._key_of(name, key)
             )
-            metrics |= {self._label(n, name): x for n, x in own.exclude(PRIORITY).items()}
-            if PRIORITY in own:
-                errors.append(own[PRIORITY].reshape(*batch.batch_size, -1).mean(-1))
+            metrics |= {self._label(n, name): x for n, x in found.exclude(PRIORITY).items()}
+            if PRIORITY in found:
+                errors.append(found[PRIORITY].reshape(*batch.batch_size, -1).mean(-1))
         if errors:
             metrics[PRIORITY] = torch.stack(errors).mean(0)
         state["counters", "updates"] = state["counters", "updates"] + 1
@@ -150,7 +154,9 @@ class Team(Agent):
 
     def _policies(self, state: State) -> dict[str, nn.Module]:
         self.unpacked(state)
-        return {n: own.agent.policy(state["groups", n]) for n, own in self._learners.items()}
+        return {
+            n: learner.agent.policy(state["groups", n]) for n, learner in self._learners.items()
+        }
 
     def _view(self, state: State, batch: TensorDictBase, name: str, key: Key) -> TensorDictBase:
         """The group's transitions. If its loss reads the other groups, they play on greedily."""
@@ -158,29 +164,31 @@ class Team(Agent):
         if not self._learners[name].reads_others:
             return view
         for other in (other for other in self._players if other != name):
-            rows, own = self._transitions(batch, other), state.get(("groups", other), None)
-            _, action = self._players[other].act(own, rows["next"], self._key_of(other, key), False)
+            rows, theirs = self._transitions(batch, other), state.get(("groups", other), None)
+            _, action = self._players[other].act(
+                theirs, rows["next"], self._key_of(other, key), False
+            )
             now.append(_flat(rows, rows["action"]))
             later.append(_flat(rows["next"], action))
         return view.update({OTHERS: torch.cat(now, -1), ("next", OTHERS): torch.cat(later, -1)})
 
     def _transitions(self, batch: TensorDictBase, name: str) -> TensorDictBase:
-        group, own = self._team.groups[name], _seen(batch, name, self._team.groups[name])
+        group, rows = self._team.groups[name], _seen(batch, name, self._team.groups[name])
         shape = group.action.shape or ()
         if (name, "action") in batch:
-            own["action"] = entry(batch, (name, "action"), shape)
+            rows["action"] = entry(batch, (name, "action"), shape)
         else:
             joint = entry(batch, ("action",), self._team.action.shape or ())
-            own["action"] = joint[..., self._team.columns[name]].unflatten(-1, shape)
+            rows["action"] = joint[..., self._team.columns[name]].unflatten(-1, shape)
         after = {
             key: entry(batch, ("next", name, key), group.outcome_shape)
             for key in ("reward", "done", "terminated")
         }
         after |= _observed(batch, ("next", name), group)
         # An agent that was only cut off is still there for the value of the next observation.
-        after[PRESENT] = (own[PRESENT] & ~after["terminated"].bool()) | ~after["done"].bool()
-        own["next"] = after
-        return own.exclude("is_init").update(batch.select("priority_weight", strict=False))
+        after[PRESENT] = (rows[PRESENT] & ~after["terminated"].bool()) | ~after["done"].bool()
+        rows["next"] = after
+        return rows.exclude("is_init").update(batch.select("priority_weight", strict=False))
 
     def _key_of(self, name: str, key: Key) -> Key:
         return random.fold_in(random.check(key), list(self._players).index(name))
@@ -206,11 +214,11 @@ class TeamPolicy(TensorDictModuleBase):  # type: ignore[misc]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         def choose(name: str, seen: TensorDictBase) -> Tensor:
-            own = self.players[name]
-            if isinstance(own, Learner):
-                return own.action_of(self.policies[self.names.index(name)](own.view(seen)))
+            playing = self.players[name]
+            if isinstance(playing, Learner):
+                return playing.action_of(self.policies[self.names.index(name)](playing.view(seen)))
             key = torch.zeros((), dtype=torch.int64, device=seen[PRESENT].device).random_()
-            return own.act(None, seen, key, explore=False)[1]
+            return playing.act(None, seen, key, explore=False)[1]
 
         return _with_actions(tensordict, self.players, choose)
 
@@ -220,21 +228,21 @@ def _with_actions(
     players: Mapping[str, Player],
     choose: Callable[[str, TensorDictBase], Tensor],
 ) -> TensorDictBase:
-    for name, own in players.items():
-        step[name, "action"] = choose(name, _seen(step, name, own.group))
+    for name, playing in players.items():
+        step[name, "action"] = choose(name, _seen(step, name, playing.group))
     step["action"] = torch.cat([step[name, "action"].flatten(step.ndim) for name in players], -1)
     return step
 
 
 def _seen(data: TensorDictBase, name: str, group: Group) -> TensorDictBase:
     """One group's part of an observation."""
-    own = TensorDict(_observed(data, (name,), group), data.batch_size)
+    seen = TensorDict(_observed(data, (name,), group), data.batch_size)
     if (name, "done") in data:
-        own[PRESENT] = ~entry(data, (name, "done"), group.outcome_shape).bool()
+        seen[PRESENT] = ~entry(data, (name, "done"), group.outcome_shape).bool()
     else:
         shape = (*data.batch_size, *group.outcome_shape)
-        own[PRESENT] = own["observation"].new_ones(shape, dtype=torch.bool)
-    return own.update(data.select("is_init", strict=False))
+        seen[PRESENT] = seen["observation"].new_ones(shape, dtype=torch.bool)
+    return seen.update(data.select("is_init", strict=False))
 
 
 def _observed(data: TensorDictBase, prefix: tuple[str, ...], group: Group) -> dict[str, Tensor]:

@@ -60,11 +60,11 @@ def location(error: BaseException) -> str:
     ours = str(Path(__file__).parents[1])
     libraries = (paths["stdlib"], paths["purelib"], paths["platlib"], ours, "<")
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    of_user = [frame for frame in frames if not frame.filename.startswith(libraries)]
     outside_torch = [
         frame
         for frame in frames
         if "torch" not in Path(frame.filename).parts and not frame.filename.startswith(ours)
     ]
-    frame = (own or outside_torch or frames)[-1]
+    frame = (of_user or outside_torch or frames)[-1]
     return f"{frame.filename}:{frame.lineno} ({frame.line})"
