@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import trl_agents as ta
-from trl_agents._settings.agents import AGENTS
+from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._settings.run import RunSettings
 
 ROOT = Path(__file__).parents[1]
@@ -70,6 +70,7 @@ def test_the_code_in_a_page(page, tmp_path, monkeypatch):
 
 def test_the_docs_name_every_setting_and_export():
     text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    settings = {name for kind in (RunSettings, *AGENTS.values()) for name in kind.names()}
+    settings = {name for recipe in SHIPPED_RECIPES for name in getattr(ta, recipe).schema.names}
+    settings |= set(RunSettings.names())
     assert [name for name in settings if f"`{name}`" not in text] == []
     assert [name for name in ta.__all__ if f"ta.{name}" not in text or not getattr(ta, name)] == []

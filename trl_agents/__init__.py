@@ -6,6 +6,8 @@ What `__all__` lists is public. Modules and attributes that start with an unders
 import importlib
 from typing import TYPE_CHECKING
 
+from trl_agents._base.naming import SHIPPED_RECIPES as _SHIPPED
+
 if TYPE_CHECKING:
     from trl_agents import (
         data,
@@ -17,32 +19,38 @@ if TYPE_CHECKING:
         random,
         returns,
         schedules,
+        settings,
     )
     from trl_agents._agent.agent import Agent, State
     from trl_agents._agent.compose import compose
     from trl_agents._agent.phases import Phase
+    from trl_agents._agent.recipe import recipe
     from trl_agents._agent.stages import Stage
     from trl_agents._agent.team import groups, team
     from trl_agents._base.errors import InputError, RunError
     from trl_agents._benchmark.speed import benchmark
+    from trl_agents._envs.datasets import SampleForm
     from trl_agents._envs.hosts.wrappers import MaskFromInfo
     from trl_agents._envs.pure import Env
-    from trl_agents._recipes.a2c import a2c
-    from trl_agents._recipes.bicnet import bicnet
-    from trl_agents._recipes.ddpg import ddpg
-    from trl_agents._recipes.dqn import dqn
-    from trl_agents._recipes.iddpg import iddpg
-    from trl_agents._recipes.maddpg import maddpg
-    from trl_agents._recipes.ppo import ppo
-    from trl_agents._recipes.sac import sac
-    from trl_agents._recipes.td3 import td3
-    from trl_agents._recipes.wgan import wgan
+    from trl_agents._envs.spaces import Spaces
+    from trl_agents._envs.teams import Group
+    from trl_agents._recipes.a2c import a2c as a2c
+    from trl_agents._recipes.bicnet import bicnet as bicnet
+    from trl_agents._recipes.ddpg import ddpg as ddpg
+    from trl_agents._recipes.dqn import dqn as dqn
+    from trl_agents._recipes.iddpg import iddpg as iddpg
+    from trl_agents._recipes.maddpg import maddpg as maddpg
+    from trl_agents._recipes.ppo import ppo as ppo
+    from trl_agents._recipes.sac import sac as sac
+    from trl_agents._recipes.td3 import td3 as td3
+    from trl_agents._recipes.wgan import wgan as wgan
     from trl_agents._runs.check import check
     from trl_agents._runs.evaluation import evaluate
     from trl_agents._runs.export import export
     from trl_agents._runs.run import Run
     from trl_agents._runs.stored import load, load_agent, resume, save
     from trl_agents._runs.train import train
+    from trl_agents._settings.fields import setting
     from trl_agents._training.training import Training, training
     from trl_agents._transforms.jit import jit
     from trl_agents._transforms.loops import scan
@@ -52,54 +60,50 @@ __version__ = "0.1.0"
 __all__ = [
     "Agent",
     "Env",
+    "Group",
     "InputError",
     "MaskFromInfo",
     "Phase",
     "Run",
     "RunError",
+    "SampleForm",
+    "Spaces",
     "Stage",
     "State",
     "Training",
-    "a2c",
     "benchmark",
-    "bicnet",
     "check",
     "compose",
     "data",
-    "ddpg",
-    "dqn",
     "evaluate",
     "explore",
     "export",
     "groups",
-    "iddpg",
     "jit",
     "load",
     "load_agent",
     "losses",
-    "maddpg",
     "memory",
     "networks",
     "optim",
-    "ppo",
     "random",
+    "recipe",
     "resume",
     "returns",
-    "sac",
     "save",
     "scan",
     "schedules",
-    "td3",
+    "setting",
+    "settings",
     "team",
     "train",
     "training",
-    "wgan",
 ]
+__all__ += _SHIPPED
 
 # Names load on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
-    **{name: f"_recipes.{name}" for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")},
-    **{name: f"_recipes.{name}" for name in ("bicnet", "iddpg", "maddpg", "wgan")},
+    **{name: f"_recipes.{name}" for name in _SHIPPED},
     **dict.fromkeys(("groups", "team"), "_agent.team"),
     **dict.fromkeys(("InputError", "RunError"), "_base.errors"),
     **dict.fromkeys(("Agent", "State"), "_agent.agent"),
@@ -115,6 +119,11 @@ _HOMES = {
     "export": "_runs.export",
     "jit": "_transforms.jit",
     "scan": "_transforms.loops",
+    "recipe": "_agent.recipe",
+    "setting": "_settings.fields",
+    "Spaces": "_envs.spaces",
+    "Group": "_envs.teams",
+    "SampleForm": "_envs.datasets",
     "Env": "_envs.pure",
     **dict.fromkeys(("Training", "training"), "_training.training"),
     "train": "_runs.train",

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import trl_agents as ta
-from trl_agents._settings.agents import AGENTS
+from trl_agents._base.naming import SHIPPED_RECIPES
 
 from helpers import assert_close, metrics_of
 
@@ -17,7 +17,7 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 WGAN_DATA = torch.arange(24.0).reshape(12, 2)
 
 
-@pytest.mark.parametrize("name", [*AGENTS, "frames", "pure", "pure-team"])
+@pytest.mark.parametrize("name", [*SHIPPED_RECIPES, "frames", "pure", "pure-team"])
 def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     out = Path(shutil.copytree(FORMAT_1 / name, tmp_path / name))
     data = WGAN_DATA if name == "wgan" else None

@@ -46,10 +46,10 @@ def test_every_sweepable_setting_lives_in_the_state(name):
     """If one were frozen into the trace, its members would silently be alike."""
     on = {"weight_decay": 0.1, "max_grad_norm": 1.0, "lr_decay_updates": 9}
     on |= {"noise": "ou", "noise_steps": 9} if name in ("ddpg", "td3") else {}
-    settings = small(name, **on).traits.recipe.settings
-    for setting, about in settings.declarations().items():
-        if about.sweep:
-            values = (2, 3) if settings.kind(setting) is int else (0.2, 0.3)
+    schema = getattr(ta, name).schema
+    for setting in schema.declarations:
+        if schema.can_vary(setting):
+            values = (2, 3) if schema.kind(setting) is int else (0.2, 0.3)
             first, second = (small(name, **on | {setting: x}).init(KEY) for x in values)
             assert (first != second).any(), setting
 

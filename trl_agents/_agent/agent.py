@@ -1,7 +1,6 @@
 """What every agent offers: pure functions over a state."""
 
 import abc
-import functools
 from typing import TypeAlias
 
 from tensordict import TensorDict, TensorDictBase
@@ -36,20 +35,19 @@ class Agent(abc.ABC):
         self._mappable_update = transformable(self._update)
 
     def __repr__(self) -> str:
-        recipe = self.traits.recipe
-        return f"Agent({self.traits.name}{f', {recipe.settings}' if recipe else ''})"
+        origin = self.traits.origin
+        return f"Agent({self.traits.name}{f', {origin.settings}' if origin else ''})"
 
     def __deepcopy__(self, memo: object) -> "Agent":
         return self  # it holds nothing that changes
 
     def __reduce__(self) -> tuple[object, ...]:
-        if (recipe := self.traits.recipe) is None:
+        if (origin := self.traits.origin) is None:
             raise InputError(
                 "A composed agent can't be pickled. Compose it again where it is needed, and send "
                 "its state, or agent.policy(state)."
             )
-        make = functools.partial(recipe.make, **recipe.settings.as_dict())
-        return make, (recipe.subject,)
+        return origin.recipe.made, (origin.subject, origin.values, origin.of_run)
 
     def init(self, key: Key) -> State:
         """A new state, on the device of `key`. `torch.vmap` over keys gives a population."""

@@ -72,14 +72,15 @@ class Learning:
         """`watch` is shown what each phase starts from."""
         metrics: Tensors = {}
         of_stages: Tensors = {}
-        batch, estimate, first_phase = tensors_of(batch, "batch"), None, self.phases[0]
+        batch, estimate = tensors_of(batch, "batch"), None
+        first = next(x for x in self.steps if isinstance(x, PhaseRunner) or x.stage.prepared)
         for runner in self.steps:
+            if runner is first:
+                state, batch, estimate = self._prepared(state, batch, key)
             if isinstance(runner, StageRunner):
                 state, batch, found = runner(state, batch, key)
                 of_stages = _joined(of_stages, found)
                 continue
-            if runner is first_phase:
-                state, batch, estimate = self._prepared(state, batch, key)
             if watch is not None:
                 watch(runner, state, runner.arranged(batch, estimate is not None))
             # Phases share the key, so they see the same noise, as one call of the loss would.

@@ -36,6 +36,8 @@ class Stage:
         init: Makes a state of its own from a key: a tensor, or a dict of them. That is kept in
             `state["stages", name]`.
         hyper: Numbers that members may differ in, kept in `state["hyper", "name.number"]`.
+        prepared: Get the batch as the loss does, even before the first phase: with its
+            observations normalised, and with advantages if the loss needs them.
         name: By default the function's.
     """
 
@@ -44,6 +46,7 @@ class Stage:
     every: int = 1
     init: Callable[[Key], object] | None = None
     hyper: Mapping[str, float] = field(default_factory=dict)
+    prepared: bool = False
     name: str = ""
 
     def __post_init__(self) -> None:

@@ -1,33 +1,43 @@
 """All that a run needs to know of an agent, besides its functions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from trl_agents._envs.datasets import SampleForm
 from trl_agents._envs.spaces import Spaces
 from trl_agents._parts.actions import Actions
-from trl_agents._settings.agents import AgentSettings
 from trl_agents._settings.experience import Experience
+from trl_agents._settings.fields import SettingValues
 from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest, Path
 
 if TYPE_CHECKING:
     from trl_agents._agent.agent import Agent
+    from trl_agents._agent.recipe import Recipe
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How a shipped agent was made, so that a run can record it and vary it."""
+class Origin:
+    """How a recipe made an agent, so that a run can record it and vary it.
 
-    name: str
-    settings: AgentSettings
-    make: Callable[..., "Agent"]
-    subject: object  # what `make` takes before the settings: spaces, or the form of the data
+    Attributes:
+        values: The recipe's settings, by name.
+        settings: The same, as its dataclass.
+        of_run: What a preset gave as defaults for a run.
+    """
+
+    recipe: "Recipe"
+    subject: Spaces | SampleForm
+    values: SettingValues
+    settings: Any
+    of_run: Mapping[str, object]
 
     def remade(self, **changes: float) -> "Agent":
-        return self.make(self.subject, **self.settings.as_dict() | self.settings.expand(changes))
+        values = self.values | self.recipe.schema.expand(changes)
+        return self.recipe.made(self.subject, values, self.of_run)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +56,7 @@ class Traits:
         groups: The groups whose returns are reported apart.
         judged: Those of them whose mean return is the agent's.
         samples: Whether it makes samples out of nothing, as a generator does.
+        origin: The recipe that made it, if one did.
         run_defaults: The settings of a run that suit it.
     """
 
@@ -60,8 +71,8 @@ class Traits:
     groups: tuple[str, ...] = ()
     judged: tuple[str, ...] = ()
     samples: bool = False
-    recipe: Recipe | None = None
-    run_defaults: Mapping[str, int] = field(default_factory=dict)
+    origin: Origin | None = None
+    run_defaults: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def spaces(self) -> Spaces | None:

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from trl_agents._base.errors import InputError, notify
+from trl_agents._parts.resetting import reset
 from trl_agents._transforms.binding import LOCK
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.randomness import seeded_generator
@@ -56,7 +57,7 @@ class Initializer:
             raise InputError(f"weights is 'fresh', 'keep' or a function of a module, not {how!r}.")
         self.inventory = inventory
         self.kept = {name: x.detach().cpu().clone() for name, x in inventory.originals.items()}
-        self._initialize = how if callable(how) else _reset if how == "fresh" else None
+        self._initialize = how if callable(how) else reset if how == "fresh" else None
         self._networks = Template(nn.ModuleList([*inventory.networks, policy]), inventory)
         self._ensembles = [(g, Template(g.network, inventory)) for g in inventory.ensembles]
         if how == "fresh":
@@ -103,13 +104,3 @@ def write_back(inventory: Inventory, values: Tensors) -> None:
 
 def _tensors(module: nn.Module) -> dict[Path, Tensor]:
     return by_path(TensorDict.from_module(module))
-
-
-def _reset(module: nn.Module) -> None:
-    if reset := getattr(module, "reset_parameters", None):
-        frozen = {x: x.clone() for x in module.parameters() if not x.requires_grad}
-        reset()
-        for weight, value in frozen.items():
-            weight.copy_(value)
-    elif isinstance(module, nn.MultiheadAttention):
-        nn.init.xavier_uniform_(module.in_proj_weight)

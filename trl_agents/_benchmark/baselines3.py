@@ -2,19 +2,13 @@
 
 import numpy as np
 from gymnasium.spaces import Dict
-from torch import nn
 
+from trl_agents._agent.traits import Origin
 from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
-from trl_agents._settings.agents import (
-    ActorCriticSettings,
-    DQNSettings,
-    NoisyActorSettings,
-    PolicyGradientSettings,
-    PPOSettings,
-    ReinforcementSettings,
-)
+from trl_agents.networks import ACTIVATIONS
 
-_ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+_SHARED_AGENTS = ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")
+_LACKS = ("normalize", "dueling", "shared", "layer_norm", "network")
 
 
 def run(workload: Workload, seed: int, tick: Tick) -> Play:
@@ -22,14 +16,13 @@ def run(workload: Workload, seed: int, tick: Tick) -> Play:
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
-    recipe, source = workload.agent.traits.recipe, workload.source
-    if recipe is None:
+    origin, source = workload.agent.traits.origin, workload.source
+    if origin is None:
         raise UnsupportedError("it can't run a composed agent")
-    agent_settings = recipe.settings
-    assert isinstance(agent_settings, ReinforcementSettings)
-    if extras := [
-        x for x in ("normalize", "dueling", "shared") if getattr(agent_settings, x, False)
-    ]:
+    recipe, agent_settings = origin.recipe, origin.settings
+    if recipe.name not in _SHARED_AGENTS:
+        raise UnsupportedError(f"it has no {recipe.name}")
+    if extras := [name for name in _LACKS if origin.values.get(name)]:
         raise UnsupportedError(f"it has no '{extras[0]}'")
     if workload.settings.prioritized or isinstance(source.spaces.observation, Dict):
         raise UnsupportedError("it has no priorities, and other networks for Dict observations")
@@ -42,9 +35,9 @@ def run(workload: Workload, seed: int, tick: Tick) -> Play:
         gamma=agent_settings.gamma,
         policy_kwargs={
             "net_arch": list(agent_settings.hidden),
-            "activation_fn": _ACTIVATIONS[agent_settings.activation],
+            "activation_fn": ACTIVATIONS[agent_settings.activation],
         },
-        **_options(workload, agent_settings),
+        **_options(workload, origin),
     )
     model.learn(_HORIZON, callback=lambda *_: not tick(model.num_timesteps))
     judge = VecMonitor(DummyVecEnv([source.make]))
@@ -57,11 +50,11 @@ def run(workload: Workload, seed: int, tick: Tick) -> Play:
 _HORIZON = 10**12
 
 
-def _options(workload: Workload, agent_settings: ReinforcementSettings) -> dict[str, object]:
+def _options(workload: Workload, origin: Origin) -> dict[str, object]:
     from stable_baselines3.common.noise import NormalActionNoise
 
-    s = workload.settings
-    if isinstance(agent_settings, PolicyGradientSettings):
+    s, name, agent_settings = workload.settings, origin.recipe.name, origin.settings
+    if name in ("a2c", "ppo"):
         options: dict[str, object] = {
             "learning_rate": agent_settings.lr,
             "n_steps": s.rollout,
@@ -71,7 +64,7 @@ def _options(workload: Workload, agent_settings: ReinforcementSettings) -> dict[
             "max_grad_norm": agent_settings.max_grad_norm or np.inf,
             "normalize_advantage": agent_settings.normalize_advantage,
         }
-        if not isinstance(agent_settings, PPOSettings):
+        if name == "a2c":
             return options | {"use_rms_prop": agent_settings.optimizer == "rmsprop"}
         batch_size = s.envs * s.rollout // agent_settings.minibatches
         return options | {
@@ -89,7 +82,7 @@ def _options(workload: Workload, agent_settings: ReinforcementSettings) -> dict[
         "gradient_steps": round(s.updates * calls * s.envs / s.update_every),
         "n_steps": s.n_step,
     }
-    if isinstance(agent_settings, DQNSettings):
+    if name == "dqn":
         return options | {
             "learning_rate": agent_settings.lr,
             "tau": agent_settings.tau or 1.0,
@@ -100,9 +93,8 @@ def _options(workload: Workload, agent_settings: ReinforcementSettings) -> dict[
             "exploration_initial_eps": agent_settings.epsilon_start,
             "exploration_final_eps": agent_settings.epsilon_end,
         }
-    assert isinstance(agent_settings, ActorCriticSettings)
     options |= {"learning_rate": agent_settings.critic_lr, "tau": agent_settings.tau}
-    if not isinstance(agent_settings, NoisyActorSettings):
+    if name == "sac":
         return options
     zeros = np.zeros(workload.source.spaces.action.shape or ())
     return options | {"action_noise": NormalActionNoise(zeros, zeros + agent_settings.sigma)}

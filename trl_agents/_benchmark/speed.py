@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from trl_agents._agent.agent import Agent
+from trl_agents._agent.agent import Agent, check_is_agent
 from trl_agents._agent.composed import composed
 from trl_agents._base.errors import InputError, RunError, suggestion
 from trl_agents._benchmark import baselines3, ours, stock_torchrl, turns, whole_process
@@ -95,13 +95,14 @@ def benchmark(
 
 
 def _workload(agent: Agent, env: EnvLike, given: SettingValues) -> Workload:
-    check_fit(agent, source_of(env, given.get("env_kwargs")))
+    check_is_agent(agent)
     on_policy = agent.traits.experience.on_policy
     defaults = {"threads": 1, "steps": 50_000 if on_policy else 5_000}
     settings = RunSettings.for_agent(
         agent.traits.experience, {**agent.traits.run_defaults, **defaults}, given
     )
-    source = source_of(env, settings.env_kwargs)
+    source = source_of(env, settings.env_kwargs, settings.mask_from_info, settings.wrappers)
+    check_fit(agent, source)
     if not isinstance(source, HostSource):
         raise InputError("The other libraries can't step a pure environment. Give a Gymnasium one.")
     if source.num_envs is not None:

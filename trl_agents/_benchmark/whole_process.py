@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from trl_agents._agent.traits import Origin
 from trl_agents._base.errors import RunError
 from trl_agents._benchmark.results import WholeProcess
 from trl_agents._benchmark.workloads import Workload
@@ -31,15 +32,17 @@ def measure(workload: Workload, steps: int, tuned: bool) -> WholeProcess | None:
 
     With `tuned`, DQN on CartPole uses each library's own tuned settings, for 50,000 steps.
     """
-    recipe, env = workload.agent.traits.recipe, workload.source.id
-    if recipe is None or env is None:
+    origin, env = workload.agent.traits.origin, workload.source.id
+    if origin is None or env is None or not _has_a_command(origin):
         return None
+    recipe = origin.recipe
     tuned = tuned and (recipe.name, env) == ("dqn", "CartPole-v1")
     steps = _CARTPOLE_STEPS if tuned else steps
     with tempfile.TemporaryDirectory() as folder:
         command = ["-m", "trl_agents", "train", recipe.name, env, "--steps", str(steps)]
         if not tuned:
-            config = Config(recipe.name, env, recipe.settings.as_dict() | workload.train_settings())
+            values = recipe.schema.stored(origin.values) | workload.train_settings()
+            config = Config(recipe.name, env, values)
             Path(folder, "config.toml").write_text(config.text(), "utf-8")
             command += ["--config", f"{folder}/config.toml"]
         cold = _seconds([*command, "--out", f"{folder}/cold"], folder)
@@ -51,9 +54,16 @@ def measure(workload: Workload, steps: int, tuned: bool) -> WholeProcess | None:
     return result
 
 
+def _has_a_command(origin: Origin) -> bool:
+    recipe = origin.recipe
+    in_code = recipe.schema.stored(origin.values).keys() & recipe.schema.in_code
+    return not (in_code or "<" in recipe.name or recipe.name.startswith("__main__:"))
+
+
 def _seconds(arguments: list[str], folder: str) -> float:
     # Inductor keeps its precompiled headers in the temporary folder, wherever its cache is.
     caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
+    caches["PYTHONPATH"] = os.pathsep.join(sys.path)  # where a user's recipe was found
     start = time.perf_counter()
     done = subprocess.run(
         [sys.executable, *arguments], env=os.environ | caches, capture_output=True, text=True

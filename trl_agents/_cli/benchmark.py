@@ -8,11 +8,12 @@ from pathlib import Path
 import tyro
 
 from trl_agents._base.errors import InputError
+from trl_agents._base.naming import agent_name
 from trl_agents._benchmark.results import Result
-from trl_agents._cli.flags import named_agent, parse, setting_flags
-from trl_agents._settings.agents import agent_name
+from trl_agents._cli.flags import named_recipe, parse, recipe_named, setting_flags
 from trl_agents._settings.config import layered
 from trl_agents._settings.fields import SettingValues
+from trl_agents._settings.run import RunSettings
 
 # Each with what differs from the defaults (DQN is plain, as Stable-Baselines3's is), and the
 # populations that are measured too.
@@ -51,7 +52,7 @@ class Options:
 
 
 def main(arguments: list[str]) -> None:
-    options, given = parse(Options, "benchmark", arguments, setting_flags(named_agent(arguments)))
+    options, given = parse(Options, "benchmark", arguments, setting_flags(named_recipe(arguments)))
     if options.algo and not options.env:
         raise InputError("Give an environment after the agent, such as CartPole-v1.")
 
@@ -79,13 +80,16 @@ def main(arguments: list[str]) -> None:
 
 def _measure(task: tuple[str, str], options: Options, given: SettingValues) -> Result:
     from trl_agents._benchmark.speed import benchmark
-    from trl_agents._envs.source import source_of
-    from trl_agents._runs.stored import make_agent
+    from trl_agents._training.assembly import make_agent, open_source
 
     (algo, env), (standard, populations) = task, STANDARD.get(task, ({}, ()))
-    agent_settings, settings = layered(algo, standard, given)
+    recipe = recipe_named(algo)
+    agent_settings, settings = layered(recipe.schema, standard, given)
+    source = open_source(
+        recipe.experience, env, RunSettings.of({**recipe.run_defaults, **settings})
+    )
     return benchmark(
-        make_agent(algo, source_of(env, settings.get("env_kwargs")), agent_settings),
+        make_agent(recipe, source, agent_settings),
         env,
         seconds=options.seconds,
         rounds=options.rounds,

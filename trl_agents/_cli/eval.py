@@ -40,7 +40,9 @@ class Options:
 
 
 def main(arguments: list[str]) -> None:
-    options, given = parse(Options, "eval", arguments, flags_for(RunSettings, ["env_kwargs"]))
+    options, given = parse(
+        Options, "eval", arguments, flags_for(RunSettings.schema(), ["env_kwargs"])
+    )
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
         from trl_agents._runs.scoring import score
 

@@ -6,14 +6,18 @@ import dataclasses
 import json
 import typing
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import tyro
 
 from trl_agents._base.errors import InputError
-from trl_agents._settings.agents import AGENTS, agent_name
-from trl_agents._settings.fields import Settings, SettingValues
+from trl_agents._base.naming import SHIPPED_RECIPES, agent_name
+from trl_agents._settings.fields import SettingValues, as_stored, choices, is_list, without_none
 from trl_agents._settings.run import RunSettings
+from trl_agents._settings.schema import Schema
+
+if TYPE_CHECKING:
+    from trl_agents._agent.recipe import Recipe
 
 T = TypeVar("T")
 
@@ -31,6 +35,8 @@ def parse(
 ) -> tuple[T, SettingValues]:
     """The command's own options, and those of the settings' `flags` that were given."""
     flags = list(flags)
+    for name in {name for name, *_ in flags} & {"from", *typing.get_type_hints(kind)}:
+        raise InputError(f"`{command}` has a '{name}' of its own. Rename that setting.")
     whole = dataclasses.make_dataclass(kind.__name__, flags, bases=(kind,), kw_only=True)
     options: T = tyro.cli(
         whole,
@@ -45,34 +51,43 @@ def parse(
     return options, {name: value for name, value in given.items() if value is not None}
 
 
-def named_agent(arguments: Sequence[str]) -> str | None:
-    """The agent on a command line. Its flags depend on it, so it is found before parsing."""
+def named_recipe(arguments: Sequence[str]) -> "Recipe | None":
+    """The recipe on a command line. Its flags depend on it, so it is found before parsing."""
     if arguments and not arguments[0].startswith("-"):
-        return agent_name(arguments[0])
-    return next((word.lower() for word in arguments if word.lower() in AGENTS), None)
+        return recipe_named(arguments[0])
+    name = next((word for word in arguments if word.lower() in SHIPPED_RECIPES), None)
+    return recipe_named(name) if name else None
 
 
-def setting_flags(agent: str | None) -> list[Flag]:
-    """The flags of a run, and of `agent` if it is known."""
-    if agent is None:
-        return flags_for(RunSettings, RunSettings.names())
-    kind = AGENTS[agent]
-    defaults = {**kind.experience.defaults, **kind.run_defaults}
-    return flags_for(kind, kind.names()) + flags_for(RunSettings, RunSettings.names(), defaults)
+def recipe_named(given: str) -> "Recipe":
+    name = agent_name(given)  # so that a slip is reported before the slow import
+
+    from trl_agents._agent.recipe import find_recipe
+
+    return find_recipe(name)
+
+
+def setting_flags(recipe: "Recipe | None") -> list[Flag]:
+    """The flags of a run, and of `recipe` if it is known."""
+    if recipe is None:
+        return flags_for(RunSettings.schema(), RunSettings.names())
+    own = [name for name in recipe.schema.names if name not in recipe.schema.in_code]
+    defaults = {**recipe.experience.defaults, **recipe.run_defaults}
+    of_run = flags_for(RunSettings.schema(), RunSettings.names(), defaults)
+    return flags_for(recipe.schema, own) + of_run
 
 
 def flags_for(
-    kind: type[Settings], names: Iterable[str], defaults: Mapping[str, object] | None = None
+    schema: Schema, names: Iterable[str], defaults: Mapping[str, object] | None = None
 ) -> list[Flag]:
     """Dataclass fields that are None unless their flag is given."""
-    shown = kind().as_dict() | dict(defaults or {})
+    shown = schema.defaults | dict(defaults or {})
     fields: list[Flag] = []
     for name in names:
-        parts = kind.shorthands.get(name)
-        hint = kind.kind(parts[0] if parts else name)
-        help = f"Sets {' and '.join(parts)}." if parts else kind.declarations()[name].help
+        parts = schema.shorthands.get(name)
+        help = f"Sets {' and '.join(parts)}." if parts else schema.declarations[name].help
         default = "" if parts or name in _TABLE_EXAMPLES else f"(default: {_text(shown[name])})"
-        parsed, metavar = _parsed_as(name, hint)
+        parsed, metavar = _parsed_as(name, without_none(schema.kind(name)))
         about = tyro.conf.arg(help=help, metavar=metavar, help_behavior_hint=default)
         blank: object = (
             dataclasses.field(default_factory=list)
@@ -83,20 +98,22 @@ def flags_for(
     return fields
 
 
-def _parsed_as(name: str, hint: type) -> tuple[object, str | None]:
+def _parsed_as(name: str, kind: type) -> tuple[object, str | None]:
     if name in _TABLE_EXAMPLES:
         return tyro.conf.UseAppendAction[list[list[str]]], f"{_TABLE_EXAMPLES[name]} ..."
-    if hint is bool:
+    if kind is bool:
         return bool | None, None
-    if typing.get_origin(hint) is tuple:
-        return list[str] | None, "NAME ..." if str in typing.get_args(hint) else "N ..."
-    if typing.get_origin(hint) is Literal:
-        return str | None, "{" + ",".join(typing.get_args(hint)) + "}"
-    return str | None, {int: "N", float: "X"}.get(hint, "NAME")
+    if is_list(kind):
+        return list[str] | None, "N ..." if {int, float} & {*typing.get_args(kind)} else "NAME ..."
+    if known := choices(kind):
+        return str | None, "{" + ",".join(known) + "}"
+    return str | None, {int: "N", float: "X"}.get(kind, "NAME")
 
 
 def _text(value: object) -> str:
-    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+    if isinstance(value, tuple | list):
+        return " ".join(map(_text, value)) or "none"
+    return str(value).lower() if isinstance(value, bool) else str(as_stored(value))
 
 
 def _table(flag: str, groups: list[list[str]]) -> dict[str, object]:

@@ -23,7 +23,7 @@ class Options:
 
 
 def main(arguments: list[str]) -> None:
-    flags = flags_for(RunSettings, ADJUSTABLE, dict.fromkeys(ADJUSTABLE, "the run's own"))
+    flags = flags_for(RunSettings.schema(), ADJUSTABLE, dict.fromkeys(ADJUSTABLE, "the run's own"))
     options, given = parse(Options, "resume", arguments, flags)
 
     from trl_agents._runs.stored import resume

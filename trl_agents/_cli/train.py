@@ -3,17 +3,20 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
 from trl_agents._base.errors import InputError, notify
-from trl_agents._cli.flags import Algo, Env, named_agent, parse, setting_flags
+from trl_agents._base.naming import refuse_code_inside
+from trl_agents._cli.flags import Algo, Env, named_recipe, parse, recipe_named, setting_flags
 from trl_agents._cli.report import report
-from trl_agents._settings.agents import AGENTS, agent_name
-from trl_agents._settings.config import Config, layered, preset
+from trl_agents._settings.config import Config, layered
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
+
+if TYPE_CHECKING:
+    from trl_agents._agent.recipe import Recipe
 
 
 @dataclass
@@ -23,7 +26,8 @@ class Options:
     lists that agent's own settings."""
 
     algo: Algo
-    """dqn, ddpg, a2c, td3, sac or ppo. For teams: bicnet, iddpg or maddpg. For data: wgan."""
+    """dqn, pqn, ddpg, td3, sac, crossq, a2c or ppo. For teams: bicnet, iddpg or maddpg. For data:
+    wgan. For a recipe of your own: module:function."""
     env: Env
     """A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0; a pure environment, such as
     pure/CartPole-v1 or my_module:MyEnv; or a PettingZoo module, such as mpe2:simple_spread_v4. For
@@ -45,50 +49,60 @@ class Options:
 
 
 def main(arguments: list[str]) -> None:
-    options, given = parse(Options, "train", arguments, setting_flags(named_agent(arguments)))
-    algo = agent_name(options.algo)
-    shipped = preset(algo, options.env) if options.preset else {}
+    options, given = parse(Options, "train", arguments, setting_flags(named_recipe(arguments)))
+    recipe = recipe_named(options.algo)
     agent_settings, settings = layered(
-        algo, shipped, _origin_settings(options, algo), _config_file(options, algo), given
+        recipe.schema,
+        recipe.preset(options.env) if options.preset else {},
+        _origin_settings(options, recipe),
+        _config_file(options, recipe.name),
+        given,
     )
-    AGENTS[algo].check_not_overruled(given.get("vary", {}), given)
-    AGENTS[algo].of(agent_settings)  # so that a mistake is reported before the slow imports
-    run_settings = RunSettings.of(settings)
+    recipe.schema.check_not_overruled(given.get("vary", {}), given)
 
-    from trl_agents._runs.stored import make_agent, state_to_go_on_from
+    from trl_agents._runs.stored import state_to_go_on_from
     from trl_agents._runs.train import train
-    from trl_agents._training.assembly import open_source
+    from trl_agents._training.assembly import make_agent, open_source
 
-    source = open_source(AGENTS[algo].experience, options.env, run_settings)
-    agent = make_agent(algo, source, agent_settings)
+    source = open_source(
+        recipe.experience, options.env, RunSettings.of({**recipe.run_defaults, **settings})
+    )
+    agent = make_agent(recipe, source, agent_settings)
     if options.origin is not None:
         choice = options.from_checkpoint or "latest", options.from_member
         settings["state"] = state_to_go_on_from(options.origin, agent, *choice)
-    out = options.out or _new_folder(algo, options.env)
+    out = options.out or _new_folder(recipe.name, options.env)
     report(train(agent, options.env, out=out, weights_only=options.weights_only, **settings))
 
 
-def _origin_settings(options: Options, algo: str) -> SettingValues:
+def _origin_settings(options: Options, recipe: "Recipe") -> SettingValues:
     if options.origin is None:
         if options.weights_only or options.from_checkpoint or options.from_member is not None:
             raise InputError("--weights-only, --from-checkpoint and --from-member need --from DIR.")
         return {}
     config = Config.read(options.origin.expanduser() / "config.toml")
-    if config.agent != algo:
-        raise InputError(
-            f"{options.origin} is a run of {config.agent or 'a composed agent'}, not of {algo}."
-        )
-    return layered(algo, config.settings)[0]
+    if config.agent != recipe.name:
+        other = f"{options.origin} is a run of {config.agent or 'a composed agent'}"
+        if recipe.is_shipped and ":" not in str(config.agent):
+            raise InputError(f"{other}, not of {recipe.name}.")
+        notify(f"{other}, not of {recipe.name}.")  # an edited copy's state may well fit
+    known = set(recipe.schema.names) - set(recipe.schema.in_code)
+    return {name: value for name, value in config.settings.items() if name in known}
 
 
 def _config_file(options: Options, algo: str) -> SettingValues:
     if options.config is None:
         return {}
+    from trl_agents._runs.storage.folder import RunFolder
+
     config = Config.read(options.config)
     if config.agent not in (None, algo):
         raise InputError(f"{options.config} is for {config.agent}, not for {algo}.")
     if config.env not in (None, options.env):
         notify(f"{options.config} is for {config.env}. Using its settings on {options.env}.")
+    if (folder := RunFolder(options.config.parent)).saved():
+        for wrapper in RunSettings.of({"wrappers": config.settings.get("wrappers", ())}).wrappers:
+            refuse_code_inside(folder.path, wrapper, "wrapper")
     return config.settings
 
 

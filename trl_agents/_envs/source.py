@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from torchrl.envs import EnvBase
@@ -11,6 +11,7 @@ from trl_agents._base.errors import InputError, suggestion
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts import making
 from trl_agents._envs.hosts.source import HostSource
+from trl_agents._envs.hosts.wrappers import MaskFromInfo, named_wrapper
 from trl_agents._envs.pure import Env
 from trl_agents._envs.pure_batch import PureSource
 from trl_agents._envs.shipped import SHIPPED
@@ -22,7 +23,10 @@ EnvLike: TypeAlias = str | Instance | Callable[..., Instance]
 
 
 def source_of(
-    env: EnvLike, kwargs: Mapping[str, object] | None = None, mask_from_info: bool = False
+    env: EnvLike,
+    kwargs: Mapping[str, object] | None = None,
+    mask_from_info: bool = False,
+    wrappers: Sequence[str] = (),
 ) -> EnvSource:
     """The source for an id, an instance or a factory, with its keyword arguments."""
     kwargs, limit = dict(kwargs or {}), None
@@ -46,7 +50,13 @@ def source_of(
             f"{type(env).__name__}."
         )
     if not isinstance(first, Env):
-        return HostSource(env, first, kwargs, mask_from_info)
+        return HostSource(
+            env, first, kwargs, [*map(named_wrapper, wrappers), *[MaskFromInfo] * mask_from_info]
+        )
+    if wrappers:
+        raise InputError(
+            "Gymnasium's wrappers can't wrap a pure environment. Use the original, or a subclass."
+        )
     if mask_from_info:
         raise InputError("A pure environment has no info. Put 'action_mask' in its observation.")
     return PureSource(first, env if isinstance(env, str) else None, limit)

@@ -81,6 +81,14 @@ class Spaces:
                     f"it has shape {list(field.shape)} and the actions are {self.action}."
                 )
 
+    @property
+    def observation_space(self) -> AnySpace:
+        return self.observation
+
+    @property
+    def action_space(self) -> Box | Discrete | MultiDiscrete:
+        return self.action
+
     @functools.cached_property
     def fields(self) -> list[Field]:
         root = () if isinstance(self.observation, Dict) else ("observation",)

@@ -42,20 +42,23 @@ class Picture:
         return math.prod(self.shape) // math.prod(self.size)
 
 
-class Convolutions(nn.Module):
-    """Pictures to features: 32@8/4, 64@4/2 and 64@3/1, or smaller strides for small pictures."""
+def default_convolutions(picture: Picture) -> tuple[nn.Module, int]:
+    """32@8/4, 64@4/2 and 64@3/1, or smaller strides for small pictures, and their features."""
+    large = min(picture.size) >= _SMALLEST_ATARI_SIDE
+    plan = ((32, 8, 4), (64, 4, 2), (64, 3, 1)) if large else ((32, 4, 2), (64, 3, 2))
+    layers, channels, size = nn.Sequential(), picture.channels, picture.size
+    for width, kernel, stride in plan:
+        layers.extend([nn.Conv2d(channels, width, kernel, stride), nn.ReLU()])
+        channels, size = width, tuple((side - kernel) // stride + 1 for side in size)
+    return layers, channels * math.prod(size)
 
-    def __init__(self, picture: Picture) -> None:
+
+class Convolutions(nn.Module):
+    """Pictures as an environment gives them, to `features` numbers."""
+
+    def __init__(self, picture: Picture, layers: nn.Module, features: int) -> None:
         super().__init__()
-        self.picture = picture
-        large = min(picture.size) >= _SMALLEST_ATARI_SIDE
-        plan = ((32, 8, 4), (64, 4, 2), (64, 3, 1)) if large else ((32, 4, 2), (64, 3, 2))
-        self.layers = nn.Sequential()
-        channels, size = picture.channels, picture.size
-        for width, kernel, stride in plan:
-            self.layers.extend([nn.Conv2d(channels, width, kernel, stride), nn.ReLU()])
-            channels, size = width, tuple((side - kernel) // stride + 1 for side in size)
-        self.features = channels * math.prod(size)
+        self.picture, self.layers, self.features = picture, layers, features
 
     def forward(self, pixels: Tensor) -> Tensor:
         picture = self.picture

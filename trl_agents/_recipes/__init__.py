@@ -1,1 +1,1 @@
-"""The shipped agents: each a short recipe over `compose`."""
+"""The shipped agents. Each file is one recipe, and uses only public names, so it can be copied."""

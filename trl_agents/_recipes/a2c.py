@@ -1,17 +1,22 @@
-from trl_agents import losses
-from trl_agents._agent.agent import Agent
-from trl_agents._agent.compose import compose
-from trl_agents._envs.spaces import Spaces
-from trl_agents._recipes.policy_gradient import actor_and_critic, orthogonal
-from trl_agents._recipes.recipe import optimizer, recipe
-from trl_agents._settings.agents import A2CSettings
+from dataclasses import dataclass
+
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+import trl_agents as ta
 
 
-@recipe
-def a2c(spaces: Spaces, s: A2CSettings) -> Agent:
+@dataclass(frozen=True, kw_only=True)
+class Settings(ta.settings.PolicyGradient):
+    """A2C needs no more."""
+
+
+@ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts")
+def a2c(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Advantage actor-critic on TorchRL's `A2CLoss`: one gradient step for each rollout."""
-    actor, critic = actor_and_critic(spaces, s)
-    loss = losses.a2c_loss(
+    trunk = s.make_trunk(env)
+    actor = ta.networks.stochastic_actor(env, trunk)
+    critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
+    loss = ta.losses.a2c_loss(
         actor,
         critic,
         gamma=s.gamma,
@@ -20,11 +25,11 @@ def a2c(spaces: Spaces, s: A2CSettings) -> Agent:
         entropy_coeff=s.entropy_coeff,
         normalize_advantage=s.normalize_advantage,
     )
-    return compose(
-        env=spaces,
+    return ta.compose(
+        env=env,
         policy=actor,
         loss=loss,
-        optimizer=optimizer(s, s.lr),
+        optimizer=s.make_optimizer(s.lr),
         normalize=s.normalize,
-        weights=orthogonal,
+        weights=ta.networks.orthogonal,
     )

@@ -1,31 +1,37 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from gymnasium.spaces import Box
 from torchrl.objectives import SoftUpdate
 
-from trl_agents import losses
-from trl_agents._agent.agent import Agent
-from trl_agents._agent.compose import compose
-from trl_agents._agent.phases import Phase
-from trl_agents._envs.spaces import Spaces
-from trl_agents._recipes.modules import deterministic_actor, q_critic
-from trl_agents._recipes.recipe import action_noise, optimizer, recipe
-from trl_agents._settings.agents import DDPGSettings
+import trl_agents as ta
 
 
-@recipe
-def ddpg(spaces: Spaces, s: DDPGSettings) -> Agent:
+@dataclass(frozen=True, kw_only=True)
+class Settings(ta.settings.NoisyActor):
+    actor_reduction: Literal["mean", "sum"] = ta.setting("mean", "How the actor's loss is reduced.")
+    exploit: Literal["online", "target"] = ta.setting("online", "The actor that plays greedily.")
+
+
+@ta.recipe(actions=[Box], learns_from="replay", run={"batch_size": 128})
+def ddpg(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Deep deterministic policy gradient on TorchRL's `DDPGLoss`: critic step, then actor step."""
-    actor, critic = deterministic_actor(spaces, s), q_critic(spaces, s)
+    actor = ta.networks.deterministic_actor(env, s.make_trunk(env))
+    critic = ta.networks.q_critic(env, s.make_trunk(env, with_action=True))
     reduction = "mean" if s.actor_reduction == "mean" else "none"  # "none" leaves it to the phases
-    loss = losses.ddpg_loss(actor, critic, gamma=s.gamma, distance=s.loss, reduction=reduction)
-    return compose(
-        env=spaces,
+    loss = ta.losses.ddpg_loss(actor, critic, gamma=s.gamma, distance=s.loss, reduction=reduction)
+    return ta.compose(
+        env=env,
         policy=actor,
         loss=loss,
         updater=SoftUpdate(loss, tau=s.tau),
         phases=[
-            Phase("loss_value", critic, optimizer(s, s.critic_lr)),
-            Phase("loss_actor", actor, optimizer(s, s.actor_lr), reduction=s.actor_reduction),
+            ta.Phase("loss_value", critic, s.make_optimizer(s.critic_lr)),
+            ta.Phase(
+                "loss_actor", actor, s.make_optimizer(s.actor_lr), reduction=s.actor_reduction
+            ),
         ],
-        explore=action_noise(s),
+        explore=s.make_noise(),
         exploit=s.exploit,
         normalize=s.normalize,
         weights="fresh",

@@ -1,18 +1,28 @@
-from trl_agents import losses
-from trl_agents._agent.agent import Agent
-from trl_agents._agent.compose import compose
-from trl_agents._agent.phases import Phase
-from trl_agents._envs.spaces import Spaces
-from trl_agents._recipes.policy_gradient import actor_and_critic, orthogonal
-from trl_agents._recipes.recipe import optimizer, recipe
-from trl_agents._settings.agents import PPOSettings
+from dataclasses import dataclass
+
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+import trl_agents as ta
 
 
-@recipe
-def ppo(spaces: Spaces, s: PPOSettings) -> Agent:
+@dataclass(frozen=True, kw_only=True)
+class Settings(ta.settings.PolicyGradient):
+    gae_lambda: float = 0.95
+    normalize_advantage: bool = True
+    clip: float = ta.setting(
+        0.2, "How far the probability ratio may move.", above=0, below=1, vary=True
+    )
+    epochs: int = ta.setting(10, "Passes over each rollout.", low=1)
+    minibatches: int = ta.setting(4, "Gradient steps in each pass.", low=1)
+
+
+@ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts", run={"rollout": 64})
+def ppo(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Proximal policy optimisation on TorchRL's `ClipPPOLoss`: epochs of minibatches."""
-    actor, critic = actor_and_critic(spaces, s)
-    loss = losses.ppo_loss(
+    trunk = s.make_trunk(env)
+    actor = ta.networks.stochastic_actor(env, trunk)
+    critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
+    loss = ta.losses.ppo_loss(
         actor,
         critic,
         gamma=s.gamma,
@@ -22,11 +32,13 @@ def ppo(spaces: Spaces, s: PPOSettings) -> Agent:
         normalize_advantage=s.normalize_advantage,
         clip=s.clip,
     )
-    return compose(
-        env=spaces,
+    return ta.compose(
+        env=env,
         policy=actor,
         loss=loss,
-        phases=[Phase(None, None, optimizer(s, s.lr), repeat=s.epochs, minibatches=s.minibatches)],
+        phases=[
+            ta.Phase(None, None, s.make_optimizer(s.lr), repeat=s.epochs, minibatches=s.minibatches)
+        ],
         normalize=s.normalize,
-        weights=orthogonal,
+        weights=ta.networks.orthogonal,
     )

@@ -1,32 +1,37 @@
+from dataclasses import dataclass
+
+from gymnasium.spaces import Box
 from torchrl.objectives import SoftUpdate
 
-from trl_agents import losses
-from trl_agents._agent.agent import Agent
-from trl_agents._agent.compose import compose
-from trl_agents._agent.phases import Phase
-from trl_agents._envs.spaces import Spaces
-from trl_agents._recipes.modules import q_critic, squashed_gaussian_actor
-from trl_agents._recipes.recipe import optimizer, recipe
-from trl_agents._settings.agents import SACSettings
+import trl_agents as ta
 
 
-@recipe
-def sac(spaces: Spaces, s: SACSettings) -> Agent:
-    """Soft actor-critic on TorchRL's `SACLoss`, with a learned temperature."""
-    actor, critic = squashed_gaussian_actor(spaces, s), q_critic(spaces, s)
-    loss = losses.sac_loss(
-        actor, critic, spaces.bounds(), gamma=s.gamma, distance=s.loss, alpha=s.alpha
+@dataclass(frozen=True, kw_only=True)
+class Settings(ta.settings.ActorCritic):
+    alpha: float = ta.setting(1.0, "The first temperature.", above=0, vary=True)
+    alpha_lr: float = ta.setting(
+        1e-3, "The temperature's learning rate.", low=0, vary=True, shorthand="lr"
     )
-    return compose(
-        env=spaces,
+
+
+@ta.recipe(actions=[Box], learns_from="replay", run={"batch_size": 128})
+def sac(env: ta.Spaces, s: Settings) -> ta.Agent:
+    """Soft actor-critic on TorchRL's `SACLoss`, with a learned temperature."""
+    actor = ta.networks.squashed_gaussian_actor(env, s.make_trunk(env))
+    critic = ta.networks.q_critic(env, s.make_trunk(env, with_action=True))
+    loss = ta.losses.sac_loss(
+        actor, critic, env.bounds(), gamma=s.gamma, distance=s.loss, alpha=s.alpha
+    )
+    return ta.compose(
+        env=env,
         policy=actor,
         loss=loss,
         updater=SoftUpdate(loss, tau=s.tau),
         # The temperature goes before the actor, so that both use one pass through the actor.
         phases=[
-            Phase("loss_qvalue", critic, optimizer(s, s.critic_lr)),
-            Phase("loss_alpha", loss.log_alpha, optimizer(s, s.alpha_lr)),
-            Phase("loss_actor", actor, optimizer(s, s.actor_lr)),
+            ta.Phase("loss_qvalue", critic, s.make_optimizer(s.critic_lr)),
+            ta.Phase("loss_alpha", loss.log_alpha, s.make_optimizer(s.alpha_lr)),
+            ta.Phase("loss_actor", actor, s.make_optimizer(s.actor_lr)),
         ],
         normalize=s.normalize,
         weights="fresh",

@@ -1,39 +1,47 @@
+from dataclasses import dataclass
+
+from gymnasium.spaces import Box
 from torchrl.objectives import SoftUpdate
 
-from trl_agents import losses
-from trl_agents._agent.agent import Agent
-from trl_agents._agent.compose import compose
-from trl_agents._agent.phases import Phase
-from trl_agents._envs.spaces import Spaces
-from trl_agents._recipes.modules import deterministic_actor, q_critic
-from trl_agents._recipes.recipe import action_noise, optimizer, recipe
-from trl_agents._settings.agents import TD3Settings
+import trl_agents as ta
 
 
-@recipe
-def td3(spaces: Spaces, s: TD3Settings) -> Agent:
+@dataclass(frozen=True, kw_only=True)
+class Settings(ta.settings.NoisyActor):
+    policy_delay: int = ta.setting(2, "Critic updates for each of the actor and targets.", low=1)
+    target_noise: float = ta.setting(
+        0.2, "The target action's noise, in half action ranges.", low=0, vary=True
+    )
+    target_noise_clip: float = ta.setting(
+        0.5, "The limit of that noise, in half action ranges.", low=0, vary=True
+    )
+
+
+@ta.recipe(actions=[Box], learns_from="replay", run={"batch_size": 128})
+def td3(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Twin delayed DDPG on TorchRL's `TD3Loss`."""
-    actor, critic = deterministic_actor(spaces, s), q_critic(spaces, s)
-    loss = losses.td3_loss(
+    actor = ta.networks.deterministic_actor(env, s.make_trunk(env))
+    critic = ta.networks.q_critic(env, s.make_trunk(env, with_action=True))
+    loss = ta.losses.td3_loss(
         actor,
         critic,
-        spaces.bounds(),
+        env.bounds(),
         gamma=s.gamma,
         distance=s.loss,
         noise=s.target_noise,
         noise_clip=s.target_noise_clip,
     )
-    return compose(
-        env=spaces,
+    return ta.compose(
+        env=env,
         policy=actor,
         loss=loss,
         updater=SoftUpdate(loss, tau=s.tau),
         updater_every=s.policy_delay,
         phases=[
-            Phase("loss_qvalue", critic, optimizer(s, s.critic_lr)),
-            Phase("loss_actor", actor, optimizer(s, s.actor_lr), every=s.policy_delay),
+            ta.Phase("loss_qvalue", critic, s.make_optimizer(s.critic_lr)),
+            ta.Phase("loss_actor", actor, s.make_optimizer(s.actor_lr), every=s.policy_delay),
         ],
-        explore=action_noise(s),
+        explore=s.make_noise(),
         normalize=s.normalize,
         weights="fresh",
     )

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trl_agents._agent.recipe import find_recipe
 from trl_agents._base.errors import InputError, notify, require, suggestion
+from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.spaces import Array
 from trl_agents._runs.storage.folder import Row, RunFolder
-from trl_agents._settings.agents import AGENTS
+from trl_agents._settings.config import Config
 from trl_agents._settings.fields import described
 from trl_agents._settings.run import ADJUSTABLE, REPORTING
 
@@ -61,11 +63,9 @@ def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
     for folder in _run_folders(paths):
         config, rows = folder.read_config(), folder.read_metrics()
         columns |= {name for row in rows for name, value in row.items() if value is not None}
-        common = {name: v for name, v in config.settings.items() if name not in _INCIDENTAL}
         known = (config.env or "An environment made in code", config.agent or "")
         if not (config.env and config.agent):  # nothing says which such runs are alike
             known = (known[0], f"{known[1]} ({folder.path})".strip())
-        expand = AGENTS[config.agent].expand if config.agent else dict
         members: dict[int, list[Row]] = {}
         for row in rows:
             if row.get(y) is not None and np.isfinite(row[y]):
@@ -73,7 +73,7 @@ def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
         blank += [] if members else [str(folder.path)]
         for history in members.values():
             first, last = history[0], history[-1]
-            settings = common | expand({n: first[n] for n in config.settings.get("vary", {})})
+            settings = _settings_of(config, first)
             if any(value != value for name, value in last.items() if name.startswith("loss")):
                 notify(f"Member {first['member']} of {folder.path} diverged, and is still counted.")
             alike = (c for c in curves if (c.env, c.agent, c.settings) == (*known, settings))
@@ -88,6 +88,19 @@ def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
         notify(f"Left out, as they have no values of '{y}': {', '.join(blank)}.")
     _label(curves)
     return curves
+
+
+def _settings_of(config: Config, row: Row) -> dict[str, object]:
+    """What sets a member apart. A setting that its run doesn't know of has its default."""
+    common = {name: v for name, v in config.settings.items() if name not in _INCIDENTAL}
+    varied = {name: row[name] for name in config.settings.get("vary", {})}
+    defaults: dict[str, object] = {"wrappers": []}
+    if config.agent not in SHIPPED_RECIPES:  # a user's code isn't imported to draw a plot
+        return defaults | common | varied
+    schema = find_recipe(config.agent).schema
+    stored = schema.stored(schema.defaults).items()
+    defaults |= {name: list(x) if isinstance(x, tuple) else x for name, x in stored}
+    return defaults | common | schema.expand(varied)
 
 
 def _run_folders(paths: Sequence[Path]) -> Iterator[RunFolder]:

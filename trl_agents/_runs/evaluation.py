@@ -1,7 +1,7 @@
 """Playing a policy greedily, on seeded episodes."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from trl_agents._runs.machine import torch_settings
 from trl_agents._runs.steppers import stepper
 from trl_agents._runs.video import recording
 from trl_agents._settings.fields import checked
+from trl_agents._settings.run import RunSettings
 from trl_agents._training.collecting import Collecting, check_fit, returns
 from trl_agents._training.streams import ENVS
 from trl_agents._transforms import tree
@@ -40,6 +41,7 @@ def evaluate(
     max_steps: int | None = None,
     env_kwargs: Mapping[str, object] | None = None,
     video: str | Path | None = None,
+    wrappers: Sequence[str | type] = (),
 ) -> Any:
     """The greedy policy's return in each episode: [episodes], or [members, episodes].
 
@@ -48,7 +50,7 @@ def evaluate(
     A group's return is the mean over its agents. For several groups, a dict gives each one's.
     `video` is a .gif or .mp4 file for the first episode, of the first member.
     """
-    source = source_of(env, env_kwargs)
+    source = source_of(env, env_kwargs, wrappers=RunSettings.of({"wrappers": wrappers}).wrappers)
     found = evaluate_on(agent, state, source, episodes, seed, max_steps, video)
     return found.groups or found.overall
 

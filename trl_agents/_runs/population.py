@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError, notify, suggestion
-from trl_agents._settings.fields import checked
+from trl_agents._settings.fields import checked, without_none
 from trl_agents._settings.run import RunSettings
 from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest
@@ -39,19 +39,19 @@ def members_of(agent: Agent, settings: RunSettings) -> list[Member]:
 
 
 def as_built_for(agent: Agent, member: Member) -> Agent:
-    """A shipped agent with the member's settings, which may switch a part of it on."""
+    """A recipe's agent with the member's settings, which may switch a part of it on."""
     values = _agent_values(member)
-    return agent.traits.recipe.remade(**values) if values and agent.traits.recipe else agent
+    return agent.traits.origin.remade(**values) if values and agent.traits.origin else agent
 
 
 def check_all_matter(
     agent: Agent, members: list[Member], state: Nest, read: set[tree.Path]
 ) -> None:
     """Refuse to vary a number of a composed agent that neither `act` nor `update` reads."""
-    for name in _agent_values(members[0]) if agent.traits.recipe is None else ():
+    for name in _agent_values(members[0]) if agent.traits.origin is None else ():
         if read.isdisjoint(("agent", *path) for path in _hyper_entries(agent, state, name)):
             raise InputError(f"Can't vary '{name}': once the agent is made, nothing reads it.")
-    for name in members[0].settings.keys() & RunSettings.declarations():
+    for name in members[0].settings.keys() & RunSettings.names():
         if ("memory", name) not in read:
             notify(f"Varying {name} has no effect, as the replay isn't prioritized.")
 
@@ -64,14 +64,20 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
         values, variant = _agent_values(alike[0]), as_built_for(agent, alike[0])
         for member in alike:
             state = tree.as_nest(variant.init(random.key(member.seed)))
-            if agent.traits.recipe is None:
+            if agent.traits.origin is None:
                 leaves = tree.by_path(state)
                 for name, value in values.items():
                     for path in _hyper_entries(agent, state, name):
                         leaves[path] = torch.tensor(value).to(leaves[path])
                 state = tree.from_paths(leaves.items())
             states.append(state)
-    if any(tree.flatten(state)[1] != tree.flatten(states[0])[1] for state in states):
+    forms = [{path: x.shape for path, x in tree.by_path(state).items()} for state in states]
+    if any(form.keys() == forms[0].keys() and form != forms[0] for form in forms):
+        raise InputError(
+            f"Can't vary {', '.join(members[0].settings)}: that changes the sizes of tensors, and "
+            "members must be built alike. Train each value in a run of its own."
+        )
+    if any(form != forms[0] for form in forms):
         raise InputError(
             f"Can't vary {', '.join(members[0].settings)} like this: 0 switches a part of the "
             "agent off, and members must be built alike. Train that value in a run of its own."
@@ -81,7 +87,7 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
 
 def with_run_values(state: Nest, member: Member) -> Nest:
     """A run's state with the member's values of the run's own settings, which are its memory's."""
-    values = {name: x for name, x in member.settings.items() if name in RunSettings.declarations()}
+    values = {name: x for name, x in member.settings.items() if name in RunSettings.names()}
     if unknown := [name for name in values if name not in state["memory"]]:
         raise InputError(f"Can't vary '{unknown[0]}': this run's memory has no such number.")
     return state | {"memory": state["memory"] | {n: torch.tensor(x) for n, x in values.items()}}
@@ -109,26 +115,31 @@ def call_width(agent: Agent, stacked: Nest) -> int:
 
 
 def _agent_values(member: Member) -> dict[str, float]:
-    return {
-        name: x for name, x in member.settings.items() if name not in RunSettings.declarations()
-    }
+    return {name: x for name, x in member.settings.items() if name not in RunSettings.names()}
 
 
 def _read(agent: Agent, name: str, value: object) -> float:
-    kind = type(agent.traits.recipe.settings) if agent.traits.recipe else None
-    owner = RunSettings if name in RunSettings.declarations() else kind
-    if owner is None:
+    origin = agent.traits.origin
+    if name in RunSettings.names():
+        schema, known_to_work = RunSettings.schema(), True
+    elif origin:
+        schema, known_to_work = origin.recipe.schema, origin.recipe.is_shipped
+    else:
         return checked(name, value)
-    if name not in owner.names():
+    if name not in schema.names:
         raise InputError(
-            f"Can't vary the unknown setting '{name}'. {suggestion(name, owner.names())}"
+            f"Can't vary the unknown setting '{name}'. {suggestion(name, schema.names)}"
         )
-    if not owner.can_vary(name):
+    # Any number of a user's recipe may be tried: `check_one_program` sees whether it can vary.
+    is_number = without_none(schema.kind(name)) in (int, float)
+    if not (schema.can_vary(name) if known_to_work else is_number):
         raise InputError(
             f"Can't vary '{name}': it is structural, and the members of a population share one "
             "program. Train each value in a run of its own."
         )
-    return owner.read(name, value)
+    if (number := schema.read(name, value)) is None:
+        raise InputError(f"Can't vary '{name}' to none. Train that value in a run of its own.")
+    return number
 
 
 def _hyper_entries(agent: Agent, state: Nest, name: str) -> list[tree.Path]:

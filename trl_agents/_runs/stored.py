@@ -1,16 +1,16 @@
 """Runs and states on disk: saving, loading and resuming them."""
 
 import dataclasses
-import importlib
-import importlib.util
 from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
 from trl_agents import random
-from trl_agents._agent.agent import Agent, State, check_is_state
-from trl_agents._base.errors import InputError
+from trl_agents._agent.agent import Agent, State, check_is_agent, check_is_state
+from trl_agents._agent.recipe import Recipe, find_recipe
+from trl_agents._base.errors import InputError, notify
+from trl_agents._base.naming import refuse_code_inside
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.source import EnvLike
@@ -22,22 +22,12 @@ from trl_agents._runs.run import Callback, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import RunFolder
 from trl_agents._runs.train import Launch
-from trl_agents._settings.agents import AGENTS
-from trl_agents._settings.config import layered
+from trl_agents._settings.config import Config, layered
 from trl_agents._settings.fields import SettingValues, by_proper_name
 from trl_agents._settings.run import ADJUSTABLE, RunSettings
-from trl_agents._training.assembly import Source, open_source
+from trl_agents._training.assembly import Source, make_agent, open_source
 from trl_agents._transforms import tree
 from trl_agents.memory import Memory
-
-
-def make_agent(name: str, source: Source, settings: SettingValues) -> Agent:
-    """A shipped agent, by a name that `agent_name` has checked."""
-    make = getattr(importlib.import_module(f"trl_agents._recipes.{name}"), name)
-    agent: Agent = make(
-        source.form if isinstance(source, DataSource) else source.spaces, **settings
-    )
-    return agent
 
 
 def save(what: State | Run, path: str | Path) -> None:
@@ -75,7 +65,7 @@ def load(path: str | Path, agent: Agent | None = None, checkpoint: str | int = "
 
 
 def load_agent(path: str | Path) -> Agent:
-    """The shipped agent that a run folder trained, with its settings."""
+    """The agent that a run folder trained, from its recipe and its settings."""
     return StoredRun.open(path).agent
 
 
@@ -154,23 +144,31 @@ class StoredRun:
     ) -> "StoredRun":
         folder = RunFolder(path)
         config = folder.read_config()
-        of_agent, rest = (
-            layered(config.agent, config.settings) if config.agent else ({}, config.settings)
-        )
-        settings = RunSettings.of(rest if env_kwargs is None else rest | {"env_kwargs": env_kwargs})
         if (env is None and config.env is None) or (agent is None and config.agent is None):
             missing = "agent" if agent is None and config.agent is None else "environment or data"
             raise InputError(
                 f"The {missing} of {folder.path} was made in code. Use ta.load or ta.resume, and "
                 "pass it again."
             )
-        experience = agent.traits.experience if agent else AGENTS[str(config.agent)].experience
+        if agent is None:
+            recipe = _stored_recipe(folder, config)
+            check_recipe(folder, config, recipe)
+            (of_agent, rest), experience = (
+                layered(recipe.schema, config.settings),
+                recipe.experience,
+            )
+        else:
+            check_is_agent(agent)
+            if agent.traits.origin:
+                check_recipe(folder, config, agent.traits.origin.recipe)
+            rest, experience = config.run_settings(), agent.traits.experience
+        settings = RunSettings.of(rest if env_kwargs is None else rest | {"env_kwargs": env_kwargs})
         if env is None and experience.needs_env:
-            _refuse_code_inside(folder, str(config.env))
+            refuse_code_inside(folder.path, str(config.env), "environment")
+        for wrapper in settings.wrappers:
+            refuse_code_inside(folder.path, wrapper, "wrapper")
         source = open_source(experience, config.env if env is None else env, settings)
-        return cls(
-            folder, agent or make_agent(str(config.agent), source, of_agent), source, settings
-        )
+        return cls(folder, agent or make_agent(recipe, source, of_agent), source, settings)
 
     def env_source(self) -> EnvSource:
         if isinstance(self.source, DataSource):
@@ -228,18 +226,20 @@ def _as_saved(nest: tree.Nest) -> State:
     return TensorDict(nest, nest["counters"]["steps"].shape)
 
 
-def _refuse_code_inside(folder: RunFolder, env: str) -> None:
-    """An id may name a module to import. It must not be one that came with the run."""
-    module, colon, _ = env.partition(":")
-    package = module.partition(".")[0]
-    spec = importlib.util.find_spec(package) if colon and package.isidentifier() else None
-    for place in [spec.origin, *(spec.submodule_search_locations or ())] if spec else []:
-        if (
-            place
-            and Path(place).exists()
-            and Path(place).resolve().is_relative_to(folder.path.resolve())
-        ):
-            raise InputError(
-                f"The environment's module, {place}, is inside the run folder, and nothing there "
-                "is ever imported. Move it out, or install it."
-            )
+def _stored_recipe(folder: RunFolder, config: Config) -> Recipe:
+    refuse_code_inside(folder.path, str(config.agent), "recipe")
+    try:
+        return find_recipe(str(config.agent))
+    except InputError as error:
+        raise InputError(
+            f"{folder.path} was made by a recipe that isn't here. {error} In Python, ta.load needs "
+            "no recipe, and ta.resume takes the agent."
+        ) from error
+
+
+def check_recipe(folder: RunFolder, config: Config, recipe: Recipe) -> None:
+    """Weights that fit can still mean something else to another recipe."""
+    if config.agent not in (None, recipe.name):
+        notify(f"{folder.path} was made by {config.agent}, and now gets {recipe.name}.")
+    elif config.recipe_sha256 not in (None, recipe.sha256):
+        notify(f"The file of {recipe.name} has changed since it made {folder.path}.")

@@ -22,6 +22,7 @@ from trl_agents._runs.run import Callback, Interrupted, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import Row, RunFolder
 from trl_agents._runs.trainer import Trainer
+from trl_agents._runs.varying import check_one_program
 from trl_agents._runs.warm_start import WarmStart
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues
@@ -152,6 +153,7 @@ class Launch:
         process = assembly.assemble(self.agent, source, s, self.memory, seeds, states[0])
         if process.envs:
             stack.callback(process.envs.close)
+        check_one_program(self.agent, members, process, states[0])
         trainer = Trainer(process, members, states)
         evaluator = self._evaluator(stack, trainer.state["agent"])
         if self.revise is not None and not (callable(self.revise) and evaluator):
@@ -183,13 +185,15 @@ class Launch:
         return found + ([self.callback] if self.callback else [])
 
     def _config(self) -> Config:
-        recipe, s = self.agent.traits.recipe, self.settings
-        values = recipe.settings.as_dict() if recipe else {}
+        origin, s = self.agent.traits.origin, self.settings
         of_run = s.used_for(self.agent.traits.experience)
         if self.memory is not None:
             of_run = {name: x for name, x in of_run.items() if name not in _choosing.SETTINGS}
         of_run["vary"] = population.varied_values(self.agent, s)
-        return Config(recipe.name if recipe else None, self.source.id, {**values, **of_run})
+        if origin is None:
+            return Config(None, self.source.id, of_run)
+        recipe, values = origin.recipe, origin.recipe.schema.stored(origin.values)
+        return Config(recipe.name, self.source.id, values | of_run, recipe.sha256)
 
     def _result(self, loop: Loop, checkpoint: Checkpoint, config: Config, backend: str) -> Run:
         trainer, best = loop.trainer, best_state(checkpoint)

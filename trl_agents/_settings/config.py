@@ -4,16 +4,16 @@ import codecs
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from trl_agents._base.errors import InputError
-from trl_agents._settings.agents import AGENTS, agent_name
+from trl_agents._base.naming import agent_name
 from trl_agents._settings.fields import SettingValues, by_proper_name, canonical
 from trl_agents._settings.run import RunSettings
+from trl_agents._settings.schema import Schema
 
 FORMAT = 1  # of all that we store
 PURE = "pure/"  # starts the id of a shipped pure environment
@@ -27,12 +27,13 @@ class Config:
     agent: str | None
     env: str | None
     settings: SettingValues
+    recipe_sha256: str | None = None  # of the file of a user's recipe
 
     @classmethod
     def read(cls, path: Path) -> "Config":
         values = read_toml(path)
-        header = {name: values.pop(name) for name in list(values) if canonical(name) in _HEADER}
-        header = by_proper_name(header, _HEADER)
+        header = {name: values.pop(name) for name in list(values) if canonical(name) in HEADER}
+        header = by_proper_name(header, HEADER)
         if header.get("format", FORMAT) != FORMAT:
             raise InputError(
                 f"{path} has format {header['format']}, and this version of trl-agents reads "
@@ -41,10 +42,16 @@ class Config:
         agent = agent_name(header["agent"]) if "agent" in header else None
         if "env_kwargs" in values:
             values["env_kwargs"] = _with_tuples(values["env_kwargs"])
-        return cls(agent, str(header["env"]).strip() if "env" in header else None, values)
+        env, digest = (str(header[x]).strip() if x in header else None for x in HEADER[2:])
+        return cls(agent, env, values, digest)
+
+    def run_settings(self) -> SettingValues:
+        """Those of the settings that aren't the recipe's."""
+        names = RunSettings.names()
+        return {n: x for n, x in self.settings.items() if not self.agent or canonical(n) in names}
 
     def text(self) -> str:
-        header = {"format": FORMAT, "agent": self.agent, "env": self.env}
+        header = dict(zip(HEADER, (FORMAT, self.agent, self.env, self.recipe_sha256), strict=True))
         values = {name: x for name, x in header.items() if x is not None} | self.settings
         try:
             return tomli_w.dumps(values | {"env_kwargs": _marked(values.get("env_kwargs", {}))})
@@ -55,7 +62,7 @@ class Config:
             ) from error
 
 
-_HEADER = ("format", "agent", "env")
+HEADER = ("format", "agent", "env", "recipe_sha256")
 _TUPLE = "__tuple__"  # TOML has only lists, and an environment may insist on a tuple
 
 
@@ -94,22 +101,27 @@ def is_atari(env: str) -> bool:
     return env.startswith(("ALE/", "ale_py:")) or "NoFrameskip-" in env
 
 
-def preset(agent: str, env: str) -> dict[str, object]:
-    """The shipped settings for a task: those for every Atari game, then its own."""
-    file = resources.files(__package__).joinpath("presets", f"{agent}.toml")
-    presets = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
+def preset(file: Path | None, env: str) -> SettingValues:
+    """The settings for a task in a file of presets: those for every Atari game, then its own."""
+    presets: SettingValues = read_toml(file) if file else {}
+    for task, values in presets.items():
+        if not isinstance(values, dict):
+            raise InputError(f"In {file}, '{task}' must stand under a task, such as [CartPole-v1].")
     common = presets.get("ALE/*", {}) if is_atari(env) else {}
     return common | presets.get(env.removeprefix(PURE).rpartition(":")[2], {})
 
 
-def layered(agent: str, *layers: Mapping[str, object]) -> tuple[SettingValues, SettingValues]:
+def layered(agent: Schema, *layers: Mapping[str, object]) -> tuple[SettingValues, SettingValues]:
     """Merge settings, later layers winning, and part them into the agent's and the run's."""
-    kind = AGENTS[agent]
     merged: SettingValues = {}
     for layer in layers:
-        values = kind.expand(by_proper_name(layer, kind.names() + RunSettings.names()))
+        values = agent.expand(by_proper_name(layer, agent.names + RunSettings.names()))
+        for name in set(agent.in_code) & set(values):
+            raise InputError(
+                f"Only Python can give '{name}', and a name in a file is never called. Make the "
+                "agent in Python and pass it, or write a recipe that gives it."
+            )
         for table in set(TABLES) & set(values):
-            values[table] = merged.get(table, {}) | RunSettings.read(table, values[table])
+            values[table] = merged.get(table, {}) | RunSettings.schema().read(table, values[table])
         merged |= values
-    agent_settings = {name: merged.pop(name) for name in kind.declarations() if name in merged}
-    return agent_settings, merged
+    return {name: merged.pop(name) for name in agent.declarations if name in merged}, merged

@@ -24,6 +24,7 @@ class Experience:
 _FOR_ENVS = (
     "envs",
     "workers",
+    "wrappers",
     "mask_from_info",
     "clip_rewards",
     "eval_every",
@@ -49,6 +50,8 @@ ROLLOUTS = Experience(
     unused=("batch_size", *_FOR_REPLAY),
     defaults={"envs": 8},
 )
+# What a recipe that doesn't say learns from, until it has made its agent.
+UNKNOWN = Experience("an environment", on_policy=False, needs_env=True, unused=(), defaults={})
 DATA = Experience(
     "data",
     on_policy=False,

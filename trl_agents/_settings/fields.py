@@ -1,12 +1,15 @@
 """Declaring a setting, and reading its value however it was typed."""
 
+import collections.abc
 import dataclasses
-import functools
+import enum
 import math
 import numbers
+import types
 import typing
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar, Unpack, overload
+from pathlib import Path
+from typing import Any, Literal, NewType, TypedDict, TypeVar, Unpack, overload
 
 from trl_agents._base.errors import InputError, suggestion
 
@@ -16,91 +19,53 @@ Number = TypeVar("Number", int, float)
 # Settings on their way to becoming keyword arguments. Each one's type depends on its name.
 SettingValues = dict[str, Any]
 
+Word = NewType("Word", str)  # text whose case doesn't matter
+Table = NewType("Table", dict[str, Any])
+
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SINGLE = (bool, int, float, str, Path, Word, Table)
+_LISTS = (tuple, list, collections.abc.Sequence)
 
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
-    help: str
+    help: str = ""
     low: float | None = None
     high: float | None = None
     below: float | None = None
     above: float | None = None
-    sweep: bool = False  # whether it is a tensor at run time, so that members may differ in it
+    vary: bool = False
+    shorthand: str | None = None
 
 
 class Limits(TypedDict, total=False):
-    """The keyword arguments of a `Declaration`."""
+    """The bounds of a number."""
 
     low: float | None
     high: float | None
     below: float | None
     above: float | None
-    sweep: bool
 
 
-def setting(default: T, help: str, **limits: Unpack[Limits]) -> T:
-    metadata = {"declaration": Declaration(help, **limits)}
+def setting(
+    default: T,
+    help: str = "",
+    *,
+    vary: bool = False,
+    shorthand: str | None = None,
+    **limits: Unpack[Limits],
+) -> T:
+    """A field of a recipe's settings, with a line for `--help` and limits that are checked.
+
+    Args:
+        vary: It is a number in the agent's state, so a sweep can try its values in one population.
+        shorthand: A name that sets all the fields that give it, as `lr` sets each learning rate.
+        limits: `low` and `high` include their value, and `above` and `below` don't.
+    """
+    metadata = {"declaration": Declaration(help, vary=vary, shorthand=shorthand, **limits)}
+    if isinstance(default, collections.abc.Hashable):
+        return dataclasses.field(default=default, metadata=metadata)
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    """A group of settings, each converted to its type and checked on construction."""
-
-    # A shorthand sets several settings, unless the same source names them too.
-    shorthands: ClassVar[dict[str, tuple[str, ...]]] = {}
-
-    def __post_init__(self) -> None:
-        for name in self.declarations():
-            object.__setattr__(self, name, self.read(name, getattr(self, name)))
-
-    @classmethod
-    def of(cls, values: Mapping[str, object]) -> Self:
-        return cls(**cls.expand(by_proper_name(values, cls.names())))
-
-    @classmethod
-    def names(cls) -> list[str]:
-        return [*cls.shorthands, *cls.declarations()]
-
-    @classmethod
-    def declarations(cls) -> dict[str, Declaration]:
-        return {field.name: field.metadata["declaration"] for field in dataclasses.fields(cls)}
-
-    @classmethod
-    def check_not_overruled(cls, varied: Iterable[str], fixed: Iterable[str]) -> None:
-        for short in map(canonical, varied):
-            parts = cls.shorthands.get(short, ())
-            for name in set(parts) & set(fixed):
-                rest = " and ".join(part for part in parts if part != name)
-                raise InputError(f"Varying {short} would overrule {name}. Vary {rest} instead.")
-
-    @classmethod
-    def can_vary(cls, name: str) -> bool:
-        return cls.declarations()[cls.shorthands.get(name, (name,))[0]].sweep
-
-    @classmethod
-    def kind(cls, name: str) -> type:
-        return _hints(cls)[name]  # type: ignore[arg-type]
-
-    @classmethod
-    def expand(cls, values: Mapping[str, object]) -> dict[str, object]:
-        """Replace shorthands by what they stand for."""
-        implied = {
-            name: cls.read(short, values[short])
-            for short, names in cls.shorthands.items()
-            if short in values
-            for name in names
-        }
-        return implied | {name: x for name, x in values.items() if name not in cls.shorthands}
-
-    @classmethod
-    def read(cls, name: str, value: object) -> Any:
-        declared = cls.shorthands.get(name, (name,))[0]
-        return read_value(name, value, cls.kind(declared), cls.declarations()[declared])
-
-    def as_dict(self) -> SettingValues:
-        return {name: getattr(self, name) for name in self.declarations()}
 
 
 def canonical(name: str) -> str:
@@ -127,38 +92,95 @@ def by_proper_name(values: Mapping[str, T], known: Iterable[str]) -> dict[str, T
     return result
 
 
-def read_value(name: str, value: object, kind: type, declaration: Declaration) -> object:
+def without_none(kind: Any) -> Any:
+    """X, of X or of `X | None`."""
+    if typing.get_origin(kind) not in (typing.Union, types.UnionType):
+        return kind
+    others = [part for part in typing.get_args(kind) if part is not types.NoneType]
+    return others[0] if len(others) == 1 else kind
+
+
+def is_list(kind: object) -> bool:
+    return typing.get_origin(kind) in _LISTS
+
+
+def choices(kind: object) -> dict[str, object]:
+    """The values of a Literal or an Enum, by their names. Other types have none."""
+    if isinstance(kind, enum.EnumType):
+        return dict(kind.__members__)
+    is_literal = typing.get_origin(kind) is Literal
+    return {str(choice): choice for choice in typing.get_args(kind)} if is_literal else {}
+
+
+def is_plain(kind: object) -> bool:
+    """Whether a flag or a file can give a value of this type."""
+    kind = without_none(kind)
+    parts = [x for x in typing.get_args(kind) if x is not ...] if is_list(kind) else [kind]
+    return bool(parts) and all(part in _SINGLE or choices(part) for part in parts)
+
+
+def as_stored(value: object) -> object:
+    """A plain value in the types of TOML, from which `read_value` makes it again."""
+    if isinstance(value, tuple | list):
+        return type(value)(map(as_stored, value))
+    if isinstance(value, enum.Enum):
+        return value.name
+    return "none" if value is None else str(value) if isinstance(value, Path) else value
+
+
+def read_value(name: str, value: object, kind: Any, declaration: Declaration) -> object:
     """`value` as a `kind`, within the limits of `declaration`."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is tuple:
-        items = _items(value)
-        if ... not in arguments and len(items) != len(arguments):
-            raise InputError(f"{name} takes {len(arguments)} numbers, not {value!r}.")
-        return tuple(read_value(name, item, arguments[0], declaration) for item in items)
-    if origin is Literal:
-        choice = canonical(str(value))
-        if choice not in arguments:
-            raise InputError(f"{name} can't be {value!r}. {suggestion(choice, arguments)}")
-        return choice
-    if origin is dict:
+    if kind is Table:
         if not isinstance(value, Mapping):
             raise InputError(f"{name} must be a table of names and values, not {value!r}.")
         return dict(value)
+    if (inner := without_none(kind)) is not kind:
+        absent = [str(item).lower() for item in _items(value, False)] == ["none"]
+        return None if absent else read_value(name, value, inner, declaration)
+    if is_list(kind):
+        return _list(name, value, kind, declaration)
+    if known := choices(kind):
+        return _choice(name, value, known)
     if kind is bool:
         if str(value).lower() not in _BOOLEANS:
             raise InputError(f"{name} must be true or false, not {value!r}.")
         return _BOOLEANS[str(value).lower()]
-    if kind is str:
+    if kind is Word:
         return str(value).strip().lower()
+    if kind in (str, Path):
+        if not isinstance(value, str | Path | numbers.Real):
+            raise InputError(f"{name} must be text, not {value!r}.")
+        return kind(str(value))
     return _within(name, _number(name, value, kind), declaration)
 
 
-def _items(value: object) -> list[object]:
+def _list(name: str, value: object, kind: type, declaration: Declaration) -> object:
+    kinds = typing.get_args(kind)
+    items = _items(value, split=not {str, Path} & set(kinds))
+    if typing.get_origin(kind) is not tuple or ... in kinds:
+        kinds = kinds[:1] * len(items)
+    elif len(items) != len(kinds):
+        raise InputError(f"{name} takes {len(kinds)} numbers, not {value!r}.")
+    found = [read_value(name, *pair, declaration) for pair in zip(items, kinds, strict=True)]
+    return found if typing.get_origin(kind) is list else tuple(found)
+
+
+def _items(value: object, split: bool) -> list[object]:
     if isinstance(value, str):
-        return [*value.strip("[]() ").replace(",", " ").split()]
+        return [*value.strip("[]() ").replace(",", " ").split()] if split else [value]
     if not isinstance(value, Iterable):
         return [value]
-    return [part for item in value for part in (_items(item) if isinstance(item, str) else [item])]
+    return [x for item in value for x in (_items(item, split) if isinstance(item, str) else [item])]
+
+
+def _choice(name: str, value: object, known: dict[str, object]) -> object:
+    word = str(as_stored(value))
+    if word in known:
+        return known[word]
+    loosely = {canonical(choice): found for choice, found in known.items()}
+    if canonical(word) not in loosely:
+        raise InputError(f"{name} can't be {value!r}. {suggestion(canonical(word), known)}")
+    return loosely[canonical(word)]
 
 
 def _number(name: str, value: Any, kind: type) -> float:
@@ -202,9 +224,4 @@ def checked(name: str, value: object, kind: type[bool]) -> bool: ...
 def checked(name: str, value: object, kind: type[Number], **limits: Unpack[Limits]) -> Number: ...
 def checked(name: str, value: object, kind: type = float, **limits: Unpack[Limits]) -> object:
     """Check one argument as a setting would be."""
-    return read_value(name, value, kind, Declaration("", **limits))
-
-
-@functools.cache
-def _hints(cls: type) -> dict[str, type]:
-    return typing.get_type_hints(cls)
+    return read_value(name, value, kind, Declaration(**limits))

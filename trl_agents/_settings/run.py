@@ -1,12 +1,21 @@
 """The settings of a run: the keyword arguments of `train`, and its flags."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Literal, Self
 
 from trl_agents._base.errors import InputError, notify
+from trl_agents._base.naming import name_of
 from trl_agents._settings.experience import Experience
-from trl_agents._settings.fields import Settings, SettingValues, by_proper_name, canonical, setting
+from trl_agents._settings.fields import (
+    SettingValues,
+    Table,
+    Word,
+    by_proper_name,
+    canonical,
+    setting,
+)
+from trl_agents._settings.schema import Checked
 
 # What a resume may change. None of it alters what the run would have learned, rounding aside.
 ADJUSTABLE = (
@@ -23,15 +32,16 @@ REPORTING = ("log_every", "eval_every", "eval_episodes", "checkpoint_episodes")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RunSettings(Settings):
+class RunSettings(Checked):
     steps: int = setting(100_000, "Environment steps for each member, over all its envs.", low=1)
     seed: int = setting(0, "The seed, or a population's first.", low=0)
     seeds: int = setting(1, "How many seeds to train at once.", low=1)
-    vary: dict[str, Sequence[object]] = setting(
-        {}, "Numeric settings to try, each value with every seed."
-    )
+    vary: Table = setting(Table({}), "Numeric settings to try, each value with every seed.")
     paired: bool = setting(False, "Pair the varied lists by position, not in every combination.")
-    env_kwargs: dict[str, object] = setting({}, "Keyword arguments for the environment.")
+    env_kwargs: Table = setting(Table({}), "Keyword arguments for the environment.")
+    wrappers: tuple[str, ...] = setting(
+        (), "Gymnasium wrappers, innermost first: module:Class, or 'module:Class(name=value)'."
+    )
     envs: int = setting(1, "Environments for each member.", low=1)
     workers: int = setting(0, "Processes that step the environments (0: this one).", low=0)
     mask_from_info: bool = setting(False, "Allow only the actions in info['action_mask'].")
@@ -45,13 +55,13 @@ class RunSettings(Settings):
     updates: int = setting(1, "Updates in each round.", low=1)
     n_step: int = setting(1, "Rewards to add up before bootstrapping.", low=1)
     prioritized: bool = setting(False, "Replay transitions with large errors more often.")
-    priority_alpha: float = setting(0.6, "How strongly priorities count.", low=0, sweep=True)
+    priority_alpha: float = setting(0.6, "How strongly priorities count.", low=0, vary=True)
     priority_beta: float = setting(
-        0.4, "How fully importance weights correct for them.", low=0, high=1, sweep=True
+        0.4, "How fully importance weights correct for them.", low=0, high=1, vary=True
     )
 
     backend: Literal["auto", "eager", "traced", "compiled"] = setting("auto", "How steps are run.")
-    device: str = setting("cpu", "Where the networks run, such as cpu or cuda.")
+    device: Word = setting(Word("cpu"), "Where the networks run, such as cpu or cuda.")
     threads: int = setting(0, "Torch's threads (0: chosen by the networks' size).", low=0)
 
     log_every: int = setting(1_000, "Steps between rows of metrics.", low=1)
@@ -63,6 +73,8 @@ class RunSettings(Settings):
     keep: int = setting(2, "How many of the newest checkpoints to keep (0: all).", low=0)
 
     def __post_init__(self) -> None:
+        given = self.wrappers if isinstance(self.wrappers, tuple | list) else [self.wrappers]
+        object.__setattr__(self, "wrappers", [_wrapper_name(wrapper) for wrapper in given])
         super().__post_init__()
         vary = {}
         for name, values in self.vary.items():
@@ -89,3 +101,12 @@ class RunSettings(Settings):
 
     def used_for(self, experience: Experience) -> SettingValues:
         return {name: x for name, x in self.as_dict().items() if name not in experience.unused}
+
+
+def _wrapper_name(wrapper: object) -> str:
+    if not isinstance(wrapper, str | type):
+        raise InputError(
+            f"wrappers takes classes, or names such as 'module:Class(name=value)', not "
+            f"{wrapper!r}. For anything else, pass a function that makes the environment."
+        )
+    return wrapper.strip() if isinstance(wrapper, str) else name_of(wrapper)

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from trl_agents._agent.agent import Agent, check_is_agent
+from trl_agents._agent.recipe import Recipe
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
 from trl_agents._envs.datasets import DataSource
 from trl_agents._envs.source import source_of
 from trl_agents._settings.experience import Experience
-from trl_agents._settings.fields import canonical
+from trl_agents._settings.fields import SettingValues, canonical
 from trl_agents._settings.run import RunSettings
 from trl_agents._training.collecting import check_fit
 from trl_agents._training.offline import Offline
@@ -27,7 +28,7 @@ def run_settings(
 ) -> RunSettings:
     check_is_agent(agent)
     traits, names = agent.traits, [canonical(name) for name in given]
-    if misplaced := [n for n in names if traits.recipe and n in traits.recipe.settings.names()]:
+    if misplaced := [n for n in names if traits.origin and n in traits.origin.recipe.schema.names]:
         raise InputError(f"'{misplaced[0]}' is a setting of the agent: pass it where that is made.")
     settings = RunSettings.for_agent(traits.experience, {**traits.run_defaults, **defaults}, given)
     if memory is not None:
@@ -41,7 +42,7 @@ def run_settings(
 def open_source(experience: Experience, env: Any, settings: RunSettings) -> Source:
     if not experience.needs_env:
         return DataSource(env, settings.env_kwargs)
-    return source_of(env, settings.env_kwargs, settings.mask_from_info)
+    return source_of(env, settings.env_kwargs, settings.mask_from_info, settings.wrappers)
 
 
 def fitted(agent: Agent, source: Source, settings: RunSettings) -> RunSettings:
@@ -74,3 +75,9 @@ def assemble(
         envs.close()
         raise
     return process
+
+
+def make_agent(recipe: Recipe, source: Source, settings: SettingValues) -> Agent:
+    return recipe.made(
+        source.form if isinstance(source, DataSource) else source.spaces, settings, {}
+    )

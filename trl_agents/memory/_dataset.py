@@ -23,7 +23,7 @@ class Dataset(Memory):
     def __init__(self, data: DataLike | DataSource, batch_size: int = 64) -> None:
         rows = (data if isinstance(data, DataSource) else DataSource(data)).rows
         self._rows, self._size = tree.as_nest(rows), len(rows)
-        self.batch_size: int = RunSettings.read("batch_size", batch_size)
+        self.batch_size: int = RunSettings.schema().read("batch_size", batch_size)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._size} rows, batch_size={self.batch_size})"

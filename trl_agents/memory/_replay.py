@@ -42,7 +42,9 @@ class Replay(Memory):
 
     def __post_init__(self) -> None:
         for field in fields(Replay):
-            setattr(self, field.name, RunSettings.read(field.name, getattr(self, field.name)))
+            setattr(
+                self, field.name, RunSettings.schema().read(field.name, getattr(self, field.name))
+            )
 
     def init(self, example: TensorDictBase) -> Nest:
         capacity, envs = self.buffer_size, len(example)

@@ -16,7 +16,7 @@ class Rollout(Memory):
     """An update after every `length` steps, on those steps: [environments, time]."""
 
     def __init__(self, length: int) -> None:
-        self.period = RunSettings.read("rollout", length)
+        self.period = RunSettings.schema().read("rollout", length)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.period})"

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -19,7 +20,7 @@ from trl_agents._envs.hosts.serial import SerialBatch
 from trl_agents._envs.hosts.torchrl_adapter import from_torchrl
 from trl_agents._envs.hosts.vector import VectorBatch, loses_final_observations
 from trl_agents._envs.hosts.workers import WorkerBatch
-from trl_agents._envs.hosts.wrappers import MaskFromInfo, stacks_frames
+from trl_agents._envs.hosts.wrappers import Wrap, stacks_frames
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Spaces
 from trl_agents._settings.config import is_atari
 from trl_agents._settings.fields import SettingValues
@@ -37,9 +38,9 @@ class HostSource(EnvSource):
     """
 
     def __init__(
-        self, given: Any, first: object, kwargs: SettingValues, mask_from_info: bool
+        self, given: Any, first: object, kwargs: SettingValues, wrappers: Sequence[Wrap]
     ) -> None:
-        self.given, self.kwargs, self.mask_from_info = given, kwargs, mask_from_info
+        self.given, self.kwargs, self.wrappers = given, kwargs, wrappers
         self.is_instance, self.id = first is given, _id(given)
         with making.explaining(given):
             sample = self._adapted(first)
@@ -149,7 +150,9 @@ class HostSource(EnvSource):
         env = TeamEnv(env) if is_parallel_env(env) else env
         if not isinstance(env, gym.Env | VectorEnv):
             raise InputError(f"The factory returned a {type(env).__name__}, not an environment.")
-        return MaskFromInfo(env) if self.mask_from_info else env  # type: ignore[arg-type]
+        for wrap in self.wrappers:
+            env = wrap(env)
+        return env
 
 
 def _id(given: object) -> str | None:

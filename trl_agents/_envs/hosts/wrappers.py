@@ -1,5 +1,8 @@
 """Our Gymnasium wrapper, and what we know of Gymnasium's own."""
 
+import ast
+import functools
+from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -12,10 +15,13 @@ from gymnasium.wrappers import (
     TimeLimit,
 )
 
-from trl_agents._base.errors import InputError
+from trl_agents._base.errors import InputError, summary
+from trl_agents._base.naming import imported
+from trl_agents._envs.hosts.pettingzoo_adapter import TeamEnv
 from trl_agents._envs.spaces import MASK, GymEnv, Info
 
 GymWrapper = gym.Wrapper[Any, Any, Any, Any]
+Wrap = Callable[[Any], GymEnv]
 Step = tuple[object, SupportsFloat, bool, bool, Info]
 
 
@@ -42,6 +48,40 @@ class MaskFromInfo(GymWrapper):
         if MASK not in info:
             raise InputError(f"This environment puts no '{MASK}' in its info.")
         return {"observation": observation, MASK: np.asarray(info[MASK], np.int8)}
+
+
+def named_wrapper(text: str) -> Wrap:
+    """What 'module:Class' or 'module:Class(name=value)' stands for. Values are only literals."""
+    name, bracket, rest = text.partition("(")
+    kind = imported(name.strip(), "wrapper")
+    if not (isinstance(kind, type) and issubclass(kind, gym.Wrapper)):
+        raise InputError(f"{name} is not a gymnasium.Wrapper class, so it isn't called.")
+    try:
+        call: Any = ast.parse(f"wrapper({rest if bracket else ')'}", mode="eval").body
+        if not isinstance(call.func, ast.Name):
+            raise ValueError
+        args = [ast.literal_eval(node) for node in call.args]
+        kwargs = {entry.arg: ast.literal_eval(entry.value) for entry in call.keywords}
+    except (SyntaxError, ValueError, AttributeError, TypeError):
+        raise InputError(
+            f"Can't read the wrapper {text}. Its arguments are numbers, quoted text, True, False, "
+            "None, or lists of them. For others, write a subclass."
+        ) from None
+    return functools.partial(_wrapped, text, kind, args, kwargs)
+
+
+def _wrapped(
+    text: str, kind: Callable[..., GymEnv], args: list[object], kwargs: Info, env: GymEnv
+) -> GymEnv:
+    if not isinstance(env, gym.Env) or isinstance(env.unwrapped, TeamEnv):
+        raise InputError(
+            "wrappers need one Gymnasium environment of one agent. Wrap any other in a function "
+            "that makes it."
+        )
+    try:
+        return kind(env, *args, **kwargs)
+    except Exception as error:
+        raise InputError(f"Can't apply the wrapper {text}: {summary(error)}") from error
 
 
 def stacks_frames(env: GymEnv) -> bool:

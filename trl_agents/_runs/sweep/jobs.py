@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
+from trl_agents._agent.recipe import find_recipe
 from trl_agents._base.errors import InputError, RunError, summary
 from trl_agents._runs.scoring import score
 from trl_agents._runs.storage.files import replacing
 from trl_agents._runs.storage.folder import RunFolder, folder_name
-from trl_agents._runs.stored import make_agent, resume
+from trl_agents._runs.stored import check_recipe, resume
 from trl_agents._runs.sweep.search import SweepSettings, Trial, owner
 from trl_agents._runs.train import train
-from trl_agents._settings.agents import AGENTS
-from trl_agents._settings.config import layered, preset
+from trl_agents._settings.config import layered
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import ADJUSTABLE, RunSettings
-from trl_agents._training.assembly import open_source
+from trl_agents._training.assembly import make_agent, open_source
 
 RETRIES = 3  # for a job whose process dies
 
@@ -75,13 +75,13 @@ class Job:
         return {"steps": RunSettings.of(self.settings).steps, "episodes": self.episodes}
 
     def _train(self) -> None:
-        name, env = self.trials[0].agent, self.trials[0].env
+        recipe, env = find_recipe(self.trials[0].agent), self.trials[0].env
         if RunFolder(self.folder).holds_run():
             changes = {key: value for key, value in self.settings.items() if key in ADJUSTABLE}
             resume(self.folder, progress=False, **changes)
         else:
-            source = open_source(AGENTS[name].experience, env, RunSettings.of(self.settings))
-            agent = make_agent(name, source, self.agent_settings)
+            source = open_source(recipe.experience, env, RunSettings.of(self.settings))
+            agent = make_agent(recipe, source, self.agent_settings)
             train(agent, env, out=self.folder, progress=False, **self.settings)
 
 
@@ -89,7 +89,7 @@ def pack(trials: list[Trial], sweep: SweepSettings, out: Path) -> list[Job]:
     """Trials that differ only in numbers share a job. That depends on the file alone."""
     alike: dict[str, list[Trial]] = {}
     for trial in trials:
-        if not AGENTS[trial.agent].experience.needs_env:
+        if not find_recipe(trial.agent).experience.needs_env:
             raise InputError(f"A sweep ranks by return, and {trial.agent} has none.")
         varied = _varied(trial)
         rest = {name: value for name, value in trial.searched.items() if name not in varied}
@@ -106,15 +106,15 @@ def _varied(trial: Trial) -> list[str]:
     return [
         name
         for name, value in trial.searched.items()
-        if owner(trial.agent, name).can_vary(name) and value != 0
+        if owner(trial.agent, name).can_vary(name) and value not in (0, "none")
     ]
 
 
 def _job(trials: list[Trial], sweep: SweepSettings, out: Path) -> Job:
-    first = trials[0]
-    AGENTS[first.agent].check_not_overruled(first.searched, first.fixed | first.searched)
+    first, recipe = trials[0], find_recipe(trials[0].agent)
+    recipe.schema.check_not_overruled(first.searched, first.fixed | first.searched)
     vary = {name: [trial.searched[name] for trial in trials] for name in _varied(first)}
-    shipped = preset(first.agent, first.env) if sweep.preset else {}
+    shipped = recipe.preset(first.env) if sweep.preset else {}
     # One thread unless the file says otherwise, so that every machine rounds alike.
     layers: tuple[Mapping[str, object], ...] = (
         shipped,
@@ -123,11 +123,14 @@ def _job(trials: list[Trial], sweep: SweepSettings, out: Path) -> Job:
         first.searched,
         {"vary": vary, "paired": True},
     )
-    agent_settings, settings = layered(first.agent, *layers)
-    AGENTS[first.agent].of(agent_settings)
+    agent_settings, settings = layered(recipe.schema, *layers)
+    recipe.settings(agent_settings)
     # What a resume may change is no part of the name, so that more `steps` extend the same runs.
     lasting = {name: value for name, value in first.fixed.items() if name not in ADJUSTABLE}
     identity = [first.env, sweep.preset, lasting, [trial.searched for trial in trials]]
+    identity += [] if recipe.is_shipped else [recipe.name]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
     folder = out / f"{folder_name(first.agent, first.env)}-{digest[:8]}"
+    if not recipe.is_shipped and (stored := RunFolder(folder)).holds_run():
+        check_recipe(stored, stored.read_config(), recipe)
     return Job(trials, folder, agent_settings, settings, sweep.episodes)

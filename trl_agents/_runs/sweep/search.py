@@ -7,28 +7,31 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from trl_agents._agent.recipe import find_recipe
 from trl_agents._base.errors import InputError
-from trl_agents._settings.agents import AGENTS, agent_name
+from trl_agents._base.naming import SHIPPED_RECIPES, agent_name
 from trl_agents._settings.config import FORMAT, read_toml
 from trl_agents._settings.fields import (
-    Settings,
     SettingValues,
+    Table,
+    as_stored,
     by_proper_name,
     canonical,
     checked,
     setting,
+    without_none,
 )
 from trl_agents._settings.run import RunSettings
+from trl_agents._settings.schema import Checked, Schema
 
 _BY_THE_SWEEP = ("vary", "paired")
-_KINDS: list[type[Settings]] = [RunSettings, *AGENTS.values()]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepSettings(Settings):
+class SweepSettings(Checked):
     format: int = setting(FORMAT, "The version of this file's format.", low=1)
-    grid: dict[str, object] = setting({}, "Settings, each with a list of values.")
-    random: dict[str, object] = setting({}, "Settings, each with a list or a range to draw from.")
+    grid: Table = setting(Table({}), "Settings, each with a list of values.")
+    random: Table = setting(Table({}), "Settings, each with a list or a range to draw from.")
     trials: int = setting(10, "Random draws. Each is tried at every point of the grid.", low=1)
     search_seed: int = setting(0, "The seed of those draws.", low=0)
     preset: bool = setting(True, "Start from the shipped settings for each task.")
@@ -45,8 +48,10 @@ class Trial:
 
 
 def read_sweep(path: Path) -> tuple[SweepSettings, list[Trial]]:
-    known = {"agent", "env", *(n for kind in _KINDS for n in kind.names())}
-    values = by_proper_name(read_toml(path), {*SweepSettings.names(), *known})
+    table = read_toml(path)
+    schemas = [RunSettings.schema(), *(find_recipe(name).schema for name in _agents_in(table))]
+    known = {"agent", "env", *(name for schema in schemas for name in schema.names)}
+    values = by_proper_name(table, {*SweepSettings.names(), *known})
     sweep = SweepSettings.of({n: values.pop(n) for n in SweepSettings.names() if n in values})
     if sweep.format > FORMAT:
         raise InputError(f"{path} has format {sweep.format}. Upgrade trl-agents.")
@@ -67,7 +72,7 @@ def read_sweep(path: Path) -> tuple[SweepSettings, list[Trial]]:
             grid = {name: given if isinstance(given, list) else [given]} | grid
 
     trials, used = [], {"agent", "env"}
-    for point in _points(grid, ranges, sweep):
+    for point in _points(grid, ranges, sweep, _whole_numbers(schemas)):
         agent, env = agent_name(point.pop("agent")), str(point.pop("env"))
         trial = Trial(agent, env, _for_agent(agent, values), _for_agent(agent, point))
         used |= {*trial.fixed, *trial.searched}
@@ -78,24 +83,42 @@ def read_sweep(path: Path) -> tuple[SweepSettings, list[Trial]]:
     return sweep, trials
 
 
-def owner(agent: str, name: str) -> type[Settings]:
-    return RunSettings if name in RunSettings.names() else AGENTS[agent]
+def owner(agent: str, name: str) -> Schema:
+    return RunSettings.schema() if name in RunSettings.names() else find_recipe(agent).schema
+
+
+def _agents_in(table: Mapping[str, object]) -> Iterator[str]:
+    """The recipes whose settings the file may give: the shipped ones, and those that it names."""
+    yield from SHIPPED_RECIPES
+    for part in (table, *(x for n, x in table.items() if canonical(n) in ("grid", "random"))):
+        for name, given in part.items() if isinstance(part, Mapping) else ():
+            if canonical(name) == "agent" and not isinstance(given, Mapping):
+                yield from map(str, given if isinstance(given, list) else [given])
+
+
+def _whole_numbers(schemas: list[Schema]) -> set[str]:
+    """Where two recipes disagree on a setting's type, the later one holds."""
+    kinds = {name: schema.kind(name) for schema in schemas for name in schema.names}
+    return {name for name, kind in kinds.items() if without_none(kind) is int}
 
 
 def _for_agent(agent: str, values: Mapping[str, object]) -> SettingValues:
     """Those of `values` that mean something to this agent, checked."""
-    kind = AGENTS[agent]
-    known = {*kind.names(), *RunSettings.names()} - set(kind.experience.unused)
-    return {name: owner(agent, name).read(name, x) for name, x in values.items() if name in known}
+    recipe = find_recipe(agent)
+    known = {*recipe.schema.names, *RunSettings.names()} - set(recipe.experience.unused)
+    return {n: as_stored(owner(agent, n).read(n, x)) for n, x in values.items() if n in known}
 
 
 def _points(
-    grid: dict[str, object], ranges: dict[str, object], sweep: SweepSettings
+    grid: dict[str, object], ranges: dict[str, object], sweep: SweepSettings, whole: set[str]
 ) -> Iterator[dict[str, object]]:
     lists = [_choices(name, values) for name, values in grid.items()]
     # A generator for each setting and trial, so that adding more leaves the earlier draws alone.
     draws = [
-        {n: _draw(n, x, random.Random(f"{sweep.search_seed} {n} {k}")) for n, x in ranges.items()}
+        {
+            n: _draw(n, x, random.Random(f"{sweep.search_seed} {n} {k}"), n in whole)
+            for n, x in ranges.items()
+        }
         for k in range(sweep.trials if ranges else 1)
     ]
     for point, draw in itertools.product(itertools.product(*lists), draws):
@@ -108,7 +131,7 @@ def _choices(name: str, values: object) -> list[object]:
     return values
 
 
-def _draw(name: str, how: object, chance: random.Random) -> object:
+def _draw(name: str, how: object, chance: random.Random, whole: bool) -> object:
     share = chance.random()  # the one method whose results Python keeps from version to version
     if not isinstance(how, Mapping):
         choices = _choices(name, how)
@@ -120,7 +143,7 @@ def _draw(name: str, how: object, chance: random.Random) -> object:
     low = checked(f"low for {name}", how["low"], above=0 if log else None)
     high = checked(f"high for {name}", how["high"], low=low)
     value = low * (high / low) ** share if log else low + (high - low) * share
-    if int in [kind.kind(name) for kind in _KINDS if name in kind.declarations()]:
+    if whole:
         return round(value)
     digits = 3 - math.floor(math.log10(min(high - low, abs(value)) or 1))
     return min(max(round(value, digits), low), high)

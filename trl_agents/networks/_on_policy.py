@@ -1,6 +1,4 @@
-"""The stochastic actor and the state-value critic that A2C and PPO share."""
-
-import math
+"""The stochastic actor and the state-value critic of an agent that learns from rollouts."""
 
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
@@ -11,36 +9,29 @@ from torchrl.modules import MaskedCategorical, OneHotCategorical, ProbabilisticA
 from torchrl.modules.distributions import MaskedOneHotCategorical
 
 from trl_agents._envs.spaces import MASK, Spaces
-from trl_agents._recipes.modules import Network
-from trl_agents._settings.agents import PolicyGradientSettings
-from trl_agents.networks import Bounds, Trunk
+from trl_agents.networks._layers import Bounds
+from trl_agents.networks._trunk import Network, Trunk
 
 _IMPOSSIBLE = -1e9  # a logit; finite, so that its entropy has a gradient
 
 
-def actor_and_critic(
-    spaces: Spaces, s: PolicyGradientSettings
-) -> tuple[ProbabilisticActor, TensorDictModule]:
-    trunk = Trunk(spaces, s.hidden, s.activation)
-    value_trunk = trunk if s.shared else Trunk(spaces, s.hidden, s.activation)
-    head, outputs, distribution = _policy_head(spaces, trunk.features)
-    discrete = isinstance(spaces.action, Discrete)
-    actor = ProbabilisticActor(
-        TensorDictModule(Network(trunk, head), spaces.keys, outputs),
-        in_keys={name: name for name in outputs} | ({"mask": MASK} if spaces.masked else {}),
+def stochastic_actor(env: Spaces, trunk: Trunk) -> ProbabilisticActor:
+    """Draws an "action", with its log probability: categorical, or Gaussian in a Box."""
+    head, outputs, distribution = _policy_head(env, trunk.features)
+    discrete = isinstance(env.action, Discrete)
+    return ProbabilisticActor(
+        TensorDictModule(Network(trunk, head), env.keys, outputs),
+        in_keys={name: name for name in outputs} | ({"mask": MASK} if env.masked else {}),
         distribution_class=distribution,
-        distribution_kwargs={} if discrete else {"axes": len(spaces.action.shape or ())},
+        distribution_kwargs={} if discrete else {"axes": len(env.action.shape or ())},
         return_log_prob=True,
     )
-    value = Network(value_trunk, Head(trunk.features, 1, gain=1.0))
-    return actor, TensorDictModule(value, spaces.keys, ["state_value"])
 
 
-def orthogonal(module: nn.Module) -> None:
-    """Orthogonal weights and zero biases. A policy starts close to uniform."""
-    if isinstance(module, nn.Linear | nn.Conv2d):
-        nn.init.orthogonal_(module.weight, getattr(module, "gain", math.sqrt(2)))
-        nn.init.zeros_(module.bias)  # type: ignore[arg-type]
+def value_critic(env: Spaces, trunk: Trunk) -> TensorDictModule:
+    """Writes "state_value"."""
+    value = Network(trunk, Head(trunk.features, 1, gain=1.0))
+    return TensorDictModule(value, env.keys, ["state_value"])
 
 
 class Head(nn.Linear):

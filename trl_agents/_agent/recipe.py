@@ -1,0 +1,255 @@
+"""`recipe`: a function that builds an agent, with settings that flags and files can give."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+import torch
+
+from trl_agents._agent.agent import Agent
+from trl_agents._agent.team import groups, team
+from trl_agents._agent.traits import Origin
+from trl_agents._base.errors import InputError, notify, suggestion
+from trl_agents._base.naming import RECIPES, SHIPPED_RECIPES, agent_name, imported, name_of
+from trl_agents._envs.datasets import DataLike, DataSource, SampleForm
+from trl_agents._envs.source import EnvLike, source_of
+from trl_agents._envs.spaces import Spaces
+from trl_agents._envs.teams import Group, TeamSpaces
+from trl_agents._settings import config
+from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS, UNKNOWN
+from trl_agents._settings.fields import SettingValues, by_proper_name
+from trl_agents._settings.run import RunSettings
+from trl_agents._settings.schema import Schema
+
+Build = Callable[..., Agent]
+
+_EXPERIENCES = {"replay": REPLAY, "rollouts": ROLLOUTS, "data": DATA, None: UNKNOWN}
+_TAKEN = (*config.HEADER, "preset", "help")
+
+
+class Options(TypedDict, total=False):
+    actions: Sequence[type]
+    learns_from: Literal["replay", "rollouts", "data"]
+    run: Mapping[str, object]
+    for_groups: bool
+
+
+@overload
+def recipe(build: Build, /) -> "Recipe": ...
+@overload
+def recipe(**options: Unpack[Options]) -> Callable[[Build], "Recipe"]: ...
+def recipe(build: Build | None = None, /, **options: Unpack[Options]) -> object:
+    """Give `def my_agent(env, s: Settings) -> Agent` all that a shipped agent has.
+
+    `Settings` is a dataclass, whose fields become keyword arguments, flags and entries of
+    `config.toml`. The function gets the environment's `Spaces`, and an instance of it.
+
+    Args:
+        actions: The kinds of action space that it can act in, such as `[Discrete]`.
+        learns_from: "replay", "rollouts" or "data". A recipe for data gets its `SampleForm`.
+        run: Its defaults for the settings of a run, such as `{"batch_size": 256}`.
+        for_groups: It gets each `Group` of a team in turn, and their agents are joined.
+    """
+    return functools.partial(Recipe, **options) if build is None else Recipe(build, **options)
+
+
+class Recipe:
+    """Call it with an environment, and its settings as keyword arguments.
+
+    Attributes:
+        Settings: Its dataclass, which the settings of another recipe can extend.
+        name: How the command line and a run folder name it.
+    """
+
+    def __init__(
+        self,
+        build: Build,
+        actions: Sequence[type] = (),
+        learns_from: str | None = None,
+        run: Mapping[str, object] | None = None,
+        for_groups: bool = False,
+    ) -> None:
+        self.Settings = _settings_of(build)
+        self.schema = Schema(self.Settings)
+        _check_names(self.schema)
+        if learns_from not in _EXPERIENCES:
+            raise InputError(f"learns_from is 'replay', 'rollouts' or 'data', not {learns_from!r}.")
+        self.experience = _EXPERIENCES[learns_from]
+        self.run_defaults = by_proper_name(run or {}, RunSettings.names())
+        RunSettings.of(self.run_defaults)
+        self.is_shipped = build.__module__ == f"{RECIPES}.{build.__name__}"
+        self.name = build.__name__ if self.is_shipped else name_of(build)
+        self._build, self.for_groups = build, for_groups
+        self._actions = (actions,) if isinstance(actions, type) else tuple(actions)
+        file = Path(inspect.getfile(build))
+        presets = file.parent / "presets" / f"{build.__name__}.toml"
+        self._presets = presets if file.is_file() and presets.is_file() else None
+        hashed = file.is_file() and not self.is_shipped
+        self.sha256 = hashlib.sha256(file.read_bytes()).hexdigest() if hashed else None
+        functools.update_wrapper(self, build, updated=())
+        self._document()
+
+    def __call__(
+        self, /, env: EnvLike | Spaces | DataLike, *, preset: bool | str = False, **settings: object
+    ) -> Agent:
+        own, of_run = config.layered(self.schema, self._asked_preset(preset, env))
+        given = self.schema.expand(by_proper_name(settings, self.schema.names))
+        return self.made(self._subject(env, of_run), own | given, of_run)
+
+    def __repr__(self) -> str:
+        return f"<recipe {self.name}>"
+
+    def __reduce__(self) -> str:
+        return self._build.__qualname__
+
+    def preset(self, env: str) -> SettingValues:
+        """The settings of the agent and of the run that suit a task."""
+        return config.preset(self._presets, env)
+
+    def settings(self, given: Mapping[str, object]) -> object:
+        return self.Settings(**self.schema.complete(given))
+
+    def made(
+        self, subject: Spaces | SampleForm, given: SettingValues, of_run: Mapping[str, object]
+    ) -> Agent:
+        """The agent for these spaces. `of_run` adds to its defaults for a run."""
+        settings = self.settings(given)
+        with torch.random.fork_rng([]):  # building a layer draws weights, which `init` replaces
+            agent = self._fitted(subject, settings)
+        agent.traits = dataclasses.replace(
+            agent.traits,
+            name=self.name,
+            origin=Origin(self, subject, self.schema.complete(given), settings, of_run),
+            run_defaults={**agent.traits.run_defaults, **self.run_defaults, **of_run},
+        )
+        return agent
+
+    def _subject(self, env: Any, of_run: SettingValues) -> Spaces | SampleForm:
+        """The spaces that a run of its agent will meet."""
+        if isinstance(env, Spaces | SampleForm):
+            return env
+        run = RunSettings.of(self.run_defaults | of_run)
+        if not self.experience.needs_env:
+            return DataSource(env, run.env_kwargs).form
+        return source_of(env, run.env_kwargs, run.mask_from_info, run.wrappers).spaces
+
+    def _asked_preset(self, asked: bool | str, env: Any) -> SettingValues:
+        if not asked:
+            return {}
+        task = asked if isinstance(asked, str) else env if isinstance(env, str) else None
+        if task is None and self.experience.needs_env and not isinstance(env, Spaces):
+            task = source_of(env).id
+        if task is None:
+            raise InputError("This environment has no id. Name its task: preset='CartPole-v1'.")
+        if not (found := self.preset(task)):
+            known = ", ".join(config.read_toml(self._presets)) if self._presets else "none"
+            notify(f"{self.name} has no preset for {task}, so its defaults hold. It has: {known}.")
+        return found
+
+    def _fitted(self, subject: Spaces | SampleForm, settings: object) -> Agent:
+        if isinstance(subject, SampleForm):
+            return self._built(subject, settings)
+        if self.for_groups:
+            return self._for_team(subject, settings)
+        if isinstance(subject, TeamSpaces) and self._actions:
+            raise InputError(
+                f"This environment has several agents. Use one of: "
+                f"{_shipped(lambda other: other.for_groups)}. In Python, ta.team can also give a "
+                f"group to {self.name}."
+            )
+        spaces = subject.each if isinstance(subject, Group) else subject
+        if self._actions and not self.acts_in(spaces):
+            fitting = _shipped(lambda other: other.acts_in(spaces))
+            raise InputError(f"{self.name} can't act in {spaces.action}. Use one of: {fitting}.")
+        return self._built(spaces, settings)
+
+    def acts_in(self, spaces: Spaces) -> bool:
+        return isinstance(spaces.action, self._actions)
+
+    def _for_team(self, spaces: Spaces, settings: object) -> Agent:
+        if isinstance(spaces, Group):
+            return self._built(spaces, settings)
+        found, at_random = groups(spaces), getattr(settings, "random_groups", ())
+        for name in set(at_random) - {name.lower() for name in found}:
+            raise InputError(f"There is no group '{name}'. {suggestion(name, found)}")
+        policies: dict[str, Agent | Literal["random"]] = {
+            name: "random" if name.lower() in at_random else self._built(group, settings)
+            for name, group in found.items()
+        }
+        return team(spaces, policies)
+
+    def _built(self, subject: Spaces | SampleForm, settings: object) -> Agent:
+        agent = self._build(subject, *([] if self.Settings is _NoSettings else [settings]))
+        if not isinstance(agent, Agent):
+            raise InputError(f"{self.name} must return an agent, not {type(agent).__name__}.")
+        found = agent.traits.experience
+        if found is not self.experience and not (self.experience is UNKNOWN and found.needs_env):
+            raise InputError(
+                f"The agent of {self.name} learns from {found.noun}. Say so: "
+                f"@ta.recipe(learns_from='{found.noun}')."
+            )
+        return agent
+
+    def _document(self) -> None:
+        """Show the settings in `help()` and in editors."""
+        schema, parameter = self.schema, inspect.Parameter
+        defaults = {"preset": False} | dict.fromkeys(schema.shorthands) | schema.defaults
+        names = [parameter(name, parameter.KEYWORD_ONLY, default=x) for name, x in defaults.items()]
+        env = parameter("env", parameter.POSITIONAL_OR_KEYWORD)
+        self.__signature__ = inspect.Signature([env, *names], return_annotation=Agent)
+        lines = [f"    {name}: {about.help}" for name, about in schema.declarations.items()]
+        preset = "    preset: Start from the settings for this environment, or for the task named."
+        self.__doc__ = "\n".join([inspect.getdoc(self._build) or "", "", "Args:", preset, *lines])
+
+
+def find_recipe(given: str) -> Recipe:
+    """A shipped recipe by its name, or a user's by module:function."""
+    name = agent_name(given)
+    if name in SHIPPED_RECIPES:
+        found = getattr(importlib.import_module(f"{RECIPES}.{name}"), name)
+    else:
+        found = imported(name, "recipe")
+    if not isinstance(found, Recipe):
+        raise InputError(f"{name} is not a recipe, so it isn't called. Put @ta.recipe above it.")
+    return found
+
+
+def _shipped(fits: Callable[[Recipe], bool]) -> str:
+    return ", ".join(name for name in SHIPPED_RECIPES if fits(find_recipe(name)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _NoSettings:
+    pass
+
+
+def _settings_of(build: Build) -> type:
+    parameters = list(inspect.signature(build).parameters) if inspect.isfunction(build) else []
+    if len(parameters) == 1:
+        return _NoSettings
+    kind = build.__annotations__.get(parameters[1]) if len(parameters) == 2 else None
+    if isinstance(kind, str):  # the other annotations may name what isn't imported
+        holder = type("Holder", (), {"__annotations__": {"kind": kind}})
+        kind = typing.get_type_hints(holder, localns=build.__globals__)["kind"]
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        raise InputError("A recipe is `def name(env, s: Settings)`, where Settings is a dataclass.")
+    return kind
+
+
+def _check_names(schema: Schema) -> None:
+    for name in schema.names:
+        if name in RunSettings.names():
+            raise InputError(
+                f"'{name}' is a setting of every run. Give its default as "
+                f"@ta.recipe(run={{'{name}': ...}}), or rename yours."
+            )
+        if name in _TAKEN or schema.names.count(name) > 1:
+            raise InputError(f"The name '{name}' is taken. Rename that setting.")
+        if name != name.lower().lstrip("_"):
+            raise InputError(f"The setting '{name}' needs a name in lower case, to be a flag.")

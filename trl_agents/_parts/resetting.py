@@ -1,0 +1,14 @@
+"""Drawing one module's weights anew."""
+
+from torch import nn
+
+
+def reset(module: nn.Module) -> None:
+    """By its own `reset_parameters`. Frozen weights stay."""
+    if reset_parameters := getattr(module, "reset_parameters", None):
+        frozen = {x: x.clone() for x in module.parameters() if not x.requires_grad}
+        reset_parameters()
+        for weight, value in frozen.items():
+            weight.copy_(value)
+    elif isinstance(module, nn.MultiheadAttention):
+        nn.init.xavier_uniform_(module.in_proj_weight)

@@ -1,0 +1,69 @@
+"""Actors and critics that learn from replay. Each is a trunk and a head, under TorchRL's keys."""
+
+import torch
+from gymnasium.spaces import Discrete
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal
+
+from trl_agents._envs.spaces import MASK, Spaces
+from trl_agents.networks._layers import Bounds, Dueling
+from trl_agents.networks._trunk import Network, Trunk
+
+
+def q_actor(env: Spaces, trunk: Trunk, dueling: bool = False) -> QValueActor:
+    """Writes each action's "action_value", and the best "action" that a mask allows."""
+    assert isinstance(env.action, Discrete)
+    head = (Dueling if dueling else nn.Linear)(trunk.features, int(env.action.n))
+    return QValueActor(
+        TensorDictModule(Network(trunk, head), env.keys, ["action_value"]),
+        action_space="one_hot" if env.one_hot else "categorical",
+        action_mask_key=MASK if env.masked else None,
+    )
+
+
+def q_critic(env: Spaces, trunk: Trunk) -> TensorDictModule:
+    """Writes "state_action_value". The trunk's `extra` is the action, scaled to [-1, 1]."""
+    return TensorDictModule(ActionValue(env, trunk), [*env.keys, "action"], ["state_action_value"])
+
+
+def deterministic_actor(env: Spaces, trunk: Trunk) -> TensorDictModule:
+    """Writes an "action" within the bounds of a Box."""
+    bounds = Bounds(env)
+    network = Network(trunk, nn.Linear(trunk.features, bounds.features), nn.Tanh(), bounds)
+    return TensorDictModule(network, env.keys, ["action"])
+
+
+def squashed_gaussian_actor(env: Spaces, trunk: Trunk) -> ProbabilisticActor:
+    """Draws an "action" from a `TanhNormal` within the bounds of a Box."""
+    low, high = env.bounds()
+    network = Network(trunk, LocationAndScale(trunk.features, low.shape))
+    return ProbabilisticActor(
+        TensorDictModule(network, env.keys, ["loc", "scale"]),
+        in_keys=["loc", "scale"],
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": low, "high": high, "event_dims": low.ndim},
+    )
+
+
+class ActionValue(nn.Module):
+    def __init__(self, env: Spaces, trunk: Trunk) -> None:
+        super().__init__()
+        self.bounds, self.trunk, self.head = Bounds(env), trunk, nn.Linear(trunk.features, 1)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        *observation, action = inputs
+        value: Tensor = self.head(self.trunk(*observation, self.bounds.inverse(action)))
+        return value
+
+
+class LocationAndScale(nn.Module):
+    def __init__(self, features: int, shape: torch.Size) -> None:
+        super().__init__()
+        self.shape = shape
+        self.linear = nn.Linear(features, 2 * shape.numel())
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        halves = self.linear(features).chunk(2, -1)
+        loc, log_scale = (half.reshape((*half.shape[:-1], *self.shape)) for half in halves)
+        return loc, log_scale.clamp(-20, 2).exp()

@@ -1,0 +1,141 @@
+"""From any observation to features."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
+from torch import Tensor, nn
+
+from trl_agents._base.errors import InputError, summary
+from trl_agents._envs.source import EnvLike, spaces_of
+from trl_agents._envs.spaces import Field, Spaces
+from trl_agents._parts.images import Convolutions, Picture, default_convolutions
+from trl_agents.networks._layers import hidden_layers
+
+MakeNetwork = Callable[[tuple[int, ...]], nn.Module]
+
+
+class Trunk(nn.Module):
+    """Any observation of `env` to `features` numbers, through `hidden` layers.
+
+    Discrete parts become one-hot, pictures go through convolutions, and the rest is flattened.
+    It takes the tensors that `in_keys` names, then `extra` more numbers, such as an action.
+
+    Args:
+        network: Makes your own module from the shape of one row of its input. With pictures, it
+            replaces the convolutions, and gets [rows, channels, height, width] divided by their
+            largest value. Otherwise it replaces the hidden layers, and gets [rows, numbers].
+    """
+
+    def __init__(
+        self,
+        env: EnvLike | Spaces,
+        hidden: Sequence[int] = (64, 64),
+        activation: str = "relu",
+        extra: int = 0,
+        *,
+        layer_norm: bool = False,
+        network: MakeNetwork | None = None,
+    ) -> None:
+        super().__init__()
+        spaces = spaces_of(env)
+        encoders = [_encoder(field, network) for field in spaces.inputs]
+        width = sum(encoder.features for encoder in encoders) + extra
+        self.in_keys = spaces.keys
+        self.encoders = nn.ModuleList(encoders)
+        self.has_hidden_layers = not network or any(isinstance(x, Convolutions) for x in encoders)
+        self.layers: nn.Module
+        if network is None or self.has_hidden_layers:
+            self.layers = hidden_layers(width, hidden, activation, layer_norm=layer_norm)
+            self.features = [width, *hidden][-1]
+        else:
+            self.layers = own = OwnNetwork(network, (width,))
+            self.features = own.features
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        parts = [encode(part) for encode, part in zip(self.encoders, inputs, strict=False)]
+        parts += inputs[len(parts) :]
+        features: Tensor = self.layers(torch.cat(parts, -1) if len(parts) > 1 else parts[0])
+        return features
+
+
+class Network(nn.Module):
+    """A trunk and a head. Unlike `nn.Sequential`, it takes several inputs."""
+
+    def __init__(self, trunk: Trunk, *head: nn.Module) -> None:
+        super().__init__()
+        self.trunk, self.head = trunk, nn.Sequential(*head)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.head(self.trunk(*inputs))
+        return outputs
+
+
+class OwnNetwork(nn.Module):
+    """A user's module, which always gets one axis of rows, and whose outputs are flattened."""
+
+    def __init__(self, make: MakeNetwork, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        if isinstance(make, nn.Module) or not callable(make):
+            raise InputError(
+                "network is a function from a shape to a new module, since an agent may need "
+                f"several. It can't be a {type(make).__name__}."
+            )
+        self.network, self.shape = make(shape), shape
+        if not isinstance(self.network, nn.Module):
+            raise InputError(f"network must make an nn.Module, not {type(self.network).__name__}.")
+        modes = {part: part.training for part in self.network.modules()}
+        try:
+            with torch.no_grad():  # this also gives lazy layers their sizes
+                self.features = self.network.eval()(torch.zeros(2, *shape)).reshape(2, -1).shape[1]
+        except Exception as error:
+            raise InputError(
+                f"Your network must turn [rows, {', '.join(map(str, shape))}] into one tensor: "
+                f"{summary(error)}"
+            ) from error
+        for part, mode in modes.items():
+            part.training = mode
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        features: Tensor = self.network(inputs.reshape(-1, *self.shape))
+        return features.reshape(*inputs.shape[: -len(self.shape)], self.features)
+
+
+class Flat(nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.axes, self.features = len(shape), math.prod(shape)
+
+    def forward(self, value: Tensor) -> Tensor:
+        return value.reshape(*value.shape[: value.ndim - self.axes], -1).to(torch.float32)
+
+
+class OneHot(Flat):
+    """One feature for each value of each entry."""
+
+    def __init__(self, space: Discrete | MultiDiscrete) -> None:
+        super().__init__(space.shape or ())
+        counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec)
+        self.ranges = list(zip(np.ravel(space.start).tolist(), counts.tolist(), strict=True))
+        self.features = int(counts.sum())
+
+    def forward(self, value: Tensor) -> Tensor:
+        entries = value.reshape(*value.shape[: value.ndim - self.axes], -1, 1).unbind(-2)
+        hot = [
+            entry == torch.arange(start, start + count, device=value.device)
+            for entry, (start, count) in zip(entries, self.ranges, strict=True)
+        ]
+        return torch.cat(hot, -1).to(torch.float32)
+
+
+def _encoder(field: Field, network: MakeNetwork | None) -> Flat | Convolutions:
+    if isinstance(field.space, Discrete | MultiDiscrete):
+        return OneHot(field.space)
+    if (picture := Picture.of(field.space)) is None:
+        return Flat(field.shape)
+    if network is None:
+        return Convolutions(picture, *default_convolutions(picture))
+    own = OwnNetwork(network, (picture.channels, *picture.size))
+    return Convolutions(picture, own, own.features)
