@@ -46,6 +46,11 @@ class Learning:
     def stages(self) -> list[StageRunner]:
         return [runner for runner in self.steps if isinstance(runner, StageRunner)]
 
+    @property
+    def _mover(self) -> PhaseRunner:
+        """The phase whose changes to buffers are kept: the first of those that run most often."""
+        return min(self.phases, key=lambda runner: runner.phase.every)
+
     def init(self, values: Tensors, key: random.Key) -> Nest:
         """A state around the modules' tensors."""
         state: Nest = {r: {name: values[name] for name in self.inventory.names(r)} for r in _ROLES}
@@ -84,7 +89,10 @@ class Learning:
             if watch is not None:
                 watch(runner, state, runner.arranged(batch, estimate is not None))
             # Phases share the key, so they see the same noise, as one call of the loss would.
-            state, found = runner(state, batch, key, estimate)
+            before, (state, found) = state, runner(state, batch, key, estimate)
+            # For the same reason, running statistics move once in an update.
+            if runner is not self._mover and "buffers" in state:
+                state = state | {"buffers": before["buffers"]}
             # By-products come from the first phase, so later ones compute only their objective.
             objectives = {name: found[name] for name in runner.phase.objectives}
             metrics = found | metrics | objectives
