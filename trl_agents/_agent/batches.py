@@ -8,11 +8,12 @@ from tensordict import NestedKey, TensorDict, TensorDictBase, is_non_tensor
 from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
-from trl_agents._base.errors import InputError
+from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.spaces import Path, Spaces
 from trl_agents._envs.teams import PRESENT, Group
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.normalization import COUNTED
+from trl_agents.losses._stock_facts import advantage_key, estimators, takes_one_hot
 
 UNCLIPPED = "unclipped_action"
 _FLAGS = ("done", "terminated", "truncated")
@@ -33,10 +34,16 @@ class BatchFormat:
         self.actions = actions
         self.entries: dict[Path, tuple[tuple[int, ...], torch.dtype]] = {}
         self.required: set[Path] = set()
+        names = getattr(loss, "tensor_keys", None)
+        readers = [names, *(estimator.tensor_keys for estimator in estimators(loss))]
+        ends = next((keys for keys in readers if hasattr(keys, "terminated")), names)
+        self.flags = {flag: ("next", *_path(getattr(ends, flag, flag))) for flag in _FLAGS}
+        self._bootstraps = hasattr(ends, "terminated")
+        self._one_hot_at = (
+            _path(getattr(names, "action", "action")) if takes_one_hot(loss) else None
+        )
         if actions is None:
             return
-        names = getattr(loss, "tensor_keys", None)
-        self.flags = {flag: ("next", *_path(getattr(names, flag, flag))) for flag in _FLAGS}
         for field in actions.spaces.fields:
             self.entries[field.key] = self.entries[("next", *field.key)] = field.shape, field.dtype
         self.entries[("action",)] = self.entries[(UNCLIPPED,)] = actions.shape, actions.dtype
@@ -45,7 +52,7 @@ class BatchFormat:
         self.entries |= dict.fromkeys(self.flags.values(), (shape, torch.bool))
         self.required = {_path(key) for key in getattr(loss, "in_keys", ())} & set(self.entries)
         # Without `terminated`, TorchRL would take every time limit for the end of the world.
-        if self.flags["done"] in self.required or hasattr(names, "terminated"):
+        if self.flags["done"] in self.required or self._bootstraps:
             self.required |= {self.flags["terminated"], self.flags["done"]}
         for name in ("advantage", "value_target"):
             if hasattr(names, name):
@@ -62,11 +69,12 @@ class BatchFormat:
             raise InputError(
                 f"A batch needs a batch_size with at least one row, not {list(batch.batch_size)}."
             )
-        if self.actions is None:
-            return batch
         done, terminated, truncated = self.flags.values()
         if done not in batch and terminated in batch and truncated in batch:
             batch[done] = batch[terminated].bool() | batch[truncated].bool()
+        if self.actions is None:
+            self._check_without_spaces(batch, needs_outcome)
+            return batch
         for key, (shape, dtype) in self.entries.items():
             if key in batch or (key in self.required and (needs_outcome or key[0] != "next")):
                 batch[key] = entry(batch, key, shape).to(dtype)
@@ -75,6 +83,20 @@ class BatchFormat:
             action = batch.get(UNCLIPPED, batch["action"])
             batch["action"] = self.actions.for_loss(action)
         return without_absent(batch) if isinstance(self.actions.spaces, Group) else batch
+
+    def _check_without_spaces(self, batch: TensorDictBase, needs_outcome: bool) -> None:
+        done, terminated = self.flags["done"], self.flags["terminated"]
+        if self._bootstraps and needs_outcome and done in batch and terminated not in batch:
+            notify(
+                f"The key {_label(terminated)} is missing, so every end of an episode counts as "
+                f"final, time limits too. Add it: a copy of {_label(done)}, if there are none."
+            )
+        action = batch.get(self._one_hot_at, None) if self._one_hot_at else None
+        if action is not None and action.numel() == batch.numel():
+            raise InputError(
+                "The loss expects one_hot actions, and the batch has indices. Make the policy and "
+                "the loss with action_space='categorical'."
+            )
 
 
 def without_absent(batch: TensorDictBase) -> TensorDictBase:
@@ -105,8 +127,10 @@ def explain_missing_keys() -> Iterator[None]:
 
 
 def _old_log_probs(loss: nn.Module) -> list[str]:
+    """A loss that learns from replay may declare them too, but computes its own."""
     name = getattr(getattr(loss, "tensor_keys", None), "sample_log_prob", None)
-    return [name] if isinstance(name, str) and name in getattr(loss, "in_keys", ()) else []
+    declared = isinstance(name, str) and name in getattr(loss, "in_keys", ())
+    return [str(name)] if declared and advantage_key(loss) is not None else []
 
 
 def tensors_of(data: TensorDictBase, noun: str) -> TensorDictBase:

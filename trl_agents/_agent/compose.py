@@ -10,13 +10,15 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
+from torchrl.modules.models.exploration import ConsistentDropoutModule, gSDEModule
 from torchrl.objectives import HardUpdate, SoftUpdate
 
 from trl_agents._agent.acting import Acting
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.batches import BatchFormat
 from trl_agents._agent.composed import Composed
-from trl_agents._agent.learning import Learning, advantage_key
+from trl_agents._agent.estimating import Estimating
+from trl_agents._agent.learning import Learning
 from trl_agents._agent.phases import Phase, PhaseRunner
 from trl_agents._agent.stages import Stage, StageRunner
 from trl_agents._agent.weights import Initialization, Initializer, Template
@@ -29,10 +31,13 @@ from trl_agents._parts.normalization import Normalizer
 from trl_agents._parts.targets import TargetUpdate
 from trl_agents._settings.fields import checked
 from trl_agents._transforms.inventory import Inventory
+from trl_agents._transforms.noise import KeptNoise
 from trl_agents.explore import Exploration, Noise
+from trl_agents.losses._stock_facts import advantage_key, takes_one_hot
 from trl_agents.optim import Optimizer
 
 _STOCK_EXPLORATION = (EGreedyModule, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule)
+_NOISE_FROM_THE_ENV = (gSDEModule, ConsistentDropoutModule)
 
 
 def compose(
@@ -49,6 +54,7 @@ def compose(
     exploit: Literal["online", "target"] = "online",
     updater_every: int = 1,
     on_policy: bool | None = None,
+    redraw: Sequence[nn.Module] = (),
 ) -> Agent:
     """Turn TorchRL objects into pure `init`, `act` and `update` functions.
 
@@ -68,6 +74,8 @@ def compose(
         updater_every: Step the updater only on each `updater_every`-th update.
         on_policy: Whether `train` gives it fresh rollouts in place of replay. By default it does
             if the loss reads advantages.
+        redraw: Modules whose weights are drawn for each seed although they are frozen, such as a
+            random target network.
     """
     if not isinstance(policy, TensorDictModuleBase):
         raise InputError(f"policy must be a TensorDictModule, not {type(policy).__name__}.")
@@ -83,12 +91,13 @@ def compose(
 
     inventory = Inventory(loss, policy)
     _check_policy_is_trained(inventory, policy)
-    initializer = Initializer(inventory, policy, weights)
+    initializer = Initializer(inventory, policy, weights, redraw)
     spaces = None if env is None else spaces_of(env)
     if isinstance(spaces, TeamSpaces):
         raise InputError("Compose an agent for each of ta.groups(env), and join them with ta.team.")
     trial = Template(policy, inventory).holding(initializer.kept)
     actions = _actions_of(trial, spaces) if spaces else None
+    _check_action_form(loss, policy, actions)
     _check_exploration(explore, actions, policy)
     normalizer = Normalizer(spaces) if spaces and normalize else None
     normalizer = normalizer if normalizer and normalizer.fields else None
@@ -96,22 +105,29 @@ def compose(
 
     keeps_unclipped = on_policy and actions is not None and actions.continuous
     acting = Acting(actions, list(policy.out_keys), explore, normalizer, keeps_unclipped)
+    noise = KeptNoise(inventory)
+    steps = _runners(phases or [Phase(None, None, optimizer)], loss, inventory, noise)  # type: ignore[arg-type]
+    shared = any(
+        isinstance(x, Stage) or x.minibatches > 1 or x.fresh_advantages for x in phases or ()
+    )
     learning = Learning(
         loss=loss,
         inventory=inventory,
-        steps=_runners(phases or [Phase(None, None, optimizer)], loss, inventory),  # type: ignore[arg-type]
+        steps=steps,
         target_update=target_update,
         updater_every=checked("updater_every", updater_every, int, low=1),
         batch_format=BatchFormat(loss, actions),
         normalizer=normalizer,
         on_policy=on_policy,
+        estimating=None if advantage_key(loss) is None else Estimating(loss, inventory, shared),
+        noise=noise,
     )
     greedy_names = _greedy_names(inventory, policy, exploit)
     return Composed(policy, acting, learning, initializer, greedy_names)
 
 
 def _runners(
-    steps: Sequence[Phase | Stage], loss: nn.Module, inventory: Inventory
+    steps: Sequence[Phase | Stage], loss: nn.Module, inventory: Inventory, noise: KeptNoise
 ) -> list[PhaseRunner | StageRunner]:
     runners: list[PhaseRunner | StageRunner] = []
     phases: list[str] = []
@@ -123,7 +139,7 @@ def _runners(
         elif isinstance(step, Phase):
             name = "+".join(step.objectives) or "loss"
             phases.append(f"{name}_{len(phases)}" if name in phases else name)
-            runners.append(PhaseRunner(step, phases[-1], loss, inventory))
+            runners.append(PhaseRunner(step, phases[-1], loss, inventory, noise))
         else:
             raise InputError(f"phases holds ta.Phase and ta.Stage, not a {type(step).__name__}.")
     if not phases:
@@ -143,6 +159,12 @@ def _actions_of(policy: nn.Module, spaces: Spaces) -> Actions:
         if hasattr(field.space, "start"):
             blank[field.key] = blank[field.key] * torch.as_tensor(field.space.start)
     if unknown := [key for key in policy.in_keys if key not in TensorDict(blank, [2])]:  # type: ignore[union-attr]
+        for module in (x for x in policy.modules() if isinstance(x, _NOISE_FROM_THE_ENV)):
+            raise InputError(
+                f"{type(module).__name__} reads noise that a TorchRL environment keeps for each "
+                "episode, which a pure agent doesn't do. Explore with NoisyLinear layers, which "
+                "are redrawn from the key, or with ta.explore.ou."
+            )
         offered = [field.key for field in spaces.fields] if spaces.masked else spaces.keys
         raise InputError(f"The policy reads {unknown}, but this environment gives {offered}.")
     mode = set_exploration_type(ExplorationType.DETERMINISTIC)
@@ -167,6 +189,23 @@ def _check_policy_is_trained(inventory: Inventory, policy: nn.Module) -> None:
     names = [inventory.name_of(weight) or "" for weight in policy.parameters()]
     if names and all(name.startswith("policy.") for name in names):
         raise InputError("The loss holds none of the policy's weights, so it can't train them.")
+
+
+def _check_action_form(loss: nn.Module, policy: nn.Module, actions: Actions | None) -> None:
+    """A stock loss multiplies by an index that it takes for a one-hot row, without a word."""
+    expected = takes_one_hot(loss)
+    if actions is None:
+        form = getattr(policy, "action_space", None)
+        given = form == "one_hot" if form in ("one_hot", "categorical") else None
+    else:
+        space = actions.spaces.action
+        given = actions.one_hot if isinstance(space, Discrete) and space.n > 1 else None
+    if None not in (expected, given) and expected != given:
+        forms = {True: "one_hot", False: "categorical"}
+        raise InputError(
+            f"The loss expects {forms[not given]} actions, and the policy gives "
+            f"{forms[bool(given)]} ones. Make the loss with action_space='{forms[bool(given)]}'."
+        )
 
 
 def _check_exploration(

@@ -1,6 +1,7 @@
 """The agent that `compose` returns: one policy, and one loss."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -23,6 +24,7 @@ from trl_agents._transforms import tree
 from trl_agents._transforms.binding import bound, evaluating
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
+from trl_agents.losses._stock_facts import time_axis
 from trl_agents.optim import Tensors
 from trl_agents.random import Key
 
@@ -30,7 +32,7 @@ from trl_agents.random import Key
 class Composed(Agent):
     def __init__(
         self,
-        policy: nn.Module,
+        policy: TensorDictModuleBase,
         acting: Acting,
         learning: Learning,
         initializer: weights.Initializer,
@@ -70,11 +72,17 @@ class Composed(Agent):
         self, state: State, observation: TensorDictBase, key: Key, explore: bool
     ) -> tuple[State, TensorDictBase]:
         nest, key = self.unpacked(state), _beside(state, key)
-        values = module_tensors(nest) if explore else self._greedy_tensors(nest)
+        noise = self.learning.noise
+        values = noise.redrawn(module_tensors(nest), key) if explore else self._greedy_tensors(nest)
 
         def run_policy(seen: TensorDictBase) -> TensorDictBase:
             inventory = self.learning.inventory
-            with bound(inventory, values), evaluating(self.policy_module), KeyedRandomness(key):
+            with (
+                bound(inventory, values),
+                evaluating(self.policy_module),
+                noise.switched_on() if explore else nullcontext(),
+                KeyedRandomness(key),
+            ):
                 return self.policy_module(seen.clone())
 
         with torch.no_grad():
@@ -112,6 +120,7 @@ def _traits(policy: TensorDictModuleBase, acting: Acting, learning: Learning) ->
         objectives=frozenset(name for phase in phases for name in phase.objectives),
         stored=("action", *(of_sampling if learning.on_policy else ())),
         minibatches=math.lcm(*(phase.minibatches for phase in phases)),
+        time_axis=time_axis(learning.loss),
         carried=(("noise",),) if acting.remembers_noise else (),
         samples=not (policy.in_keys or acting.actions),
     )

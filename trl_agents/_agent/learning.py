@@ -4,22 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from torch import nn
-from torchrl.objectives.value import ValueEstimatorBase
 
 from trl_agents import random, schedules
-from trl_agents._agent.batches import BatchFormat, explain_missing_keys, tensors_of
-from trl_agents._agent.phases import Estimate, PhaseRunner, module_tensors, priority_key
+from trl_agents._agent import timing
+from trl_agents._agent.batches import BatchFormat, tensors_of
+from trl_agents._agent.estimating import Estimating
+from trl_agents._agent.phases import PhaseRunner, Prepared, priority_key
 from trl_agents._agent.stages import StageRunner
 from trl_agents._base.errors import InputError
-from trl_agents._parts import advantages
 from trl_agents._parts.normalization import Normalizer
 from trl_agents._parts.targets import TargetUpdate
-from trl_agents._transforms.binding import bound
 from trl_agents._transforms.inventory import Inventory, Role
+from trl_agents._transforms.noise import KeptNoise
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
+from trl_agents.losses._stock_facts import advantage_key
 from trl_agents.optim import Tensors
 
 Watch = Callable[[PhaseRunner, Nest, TensorDictBase], None]
@@ -37,6 +38,8 @@ class Learning:
     batch_format: BatchFormat
     normalizer: Normalizer | None
     on_policy: bool
+    estimating: Estimating | None
+    noise: KeptNoise
 
     @property
     def phases(self) -> list[PhaseRunner]:
@@ -45,11 +48,6 @@ class Learning:
     @property
     def stages(self) -> list[StageRunner]:
         return [runner for runner in self.steps if isinstance(runner, StageRunner)]
-
-    @property
-    def _mover(self) -> PhaseRunner:
-        """The phase whose changes to buffers are kept: the first of those that run most often."""
-        return min(self.phases, key=lambda runner: runner.phase.every)
 
     def init(self, values: Tensors, key: random.Key) -> Nest:
         """A state around the modules' tensors."""
@@ -76,23 +74,20 @@ class Learning:
     ) -> tuple[Nest, Tensors]:
         """`watch` is shown what each phase starts from."""
         metrics: Tensors = {}
-        of_stages: Tensors = {}
-        batch, estimate = tensors_of(batch, "batch"), None
-        first = next(x for x in self.steps if isinstance(x, PhaseRunner) or x.stage.prepared)
-        for runner in self.steps:
-            if runner is first:
-                state, batch, estimate = self._prepared(state, batch, key)
+        state, prepared, of_stages = self.opening(state, batch, key)
+        unmoved = _statistics(state)
+        for runner in self.steps[self.steps.index(self.phases[0]) :]:
             if isinstance(runner, StageRunner):
-                state, batch, found = runner(state, batch, key)
+                state, batch, found = runner(state, prepared.batch, key)
+                prepared, unmoved = prepared._replace(batch=batch), _statistics(state)
                 of_stages = _joined(of_stages, found)
                 continue
+            # The phases stand for one call of the loss. So they share the key and its noise, start
+            # from the same running statistics, and move those once.
             if watch is not None:
-                watch(runner, state, runner.arranged(batch, estimate is not None))
-            # Phases share the key, so they see the same noise, as one call of the loss would.
-            before, (state, found) = state, runner(state, batch, key, estimate)
-            # For the same reason, running statistics move once in an update.
-            if runner is not self._mover and "buffers" in state:
-                state = state | {"buffers": before["buffers"]}
+                watch(runner, state | unmoved, runner.arranged(prepared))
+            after, found = runner(state | unmoved, prepared, key)
+            state = after if self._moves_statistics(runner) else after | _statistics(state)
             # By-products come from the first phase, so later ones compute only their objective.
             objectives = {name: found[name] for name in runner.phase.objectives}
             metrics = found | metrics | objectives
@@ -100,12 +95,28 @@ class Learning:
         state = state | {"counters": state["counters"] | {"updates": updates}}
         return self._with_moved_targets(state), _joined(metrics, of_stages)
 
+    def opening(
+        self, state: Nest, batch: TensorDictBase, key: random.Key
+    ) -> tuple[Nest, Prepared, Tensors]:
+        """All that comes before the first phase. Also gives the metrics of its stages."""
+        metrics: Tensors = {}
+        prepared = Prepared(tensors_of(batch, "batch"))
+        first = next(x for x in self.steps if isinstance(x, PhaseRunner) or x.stage.prepared)
+        for runner in self.steps:
+            if runner is first:
+                state, prepared = self._prepared(state, prepared.batch, key)
+            if isinstance(runner, PhaseRunner):
+                break
+            state, batch, found = runner(state, prepared.batch, key)
+            prepared, metrics = prepared._replace(batch=batch), _joined(metrics, found)
+        return state, prepared, metrics
+
     def _prepared(
         self, state: Nest, batch: TensorDictBase, key: random.Key
-    ) -> tuple[Nest, TensorDictBase, Estimate | None]:
-        """The state with the batch in its statistics, the batch for the loss, and our estimator."""
-        estimator = self._advantage_estimator()
-        given = self._has_advantages(batch)
+    ) -> tuple[Nest, Prepared]:
+        """The state with the batch in its statistics, and the batch for the loss."""
+        name = advantage_key(self.loss)
+        given = name is not None and name in batch
         batch = self.batch_format.checked(batch, needs_outcome=not given)
         batch = batch.exclude(priority_key(self.loss))
         if self.normalizer is not None:
@@ -115,35 +126,28 @@ class Learning:
             state, batch = state | {"normalizer": updated}, self.normalizer.apply(statistics, batch)
             if "next" in batch and not given:
                 batch["next"] = self.normalizer.apply(statistics, batch["next"])
-        if given or advantage_key(self.loss) is None:
-            return state, batch, None
-        if estimator is None:
-            if any(x.phase.minibatches > 1 and not x.phase.sequences for x in self.phases):
-                raise InputError(
-                    "This loss estimates its advantages itself, so shuffled minibatches would be "
-                    "taken for time. Use sequences=True, or a plain GAE and no target critic, or "
-                    "put advantages in the batch."
-                )
-            return state, batch, None
+        if given:
+            return state, Prepared(batch)
+        phases = [runner.phase for runner in self.phases]
+        timing.check_has_time(self.loss, batch, self.on_policy)
+        estimating = self.estimating
+        if estimating and estimating.is_needed(batch):
 
-        def estimate(state: Nest, batch: TensorDictBase) -> TensorDictBase:
-            draws = KeyedRandomness(random.fold_in(key, -2))
-            with bound(self.inventory, module_tensors(state)), draws, explain_missing_keys():
-                return advantages.with_advantages(estimator, batch)
+            def again(state: Nest, batch: TensorDictBase) -> TensorDictBase:
+                found = estimating(state, batch, key)
+                assert found is not None
+                return found[1]
 
-        return state, estimate(state, batch), estimate
+            if found := estimating(state, batch, key):
+                timing.check_sequences(self.loss, batch, phases)
+                return found[0], Prepared(found[1], again)
+        in_time = timing.reads_time(self.loss, batch, self.on_policy)
+        timing.check_minibatches(self.loss, batch, phases)
+        return state, Prepared(batch, None, in_time)
 
-    def _has_advantages(self, batch: TensorDictBase) -> bool:
-        name = advantage_key(self.loss)
-        return name is not None and name in batch
-
-    def _advantage_estimator(self) -> ValueEstimatorBase | None:
-        """The loss's estimator if we stand in for it. Otherwise the loss calls it itself."""
-        if advantage_key(self.loss) is None:
-            return None
-        estimator = self.loss.value_estimator
-        has_target = any(name.startswith("target_critic") for name in self.inventory.sources)
-        return estimator if advantages.can_estimate(estimator) and not has_target else None
+    def _moves_statistics(self, runner: PhaseRunner) -> bool:
+        """Whether its changes to buffers are kept: it is the first of those that run most often."""
+        return runner is min(self.phases, key=lambda other: other.phase.every)
 
     def _with_moved_targets(self, state: Nest) -> Nest:
         if self.target_update is None:
@@ -165,7 +169,6 @@ def _joined(metrics: Tensors, more: Tensors) -> Tensors:
     return metrics | more
 
 
-def advantage_key(loss: nn.Module) -> NestedKey | None:
-    """Where a policy-gradient loss reads advantages. None for a loss that ranks by replay error."""
-    names = getattr(loss, "tensor_keys", None)
-    return None if hasattr(names, "priority") else getattr(names, "advantage", None)
+def _statistics(state: Nest) -> Nest:
+    """All that a call of the loss may change. Its own scalar buffers are among "hyper"."""
+    return {role: state[role] for role in ("buffers", "hyper") if role in state}

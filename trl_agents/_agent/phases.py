@@ -1,10 +1,11 @@
 """Phases: which outputs of the loss train which weights, and the gradient step itself."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -14,11 +15,12 @@ from trl_agents import random, schedules
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.epochs import PRIORITY, Epochs, Until
 from trl_agents._agent.optimizing import usable
-from trl_agents._base.errors import InputError, suggestion
+from trl_agents._base.errors import InputError, notify, suggestion
 from trl_agents._settings.fields import checked
 from trl_agents._transforms import tree
 from trl_agents._transforms.binding import bound
 from trl_agents._transforms.inventory import Inventory
+from trl_agents._transforms.noise import KeptNoise
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
 from trl_agents.losses._stock_facts import reports_absolute_error
@@ -27,6 +29,19 @@ from trl_agents.optim import Optimizer, Tensors
 Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
 Estimate = Callable[[Nest, TensorDictBase], TensorDictBase]  # gives a batch its advantages
+
+
+class Prepared(NamedTuple):
+    """A batch that is ready for the phases.
+
+    Attributes:
+        estimate: What gave it its advantages, if we did.
+        in_time: Whether the loss may read its last dimension as time.
+    """
+
+    batch: TensorDictBase
+    estimate: Estimate | None = None
+    in_time: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,7 +56,8 @@ class Phase:
         minibatches: Shuffle the batch for each pass, and take a step on each of this many parts.
         every: Run only on each `every`-th update.
         reduction: What to do with an objective that has a value for each sample.
-        sequences: Cut minibatches of whole environments, so that each keeps its time axis.
+        sequences: Cut minibatches of whole environments, so that each keeps its time axis. False
+            shuffles single steps. By default they are shuffled unless the loss may read time.
         fresh_advantages: Estimate the advantages again before each pass.
         until: From the state and a pass's mean metrics, to whether the later passes are dropped.
     """
@@ -54,7 +70,7 @@ class Phase:
     minibatches: int = 1
     every: int = 1
     reduction: Literal["mean", "sum"] = "mean"
-    sequences: bool = False
+    sequences: bool | None = None
     fresh_advantages: bool = False
     until: Until | None = None
 
@@ -86,7 +102,7 @@ def only_when_due(state: Nest, every: int, new: Nest, old: Nest) -> Nest:
     return tree.map_leaves(lambda a, b: a if a is b else torch.where(due, a, b), new, old)
 
 
-def _with_values(state: Nest, values: Tensors) -> Nest:
+def with_values(state: Nest, values: Tensors) -> Nest:
     """`state` with the values that modules left in their tensors."""
     roles = [role for role in ("params", "buffers", "hyper") if role in state]
     return state | {r: {name: values.get(name, x) for name, x in state[r].items()} for r in roles}
@@ -95,24 +111,25 @@ def _with_values(state: Nest, values: Tensors) -> Nest:
 class PhaseRunner:
     """A phase, tied to the tensors of one loss."""
 
-    def __init__(self, phase: Phase, name: str, loss: nn.Module, inventory: Inventory) -> None:
+    def __init__(
+        self, phase: Phase, name: str, loss: nn.Module, inventory: Inventory, noise: KeptNoise
+    ) -> None:
         self.phase, self.name, self.loss, self.inventory = phase, name, loss, inventory
+        self.noise = noise
         self.optimizer = usable(phase.optimizer)
         self.trained = self._select(phase.weights)
 
-    def __call__(
-        self, state: Nest, batch: TensorDictBase, key: random.Key, estimate: Estimate | None
-    ) -> tuple[Nest, Tensors]:
-        """`estimate` is what gave the batch its advantages, if we did."""
-        phase = self.phase
+    def __call__(self, state: Nest, prepared: Prepared, key: random.Key) -> tuple[Nest, Tensors]:
+        phase, estimate = self.phase, prepared.estimate
         if phase.fresh_advantages and estimate is None:
             raise InputError(
-                "fresh_advantages needs a loss with a plain GAE, and a batch without advantages."
+                "fresh_advantages needs a loss with a plain GAE or another estimator, with no "
+                "target critic, and a batch without advantages."
             )
 
         def refreshed(state: Nest) -> TensorDictBase:
             assert estimate is not None
-            return self.arranged(estimate(state, batch), estimated=True)
+            return self.arranged(Prepared(estimate(state, prepared.batch), estimate))
 
         refresh = refreshed if phase.fresh_advantages else None
         once = phase.repeat == phase.minibatches == 1 and not (refresh or phase.until)
@@ -121,17 +138,19 @@ class PhaseRunner:
             if once
             else Epochs(self._step, phase.repeat, phase.minibatches, refresh, phase.until)
         )
-        new, metrics = run(state, self.arranged(batch, estimate is not None), key)
+        new, metrics = run(state, self.arranged(prepared), key)
         return only_when_due(state, phase.every, new, state), metrics
 
-    def arranged(self, batch: TensorDictBase, estimated: bool) -> TensorDictBase:
+    def arranged(self, prepared: Prepared) -> TensorDictBase:
         """As the loss gets it. Once it has advantages, it needs no time axis."""
-        parts, noun = self.phase.minibatches, "A batch of {}"
+        batch, parts, noun = prepared.batch, self.phase.minibatches, "A batch of {}"
         if self.phase.sequences:
             if batch.ndim < 2:
                 raise InputError("sequences needs rollouts, as [environments, time].")
             batch, noun = batch.reshape(-1, batch.shape[-1]), "{} sequences"
-        elif estimated or parts > 1:
+        elif self.phase.sequences is None and prepared.in_time and parts > 1:
+            batch = batch.reshape(-1) if batch.numel() % parts else _in_stretches(batch, parts)
+        elif prepared.estimate is not None or parts > 1:
             batch = batch.reshape(-1)
         if len(batch) % parts:
             raise InputError(
@@ -141,7 +160,7 @@ class PhaseRunner:
         return batch
 
     def gradients(
-        self, state: Nest, batch: TensorDictBase, key: random.Key
+        self, state: Nest, batch: TensorDictBase, draws: KeyedRandomness
     ) -> tuple[Tensors, Tensors, Tensors]:
         """The objective's gradients, the metrics, and what the modules may have changed."""
         # A custom backward pass may read the modules' tensors or draw, so it stays inside too.
@@ -154,13 +173,13 @@ class PhaseRunner:
             loss_weights = {
                 name: values[name].clone() for name in state["params"] if "." not in name
             }
-            values |= loss_weights
+            values = self.noise.redrawn(values | loss_weights, draws.key)
             trained = {name: values[name].detach().requires_grad_() for name in self.trained}
             with bound(self.inventory, values | trained) as read_buffers:
                 batch = batch.clone()  # a loss may write to its input
-                with KeyedRandomness(key), explain_missing_keys():
+                with draws, self.noise.switched_on(), explain_missing_keys():
                     outputs = self.loss(batch)
-                    objectives = self._objectives(outputs)
+                    objectives = self.objectives(outputs)
                     total = functools.reduce(torch.add, objectives.values())
                     found = _gradients(total, trained)
                 changed = read_buffers() | loss_weights
@@ -168,8 +187,8 @@ class PhaseRunner:
         return found, {name: value.detach() for name, value in metrics.items()}, changed
 
     def _step(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
-        gradients, metrics, changed = self.gradients(state, batch, key)
-        state = _with_values(state, changed)
+        gradients, metrics, changed = self.gradients(state, batch, KeyedRandomness(key))
+        state = with_values(state, changed)
         optimizer, optimizer_state = self.optimizer, state["optimizers"][self.name]
         hyper = schedules.current(
             optimizer.hyper,
@@ -187,7 +206,7 @@ class PhaseRunner:
         }
         return state | changes, metrics
 
-    def _objectives(self, outputs: TensorDictBase) -> Tensors:
+    def objectives(self, outputs: TensorDictBase) -> Tensors:
         if not isinstance(outputs, TensorDictBase | Mapping):
             raise InputError(
                 f"A loss must return a TensorDict, such as TensorDict(loss=...), not a "
@@ -234,6 +253,20 @@ class PhaseRunner:
 
 def priority_key(loss: nn.Module) -> NestedKey:
     return getattr(getattr(loss, "tensor_keys", None), "priority", PRIORITY)
+
+
+def _in_stretches(batch: TensorDictBase, parts: int) -> TensorDictBase:
+    """[sequences, time], with as few cuts in time as make the sequences a multiple of `parts`."""
+    length = batch.shape[-1]
+    sequences = batch.numel() // length
+    pieces = parts // math.gcd(sequences, parts)
+    if pieces > 1:
+        notify(
+            f"{sequences} sequences don't make {parts} minibatches, so each is cut into stretches "
+            f"of {length // pieces} steps. Use a multiple of {parts} environments, or "
+            "sequences=False if the loss doesn't read time."
+        )
+    return batch.reshape(-1, length // pieces)
 
 
 def _gradients(total: Tensor, weights: Tensors) -> Tensors:

@@ -13,6 +13,7 @@ from trl_agents._agent.acting import Acting
 from trl_agents._agent.batches import UNCLIPPED
 from trl_agents._base.errors import InputError
 from trl_agents._transforms import tree
+from trl_agents._transforms.noise import is_noisy
 from trl_agents._transforms.tree import Nest
 
 if TYPE_CHECKING:
@@ -68,6 +69,10 @@ class Policy(TensorDictModule):  # type: ignore[misc]
         counters["steps"] = counters["steps"] + self.steps
         key = torch.zeros_like(counters["steps"])
         network = self.module if explore or self.greedy is None else self.greedy
+        for layer in filter(is_noisy, network.modules()):
+            layer.training = explore
+            if explore:
+                layer.reset_noise()
         changes, step = self.acting(
             network,
             state | {"noise": self.noise},

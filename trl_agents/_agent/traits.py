@@ -50,6 +50,7 @@ class Traits:
         objectives: The metrics that are minimised.
         stored: What `update` needs of the results of `act`.
         minibatches: A batch's size must be a multiple of this.
+        time_axis: The batch dimension that its value estimator sums over, if it does.
         carried: The entries of its state that belong to an episode. A run keeps one of each for
             every environment, and `act` resets it where `is_init` is set.
         learners: Where its state holds weights, optimizers and hyperparameters.
@@ -66,6 +67,7 @@ class Traits:
     objectives: frozenset[str]
     stored: tuple[str | Path, ...]
     minibatches: int = 1
+    time_axis: int | None = None
     carried: tuple[Path, ...] = ()
     learners: tuple[Path, ...] = ((),)
     groups: tuple[str, ...] = ()

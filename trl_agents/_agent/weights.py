@@ -1,15 +1,16 @@
 """Where a state's weights come from, and how they go back into modules."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torchrl.objectives import RNDLoss
 
 from trl_agents._base.errors import InputError, notify
-from trl_agents._parts.resetting import reset
+from trl_agents._parts.resetting import reset, reset_even_if_frozen
 from trl_agents._transforms.binding import LOCK
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.randomness import seeded_generator
@@ -52,7 +53,13 @@ class Template:
 class Initializer:
     """Makes the modules' tensors for a new state, from the modules as they were composed."""
 
-    def __init__(self, inventory: Inventory, policy: nn.Module, how: Initialization) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        policy: nn.Module,
+        how: Initialization,
+        redraw: Sequence[nn.Module],
+    ) -> None:
         if how not in ("fresh", "keep") and not callable(how):
             raise InputError(f"weights is 'fresh', 'keep' or a function of a module, not {how!r}.")
         self.inventory = inventory
@@ -60,23 +67,50 @@ class Initializer:
         self._initialize = how if callable(how) else reset if how == "fresh" else None
         self._networks = Template(nn.ModuleList([*inventory.networks, policy]), inventory)
         self._ensembles = [(g, Template(g.network, inventory)) for g in inventory.ensembles]
+        self._redrawn = [self._template_of(module) for module in _modules_in(redraw)]
         if how == "fresh":
             self._warn_of_weights_without_reset()
+            self._warn_of_shared_random_targets()
 
     def __call__(self, key: Key) -> Tensors:
         values = {name: value.clone() for name, value in self.kept.items()}
-        if self._initialize is None:
+        if self._initialize is None and not self._redrawn:
             return values
         with LOCK, torch.no_grad(), seeded_generator(key.cpu()):
-            drawn = self._networks.redrawn(self._initialize)
-            values |= {name: drawn[path] for path, name in self._networks.names.items()}
-            for group, template in self._ensembles:
-                members = [template.redrawn(self._initialize) for _ in range(*group.batch_size)]
-                for path, slot in group.slots.items():
-                    if not slot.detached:
-                        values[slot.name] = torch.stack([member[path] for member in members])
+            if self._initialize is not None:
+                values |= self._drawn(self._initialize)
+            for template in self._redrawn:
+                drawn = template.redrawn(reset_even_if_frozen)
+                values |= {name: drawn[path] for path, name in template.names.items()}
         sources = self.inventory.sources
         return values | {name: source.read(values).clone() for name, source in sources.items()}
+
+    def _drawn(self, initialize: Callable[[nn.Module], object]) -> Tensors:
+        drawn = self._networks.redrawn(initialize)
+        values = {name: drawn[path] for path, name in self._networks.names.items()}
+        for group, template in self._ensembles:
+            members = [template.redrawn(initialize) for _ in range(*group.batch_size)]
+            for path, slot in group.slots.items():
+                if not slot.detached:
+                    values[slot.name] = torch.stack([member[path] for member in members])
+        return values
+
+    def _template_of(self, module: nn.Module) -> Template:
+        template, name = Template(module, self.inventory), type(module).__name__
+        if not template.names:
+            raise InputError(f"redraw has a {name} whose weights neither loss nor policy holds.")
+        if not any(hasattr(part, "reset_parameters") for part in module.modules()):
+            raise InputError(f"redraw has a {name} with no reset_parameters. Give it one.")
+        return template
+
+    def _warn_of_shared_random_targets(self) -> None:
+        redrawn = {name for template in self._redrawn for name in template.names.values()}
+        for loss in (x for x in self.inventory.modules if isinstance(x, RNDLoss)):
+            if redrawn.isdisjoint(map(self.inventory.name_of, loss.target_network.parameters())):
+                notify(
+                    "RNDLoss's target network is frozen, so every seed shares it. To draw one for "
+                    "each, pass it in `redraw`."
+                )
 
     def _warn_of_weights_without_reset(self) -> None:
         first, second = (self(torch.tensor(seed)) for seed in (0, 1))
@@ -100,6 +134,12 @@ def write_back(inventory: Inventory, values: Tensors) -> None:
             original.copy_(values[name])
         for template, slot in inventory.ensemble_templates():
             template.copy_(values[slot.name][0])
+
+
+def _modules_in(redraw: Sequence[nn.Module]) -> Sequence[nn.Module]:
+    if not isinstance(redraw, list | tuple) or not all(isinstance(x, nn.Module) for x in redraw):
+        raise InputError("redraw is a list of modules, such as [target_network].")
+    return redraw
 
 
 def _tensors(module: nn.Module) -> dict[Path, Tensor]:

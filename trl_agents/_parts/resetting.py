@@ -12,3 +12,10 @@ def reset(module: nn.Module) -> None:
             weight.copy_(value)
     elif isinstance(module, nn.MultiheadAttention):
         nn.init.xavier_uniform_(module.in_proj_weight)
+
+
+def reset_even_if_frozen(module: nn.Module) -> None:
+    """For a copy: it is left unfrozen."""
+    for weight in module.parameters():
+        weight.requires_grad_(weight.is_floating_point())
+    reset(module)

@@ -10,21 +10,26 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._agent.agent import Agent, State
+from trl_agents._agent.agent import Agent, State, check_is_agent
 from trl_agents._agent.composed import Composed, composed
 from trl_agents._agent.phases import PhaseRunner
+from trl_agents._agent.timing import check_time_is_last
 from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
+from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.pure_batch import PureSource
 from trl_agents._envs.source import EnvLike, source_of
+from trl_agents._runs import stock_loop
 from trl_agents._runs.steppers import stepper
 from trl_agents._training.collecting import Choice, Collecting, check_fit, with_carry
 from trl_agents._training.random_play import play_randomly
-from trl_agents._transforms import tables, tree
+from trl_agents._transforms import holdings, tables, tree
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.jit import jit
+from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tracing import TraceError
 from trl_agents._transforms.tree import Nest
+from trl_agents.memory import Dataset
 
 _ENVS, _ROLLOUT, _UPDATES = 2, 16, 4
 _VERIFIED_STEPS, _RANDOM_STEPS = 32, 2_000  # of a pure environment
@@ -35,10 +40,11 @@ class CheckError(InputError, AssertionError):
     """An agent failed `check`."""
 
 
-def check(agent: Agent, env: EnvLike, *, backend: Backend = "traced") -> list[str]:
+def check(agent: Agent, env: EnvLike | DataLike, *, backend: Backend = "traced") -> list[str]:
     """Test an agent on a few steps of `env`, in seconds. Gives the names of the checks it passed.
 
-    A pure environment is tested too: for purity, and for values outside its spaces.
+    A pure environment is tested too: for purity, and for values outside its spaces. An agent
+    that learns from data alone takes that in place of `env`.
 
     Args:
         backend: The one to compare with "eager". "compiled" takes longer.
@@ -46,8 +52,10 @@ def check(agent: Agent, env: EnvLike, *, backend: Backend = "traced") -> list[st
     Raises:
         InputError: Lists every problem that was found.
     """
-    source = source_of(env)
-    check_fit(agent, source)
+    check_is_agent(agent)
+    source = source_of(env) if agent.traits.experience.needs_env else DataSource(env)  # type: ignore[arg-type]
+    if not isinstance(source, DataSource):
+        check_fit(agent, source)
     passed, problems = [], []
     if isinstance(source, PureSource):
         try:
@@ -66,8 +74,8 @@ def check(agent: Agent, env: EnvLike, *, backend: Backend = "traced") -> list[st
         "vmap": trial.vmap,
         "gradients": trial.gradients,
         "targets": trial.targets,
-        "actions": trial.actions,
     }
+    checks |= {"actions": trial.actions} if agent.traits.actions else {}
     for name, find in checks.items():
         try:
             found = [f"- {name}: {problem}" for problem in find()]
@@ -76,6 +84,7 @@ def check(agent: Agent, env: EnvLike, *, backend: Backend = "traced") -> list[st
             continue
         problems += found
         passed += [] if found else [name]
+    problems += [f"- purity: {problem}" for problem in trial.changed_objects()]
     if problems:
         raise CheckError("\n".join(["The agent failed its checks:", *problems]))
     return passed
@@ -102,11 +111,18 @@ class _Keeping(Collecting):
 class _Trial:
     """Each check yields the problems that it finds."""
 
-    def __init__(self, agent: Composed, source: EnvSource, backend: Backend) -> None:
+    def __init__(self, agent: Composed, source: EnvSource | DataSource, backend: Backend) -> None:
         self.agent, self.backend, self.key = agent, backend, random.key(0)
-        self.attributes = self._attributes()
-        self.state, self.batch = self._collect(source)
-        self.observation = self.batch.select(*(f.key for f in source.spaces.fields)).reshape(-1)
+        self.objects = holdings.description(agent.learning.inventory.modules)
+        if isinstance(source, DataSource):
+            rows = Dataset(source, math.lcm(_ENVS * _ROLLOUT, agent.traits.minibatches))
+            self.state, self.batch = agent.init(self.key), rows.sample({}, self.key, {})
+            self.observation = self.batch.select(*agent.policy_module.in_keys, strict=False)
+        else:
+            self.state, self.batch = self._collect(source)
+            self.observation = self.batch.select(*(f.key for f in source.spaces.fields)).reshape(-1)
+        if self.batch.ndim > 1:
+            check_time_is_last(agent.traits.time_axis, self.batch, "A run's batches")
         self.calls: dict[str, tuple[Callable[..., tuple[State, TensorDict]], TensorDict]] = {
             "act": (agent.act, self.observation),
             "update": (agent.update, self.batch),
@@ -125,9 +141,15 @@ class _Trial:
                 )
             if not torch.equal(generator, torch.get_rng_state()):
                 yield f"{name} moves torch's global generator."
-        for label, value in self._attributes().items():
-            if self.attributes.get(label) != value:
-                yield f"{label[1]} is hidden state: it changes in a call. Make it a buffer."
+
+    def changed_objects(self) -> Iterator[str]:
+        """After all else, so that what tracing does to them shows too."""
+        now = holdings.description(self.agent.learning.inventory.modules)
+        places = [
+            place for place in self.objects | now if self.objects.get(place) != now.get(place)
+        ]
+        for label in list(dict.fromkeys(label for _, label in places))[:3]:
+            yield f"{label} is hidden state: it changes in a call. Make it a buffer."
 
     def backends(self) -> Iterator[str]:
         for name, (function, data) in self.calls.items():
@@ -159,7 +181,8 @@ class _Trial:
         learning, state = self.agent.learning, self.state
         trained = {name for runner in learning.phases for name in runner.trained}
         reached: set[str] = set()
-        for key in random.split(self.key, _UPDATES):  # a layer of zeros blocks only the first
+        keys = random.split(self.key, _UPDATES)
+        for key in keys:  # a layer of zeros blocks only the first
             for found in self._gradients(state, key):
                 if broken := [name for name, x in found.items() if not x.isfinite().all()]:
                     yield f"the gradient of {_listed(broken)} is NaN or infinite."
@@ -170,6 +193,11 @@ class _Trial:
             yield f"no gradient reaches {_listed(unreached)}. Is an output detached, or unused?"
         if left_out := sorted(set(learning.inventory.names("params")) - trained):
             yield f"no phase trains {_listed(left_out)}. To freeze it, set requires_grad to False."
+        # By now the targets lag, and probability ratios have left 1.
+        yield from stock_loop.differences(learning, tree.as_nest(state), self.batch, keys[0])
+        yield from self._order()
+        yield from self._kept_noise()
+        yield from self._absent_flags()
 
     def targets(self) -> Iterator[str]:
         learning = self.agent.learning
@@ -203,6 +231,51 @@ class _Trial:
                     "the environment, but not inside the loss. End it with tanh and Bounds."
                 )
 
+    def _order(self) -> Iterator[str]:
+        """Rows that replay or minibatches shuffle must give one loss in any order."""
+        learning = self.agent.learning
+        with torch.no_grad():
+            state, prepared, _ = learning.opening(tree.as_nest(self.state), self.batch, self.key)
+        shuffles = [x for x in learning.phases if x.phase.minibatches > 1 or not learning.on_policy]
+        runner = next((x for x in shuffles if x.arranged(prepared).ndim == 1), None)
+        if runner is None:
+            return
+        rows, losses = runner.arranged(prepared), []
+        as_given = torch.arange(len(rows))
+        for order in (as_given, random.permutation(self.key, len(rows)), as_given):
+            draws = KeyedRandomness(self.key)
+            metrics = runner.gradients(state, rows[order], draws)[1]
+            losses.append([TensorDict(runner.objectives(metrics), [])])
+            if draws.draws:  # each row would get another's noise
+                return
+        first, shuffled, again = losses
+        if (name := _difference(first, shuffled)) and not _difference(first, again):
+            problem = (
+                f"'{name}' depends on the order of the batch's rows, which are shuffled. If it "
+                "reads time, it needs on_policy=True, and sequences=True for minibatches."
+            )
+            unasked = learning.on_policy and runner.phase.sequences is None
+            if unasked or self.agent.traits.time_axis is not None:
+                yield problem
+            else:  # it may pair rows at random, on purpose
+                notify(problem)
+
+    def _kept_noise(self) -> Iterator[str]:
+        if names := self.agent.learning.noise.names:
+            keys = random.split(self.key)
+            first, second = (self.agent.update(self.state, self.batch, key)[0] for key in keys)
+            if all(torch.equal(first["buffers", name], second["buffers", name]) for name in names):
+                yield f"the noise in {_listed(sorted(names))} is the same for every key."
+
+    def _absent_flags(self) -> Iterator[str]:
+        learning = self.agent.learning
+        with torch.no_grad():
+            batch = learning.opening(tree.as_nest(self.state), self.batch, self.key)[1].batch
+        done, terminated = (learning.batch_format.flags[x] for x in ("done", "terminated"))
+        declared = getattr(learning.loss, "in_keys", ())
+        if terminated in declared and done in batch and terminated not in batch:
+            yield f"the data has no {terminated}, so the loss takes time limits for final."
+
     @functools.cached_property
     def _adrift(self) -> tuple[str, ...]:
         """Weights whose gradient is only rounding, as before a BatchNorm. Adam magnifies that."""
@@ -219,7 +292,7 @@ class _Trial:
         found = []
 
         def watch(runner: PhaseRunner, nest: Nest, batch: TensorDictBase) -> None:
-            found.append(runner.gradients(nest, batch, key)[0])
+            found.append(runner.gradients(nest, batch, KeyedRandomness(key))[0])
 
         with torch.no_grad():
             self.agent.learning(tree.as_nest(state), self.batch, key, watch)
@@ -228,37 +301,27 @@ class _Trial:
     def _collect(self, source: EnvSource) -> tuple[State, TensorDict]:
         """A state, and a batch of real transitions, as training would store them."""
         traits = self.agent.traits
-        with contextlib.closing(source.open(Seeds((0,), source.at_once(_ENVS)))) as envs:
+        # Minibatches of whole sequences need as many of those, so the time axis is cut into them.
+        count = source.at_once(_ENVS)
+        pieces = traits.minibatches // math.gcd(traits.minibatches, count)
+        pieces = pieces if traits.experience.on_policy else 1
+        with contextlib.closing(source.open(Seeds((0,), count))) as envs:
             keeping = _Keeping(self.agent, envs)
             first = keeping.start(tree.as_nest(self.agent.init(self.key)), self.key)
             playing = stepper(keeping, tree.map_leaves(tables.stacked, first))
             try:
                 playing.start()
                 playing.prepare("eager", 1)
-                for _ in range(math.lcm(_ROLLOUT, traits.minibatches)):
+                for _ in range(math.lcm(_ROLLOUT, traits.minibatches, 4 * pieces)):
                     playing.step()
                 playing.check()
             except EnvError as error:
                 raise RunError(f"{error}.") from error
         batch = torch.stack(keeping.steps, 1)
         state = TensorDict(tree.first_row(with_carry(playing.state)), [])
-        return state, batch if traits.experience.on_policy else batch.reshape(-1)
-
-    def _attributes(self) -> dict[tuple[int, str], str]:
-        """The plain values that the modules hold outside their parameters and buffers."""
-        found = {}
-        for module in self.agent.learning.inventory.modules:
-            if not type(module).__module__.startswith(("torch.", "torchrl.", "tensordict.")):
-                for name, value in vars(module).items():
-                    if isinstance(value, Tensor | int | float | list) and not name.endswith(
-                        "_keys"
-                    ):
-                        summary = len(value) if isinstance(value, list) else value
-                        label = id(module), f"{type(module).__name__}.{name}"
-                        found[label] = repr(
-                            value.tolist() if isinstance(value, Tensor) else summary
-                        )
-        return found
+        if not traits.experience.on_policy:
+            return state, batch.reshape(-1)
+        return state, batch.reshape(len(batch) * pieces, -1)
 
 
 def _difference(

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
+from trl_agents._agent.timing import check_time_is_last
 from trl_agents._base.errors import InputError, notify
 from trl_agents._training.streams import SAMPLE, UPDATE
 from trl_agents._transforms import tree
@@ -31,6 +32,8 @@ class Learner:
                 f"This agent learns from rollouts, as [environments, time], and a "
                 f"{type(memory).__name__} gives it single rows."
             )
+        if batch.ndim > 1:
+            check_time_is_last(agent.traits.time_axis, batch, "A run's batches")
         if action is not None:
             batch["action"] = action.expand_as(batch["action"])
         metrics = self._update(state, batch)[1]

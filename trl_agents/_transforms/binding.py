@@ -5,11 +5,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trl_agents._transforms import tracing, tree
+from trl_agents._transforms import holdings, tracing, tree
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.torchrl_internals import branch_free
 
@@ -37,7 +38,9 @@ def bound(
                 current[slot.name] = current[slot.name] if now is lent[slot.name] else now
         return {name: value.detach() for name, value in current.items()}
 
-    with LOCK, branch_free(), _restored(inventory.modules):
+    # A trace can leak into what was made since the inventory, too.
+    holders = holdings.holders(inventory.modules) if tracing.in_trace() else inventory.holders
+    with LOCK, branch_free(), holdings.restored(holders):
         for slot in inventory.slots:
             owner = slot.owner
             table: Any = (
@@ -49,6 +52,40 @@ def bound(
             # An instance attribute hides the registered module without unregistering it.
             vars(group.owner)[group.attribute] = TensorDict(leaves, group.batch_size).lock_()
         yield read_buffers
+
+
+@contextlib.contextmanager
+def written_in(
+    inventory: Inventory, values: Mapping[str, Tensor]
+) -> Iterator[Callable[[], dict[str, Tensor]]]:
+    """Copy `values` into the modules' own tensors for a while, and leave TorchRL as it is.
+
+    It shares as little with `bound` as it can, so that each can be checked against the other.
+    """
+    originals = inventory.originals
+
+    def write(tensors: Mapping[str, Tensor]) -> None:
+        for name, original in originals.items():
+            original.data.copy_(tensors[name])
+
+    def read_buffers() -> dict[str, Tensor]:
+        current = {name: originals[name] for name in inventory.mutable}
+        for slot in inventory.slots:
+            now = getattr(slot.owner, slot.attribute)
+            if slot.name in current and inventory.name_of(now) != slot.name:
+                current[slot.name] = now
+        return {name: value.detach().clone() for name, value in current.items()}
+
+    with LOCK, holdings.restored(holdings.holders(inventory.modules)):
+        before = {name: original.detach().clone() for name, original in originals.items()}
+        memory = {name: original.data for name, original in originals.items()}
+        try:
+            write(values)
+            yield read_buffers
+        finally:
+            for name, original in originals.items():
+                original.data = memory[name]  # a module may have assigned to `.data`
+            write(before)
 
 
 class DataAsCopy(TorchFunctionMode):
@@ -76,25 +113,20 @@ def bind_first_members(inventory: Inventory, values: Mapping[str, Tensor]) -> No
                     table[name] = values[stacks[id(tensor)]][0]  # type: ignore[assignment]
 
 
-@contextlib.contextmanager
-def _restored(modules: list[nn.Module]) -> Iterator[None]:
-    before = [(dict(vars(m)), dict(m._parameters), dict(m._buffers)) for m in modules]
-    for module in modules:
-        if "_cache" in vars(module):  # a loss caches views of whichever weights it saw last
-            vars(module)["_cache"] = {}
-    try:
-        yield
-    finally:
-        for module, (attributes, parameters, buffers) in zip(modules, before, strict=True):
-            registered = {*parameters, *buffers, *module._modules, "_cache"}
-            for name, value in list(vars(module).items()):
-                # The module's other attributes are its own business, unless a trace leaked in.
-                if name in registered or tracing.is_stand_in(value):
-                    del vars(module)[name]
-            vars(module).update(attributes | vars(module))
-            for table, original in ((module._parameters, parameters), (module._buffers, buffers)):
-                table.clear()
-                table.update(original)  # type: ignore[arg-type]
+class Changes:
+    """Tells which of some tensors are later written to or replaced, without reading them."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = dict(tensors)  # kept, so that their memory isn't used again
+        self._marks = {name: self._mark(tensor) for name, tensor in tensors.items()}
+
+    def among(self, now: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: x for name, x in now.items() if self._mark(x) != self._marks[name]}
+
+    @staticmethod
+    def _mark(tensor: Tensor) -> tuple[int, int]:
+        with torch._C.DisableTorchFunction():
+            return tensor.untyped_storage()._cdata, tensor._version
 
 
 @contextlib.contextmanager

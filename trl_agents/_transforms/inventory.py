@@ -13,6 +13,7 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
 from trl_agents._base.errors import InputError
+from trl_agents._transforms import holdings
 from trl_agents._transforms.tree import Path, by_path
 
 Role = Literal["params", "targets", "buffers", "hyper"]
@@ -92,6 +93,7 @@ class Inventory:
                     self.slots.append(self._slot(module, attribute, tensor))
         self._find_hyperparameters()
         self.mutable = self.names("buffers") + self.names("hyper")
+        self.holders = holdings.holders(self.modules)
 
     def names(self, role: Role) -> list[str]:
         return sorted(name for name, its_role in self.roles.items() if its_role == role)

@@ -2,12 +2,18 @@
 
 import contextlib
 import importlib
+import inspect
 from collections.abc import Iterator
 
-from tensordict import TensorDictBase
+import torch
+from tensordict import NestedKey, TensorDictBase, unravel_key
+from torch import Tensor, nn
 from torch.distributions import Distribution
 from torchrl.data import TensorDictReplayBuffer
 from torchrl.envs import EnvBase
+from torchrl.modules.distributions.utils import has_analytic_entropy
+from torchrl.objectives import PPOLoss
+from torchrl.objectives.value import ValueEstimatorBase
 
 # These modules branch on a tensor's value unless they believe that they are being compiled.
 _COMPILE_FLAGS = [
@@ -21,13 +27,39 @@ _COMPILE_FLAGS = [
     )
 ]
 
+_STOCK_ENTROPY = PPOLoss._get_entropy
+
+
+def _entropy(loss: PPOLoss, dist: Distribution, adv_shape: torch.Size) -> Tensor:
+    """When compiled, PPO also samples an entropy that has a formula, which fails with a mask."""
+    if has_analytic_entropy(dist):
+        return dist.entropy().unsqueeze(-1)
+    return _STOCK_ENTROPY(loss, dist, adv_shape)
+
+
+def _without_nan(data: TensorDictBase, in_keys: list[NestedKey]) -> TensorDictBase:
+    """An estimator fills a NaN in the next observation from this one, but first looks for any."""
+    data = data.copy()
+    for key in in_keys:
+        now, after = data.get(key, None), data.get(unravel_key(("next", key)), None)
+        if all(isinstance(x, Tensor) for x in (now, after)) and now.shape == after.shape:
+            data["next", key] = torch.where(after.isnan(), now, after)
+    return data
+
+
+_REPLACEMENTS: list[tuple[object, str, object]] = [
+    (PPOLoss, "_get_entropy", _entropy),
+    (ValueEstimatorBase, "_sanitize_next_obs_nan", staticmethod(_without_nan)),
+]
+
 
 @contextlib.contextmanager
 def branch_free() -> Iterator[None]:
     """Send TorchRL down its traceable paths: on every backend, so that all draw alike."""
     changes: list[tuple[object, str, object]] = [(*flag, lambda: True) for flag in _COMPILE_FLAGS]
     changes.append((Distribution, "_validate_args", False))
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
+    changes += _REPLACEMENTS
+    before = [(owner, name, inspect.getattr_static(owner, name)) for owner, name, _ in changes]
     try:
         for change in changes:
             setattr(*change)
@@ -35,6 +67,13 @@ def branch_free() -> Iterator[None]:
     finally:
         for change in before:
             setattr(*change)
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether it has hooks or methods of its own, so that its class doesn't say what it does."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    foreign = any(not getattr(hook, "__module__", "").startswith("torchrl.") for hook in hooks)
+    return foreign or any(inspect.isfunction(getattr(type(module), n, None)) for n in vars(module))
 
 
 def stateless_reset(env: EnvBase) -> TensorDictBase:
