@@ -8,6 +8,7 @@ _ABSOLUTE = (
     objectives.DiscreteSACLoss,
     objectives.CrossQLoss,
     objectives.TQCLoss,
+    objectives.DistributionalDQNLoss,  # a cross-entropy, which is the priority as it stands
 )
 
 

@@ -36,11 +36,13 @@ if TYPE_CHECKING:
     from trl_agents._envs.teams import Group
     from trl_agents._recipes.a2c import a2c as a2c
     from trl_agents._recipes.bicnet import bicnet as bicnet
+    from trl_agents._recipes.crossq import crossq as crossq
     from trl_agents._recipes.ddpg import ddpg as ddpg
     from trl_agents._recipes.dqn import dqn as dqn
     from trl_agents._recipes.iddpg import iddpg as iddpg
     from trl_agents._recipes.maddpg import maddpg as maddpg
     from trl_agents._recipes.ppo import ppo as ppo
+    from trl_agents._recipes.pqn import pqn as pqn
     from trl_agents._recipes.sac import sac as sac
     from trl_agents._recipes.td3 import td3 as td3
     from trl_agents._recipes.wgan import wgan as wgan

@@ -9,6 +9,8 @@ from torch.distributions import Distribution
 from torchrl.data import TensorDictReplayBuffer
 from torchrl.envs import EnvBase
 
+from trl_agents._transforms import distributional, tracing
+
 # These modules branch on a tensor's value unless they believe that they are being compiled.
 _COMPILE_FLAGS = [
     (importlib.import_module(f"torchrl.{module}"), name)
@@ -27,7 +29,8 @@ def branch_free() -> Iterator[None]:
     """Send TorchRL down its traceable paths: on every backend, so that all draw alike."""
     changes: list[tuple[object, str, object]] = [(*flag, lambda: True) for flag in _COMPILE_FLAGS]
     changes.append((Distribution, "_validate_args", False))
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
+    changes += distributional.TRACEABLE if tracing.in_trace() else []
+    before = [(owner, name, vars(owner)[name]) for owner, name, _ in changes]
     try:
         for change in changes:
             setattr(*change)

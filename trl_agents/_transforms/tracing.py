@@ -287,8 +287,10 @@ _DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
             aten.elu_backward,
             aten.mish_backward,
             aten.silu_backward,
+            aten.fill,
         ]
     ),
     aten.native_batch_norm.default: _batch_norm,  # type: ignore[dict-item]
     aten.copy.default: _copy,
+    aten.zero.default: torch.zeros_like,
 }

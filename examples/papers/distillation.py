@@ -1,0 +1,90 @@
+"""PPO with random network distillation (Burda et al., 2019): a bonus for the observations on which
+a trained network still fails to imitate a fixed, random one. One critic values both rewards."""
+
+from dataclasses import dataclass
+
+import torch
+import tyro
+from comparing import report
+from gymnasium.spaces import Box, Discrete
+from torch.func import functional_call, grad
+
+import trl_agents as ta
+
+
+def curiosity(size: int, scale: float, lr: float) -> ta.Stage:
+    network, optimizer = ta.networks.mlp(size, 32), ta.optim.adam()
+
+    def drawn():
+        return {name: x.detach() for name, x in ta.networks.mlp(size, 32).named_parameters()}
+
+    def init(key):
+        student = drawn()
+        return {"teacher": drawn(), "student": student, "optimizer": optimizer.init(student)}
+
+    def errors(student, teacher, seen):
+        guess, truth = (functional_call(network, weights, seen) for weights in (student, teacher))
+        return (guess - truth).square().mean(-1, keepdim=True)
+
+    def bonus(state, batch, key):
+        own, seen = state["stages", "bonus"].to_dict(), batch["next", "observation"]
+        error = errors(own["student"], own["teacher"], seen)
+        batch["next", "reward"] += state["hyper", "bonus.scale"] * error / (error.std() + 1e-8)
+        gradients = grad(lambda x: errors(x, own["teacher"], seen).mean())(own["student"])
+        hyper = {n: torch.tensor(x) for n, x in optimizer.hyper.items()}
+        own["student"], own["optimizer"] = optimizer.update(
+            own["student"], gradients, own["optimizer"], hyper | {"lr": state["hyper", "bonus.lr"]}
+        )
+        return state.update({"stages": {"bonus": own}}), batch, {"novelty": error.mean()}
+
+    return ta.Stage(bonus, init=init, hyper={"scale": scale, "lr": lr})
+
+
+@dataclass(frozen=True)
+class Settings(ta.ppo.Settings):
+    bonus: float = ta.setting(0.01, "The bonus's deviation in each rollout.", vary=True)
+    student_lr: float = ta.setting(3e-3, "The imitating network's learning rate.", vary=True)
+
+
+@ta.recipe(learns_from="rollouts", run={"rollout": 64})
+def ppo_rnd(env: ta.Spaces, s: Settings) -> ta.Agent:
+    trunk = s.make_trunk(env)
+    actor = ta.networks.stochastic_actor(env, trunk)
+    critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
+    names = "gamma", "gae_lambda", "value_coeff", "entropy_coeff", "normalize_advantage", "clip"
+    return ta.compose(
+        env=env,
+        policy=actor,
+        loss=ta.losses.ppo_loss(actor, critic, **{name: getattr(s, name) for name in names}),
+        phases=[
+            curiosity(*env.observation_space.shape, s.bonus, s.student_lr),
+            ta.Phase(
+                None, None, s.make_optimizer(s.lr), repeat=s.epochs, minibatches=s.minibatches
+            ),
+        ],
+        normalize=s.normalize,
+        weights=ta.networks.orthogonal,
+    )
+
+
+class Corridor(ta.Env):
+    """The only reward is 40 steps to the right, and three actions of four lead left."""
+
+    observation_space, action_space, max_episode_steps = Box(0, 1, (41,)), Discrete(4), 60
+
+    def reset(self, key):
+        return torch.tensor(0), torch.eye(41)[0]
+
+    def step(self, place, action, key):
+        place = torch.where(action == 0, place + 1, place - 1).clamp(min=0)
+        return place, torch.eye(41)[place], (place == 40).float(), place == 40
+
+
+def main(steps: int = 100_000, seeds: int = 5, backend: str = "auto"):
+    env = Corridor()
+    for name, agent in (("PPO with distillation", ppo_rnd(env)), ("PPO", ta.ppo(env))):
+        report(name, agent, env, steps=steps, seeds=seeds, backend=backend)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,72 @@
+"""A learning rate tuned by meta-gradient (Xu et al., 2018): before each update, try it on half of
+the environments, and move the rate so that the loss on the other half would be lower afterwards."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import tyro
+from comparing import report
+
+import trl_agents as ta
+
+RATE = ("hyper", "loss.lr")
+
+
+def held_out_loss(log_rate, plain, state, batch, key):
+    """The advantages are those from before the update, so that only the weights differ."""
+    tried, held_out = batch.chunk(2)
+    after = plain.update(state.clone().set(RATE, log_rate.exp()), tried, key)[0]
+    metrics = plain.update(after, held_out, key)[1]
+    return metrics["loss_objective"] + metrics["loss_critic"]
+
+
+@dataclass(frozen=True)
+class Settings(ta.a2c.Settings):
+    meta_lr: float = ta.setting(0.02, "The step of the rate's logarithm.", low=0, vary=True)
+
+
+def a2c_with(env, s, *stages):
+    trunk = s.make_trunk(env)
+    actor = ta.networks.stochastic_actor(env, trunk)
+    critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
+    names = "gamma", "gae_lambda", "value_coeff", "entropy_coeff", "normalize_advantage"
+    return ta.compose(
+        env=env,
+        policy=actor,
+        loss=ta.losses.a2c_loss(actor, critic, **{name: getattr(s, name) for name in names}),
+        phases=[*stages, ta.Phase(None, None, s.make_optimizer(s.lr))],
+        normalize=s.normalize,
+        weights=ta.networks.orthogonal,
+    )
+
+
+@ta.recipe(learns_from="rollouts")
+def meta_a2c(env: ta.Spaces, s: Settings) -> ta.Agent:
+    plain = a2c_with(env, replace(s, normalize=False))  # the stage gets a normalised batch
+
+    def tune(state, batch, key):
+        log_rate = state[RATE].log()
+        slope = torch.func.grad(held_out_loss)(log_rate, plain, state, batch, key)
+        # Its size varies with the returns, so each step is measured against the usual one.
+        usual = state["stages", "tune"].lerp_(slope.square(), 0.01)
+        step = (slope / (usual.sqrt() + 1e-12)).clamp(-3, 3)
+        state[RATE] = (log_rate - state["hyper", "tune.meta_lr"] * step).exp()
+        return state, batch, {"rate": state[RATE]}
+
+    stage = ta.Stage(
+        tune, init=lambda key: torch.zeros(()), hyper={"meta_lr": s.meta_lr}, prepared=True
+    )
+    return a2c_with(env, s, stage)
+
+
+def main(
+    env: str = "pure/CartPole-v1", steps: int = 100_000, seeds: int = 5, backend: str = "auto"
+):
+    """Both start from a rate that is far too low."""
+    for name, recipe in (("A2C with a tuned rate", meta_a2c), ("A2C", ta.a2c)):
+        run = report(name, recipe(env, lr=1e-5), env, steps=steps, seeds=seeds, backend=backend)
+        print("Last rates:", ", ".join(f"{x:.2g}" for x in run.state[RATE].reshape(-1)))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
