@@ -42,8 +42,8 @@ def curiosity(size: int, scale: float, lr: float) -> ta.Stage:
 
 @dataclass(frozen=True)
 class Settings(ta.ppo.Settings):
-    bonus: float = ta.setting(0.01, "The bonus's deviation in each rollout.", vary=True)
-    student_lr: float = ta.setting(3e-3, "The imitating network's learning rate.", vary=True)
+    bonus: float = ta.setting(0.1, "The bonus's deviation in each rollout.", vary=True)
+    student_lr: float = ta.setting(0.01, "The imitating network's learning rate.", vary=True)
 
 
 @ta.recipe(learns_from="rollouts", run={"rollout": 64})
@@ -67,22 +67,24 @@ def ppo_rnd(env: ta.Spaces, s: Settings) -> ta.Agent:
     )
 
 
-class Corridor(ta.Env):
-    """The only reward is 40 steps to the right, and three actions of four lead left."""
+class Lock(ta.Env):
+    """Of four actions, one leads a step on and the others a step back. Only the end is rewarded."""
 
-    observation_space, action_space, max_episode_steps = Box(0, 1, (41,)), Discrete(4), 60
+    code = torch.tensor([2, 0, 3, 3, 1, 0, 2, 1, 1, 3, 0, 2, 3, 1, 0, 0, 2, 3, 1, 2, 0])
+    observation_space, action_space, max_episode_steps = Box(0, 1, (21,)), Discrete(4), 30
 
     def reset(self, key):
-        return torch.tensor(0), torch.eye(41)[0]
+        return torch.tensor(0), torch.eye(21)[0]
 
     def step(self, place, action, key):
-        place = torch.where(action == 0, place + 1, place - 1).clamp(min=0)
-        return place, torch.eye(41)[place], (place == 40).float(), place == 40
+        place = torch.where(action == self.code[place], place + 1, place - 1).clamp(0, 20)
+        return place, torch.eye(21)[place], (place == 20).float(), torch.tensor(False)
 
 
-def main(steps: int = 100_000, seeds: int = 5, backend: str = "auto"):
-    env = Corridor()
-    for name, agent in (("PPO with distillation", ppo_rnd(env)), ("PPO", ta.ppo(env))):
+def main(steps: int = 150_000, seeds: int = 5, backend: str = "auto"):
+    env = Lock()
+    for name, recipe in (("PPO with distillation", ppo_rnd), ("PPO", ta.ppo)):
+        agent = recipe(env, entropy_coeff=0.01)
         report(name, agent, env, steps=steps, seeds=seeds, backend=backend)
 
 

@@ -32,8 +32,11 @@ class Settings(ta.settings.Common):
 @ta.recipe(learns_from="data")
 def wgan(form: ta.SampleForm, s: Settings) -> ta.Agent:
     """A Wasserstein GAN with a gradient penalty. It is made from its data, not an environment."""
-    up, down = networks(form, s)
-    generator, critic = Generator(up, s.latent, form), s.network(form.shape) if s.network else down
+    up, critic = networks(form, s)
+    generator = Generator(up, s.latent, form)
+    if s.network:
+        own = ta.networks.OwnNetwork(s.network, form.shape)
+        critic = nn.Sequential(own, nn.Linear(own.features, 1))
     return ta.compose(
         policy=generator,
         loss=ta.losses.WGANLoss(generator, critic, penalty=s.penalty, critic_steps=s.critic_steps),

@@ -9,13 +9,14 @@ from trl_agents.networks._off_policy import (
 )
 from trl_agents.networks._on_policy import stochastic_actor, value_critic
 from trl_agents.networks._teams import Independent, team_actor, team_critic
-from trl_agents.networks._trunk import Trunk
+from trl_agents.networks._trunk import OwnNetwork, Trunk
 
 __all__ = [
     "ACTIVATIONS",
     "Bounds",
     "Dueling",
     "Independent",
+    "OwnNetwork",
     "Trunk",
     "deterministic_actor",
     "hidden_layers",

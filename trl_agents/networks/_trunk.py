@@ -74,7 +74,7 @@ class Network(nn.Module):
 
 
 class OwnNetwork(nn.Module):
-    """A user's module, which always gets one axis of rows, and whose outputs are flattened."""
+    """`make(shape)`, from [..., *shape] to [..., features]. That module gets one axis of rows."""
 
     def __init__(self, make: MakeNetwork, shape: tuple[int, ...]) -> None:
         super().__init__()

@@ -1,0 +1,151 @@
+"""Changing one thing of a shipped agent: its network, its preset, or the environment's wrappers."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from gymnasium.wrappers import FrameStackObservation, TimeAwareObservation, TimeLimit
+from torch import nn
+
+import trl_agents as ta
+from trl_agents._base.errors import Notice
+from trl_agents._base.naming import SHIPPED_RECIPES
+
+from helpers import KEY, assert_same
+
+DATA = torch.rand(8, 3)
+
+
+class Own(nn.Module):
+    def __init__(self, shape, outputs=5):
+        super().__init__()
+        self.own = nn.Sequential(nn.Flatten(), nn.LazyLinear(outputs, bias=False))
+        self.scale = nn.Embedding(1, outputs)
+
+    def forward(self, rows):
+        return self.own(rows) * self.scale.weight
+
+
+def trained(name, **settings):
+    recipe = getattr(ta, name)
+    env = "CartPole-v1" if name in ("dqn", "pqn") else "Pendulum-v1"
+    env = "pure/simple_spread_v4" if recipe.for_groups else DATA if name == "wgan" else env
+    run = {"envs": 2, "rollout": 2} if recipe.experience.on_policy else {"batch_size": 4}
+    run |= {"warmup": 2} if recipe.experience.noun == "replay" else {}
+    agent = recipe(env, **settings | ({"epochs": 1, "minibatches": 1} if name == "ppo" else {}))
+    return agent, ta.train(agent, env, steps=6, backend="eager", **run).state
+
+
+def weights(state, word):
+    return {k: x for k, x in state.items(True, True) if "params" in k and word in k[-1]}
+
+
+@pytest.mark.parametrize("name", SHIPPED_RECIPES)
+def test_an_own_network_is_drawn_for_each_seed_and_trained(name):
+    agent, state = trained(name, network=Own)
+    first, other = agent.init(KEY), agent.init(ta.random.key(1))
+    own = weights(state, "own.") | weights(state, "scale.weight")
+    assert len(own) == (2 if name in ("dqn", "pqn", "wgan") else 4)
+    for key, value in own.items():
+        assert (first[key] != value).any()
+        assert (first[key] != other[key]).any()
+
+
+@pytest.mark.parametrize("name", SHIPPED_RECIPES)
+def test_layer_norm_is_in_every_network(name):
+    agent, state = trained(name, hidden=(6,), layer_norm=True)
+    learner = agent._learners["agent"].agent if hasattr(agent, "_learners") else agent
+    norms = {m for m in learner.learning.inventory.modules if isinstance(m, nn.LayerNorm)}
+    assert len(norms) == (1 if name in ("dqn", "pqn") else 2)
+    assert all(x.isfinite().all() for x in weights(state, "").values())
+
+
+def test_for_pictures_a_network_replaces_the_convolutions():
+    spaces, pixels = (
+        ta.Spaces(Box(0, 255, (20, 24, 3), "uint8"), Discrete(2)),
+        torch.rand(20, 24, 3),
+    )
+    trunk = ta.networks.Trunk(spaces, (), network=lambda shape: nn.AdaptiveAvgPool2d(1))
+    torch.testing.assert_close(trunk(255 * pixels), pixels.mean((0, 1)))
+    assert ta.networks.Trunk(spaces, (7,), network=Own).features == 7
+
+
+def test_frozen_weights_of_a_network_stay():
+    pretrained = nn.Linear(4, 3).requires_grad_(False)
+    agent = ta.ppo("CartPole-v1", network=lambda shape: nn.Sequential(pretrained, nn.Linear(3, 3)))
+    policy = agent.policy(agent.init(KEY))
+    assert any(torch.equal(weight, pretrained.weight) for weight in policy.parameters())
+
+
+def test_a_network_that_cannot_be_used_or_makes_a_setting_idle():
+    with pytest.raises(ta.InputError, match="function from a shape to a new module"):
+        ta.dqn("CartPole-v1", network=nn.Linear(4, 4))
+    with pytest.raises(ta.InputError, match=r"must turn \[rows, 4\] into one tensor"):
+        ta.dqn("CartPole-v1", network=lambda shape: nn.Linear(3, 4))
+    with pytest.warns(Notice, match="hidden has no effect"):
+        ta.dqn("CartPole-v1", network=Own, hidden=(8,))
+
+
+def test_a_run_with_an_own_network_needs_its_agent_again(tmp_path):
+    agent = ta.dqn("CartPole-v1", network=Own)
+    ta.train(agent, "CartPole-v1", steps=8, warmup=4, backend="eager", out=tmp_path)
+    with pytest.raises(ta.InputError, match="Only Python can give 'network'"):
+        ta.load_agent(tmp_path)
+    assert ta.resume(tmp_path, agent, steps=10).steps == 10
+
+
+def test_a_preset_from_python_is_the_command_lines(cli):
+    assert cli("train dqn CartPole-v1 --steps 8 --gamma 0.5 --backend eager --out shell")[0] == 0
+    for name, env in (("id", "CartPole-v1"), ("instance", gym.make("CartPole-v1"))):
+        agent = ta.dqn(env, preset=True, gamma=0.5)
+        ta.train(agent, "CartPole-v1", steps=8, backend="eager", out=name)
+        assert Path(name, "config.toml").read_text() == Path("shell/config.toml").read_text()
+    assert tomllib.loads(Path("id/config.toml").read_text())["n_step"] == 10
+    agent = ta.sac("MountainCarContinuous-v0", preset="Pendulum-v1", actor_lr=0.5)
+    assert (agent.traits.origin.settings.actor_lr, agent.traits.run_defaults["steps"]) == (
+        0.5,
+        20_000,
+    )
+    with pytest.warns(Notice, match="no preset for MountainCar-v0"):
+        ta.dqn("MountainCar-v0", preset=True)
+    with pytest.raises(ta.InputError, match="has no id"):
+        ta.dqn(TimeLimit(gym.make("CartPole-v1"), 3), preset=True)
+
+
+def test_wrappers_are_those_of_a_factory_in_training_evaluation_and_resume(cli):
+    def make():
+        return FrameStackObservation(TimeAwareObservation(TimeLimit(gym.make("CartPole-v1"), 5)), 2)
+
+    names = ["TimeLimit(max_episode_steps=5)", "TimeAwareObservation", "FrameStackObservation(2)"]
+    names = [f"gymnasium.wrappers:{name}" for name in names]
+    flags = "--no-preset --steps 12 --warmup 8 --backend eager --eval-every 0 --out run --wrappers"
+    assert cli(f"train dqn CartPole-v1 {flags}", *names)[0] == 0
+    assert cli("resume run --steps 16")[0] == 0
+    agent = ta.dqn(make)
+    run = ta.train(agent, make, steps=16, warmup=8, backend="eager")
+    assert_same(ta.load("run"), run.state)
+    assert json.loads(cli("eval run --episodes 2 --json")[1])["members"][0]["returns"] == [5, 5]
+    mixed = [names[0], TimeAwareObservation, names[2]]
+    assert ta.evaluate(agent, run.state, "CartPole-v1", 2, wrappers=mixed).tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("env", "wrapper", "message"),
+    [
+        ("CartPole-v1", "gymnasium.wrappers:TimeLimt", "Did you mean 'TimeLimit'"),
+        ("CartPole-v1", "gymnasium.wrappers:TimeLimit", "Can't apply.*max_episode_steps"),
+        ("CartPole-v1", "gymnasium.wrappers:TimeLimit(steps", "Can't read the wrapper"),
+        ("CartPole-v1", "gymnasium:make", "not a gymnasium.Wrapper class"),
+        ("CartPole-v1", "TimeLimit", "must be module:name"),
+        ("CartPole-v1", lambda env: env, "takes classes"),
+        ("pure/CartPole-v1", TimeAwareObservation, "can't wrap a pure environment"),
+        (lambda: gym.make_vec("CartPole-v1", 2), TimeAwareObservation, "one Gymnasium environment"),
+    ],
+)
+def test_wrappers_that_cannot_be_used(env, wrapper, message):
+    with pytest.raises(ta.InputError, match=message):
+        ta.train(ta.dqn("CartPole-v1"), env, wrappers=[wrapper], steps=1)
