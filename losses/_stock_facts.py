@@ -12,6 +12,7 @@ _ABSOLUTE = (
     objectives.DiscreteSACLoss,
     objectives.CrossQLoss,
     objectives.TQCLoss,
+    objectives.DistributionalDQNLoss,  # a cross-entropy, which is the priority as it stands
 )
 _POLICY_GRADIENTS = (
     objectives.A2CLoss,

@@ -15,6 +15,8 @@ from torchrl.modules.distributions.utils import has_analytic_entropy
 from torchrl.objectives import PPOLoss
 from torchrl.objectives.value import ValueEstimatorBase
 
+from trl_agents._transforms import distributional, tracing
+
 # These modules branch on a tensor's value unless they believe that they are being compiled.
 _COMPILE_FLAGS = [
     (importlib.import_module(f"torchrl.{module}"), name)
@@ -59,7 +61,8 @@ def branch_free() -> Iterator[None]:
     changes: list[tuple[object, str, object]] = [(*flag, lambda: True) for flag in _COMPILE_FLAGS]
     changes.append((Distribution, "_validate_args", False))
     changes += _REPLACEMENTS
-    before = [(owner, name, inspect.getattr_static(owner, name)) for owner, name, _ in changes]
+    changes += distributional.TRACEABLE if tracing.in_trace() else []
+    before = [(owner, name, vars(owner)[name]) for owner, name, _ in changes]
     try:
         for change in changes:
             setattr(*change)
