@@ -1,4 +1,6 @@
-"""Twelve stock losses: gradients as in TorchRL, pure, compiled and vmapped."""
+"""Stock losses: gradients as in TorchRL, pure, compiled and vmapped."""
+
+import re
 
 import pytest
 import torch
@@ -11,7 +13,10 @@ from torchrl.data import Bounded
 from torchrl.data import Categorical as CategoricalSpec
 from torchrl.modules import (
     MLP,
+    DiffusionActor,
     DistributionalQValueActor,
+    FlowMatchingPolicy,
+    OneStepPolicy,
     ProbabilisticActor,
     QValueActor,
     TanhNormal,
@@ -55,8 +60,12 @@ def softmax():
     )
 
 
-def q():
-    return Module(net(4, 1), ["observation", "action"], ["state_action_value"])
+def discriminator():
+    return Module(net(4, 1).append(nn.Sigmoid()), ["observation", "action"], ["d_logits"])
+
+
+def q(quantiles=1):
+    return Module(net(4, quantiles), ["observation", "action"], ["state_action_value"])
 
 
 def v(inputs):
@@ -97,6 +106,44 @@ LOSSES = {
     "ReinforceLoss": (DISCRETE, softmax, lambda p: o.ReinforceLoss(p, v(4))),
     "IQLLoss": (CONTINUOUS, gaussian, lambda p: o.IQLLoss(p, q(), v(3))),
     "CQLLoss": (CONTINUOUS, gaussian, lambda p: o.CQLLoss(p, q(), action_spec=BOX, num_random=2)),
+    "PPOLoss": (DISCRETE, softmax, lambda p: o.PPOLoss(p, v(4))),
+    "KLPENPPOLoss": (DISCRETE, softmax, lambda p: o.KLPENPPOLoss(p, v(4))),
+    "REDQLoss": (CONTINUOUS, gaussian, lambda p: o.REDQLoss(p, q(), num_qvalue_nets=3)),
+    "CrossQLoss": (CONTINUOUS, gaussian, lambda p: o.CrossQLoss(p, q())),
+    "TQCLoss": (CONTINUOUS, gaussian, lambda p: o.TQCLoss(p, q(5), num_qvalue_nets=2)),
+    "DiscreteIQLLoss": (
+        DISCRETE,
+        softmax,
+        lambda p: o.DiscreteIQLLoss(
+            p,
+            Module(net(4, 2), ["observation"], ["state_action_value"]),
+            v(4),
+            action_space="categorical",
+        ),
+    ),
+    "DiscreteCQLLoss": (
+        DISCRETE,
+        lambda: QValueActor(net(4, 2), spec=TWO),
+        lambda p: o.DiscreteCQLLoss(p, action_space=TWO),
+    ),
+    "BCLoss": (CONTINUOUS, gaussian, o.BCLoss),
+    "DiffusionBCLoss": (
+        CONTINUOUS,
+        lambda: DiffusionActor(1, score_network=net(5, 1), num_steps=3),
+        o.DiffusionBCLoss,
+    ),
+    "FQLLoss": (
+        CONTINUOUS,
+        lambda: OneStepPolicy(net(4, 1), 1),
+        lambda p: o.FQLLoss(FlowMatchingPolicy(net(5, 1), 1, num_steps=2), p, q()),
+    ),
+    # These two train no policy that plays, so their network stands for one, and they take data.
+    "GAILLoss": (None, discriminator, lambda p: o.GAILLoss(p, use_grad_penalty=True)),
+    "RNDLoss": (
+        None,
+        lambda: Module(net(3, 2), ["observation"], ["features"]),
+        lambda p: o.RNDLoss(p.module, net(3, 2), update_fraction=0.5),
+    ),
 }
 
 
@@ -105,7 +152,7 @@ def case(request):
     env, make_policy, make_loss = LOSSES[request.param]
     policy = make_policy()
     loss = make_loss(policy)
-    has_targets = any(name.startswith("target_") for name, _ in loss.named_children())
+    has_targets = any(re.fullmatch("target_.*_params", name) for name, _ in loss.named_children())
     agent = ta.compose(
         env=env,
         policy=policy,
@@ -114,9 +161,11 @@ def case(request):
         optimizer=ta.optim.sgd(1.0),  # so that a step is the gradient
         weights="fresh",
     )
-    batch = transitions(env, *((4, 4) if agent.learning.on_policy else (16,)))
-    if request.param == "ClipPPOLoss":
-        batch["action_log_prob"] = torch.full((4, 4), -0.7)
+    batch = transitions(env or CONTINUOUS, *((4, 4) if agent.learning.on_policy else (16,)))
+    if isinstance(loss, o.PPOLoss):
+        batch.update({"action_log_prob": torch.full((4, 4), -0.7), "logits": torch.zeros(4, 4, 2)})
+    if isinstance(loss, o.GAILLoss):
+        batch.update({f"collector_{name}": batch[name] + 0.5 for name in ("observation", "action")})
     return agent, loss, batch
 
 
@@ -132,7 +181,7 @@ def test_gradients_match_stock_given_the_same_noise(case):
         outputs = loss(batch.clone())
     sum(value.mean() for name, value in outputs.items() if name.startswith("loss")).backward()
     originals = agent.learning.inventory.originals
-    assert len(state["params"].keys()) == len(list(loss.parameters()))
+    assert len(state["params"].keys()) == sum(x.requires_grad for x in loss.parameters())
     for name, before in state["params"].items():
         assert originals[name].grad.any(), name
         torch.testing.assert_close(
@@ -141,10 +190,10 @@ def test_gradients_match_stock_given_the_same_noise(case):
 
 
 def is_untraceable(agent, loss, batch):
-    """This one loss reads its support as Python numbers, so it has only the eager backend."""
-    if not isinstance(loss, o.DistributionalDQNLoss):
+    """This one loss branches on its KL divergence, so it has only the eager backend."""
+    if not isinstance(loss, o.KLPENPPOLoss):
         return False
-    with pytest.raises(ta.InputError, match=r"support.min\(\).item\(\)\) can't be traced"):
+    with pytest.raises(ta.InputError, match=r"kl.mean\(\).* can't be traced"):
         ta.jit(agent.update, "traced")(agent.init(KEY), batch, KEY)
     return True
 
@@ -163,19 +212,25 @@ def test_is_pure_and_vmaps(case):
         assert_same(*pair)
 
 
-SLOW_TO_COMPILE = ("CQLLoss", "IQLLoss", "TD3BCLoss", "DiscreteSACLoss", "ReinforceLoss")
+ALWAYS_COMPILED = (
+    *("DQNLoss", "DistributionalDQNLoss", "DDPGLoss", "TD3Loss", "SACLoss", "A2CLoss"),
+    *("ClipPPOLoss", "KLPENPPOLoss"),
+)
 
 
 @pytest.mark.compiles_a_lot
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(name, marks=[pytest.mark.long] * (name in SLOW_TO_COMPILE)) for name in LOSSES],
+    [
+        pytest.param(name, marks=[pytest.mark.long] * (name not in ALWAYS_COMPILED))
+        for name in LOSSES
+    ],
     indirect=True,
 )
 def test_compiles(case):
     agent, _, batch = case
     if is_untraceable(*case):
-        run = ta.train(agent, DISCRETE, steps=12, warmup=8, seeds=2, n_step=2, backend="eager")
+        run = ta.train(agent, DISCRETE, steps=16, envs=2, rollout=2, seeds=2, backend="eager")
         assert run.state["counters", "updates"].tolist() == [4, 4]
         return
     state = agent.init(KEY)
@@ -185,3 +240,15 @@ def test_compiles(case):
         strict=True,
     ):
         assert_close(*pair)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:Skipped the check of (backends|vmap).*kl.mean")
+def test_passes_check_and_trains(case):
+    agent, _, batch = case
+    env = next(x[0] for name, x in LOSSES.items() if name == agent.traits.name) or batch
+    assert "gradients" in ta.check(agent, env)
+    settings = {"envs": 1, "rollout": 3} if agent.learning.on_policy else {"batch_size": 4}
+    settings |= {"warmup": 4} if agent.traits.experience.noun == "replay" else {}
+    run = ta.train(agent, env, steps=6, backend="eager", **settings)
+    assert run.state["counters", "updates"] >= 2

@@ -38,7 +38,7 @@ class BatchFormat:
         readers = [names, *(estimator.tensor_keys for estimator in estimators(loss))]
         ends = next((keys for keys in readers if hasattr(keys, "terminated")), names)
         self.flags = {flag: ("next", *_path(getattr(ends, flag, flag))) for flag in _FLAGS}
-        self._bootstraps = hasattr(ends, "terminated")
+        self.bootstraps = hasattr(ends, "terminated")
         self._one_hot_at = (
             _path(getattr(names, "action", "action")) if takes_one_hot(loss) else None
         )
@@ -52,7 +52,7 @@ class BatchFormat:
         self.entries |= dict.fromkeys(self.flags.values(), (shape, torch.bool))
         self.required = {_path(key) for key in getattr(loss, "in_keys", ())} & set(self.entries)
         # Without `terminated`, TorchRL would take every time limit for the end of the world.
-        if self.flags["done"] in self.required or self._bootstraps:
+        if self.flags["done"] in self.required or self.bootstraps:
             self.required |= {self.flags["terminated"], self.flags["done"]}
         for name in ("advantage", "value_target"):
             if hasattr(names, name):
@@ -86,7 +86,7 @@ class BatchFormat:
 
     def _check_without_spaces(self, batch: TensorDictBase, needs_outcome: bool) -> None:
         done, terminated = self.flags["done"], self.flags["terminated"]
-        if self._bootstraps and needs_outcome and done in batch and terminated not in batch:
+        if self.bootstraps and needs_outcome and done in batch and terminated not in batch:
             notify(
                 f"The key {_label(terminated)} is missing, so every end of an episode counts as "
                 f"final, time limits too. Add it: a copy of {_label(done)}, if there are none."

@@ -9,7 +9,13 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs.utils import ExplorationType, set_exploration_type
-from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
+from torchrl.modules import (
+    AdditiveGaussianModule,
+    EGreedyModule,
+    FlowMatchingPolicy,
+    OneStepPolicy,
+    OrnsteinUhlenbeckProcessModule,
+)
 from torchrl.modules.models.exploration import ConsistentDropoutModule, gSDEModule
 from torchrl.objectives import HardUpdate, SoftUpdate
 
@@ -37,6 +43,7 @@ from trl_agents.losses._stock_facts import advantage_key, takes_one_hot
 from trl_agents.optim import Optimizer
 
 _STOCK_EXPLORATION = (EGreedyModule, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule)
+_DRAWING_THEIR_INPUT = (FlowMatchingPolicy, OneStepPolicy)  # "noise", where it is missing
 _NOISE_FROM_THE_ENV = (gSDEModule, ConsistentDropoutModule)
 
 
@@ -158,7 +165,8 @@ def _actions_of(policy: nn.Module, spaces: Spaces) -> Actions:
     for field in spaces.fields:
         if hasattr(field.space, "start"):
             blank[field.key] = blank[field.key] * torch.as_tensor(field.space.start)
-    if unknown := [key for key in policy.in_keys if key not in TensorDict(blank, [2])]:  # type: ignore[union-attr]
+    drawn = [x.in_keys[-1] for x in policy.modules() if isinstance(x, _DRAWING_THEIR_INPUT)]
+    if unknown := [k for k in policy.in_keys if k not in drawn and k not in TensorDict(blank, [2])]:  # type: ignore[union-attr]
         for module in (x for x in policy.modules() if isinstance(x, _NOISE_FROM_THE_ENV)):
             raise InputError(
                 f"{type(module).__name__} reads noise that a TorchRL environment keeps for each "
@@ -187,7 +195,7 @@ def _actions_of(policy: nn.Module, spaces: Spaces) -> Actions:
 
 def _check_policy_is_trained(inventory: Inventory, policy: nn.Module) -> None:
     names = [inventory.name_of(weight) or "" for weight in policy.parameters()]
-    if names and all(name.startswith("policy.") for name in names):
+    if names and not any(name in inventory.of_loss for name in names):
         raise InputError("The loss holds none of the policy's weights, so it can't train them.")
 
 

@@ -50,23 +50,22 @@ class Estimating:
     inventory: Inventory
     shared: bool
 
-    def is_needed(self, rollout: TensorDictBase) -> bool:
-        """If not, the loss is left to call its estimator."""
-        if any(name.startswith("target_critic") for name in self.inventory.sources):
-            return False
-        return self.shared or advantages.can_estimate(self.loss.value_estimator, rollout)
-
     def __call__(
         self, state: Nest, rollout: TensorDictBase, key: random.Key
     ) -> tuple[Nest, TensorDictBase] | None:
-        """The state and the rollout after it. None if the loss can't be relieved of this work."""
+        """The state and the rollout after it. None if the loss is left to estimate for itself."""
+        if any(name.startswith("target_critic") for name in self.inventory.sources):
+            return None
         rollout = rollout.exclude(advantage_key(self.loss))
-        if only_calls_its_estimator(self.loss) and not is_altered(self.loss):
+        known = advantages.can_estimate(self.loss.value_estimator, rollout)
+        if known and only_calls_its_estimator(self.loss) and not is_altered(self.loss):
             return state, self._directly(state, rollout, key)
         # Any other loss may first change the rewards, say. So it is run, and its estimator watched.
         first = self._rehearsed(state, rollout, key)
         if first.failed and not first.estimates:  # it expects a loop to have estimated them
             return state, self._directly(state, rollout, key)
+        if not (known or self.shared or first.failed):
+            return None
         if [x.shape for x in first.estimates] != [rollout.shape] or first.reworked:
             return None
         estimated = rollout.copy().update(first.estimates[0])
@@ -82,11 +81,8 @@ class Estimating:
         with bound(self.inventory, module_tensors(state)), draws, explain_missing_keys():
             if advantages.can_estimate(estimator, rollout):
                 return advantages.with_advantages(estimator, rollout)
-        found = self._rehearsed(state, rollout, key).estimates
-        if not found:
-            with bound(self.inventory, module_tensors(state)), draws, explain_missing_keys():
-                found = [estimator(rollout.clone()).select(*self._written, strict=False)]
-        return rollout.copy().update(found[0])
+            found = estimator(rollout.clone()).select(*self._written, strict=False)
+        return rollout.copy().update(found.detach())
 
     def _rehearsed(self, state: Nest, rollout: TensorDictBase, key: random.Key) -> _Rehearsal:
         estimator, name, seen = self.loss.value_estimator, advantage_key(self.loss), _Rehearsal()

@@ -131,16 +131,15 @@ class Learning:
         phases = [runner.phase for runner in self.phases]
         timing.check_has_time(self.loss, batch, self.on_policy)
         estimating = self.estimating
-        if estimating and estimating.is_needed(batch):
+        if estimating and (found := estimating(state, batch, key)):
 
             def again(state: Nest, batch: TensorDictBase) -> TensorDictBase:
-                found = estimating(state, batch, key)
-                assert found is not None
-                return found[1]
+                fresh = estimating(state, batch, key)
+                assert fresh is not None
+                return fresh[1]
 
-            if found := estimating(state, batch, key):
-                timing.check_sequences(self.loss, batch, phases)
-                return found[0], Prepared(found[1], again)
+            timing.check_sequences(self.loss, batch, phases)
+            return found[0], Prepared(found[1], again)
         in_time = timing.reads_time(self.loss, batch, self.on_policy)
         timing.check_minibatches(self.loss, batch, phases)
         return state, Prepared(batch, None, in_time)

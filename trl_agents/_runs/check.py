@@ -240,18 +240,17 @@ class _Trial:
         runner = next((x for x in shuffles if x.arranged(prepared).ndim == 1), None)
         if runner is None:
             return
-        rows, losses = runner.arranged(prepared), []
+        rows, slopes = runner.arranged(prepared), []
         as_given = torch.arange(len(rows))
         for order in (as_given, random.permutation(self.key, len(rows)), as_given):
             draws = KeyedRandomness(self.key)
-            metrics = runner.gradients(state, rows[order], draws)[1]
-            losses.append([TensorDict(runner.objectives(metrics), [])])
+            slopes.append(runner.gradients(state, rows[order], draws)[0])
             if draws.draws:  # each row would get another's noise
                 return
-        first, shuffled, again = losses
-        if (name := _difference(first, shuffled)) and not _difference(first, again):
+        first, shuffled, again = slopes
+        if stock_loop.differing(shuffled, first) and not stock_loop.differing(again, first):
             problem = (
-                f"'{name}' depends on the order of the batch's rows, which are shuffled. If it "
+                f"'{runner.name}' depends on the order of the batch's rows, which are shuffled. If it "
                 "reads time, it needs on_policy=True, and sequences=True for minibatches."
             )
             unasked = learning.on_policy and runner.phase.sequences is None
@@ -272,8 +271,8 @@ class _Trial:
         with torch.no_grad():
             batch = learning.opening(tree.as_nest(self.state), self.batch, self.key)[1].batch
         done, terminated = (learning.batch_format.flags[x] for x in ("done", "terminated"))
-        declared = getattr(learning.loss, "in_keys", ())
-        if terminated in declared and done in batch and terminated not in batch:
+        bootstraps = learning.batch_format.bootstraps and "advantage" not in batch
+        if bootstraps and done in batch and terminated not in batch:
             yield f"the data has no {terminated}, so the loss takes time limits for final."
 
     @functools.cached_property

@@ -134,20 +134,21 @@ def _refusing_draws(learning: Learning, draws: KeyedRandomness) -> Iterator[None
 def _compared(ours: _Call, stock: _Call) -> Iterator[str]:
     for found, expected in zip(ours.objectives, stock.objectives, strict=True):
         for name, value in expected.items():
-            if _differing(found, {name: value}):
+            if differing(found, {name: value}):
                 yield f"'{name}' is {found[name]:.5g} here, and {value:.5g} in stock TorchRL."
                 return
     for found, expected in zip(ours.gradients, stock.gradients, strict=True):
-        if name := _differing(found, expected):
+        if name := differing(found, expected):
             yield f"the gradient of '{name}' differs from that in stock TorchRL."
             return
     for name, value in stock.buffers.items():
-        if _differing(ours.buffers, {name: value}):
+        if differing(ours.buffers, {name: value}):
             yield f"the buffer '{name}' differs from what one call of the loss leaves in it."
             return
 
 
-def _differing(found: Tensors, expected: Tensors) -> str:
+def differing(found: Tensors, expected: Tensors) -> str:
+    """The name of the first tensor that is off by more than rounding, or nothing."""
     sizes = [x.float().nan_to_num(0, 0, 0).abs().max() for x in expected.values() if x.numel()]
     margin = _TOLERANCE * float(max(sizes, default=0.0)) + 1e-5
     for name, value in expected.items():

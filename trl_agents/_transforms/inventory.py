@@ -65,7 +65,10 @@ class Inventory:
         self.sources: dict[str, Slot] = {}  # for each tensor of a target network, what it follows
         self._names: dict[Hashable, str] = {}
 
-        owners = dict(_modules(loss, "")) | dict(_modules(policy, "policy."))
+        of_loss = dict(_modules(loss, ""))
+        # The loss may have a child of that name, which is no reason to lose either.
+        prefix = "policy." if of_loss.get("policy.", policy) is policy else "acting_policy."
+        owners = of_loss | dict(_modules(policy, prefix))
         groups = {name: m for name, m in owners.items() if isinstance(m, TensorDictParams)}
         plain = {name: m for name, m in owners.items() if name not in groups}
         # Trained weights are named first, so that their detached views are recognised.
@@ -79,6 +82,8 @@ class Inventory:
             slots = {path: self._slot(owner, attribute, x) for path, x in by_path(params).items()}
             self.groups.append(Group(owner, attribute, params.batch_size, slots))
         self._link_targets()
+        held = {name: m for name, m in plain.items() if name in of_loss}
+        self.of_loss = {self.name_of(tensor) for _, tensor in _labelled(groups, held)}
 
         # A loss keeps its networks unregistered, and calls them with its `*_params`.
         hidden = [x for m in plain.values() for x in vars(m).values() if isinstance(x, nn.Module)]

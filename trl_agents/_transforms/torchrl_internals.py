@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from torchrl.data import TensorDictReplayBuffer
 from torchrl.envs import EnvBase
 from torchrl.modules.distributions.utils import has_analytic_entropy
-from torchrl.objectives import PPOLoss
+from torchrl.objectives import PPOLoss, hold_out_net
 from torchrl.objectives.value import ValueEstimatorBase
 
 from trl_agents._transforms import distributional, tracing
@@ -49,7 +49,23 @@ def _without_nan(data: TensorDictBase, in_keys: list[NestedKey]) -> TensorDictBa
     return data
 
 
+def _hold_out(context: hold_out_net) -> None:
+    """A lent weight is no `Parameter`, so `to_module` leaves it where `parameters` misses it."""
+    tables = [table for m in context.network.modules() for table in (vars(m), m._parameters)]
+    tensors = [x for table in tables for x in table.values() if isinstance(x, Tensor)]
+    context.held = [x for x in tensors if x.requires_grad and x.is_leaf]
+    for weight in context.held:
+        weight.requires_grad_(False)
+
+
+def _release(context: hold_out_net, *exception: object) -> None:
+    for weight in context.held:
+        weight.requires_grad_()
+
+
 _REPLACEMENTS: list[tuple[object, str, object]] = [
+    (hold_out_net, "__enter__", _hold_out),
+    (hold_out_net, "__exit__", _release),
     (PPOLoss, "_get_entropy", _entropy),
     (ValueEstimatorBase, "_sanitize_next_obs_nan", staticmethod(_without_nan)),
 ]
