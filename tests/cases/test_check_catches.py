@@ -133,9 +133,16 @@ REFUSALS = {
 }
 
 
+@pytest.fixture
+def without_tracing(monkeypatch, row):
+    """Most of a check's time goes into the trace for vmap, which only one row needs."""
+    if row != "tracing changes objects":
+        monkeypatch.setattr("trl_agents._runs.check._Trial.vmap", always(()))
+
+
 @pytest.mark.filterwarnings("ignore:Skipped the check of")
 @pytest.mark.parametrize("row", MENDS | REFUSALS)
-def test_check_catches_it(monkeypatch, row):
+def test_check_catches_it(monkeypatch, without_tracing, row):
     make, (place, stand_in), problem = (MENDS | REFUSALS)[row]
     monkeypatch.setattr(f"trl_agents.{place}", stand_in)
     with pytest.raises(ta.InputError, match=f"(?s)failed its checks.*{problem}"):
@@ -143,7 +150,7 @@ def test_check_catches_it(monkeypatch, row):
 
 
 @pytest.mark.parametrize("row", [row for row in MENDS if row != "hidden noise"])
-def test_check_passes_with_the_mend_in(row):
+def test_check_passes_with_the_mend_in(without_tracing, row):
     assert "gradients" in ta.check(*MENDS[row][0](), backend="eager")
 
 

@@ -160,6 +160,7 @@ def case(request):
         updater=o.SoftUpdate(loss, tau=0.1) if has_targets else None,
         optimizer=ta.optim.sgd(1.0),  # so that a step is the gradient
         weights="fresh",
+        redraw=[loss.target_network] if isinstance(loss, o.RNDLoss) else [],
     )
     batch = transitions(env or CONTINUOUS, *((4, 4) if agent.learning.on_policy else (16,)))
     if isinstance(loss, o.PPOLoss):

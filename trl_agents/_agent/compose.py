@@ -165,7 +165,8 @@ def _actions_of(policy: nn.Module, spaces: Spaces) -> Actions:
     for field in spaces.fields:
         if hasattr(field.space, "start"):
             blank[field.key] = blank[field.key] * torch.as_tensor(field.space.start)
-    drawn = [x.in_keys[-1] for x in policy.modules() if isinstance(x, _DRAWING_THEIR_INPUT)]
+    flows = [x for x in policy.modules() if isinstance(x, _DRAWING_THEIR_INPUT)]
+    drawn = [key for flow in flows for key in flow.in_keys[1:]]
     if unknown := [k for k in policy.in_keys if k not in drawn and k not in TensorDict(blank, [2])]:  # type: ignore[union-attr]
         for module in (x for x in policy.modules() if isinstance(x, _NOISE_FROM_THE_ENV)):
             raise InputError(

@@ -250,8 +250,8 @@ class _Trial:
         first, shuffled, again = slopes
         if stock_loop.differing(shuffled, first) and not stock_loop.differing(again, first):
             problem = (
-                f"'{runner.name}' depends on the order of the batch's rows, which are shuffled. If it "
-                "reads time, it needs on_policy=True, and sequences=True for minibatches."
+                f"'{runner.name}' depends on the order of the batch's rows, which are shuffled. "
+                "If it reads time, it needs on_policy=True, and sequences=True for minibatches."
             )
             unasked = learning.on_policy and runner.phase.sequences is None
             if unasked or self.agent.traits.time_axis is not None:

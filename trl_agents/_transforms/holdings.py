@@ -47,8 +47,9 @@ def restored(objects: list[object]) -> Iterator[None]:
         yield
     finally:
         for table, before in whole:
-            table.clear()
-            table.update(before)
+            if list(table) != list(before) or any(x is not table[n] for n, x in before.items()):
+                table.clear()
+                table.update(before)
         traced = tracing.in_trace()
         for holder, before in reversed(partly):  # the innermost first
             _mend(holder, before, traced)
@@ -130,8 +131,11 @@ def _is_mutable(value: object) -> bool:
         return len(value) <= _WIDEST
     if isinstance(value, Tensor | TensorDictBase | type) or not hasattr(value, "__dict__"):
         return False
+    if isinstance(value, nn.Module | SimpleNamespace):
+        return True
+    # A logger has caches that are nobody's business, and so has an agent that serves as a teacher.
     package = type(value).__module__.partition(".")[0]
-    return isinstance(value, SimpleNamespace) or package not in sys.stdlib_module_names
+    return package != "trl_agents" and package not in sys.stdlib_module_names
 
 
 def _contents(value: object) -> Any:
