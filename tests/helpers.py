@@ -1,6 +1,7 @@
 import csv
 
 import gymnasium as gym
+import pytest
 import torch
 from tensordict import TensorDict
 
@@ -9,6 +10,7 @@ from trl_agents._transforms.tree import by_path
 
 KEY = ta.random.key(0)
 BACKENDS = ("eager", "traced", "compiled")
+TRACED_OR_LONG = ["traced", pytest.param("compiled", marks=pytest.mark.long)]
 TASKS = {
     "dqn": "CartPole-v1",
     "ddpg": "Pendulum-v1",
@@ -96,3 +98,13 @@ def descend(optimizer, loss, clip=None):
     if clip:
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], clip)
     optimizer.step()
+
+
+def trains_as_a_population(agent, env, backend, atol, **settings):
+    """It passes `check`, and a member learns what it would alone on the eager backend."""
+    assert "vmap" in ta.check(agent, env)
+    run = ta.train(agent, env, steps=64, seeds=2, backend=backend, **settings)
+    alone = ta.train(agent, env, steps=64, seed=1, backend="eager", **settings)
+    assert run.backend == backend
+    assert run.state["counters", "updates"].min() >= 2
+    assert_close(run.state[1]["params"], alone.state["params"], atol=atol)

@@ -17,7 +17,15 @@ from torch import nn
 import trl_agents as ta
 from trl_agents._transforms.randomness import KeyedRandomness
 
-from helpers import KEY, assert_close, assert_same, descend, transitions
+from helpers import (
+    KEY,
+    TRACED_OR_LONG,
+    assert_close,
+    assert_same,
+    descend,
+    trains_as_a_population,
+    transitions,
+)
 
 CARTPOLE, PENDULUM = "pure/CartPole-v1", "pure/Pendulum-v1"
 REPLAY, ROLLOUTS = {"warmup": 56, "batch_size": 8}, {"rollout": 4}
@@ -31,16 +39,11 @@ PAPERS = {
 }
 
 
+@pytest.mark.parametrize("backend", TRACED_OR_LONG)
 @pytest.mark.parametrize("name", PAPERS)
-def test_it_passes_check_and_runs_compiled_as_a_population(name):
+def test_it_passes_check_and_runs_as_a_population(name, backend):
     recipe, env, own, settings = PAPERS[name]
-    agent = recipe(env, hidden=(8,), **own)
-    assert "vmap" in ta.check(agent, env)
-    run = ta.train(agent, env, steps=64, seeds=2, backend="compiled", **settings)
-    alone = ta.train(agent, env, steps=64, seed=1, backend="eager", **settings)
-    assert run.backend == "compiled"
-    assert run.state["counters", "updates"].min() >= 2
-    assert_close(run.state[1]["params"], alone.state["params"], atol=2e-3)
+    trains_as_a_population(recipe(env, hidden=(8,), **own), env, backend, 2e-3, **settings)
 
 
 @pytest.mark.long
@@ -149,7 +152,8 @@ def test_muon_steps_as_torchs_does():
         assert (weights[name] - expected).norm() < 0.03 * (expected - first[name]).norm()
 
 
-def test_the_worst_members_become_the_best_with_another_rate():
+@pytest.mark.parametrize("backend", TRACED_OR_LONG)
+def test_the_worst_members_become_the_best_with_another_rate(backend):
     agent, rates = ta.a2c(CARTPOLE, hidden=(8,)), [1e-4, 1e-3, 1e-2, 1e-1]
     assert "vmap" in ta.check(agent, CARTPOLE)
     seen = []
@@ -160,9 +164,9 @@ def test_the_worst_members_become_the_best_with_another_rate():
         )
         return seen[-1][1]
 
-    settings = {"steps": 240, "eval_every": 80, "eval_episodes": 2, "backend": "compiled"}
+    settings = {"steps": 240, "eval_every": 80, "eval_episodes": 2, "backend": backend}
     run = ta.train(agent, CARTPOLE, vary={"lr": rates}, revise=watched, **settings)
-    assert (run.backend, len(seen)) == ("compiled", 2)
+    assert (run.backend, len(seen)) == (backend, 2)
     for before, after, scores in seen:
         worst, *others = scores.argsort(stable=True).tolist()
         assert_same(after[others], before[others])

@@ -9,7 +9,15 @@ from trl_agents._recipes.crossq import Renorm
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.torchrl_internals import branch_free
 
-from helpers import KEY, assert_close, descend, small, transitions
+from helpers import (
+    KEY,
+    TRACED_OR_LONG,
+    assert_close,
+    descend,
+    small,
+    trains_as_a_population,
+    transitions,
+)
 
 TASKS = {"pqn": "pure/CartPole-v1", "crossq": "pure/Pendulum-v1"}
 
@@ -89,14 +97,9 @@ def test_renormalisation_is_batch_norm_and_then_the_running_statistics():
 
 
 @pytest.mark.compiles_a_lot
+@pytest.mark.parametrize("backend", TRACED_OR_LONG)
 @pytest.mark.parametrize("name", TASKS)
-def test_it_passes_check_and_runs_compiled_as_a_population(name):
-    env = TASKS[name]
-    agent = small(name, env, hidden=(8,))
-    assert "vmap" in ta.check(agent, env)
+def test_it_passes_check_and_runs_as_a_population(name, backend):
     settings = {"rollout": 4} if name == "pqn" else {"warmup": 58, "batch_size": 8}
-    run = ta.train(agent, env, steps=64, seeds=2, backend="compiled", **settings)
-    alone = ta.train(agent, env, steps=64, seed=1, backend="eager", **settings)
-    assert run.backend == "compiled"
-    assert run.state["counters", "updates"].min() >= 2
-    assert_close(run.state[1]["params"], alone.state["params"], atol=5e-3)
+    agent = small(name, TASKS[name], hidden=(8,))
+    trains_as_a_population(agent, TASKS[name], backend, 5e-3, **settings)
