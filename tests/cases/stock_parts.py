@@ -93,11 +93,11 @@ def sac_with_spec():
     return spec, actor, o.SACLoss(actor, critic(), action_spec=spec)
 
 
-def crossq():
+def crossq(lr=0.01):
     actor, q = gaussian(), critic(BatchRenorm1d(8, momentum=0.5, warmup_steps=0))
     loss = o.CrossQLoss(actor, q, target_entropy=-1.0)
     parts = {"loss_qvalue": q, "loss_actor": actor, "loss_alpha": loss.log_alpha}
-    return actor, loss, [ta.Phase(name, x, ta.optim.sgd(0.01)) for name, x in parts.items()]
+    return actor, loss, [ta.Phase(name, x, ta.optim.sgd(lr)) for name, x in parts.items()]
 
 
 class Bonus(o.ClipPPOLoss):

@@ -216,20 +216,31 @@ def test_noise_that_an_environment_would_keep_is_refused_by_name(make):
         joined(CONTINUOUS, actor, o.DDPGLoss(actor, critic()))
 
 
+class Unspread(torch.distributions.Independent):
+    """Its samples are its mean, so that a stock loop needs no noise of ours."""
+
+    def __init__(self, loc, scale, **bounds):
+        super().__init__(torch.distributions.Normal(loc, scale), 1)
+
+    def rsample(self, sample_shape=()):
+        return self.mean
+
+    sample = rsample
+    deterministic_sample = property(rsample)
+
+
 @BOTH
 def test_statistics_move_once_in_three_phases(backend):
-    actor, loss, phases = crossq()
+    actor, loss, phases = crossq(lr=0.0)
+    actor.module[-1].distribution_class = Unspread
     agent, batch = joined(CONTINUOUS, actor, loss, *phases), transitions(CONTINUOUS, 16)
-    # With no spread to its actions, the loss needs no noise of ours.
-    actor.module[0].module[0].bias.data[1] = -30.0
-    state = joined(CONTINUOUS, actor, loss, *phases).init(KEY)
-    after = ta.jit(agent.update, backend)(state, batch, KEY)[0]["buffers"]
-    loss(batch.clone())
-    stock = loss.qvalue_network_params["module", "1"]
+    after, metrics = ta.jit(agent.update, backend)(agent.init(KEY), batch, KEY)
+    outputs, stock = loss(batch.clone()), loss.qvalue_network_params["module", "1"]
     assert stock["num_batches_tracked"].tolist() == [1, 1]
     for name in ("num_batches_tracked", "running_mean", "running_var"):
-        found = after[f"qvalue_network.module.1.{name}"]
-        torch.testing.assert_close(found, stock[name], atol=1e-3, rtol=0)
+        torch.testing.assert_close(after["buffers", f"qvalue_network.module.1.{name}"], stock[name])
+    # The actor's loss reads them, and must find them moved once too.
+    torch.testing.assert_close(metrics["loss_actor"], outputs["loss_actor"].detach())
 
 
 def test_a_coefficient_that_a_loss_adapts_moves_once_too():
