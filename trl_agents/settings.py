@@ -84,7 +84,7 @@ class Reinforcement(Common):
         )
         changed = [
             name
-            for name in ("hidden", "activation", "layer_norm")
+            for name in ("hidden", "activation")
             if getattr(self, name) != getattr(type(self), name)
         ]
         if changed and not trunk.has_hidden_layers:

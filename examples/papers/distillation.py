@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 import tyro
-from comparing import report
 from gymnasium.spaces import Box, Discrete
 from torch.func import functional_call, grad
 
@@ -48,14 +47,17 @@ class Settings(ta.ppo.Settings):
 
 @ta.recipe(learns_from="rollouts", run={"rollout": 64})
 def ppo_rnd(env: ta.Spaces, s: Settings) -> ta.Agent:
+    if env.keys != ["observation"] or len(env.observation_space.shape or ()) != 1:
+        raise ta.InputError("The bonus reads one vector. Wrap this in FlattenObservation.")
     trunk = s.make_trunk(env)
     actor = ta.networks.stochastic_actor(env, trunk)
     critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
-    names = "gamma", "gae_lambda", "value_coeff", "entropy_coeff", "normalize_advantage", "clip"
+    terms = {"value_coeff": s.value_coeff, "entropy_coeff": s.entropy_coeff}
+    advantages = {"gae_lambda": s.gae_lambda, "normalize_advantage": s.normalize_advantage}
     return ta.compose(
         env=env,
         policy=actor,
-        loss=ta.losses.ppo_loss(actor, critic, **{name: getattr(s, name) for name in names}),
+        loss=ta.losses.ppo_loss(actor, critic, gamma=s.gamma, clip=s.clip, **terms, **advantages),
         phases=[
             curiosity(*env.observation_space.shape, s.bonus, s.student_lr),
             ta.Phase(
@@ -82,6 +84,8 @@ class Lock(ta.Env):
 
 
 def main(steps: int = 150_000, seeds: int = 5, backend: str = "auto"):
+    from comparing import report  # here, so that the recipe can be copied alone
+
     env = Lock()
     for name, recipe in (("PPO with distillation", ppo_rnd), ("PPO", ta.ppo)):
         agent = recipe(env, entropy_coeff=0.01)

@@ -1,11 +1,10 @@
-"""A learning rate tuned by meta-gradient (Xu et al., 2018): before each update, try it on half of
-the environments, and move the rate so that the loss on the other half would be lower afterwards."""
+"""A learning rate tuned by meta-gradient (after Xu et al., 2018): try each update on half of the
+environments, and move the rate so that the loss on the other half would be lower afterwards."""
 
 from dataclasses import dataclass, replace
 
 import torch
 import tyro
-from comparing import report
 
 import trl_agents as ta
 
@@ -14,6 +13,8 @@ RATE = ("hyper", "loss.lr")
 
 def held_out_loss(log_rate, plain, state, batch, key):
     """The advantages are those from before the update, so that only the weights differ."""
+    if len(batch) < 2:
+        raise ta.InputError("A meta-gradient needs two environments or more.")
     tried, held_out = batch.chunk(2)
     after = plain.update(state.clone().set(RATE, log_rate.exp()), tried, key)[0]
     metrics = plain.update(after, held_out, key)[1]
@@ -29,11 +30,12 @@ def a2c_with(env, s, *stages):
     trunk = s.make_trunk(env)
     actor = ta.networks.stochastic_actor(env, trunk)
     critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
-    names = "gamma", "gae_lambda", "value_coeff", "entropy_coeff", "normalize_advantage"
+    terms = {"value_coeff": s.value_coeff, "entropy_coeff": s.entropy_coeff}
+    advantages = {"gae_lambda": s.gae_lambda, "normalize_advantage": s.normalize_advantage}
     return ta.compose(
         env=env,
         policy=actor,
-        loss=ta.losses.a2c_loss(actor, critic, **{name: getattr(s, name) for name in names}),
+        loss=ta.losses.a2c_loss(actor, critic, gamma=s.gamma, **terms, **advantages),
         phases=[*stages, ta.Phase(None, None, s.make_optimizer(s.lr))],
         normalize=s.normalize,
         weights=ta.networks.orthogonal,
@@ -63,6 +65,8 @@ def main(
     env: str = "pure/CartPole-v1", steps: int = 100_000, seeds: int = 5, backend: str = "auto"
 ):
     """Both start from a rate that is far too low."""
+    from comparing import report  # here, so that the recipe can be copied alone
+
     for name, recipe in (("A2C with a tuned rate", meta_a2c), ("A2C", ta.a2c)):
         run = report(name, recipe(env, lr=1e-5), env, steps=steps, seeds=seeds, backend=backend)
         print("Last rates:", ", ".join(f"{x:.2g}" for x in run.state[RATE].reshape(-1)))

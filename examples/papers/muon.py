@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 import tyro
-from comparing import report
 
 import trl_agents as ta
 
@@ -20,7 +19,7 @@ def orthogonalised(matrix):
 
 
 class Muon:
-    """For the trunks' matrices. `rest` steps the biases and the heads."""
+    """For the trunks' matrices. `rest` steps the biases and the heads, and clips only those."""
 
     def __init__(self, lr, rest):
         self.rest, self.hyper = rest, rest.hyper | {"muon_lr": lr, "muon_momentum": 0.95}
@@ -52,12 +51,13 @@ def ppo_muon(env: ta.Spaces, s: Settings) -> ta.Agent:
     trunk = s.make_trunk(env)
     actor = ta.networks.stochastic_actor(env, trunk)
     critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
-    names = "gamma", "gae_lambda", "value_coeff", "entropy_coeff", "normalize_advantage", "clip"
+    terms = {"value_coeff": s.value_coeff, "entropy_coeff": s.entropy_coeff}
+    advantages = {"gae_lambda": s.gae_lambda, "normalize_advantage": s.normalize_advantage}
     optimizer = Muon(s.muon_lr, rest=s.make_optimizer(s.lr))
     return ta.compose(
         env=env,
         policy=actor,
-        loss=ta.losses.ppo_loss(actor, critic, **{name: getattr(s, name) for name in names}),
+        loss=ta.losses.ppo_loss(actor, critic, gamma=s.gamma, clip=s.clip, **terms, **advantages),
         phases=[ta.Phase(None, None, optimizer, repeat=s.epochs, minibatches=s.minibatches)],
         normalize=s.normalize,
         weights=ta.networks.orthogonal,
@@ -65,6 +65,8 @@ def ppo_muon(env: ta.Spaces, s: Settings) -> ta.Agent:
 
 
 def main(env: str = "pure/Acrobot-v1", steps: int = 50_000, seeds: int = 5, backend: str = "auto"):
+    from comparing import report  # here, so that the recipe can be copied alone
+
     for name, agent in (("PPO with Muon", ppo_muon(env)), ("PPO with Adam", ta.ppo(env))):
         report(name, agent, env, steps=steps, seeds=seeds, backend=backend)
 

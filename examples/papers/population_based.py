@@ -29,7 +29,7 @@ def main(env: str = "pure/CartPole-v1", steps: int = 40_000, seeds: int = 5, bac
         returns = []
         for seed in range(seeds):
             run = ta.train(agent, env, seed=seed, revise=revise, **settings)
-            picked = np.nanargmax([row["eval_return"] or np.nan for row in run.metrics[-8:]])
+            picked = np.nanargmax(np.array([row["eval_return"] for row in run.metrics[-8:]], float))
             returns.append(ta.evaluate(agent, run.state[picked], env, 20, seed=1).mean())
         each = ", ".join(f"{x:.4g}" for x in returns)
         print(f"Mean return of {name}: {np.mean(returns):.4g} (each seed: {each})", flush=True)

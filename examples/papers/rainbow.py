@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 import tyro
-from comparing import report
 from gymnasium.spaces import Discrete
 from tensordict.nn import TensorDictModule
 from torch import nn
@@ -56,6 +55,8 @@ class Settings(ta.settings.Reinforcement):
 
 @ta.recipe(actions=[Discrete], run={"n_step": 3, "prioritized": True, "priority_alpha": 0.5})
 def rainbow(env: ta.Spaces, s: Settings) -> ta.Agent:
+    if env.masked:
+        raise ta.InputError("TorchRL's distributional actor can't follow an action mask.")
     network = DuelingAtoms(s.make_trunk(env), s.atoms, int(env.action_space.n))
     policy = DistributionalQValueActor(
         TensorDictModule(network, env.keys, ["action_value"]),
@@ -75,6 +76,8 @@ def rainbow(env: ta.Spaces, s: Settings) -> ta.Agent:
 
 
 def main(env: str = "pure/CartPole-v1", steps: int = 50_000, seeds: int = 5, backend: str = "auto"):
+    from comparing import report  # here, so that the recipe can be copied alone
+
     for name, agent in (("Rainbow", rainbow(env)), ("DQN", ta.dqn(env, target_every=250))):
         report(name, agent, env, steps=steps, seeds=seeds, backend=backend)
 

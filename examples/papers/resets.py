@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import tyro
-from comparing import report
 from gymnasium.spaces import Box
 from torchrl.objectives import SoftUpdate
 
@@ -27,6 +26,9 @@ def sac_resets(env: ta.Spaces, s: Settings) -> ta.Agent:
     loss = ta.losses.sac_loss(
         actor, critic, env.bounds(), gamma=s.gamma, distance=s.loss, alpha=s.alpha
     )
+
+    if not all(weight.requires_grad for weight in actor.parameters()):
+        raise ta.InputError("A reset would draw the frozen weights of this network again.")
 
     def start_over(state, batch, key):
         actor.apply(redraw)
@@ -58,6 +60,8 @@ def sac_resets(env: ta.Spaces, s: Settings) -> ta.Agent:
 
 
 def main(env: str = "pure/Pendulum-v1", steps: int = 6_900, seeds: int = 5, backend: str = "auto"):
+    from comparing import report  # here, so that the recipe can be copied alone
+
     # Resets are meant for many updates on few steps.
     settings = {"hidden": (64, 64), "gamma": 0.98, "lr": 2e-3, "tau": 0.02}
     for name, recipe in (("SAC with resets", sac_resets), ("SAC", ta.sac)):

@@ -313,3 +313,27 @@ def test_a_recipe_that_is_not_what_it_says():
     wrapped = ta.recipe(lambda env: ta.ppo(env, lr=0.1))("CartPole-v1")
     assert wrapped.traits.run_defaults == {"rollout": 64}
     assert_same(wrapped.init(KEY), ta.ppo("CartPole-v1", lr=0.1).init(KEY))
+
+
+def test_a_new_default_is_never_passed_over():
+    class Undecorated(ta.ppo.Settings):
+        lr: float = 1e-5
+
+    @dataclass(frozen=True)
+    class Untyped(ta.ppo.Settings):
+        lr = 1e-5
+
+    for kind, message in ((Undecorated, "needs @dataclass"), (Untyped, "lr needs its type")):
+
+        def build(env, s: kind): ...
+
+        with pytest.raises(ta.InputError, match=message):
+            ta.recipe(build)
+
+
+def test_flags_may_come_first_and_a_default_may_be_infinite(cli, module):
+    module("mine", OWN.replace("unused: float = 1.0", "unused: float = float('inf')"))
+    assert cli(f"train {QUICK} mine:my_dqn CartPole-v1 --width 3 --out run")[0] == 0
+    settings = ta.load_agent("run").traits.origin.settings
+    assert (settings.width, settings.unused) == (3, float("inf"))
+    assert "q_actor needs Discrete actions" in cli("train mine:my_dqn Pendulum-v1")[2]

@@ -15,7 +15,7 @@ import trl_agents as ta
 from trl_agents._base.errors import Notice
 from trl_agents._base.naming import SHIPPED_RECIPES
 
-from helpers import KEY, assert_same
+from helpers import KEY, assert_same, batch_for
 
 DATA = torch.rand(8, 3)
 
@@ -74,11 +74,23 @@ def test_for_pictures_a_network_replaces_the_convolutions():
     assert ta.networks.Trunk(spaces, (7,), network=Own).features == 7
 
 
-def test_frozen_weights_of_a_network_stay():
-    pretrained = nn.Linear(4, 3).requires_grad_(False)
-    agent = ta.ppo("CartPole-v1", network=lambda shape: nn.Sequential(pretrained, nn.Linear(3, 3)))
-    policy = agent.policy(agent.init(KEY))
-    assert any(torch.equal(weight, pretrained.weight) for weight in policy.parameters())
+@pytest.mark.parametrize("name", ["dqn", "ppo"])
+def test_a_frozen_network_keeps_its_weights_and_statistics(name):
+    pretrained = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).requires_grad_(False).eval()
+    pretrained[1].running_mean.fill_(5)
+    expected = {key: x.clone() for key, x in pretrained.state_dict().items()}
+    agent = getattr(ta, name)("CartPole-v1", network=lambda shape: pretrained)
+    agent.write_back(agent.update(agent.init(KEY), batch_for(name), KEY)[0])
+    assert_same(dict(pretrained.state_dict()), expected)
+
+
+@pytest.mark.parametrize("network", [None, Own])
+@pytest.mark.parametrize("seen", [Box(0, 255, (20, 24, 3), "uint8"), Box(-1, 1, (3,))])
+def test_layer_norm_reaches_convolutions_and_own_networks(seen, network):
+    trunk = ta.networks.Trunk(ta.Spaces(seen, Discrete(2)), (), layer_norm=True, network=network)
+    norms = sum(isinstance(module, nn.LayerNorm) for module in trunk.modules())
+    assert norms == (1 if network else 2 if len(seen.shape) == 3 else 0)
+    assert trunk(torch.as_tensor(seen.sample())).shape == (trunk.features,)
 
 
 def test_a_network_that_cannot_be_used_or_makes_a_setting_idle():
@@ -86,6 +98,8 @@ def test_a_network_that_cannot_be_used_or_makes_a_setting_idle():
         ta.dqn("CartPole-v1", network=nn.Linear(4, 4))
     with pytest.raises(ta.InputError, match=r"must turn \[rows, 4\] into one tensor"):
         ta.dqn("CartPole-v1", network=lambda shape: nn.Linear(3, 4))
+    with pytest.raises(ta.InputError, match=r"network\(\(4,\)\) failed: TypeError"):
+        ta.dqn("CartPole-v1", network=lambda width: nn.Linear(width, 4))
     with pytest.warns(Notice, match="hidden has no effect"):
         ta.dqn("CartPole-v1", network=Own, hidden=(8,))
 

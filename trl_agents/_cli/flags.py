@@ -4,6 +4,7 @@ import ast
 import contextlib
 import dataclasses
 import json
+import re
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -55,7 +56,9 @@ def named_recipe(arguments: Sequence[str]) -> "Recipe | None":
     """The recipe on a command line. Its flags depend on it, so it is found before parsing."""
     if arguments and not arguments[0].startswith("-"):
         return recipe_named(arguments[0])
-    name = next((word for word in arguments if word.lower() in SHIPPED_RECIPES), None)
+    shipped = [word for word in arguments if word.lower() in SHIPPED_RECIPES]
+    own = [word for word in arguments if re.fullmatch(r"[\w.]+:\w+", word)]  # ALGO is before ENV
+    name = next(iter(shipped + own), None)
     return recipe_named(name) if name else None
 
 

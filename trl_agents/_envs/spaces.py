@@ -118,7 +118,8 @@ class Spaces:
         return [("next", "reward")]
 
     def bounds(self) -> tuple[Tensor, Tensor]:
-        assert isinstance(self.action, Box)
+        if not isinstance(self.action, Box):
+            raise InputError(f"This needs actions in a Box, not {self.action}.")
         low, high = (np.array(x, np.float32) for x in (self.action.low, self.action.high))
         return torch.from_numpy(low), torch.from_numpy(high)
 

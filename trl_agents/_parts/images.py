@@ -42,14 +42,15 @@ class Picture:
         return math.prod(self.shape) // math.prod(self.size)
 
 
-def default_convolutions(picture: Picture) -> tuple[nn.Module, int]:
+def default_convolutions(picture: Picture, layer_norm: bool) -> tuple[nn.Module, int]:
     """32@8/4, 64@4/2 and 64@3/1, or smaller strides for small pictures, and their features."""
     large = min(picture.size) >= _SMALLEST_ATARI_SIDE
     plan = ((32, 8, 4), (64, 4, 2), (64, 3, 1)) if large else ((32, 4, 2), (64, 3, 2))
     layers, channels, size = nn.Sequential(), picture.channels, picture.size
     for width, kernel, stride in plan:
-        layers.extend([nn.Conv2d(channels, width, kernel, stride), nn.ReLU()])
+        layers.append(nn.Conv2d(channels, width, kernel, stride))
         channels, size = width, tuple((side - kernel) // stride + 1 for side in size)
+        layers.extend([nn.LayerNorm([channels, *size]), nn.ReLU()] if layer_norm else [nn.ReLU()])
     return layers, channels * math.prod(size)
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import inspect
+import math
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -27,6 +29,7 @@ class Schema:
     """
 
     def __init__(self, settings: type) -> None:
+        _check_nothing_is_overlooked(settings)
         fields = [field for field in dataclasses.fields(settings) if field.init]
         try:
             self.kinds = typing.get_type_hints(settings)
@@ -41,6 +44,9 @@ class Schema:
             if declaration.shorthand:
                 self.shorthands.setdefault(declaration.shorthand, []).append(name)
         self.names = [*self.shorthands, *self.declarations]
+        self._unbounded = [
+            x.name for x in fields if type(x.default) is float and math.isinf(x.default)
+        ]
         self.defaults = {field.name: self.read(field.name, _default(field)) for field in fields}
 
     def declared(self, name: str) -> str:
@@ -56,6 +62,8 @@ class Schema:
     def read(self, name: str, value: object) -> Any:
         if name in self.in_code:
             return value
+        if name in self._unbounded and str(value).lower() in ("inf", "-inf"):
+            return float(str(value))
         return read_value(name, value, self.kind(name), self.declarations[self.declared(name)])
 
     def expand(self, values: Mapping[str, object]) -> SettingValues:
@@ -112,6 +120,16 @@ class Checked:
 
     def as_dict(self) -> SettingValues:
         return {name: getattr(self, name) for name in self.names()}
+
+
+def _check_nothing_is_overlooked(settings: type) -> None:
+    """A dataclass passes over what a subclass sets without the decorator, or without a type."""
+    for base in settings.__mro__:
+        fields, typed = getattr(base, "__dataclass_fields__", {}), inspect.get_annotations(base)
+        if fields and typed and "__dataclass_fields__" not in vars(base):
+            raise InputError(f"{base.__name__} needs @dataclass(frozen=True) above it.")
+        for name in fields.keys() & vars(base).keys() - typed.keys():
+            raise InputError(f"{base.__name__}.{name} needs its type, as in `{name}: float = ...`.")
 
 
 def _declaration(settings: type, name: str) -> Declaration:

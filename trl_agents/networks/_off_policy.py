@@ -6,14 +6,18 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal
 
+from trl_agents._base.errors import InputError
+from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents.networks._layers import Bounds, Dueling
 from trl_agents.networks._trunk import Network, Trunk
 
 
-def q_actor(env: Spaces, trunk: Trunk, dueling: bool = False) -> QValueActor:
+def q_actor(env: EnvLike | Spaces, trunk: Trunk, dueling: bool = False) -> QValueActor:
     """Writes each action's "action_value", and the best "action" that a mask allows."""
-    assert isinstance(env.action, Discrete)
+    env = spaces_of(env)
+    if not isinstance(env.action, Discrete):
+        raise InputError(f"q_actor needs Discrete actions, not {env.action}.")
     head = (Dueling if dueling else nn.Linear)(trunk.features, int(env.action.n))
     return QValueActor(
         TensorDictModule(Network(trunk, head), env.keys, ["action_value"]),
@@ -22,20 +26,23 @@ def q_actor(env: Spaces, trunk: Trunk, dueling: bool = False) -> QValueActor:
     )
 
 
-def q_critic(env: Spaces, trunk: Trunk) -> TensorDictModule:
+def q_critic(env: EnvLike | Spaces, trunk: Trunk) -> TensorDictModule:
     """Writes "state_action_value". The trunk's `extra` is the action, scaled to [-1, 1]."""
+    env = spaces_of(env)
     return TensorDictModule(ActionValue(env, trunk), [*env.keys, "action"], ["state_action_value"])
 
 
-def deterministic_actor(env: Spaces, trunk: Trunk) -> TensorDictModule:
+def deterministic_actor(env: EnvLike | Spaces, trunk: Trunk) -> TensorDictModule:
     """Writes an "action" within the bounds of a Box."""
+    env = spaces_of(env)
     bounds = Bounds(env)
     network = Network(trunk, nn.Linear(trunk.features, bounds.features), nn.Tanh(), bounds)
     return TensorDictModule(network, env.keys, ["action"])
 
 
-def squashed_gaussian_actor(env: Spaces, trunk: Trunk) -> ProbabilisticActor:
+def squashed_gaussian_actor(env: EnvLike | Spaces, trunk: Trunk) -> ProbabilisticActor:
     """Draws an "action" from a `TanhNormal` within the bounds of a Box."""
+    env = spaces_of(env)
     low, high = env.bounds()
     network = Network(trunk, LocationAndScale(trunk.features, low.shape))
     return ProbabilisticActor(

@@ -8,6 +8,7 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from torchrl.modules import MaskedCategorical, OneHotCategorical, ProbabilisticActor
 from torchrl.modules.distributions import MaskedOneHotCategorical
 
+from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents.networks._layers import Bounds
 from trl_agents.networks._trunk import Network, Trunk
@@ -15,8 +16,9 @@ from trl_agents.networks._trunk import Network, Trunk
 _IMPOSSIBLE = -1e9  # a logit; finite, so that its entropy has a gradient
 
 
-def stochastic_actor(env: Spaces, trunk: Trunk) -> ProbabilisticActor:
+def stochastic_actor(env: EnvLike | Spaces, trunk: Trunk) -> ProbabilisticActor:
     """Draws an "action", with its log probability: categorical, or Gaussian in a Box."""
+    env = spaces_of(env)
     head, outputs, distribution = _policy_head(env, trunk.features)
     discrete = isinstance(env.action, Discrete)
     return ProbabilisticActor(
@@ -28,8 +30,9 @@ def stochastic_actor(env: Spaces, trunk: Trunk) -> ProbabilisticActor:
     )
 
 
-def value_critic(env: Spaces, trunk: Trunk) -> TensorDictModule:
+def value_critic(env: EnvLike | Spaces, trunk: Trunk) -> TensorDictModule:
     """Writes "state_value"."""
+    env = spaces_of(env)
     value = Network(trunk, Head(trunk.features, 1, gain=1.0))
     return TensorDictModule(value, env.keys, ["state_value"])
 

@@ -24,6 +24,7 @@ class Trunk(nn.Module):
     It takes the tensors that `in_keys` names, then `extra` more numbers, such as an action.
 
     Args:
+        layer_norm: A `LayerNorm` after each hidden layer and convolution, or after `network`.
         network: Makes your own module from the shape of one row of its input. With pictures, it
             replaces the convolutions, and gets [rows, channels, height, width] divided by their
             largest value. Otherwise it replaces the hidden layers, and gets [rows, numbers].
@@ -41,7 +42,7 @@ class Trunk(nn.Module):
     ) -> None:
         super().__init__()
         spaces = spaces_of(env)
-        encoders = [_encoder(field, network) for field in spaces.inputs]
+        encoders = [_encoder(field, network, layer_norm) for field in spaces.inputs]
         width = sum(encoder.features for encoder in encoders) + extra
         self.in_keys = spaces.keys
         self.encoders = nn.ModuleList(encoders)
@@ -51,8 +52,7 @@ class Trunk(nn.Module):
             self.layers = hidden_layers(width, hidden, activation, layer_norm=layer_norm)
             self.features = [width, *hidden][-1]
         else:
-            self.layers = own = OwnNetwork(network, (width,))
-            self.features = own.features
+            self.layers, self.features = _own(network, (width,), layer_norm)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         parts = [encode(part) for encode, part in zip(self.encoders, inputs, strict=False)]
@@ -83,7 +83,10 @@ class OwnNetwork(nn.Module):
                 "network is a function from a shape to a new module, since an agent may need "
                 f"several. It can't be a {type(make).__name__}."
             )
-        self.network, self.shape = make(shape), shape
+        try:
+            self.network, self.shape = make(shape), shape
+        except Exception as error:
+            raise InputError(f"network({shape}) failed: {summary(error)}") from error
         if not isinstance(self.network, nn.Module):
             raise InputError(f"network must make an nn.Module, not {type(self.network).__name__}.")
         modes = {part: part.training for part in self.network.modules()}
@@ -130,12 +133,16 @@ class OneHot(Flat):
         return torch.cat(hot, -1).to(torch.float32)
 
 
-def _encoder(field: Field, network: MakeNetwork | None) -> Flat | Convolutions:
+def _encoder(field: Field, network: MakeNetwork | None, layer_norm: bool) -> Flat | Convolutions:
     if isinstance(field.space, Discrete | MultiDiscrete):
         return OneHot(field.space)
     if (picture := Picture.of(field.space)) is None:
         return Flat(field.shape)
     if network is None:
-        return Convolutions(picture, *default_convolutions(picture))
-    own = OwnNetwork(network, (picture.channels, *picture.size))
-    return Convolutions(picture, own, own.features)
+        return Convolutions(picture, *default_convolutions(picture, layer_norm))
+    return Convolutions(picture, *_own(network, (picture.channels, *picture.size), layer_norm))
+
+
+def _own(network: MakeNetwork, shape: tuple[int, ...], layer_norm: bool) -> tuple[nn.Module, int]:
+    own = OwnNetwork(network, shape)
+    return nn.Sequential(own, nn.LayerNorm(own.features)) if layer_norm else own, own.features
