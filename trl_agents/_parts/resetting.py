@@ -18,3 +18,10 @@ def _frozen(layer: nn.Module) -> list[Tensor]:
     weights = list(layer.parameters(recurse=False))
     frozen: list[Tensor] = [weight for weight in weights if not weight.requires_grad]
     return [*frozen, *layer.buffers(recurse=False)] if len(frozen) == len(weights) > 0 else frozen
+
+
+def reset_even_if_frozen(module: nn.Module) -> None:
+    """For a copy: it is left unfrozen."""
+    for weight in module.parameters():
+        weight.requires_grad_(weight.is_floating_point())
+    reset(module)
