@@ -1,6 +1,5 @@
 """Losses that learn from replay. Each has targets for all its networks, and takes `gamma`."""
 
-import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.objectives import DDPGLoss, DQNLoss, SACLoss, TD3Loss
@@ -66,9 +65,11 @@ def sac_loss(
 ) -> SACLoss:
     """`SACLoss` with twin critics and a learned temperature.
 
-    The target entropy is -1 for each number of the action, measured as if it lay in [-1, 1].
+    The target entropy is -1 for each number of the action, measured as if it lay in [-1, 1]. One
+    whose bounds are equal doesn't count.
     """
-    entropy = float((torch.log((bounds[1] - bounds[0]) / 2) - 1).sum())
+    radius = (bounds[1] - bounds[0]) / 2
+    entropy = float((radius[radius > 0].log() - 1).sum())
     loss = SACLoss(actor, critic, loss_function=distance, alpha_init=alpha, target_entropy=entropy)
     loss.make_value_estimator(gamma=gamma)
     return loss
