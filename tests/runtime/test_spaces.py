@@ -151,7 +151,6 @@ def test_one_unbatched_structured_observation():
     [
         (gym.spaces.Text(4), None, "Text observations .*TransformObservation"),
         (Dict(a=gym.spaces.Sequence(Discrete(2))), None, "Sequence observations"),
-        (Dict(reward=Discrete(2)), None, "entry named 'reward'"),
         (Dict(a=Discrete(2), action_mask=MultiBinary(3)), None, "one entry for each action"),
         (None, MultiBinary(2), r"MultiBinary actions .*MultiDiscrete\("),
         (None, Tuple((Discrete(2),)), "Tuple actions .*TransformAction"),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,10 @@ Path = tuple[str, ...]
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 
 MASK = "action_mask"
-_RESERVED = {"action", "next", "reward", "done", "terminated", "truncated", "is_init", "collector"}
+OF_A_STEP = {"action", "next", "reward", "done", "terminated", "truncated", "is_init", "collector"}
+# What replay, the estimators and the losses put beside an observation.
+_OF_A_BATCH = {"index", "td_error", "priority_weight", "steps_to_next_obs", "unclipped_action"}
+_OF_A_BATCH |= {"advantage", "value_target", "state_value", "action_log_prob"}
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,6 @@ class Spaces:
         _check_action(self.action)
         if not self.inputs:
             raise InputError(f"The observation space {self.observation} has nothing to observe.")
-        if clashes := sorted({field.key[0] for field in self.fields} & _RESERVED):
-            raise InputError(
-                f"The Dict observation has an entry named '{clashes[0]}', which TorchRL uses for "
-                "something else. Rename it with gymnasium.wrappers.TransformObservation."
-            )
         for field in self.fields:
             if field.key == (MASK,) and field.shape != (getattr(self.action, "n", None),):
                 raise InputError(
@@ -92,7 +90,23 @@ class Spaces:
     @functools.cached_property
     def fields(self) -> list[Field]:
         root = () if isinstance(self.observation, Dict) else ("observation",)
-        return list(_fields(self.observation, root, ()))
+        found = _fields(self.observation, root, ())
+        return [replace(f, key=(self._key_of(f.key[0]), *f.key[1:])) for f in found]
+
+    def unused_key(self, name: str) -> str:
+        """`name`, or one like it if the observation has that: for a module's own output."""
+        while any(field.key[0] == name for field in self.fields):
+            name += "_"
+        return name
+
+    def _key_of(self, name: str) -> str:
+        """A Dict's entry makes way where TorchRL uses its name for something else."""
+        if name not in OF_A_STEP | _OF_A_BATCH:
+            return name
+        assert isinstance(self.observation, Dict)
+        while name in self.observation.spaces:
+            name = f"observed_{name}"
+        return name
 
     @property
     def inputs(self) -> list[Field]:

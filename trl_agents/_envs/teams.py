@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, flatdim
 
-from trl_agents._envs.spaces import MASK, Path, Spaces
+from trl_agents._base.errors import InputError
+from trl_agents._envs.spaces import MASK, OF_A_STEP, Path, Spaces
 
 PRESENT = "present"
 OTHERS = "others"
@@ -93,6 +94,14 @@ class TeamSpaces(Spaces):
     @property
     def reward_keys(self) -> list[Path]:
         return [("next", name, "reward") for name in self.groups]
+
+    def _key_of(self, name: str) -> str:
+        if name in OF_A_STEP:
+            raise InputError(
+                f"A group can't be named '{name}', which TorchRL uses for something else. Give it "
+                "another name in group_map."
+            )
+        return name
 
 
 def _observed(group: Group) -> Dict:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal
 
 from trl_agents._envs.spaces import MASK, Spaces
+from trl_agents._parts.fixed_entries import PartlyFixedTanhNormal
 from trl_agents.networks._layers import Bounds, Dueling
 from trl_agents.networks._trunk import Network, Trunk
 
@@ -38,10 +39,11 @@ def squashed_gaussian_actor(env: Spaces, trunk: Trunk) -> ProbabilisticActor:
     """Draws an "action" from a `TanhNormal` within the bounds of a Box."""
     low, high = env.bounds()
     network = Network(trunk, LocationAndScale(trunk.features, low.shape))
+    keys = {name: env.unused_key(name) for name in ("loc", "scale")}
     return ProbabilisticActor(
-        TensorDictModule(network, env.keys, ["loc", "scale"]),
-        in_keys=["loc", "scale"],
-        distribution_class=TanhNormal,
+        TensorDictModule(network, env.keys, list(keys.values())),
+        in_keys=keys,
+        distribution_class=TanhNormal if (low < high).all() else PartlyFixedTanhNormal,
         distribution_kwargs={"low": low, "high": high, "event_dims": low.ndim},
     )
 

@@ -19,9 +19,10 @@ def stochastic_actor(env: Spaces, trunk: Trunk) -> ProbabilisticActor:
     """Draws an "action", with its log probability: categorical, or Gaussian in a Box."""
     head, outputs, distribution = _policy_head(env, trunk.features)
     discrete = isinstance(env.action, Discrete)
+    keys = {name: env.unused_key(name) for name in outputs}
     return ProbabilisticActor(
-        TensorDictModule(Network(trunk, head), env.keys, outputs),
-        in_keys={name: name for name in outputs} | ({"mask": MASK} if env.masked else {}),
+        TensorDictModule(Network(trunk, head), env.keys, list(keys.values())),
+        in_keys=keys | ({"mask": MASK} if env.masked else {}),
         distribution_class=distribution,
         distribution_kwargs={} if discrete else {"axes": len(env.action.shape or ())},
         return_log_prob=True,
