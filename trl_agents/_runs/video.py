@@ -122,6 +122,8 @@ class _FilmedBatch(PureBatch):
 def _picture(frame: object) -> Frame:
     if (array := np.asarray(frame)).ndim != 3:
         raise InputError("The environment doesn't draw itself: render() gives no picture.")
+    if array.dtype.kind == "f" and array.max() <= 1:  # as MinAtar and matplotlib have colours
+        array = np.rint(array * 255)
     return np.ascontiguousarray(array[..., :3], np.uint8)
 
 

@@ -12,6 +12,7 @@ import tomli_w
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import agent_name
 from trl_agents._settings.fields import SettingValues, by_proper_name, canonical
+from trl_agents._settings.ids import is_atari, with_version
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
 
@@ -97,10 +98,6 @@ def read_toml(path: Path) -> dict[str, object]:
         ) from error
 
 
-def is_atari(env: str) -> bool:
-    return env.startswith(("ALE/", "ale_py:")) or "NoFrameskip-" in env
-
-
 def preset(file: Path | None, env: str) -> SettingValues:
     """The settings for a task in a file of presets: those for every Atari game, then its own."""
     presets: SettingValues = read_toml(file) if file else {}
@@ -108,7 +105,8 @@ def preset(file: Path | None, env: str) -> SettingValues:
         if not isinstance(values, dict):
             raise InputError(f"In {file}, '{task}' must stand under a task, such as [CartPole-v1].")
     common = presets.get("ALE/*", {}) if is_atari(env) else {}
-    return common | presets.get(env.removeprefix(PURE).rpartition(":")[2], {})
+    task = env.removeprefix(PURE).rpartition(":")[2]
+    return common | presets.get(task if task in presets else with_version(env), {})
 
 
 def layered(agent: Schema, *layers: Mapping[str, object]) -> tuple[SettingValues, SettingValues]:

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -49,6 +50,8 @@ class HostBatch(Batch):
 
     It serves a whole population: a row is a slot, and each member has `count` of them in a row.
     """
+
+    unsaved: Sequence[str] = ()  # wrappers whose statistics no checkpoint holds
 
     def __init__(self, spaces: Spaces, count: int, slots: int) -> None:
         super().__init__(spaces, count)

@@ -31,6 +31,11 @@ def restore_episodes(envs: HostBatch, tensors: Nest, progress: Progress) -> list
         equal = array == tensors["observation"]["/".join(key)].numpy()
         same &= equal.reshape(envs.slots, -1).all(1)
     lost: list[int] = np.flatnonzero(~(same & envs.seeds_episodes)).tolist()
+    if envs.unsaved:
+        notify(
+            f"The statistics of {' and '.join(envs.unsaved)} aren't saved, and start afresh. The "
+            "run won't match an uninterrupted one. Unlike them, those of `normalize` are saved."
+        )
     if lost:
         notify(
             f"Playing their actions again didn't restore {len(lost)} of {envs.slots} environments, "

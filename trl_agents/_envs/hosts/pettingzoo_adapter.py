@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatdim, flatte
 from trl_agents._base.errors import InputError, require
 from trl_agents._envs.spaces import MASK, AnySpace, Array, GymEnv, Info, Spaces, in_box
 from trl_agents._envs.teams import EPISODE_REWARD, Group, TeamSpaces
+from trl_agents._settings.ids import with_version
 
 AgentId = str | int
 Observation = dict[str, dict[str, Array]]  # for each group, arrays with a row for each agent
@@ -54,7 +55,7 @@ def maker(name: str) -> Callable[..., ParallelEnv] | None:
         require(package.partition(".")[0], "multiagent")
     parent = importlib.import_module(package)
     found = getattr(parent, module, None)
-    if found is None and hasattr(parent, "__path__") and module not in gym.registry:
+    if found is None and hasattr(parent, "__path__") and with_version(name) not in gym.registry:
         found = importlib.import_module(f"{package}.{module}")
     itself = module == "parallel_env" or hasattr(found, "observation_space")
     factory = (

@@ -7,6 +7,8 @@ import numpy as np
 
 from trl_agents._envs.batch import DONE, REWARD, TERMINATED, TRUNCATED, EnvError
 from trl_agents._envs.hosts.base import BLAME_ENV, Arrays, Episode, HostBatch
+from trl_agents._envs.hosts.reseeding import seeded_reset
+from trl_agents._envs.hosts.scores import Recorder, Scores
 from trl_agents._envs.spaces import Array, GymEnv, Spaces
 
 # An episode that never ends must not fill the memory. Past this length it can't be restored.
@@ -36,6 +38,8 @@ class SerialBatch(HostBatch):
         self._longest = longest
         self._envs, self._seeds, self._borrowed, self._renew = list(envs), seeds, borrowed, renew
         self._episodes = [Episode() for _ in envs]
+        self._resets = [seeded_reset(env) for env in envs]
+        self._recorders, self._reported = [Recorder.innermost(env) for env in envs], Scores()
         self._active = list(range(self.slots))  # the slots that `step` moves
         self._write_next = self._writer(
             {f.key: self.outcome["next", *f.key] for f in spaces.fields}
@@ -67,7 +71,7 @@ class SerialBatch(HostBatch):
         given, recorded = self._in_space(actions), actions.tolist()
         with BLAME_ENV:
             for slot in self._active:
-                observation, reward, terminated, truncated, _ = envs[slot].step(given[slot])
+                observation, reward, terminated, truncated, info = envs[slot].step(given[slot])
                 write(slot, observation)
                 rewards[slot] = reward = reward if type(reward) is float else _number(reward)
                 episode = episodes[slot]
@@ -79,7 +83,10 @@ class SerialBatch(HostBatch):
                     ending = (True, terminated, truncated or not terminated)
                     for flags, value in zip(self._flags, ending, strict=True):
                         flags[slot] = value
-                    self._scores[slot], self._lengths[slot] = episode.score, episode.length
+                    self._scores[slot], self._lengths[slot] = (
+                        self._score(slot, info),
+                        episode.length,
+                    )
                     finished.append(slot)
         self._check_outcome()
         for current, after in self._follows:
@@ -109,11 +116,17 @@ class SerialBatch(HostBatch):
     def _reset(self, slot: int, number: int) -> None:
         if self._renew is not None:
             self._envs[slot].close()
-            self._envs[slot] = self._renew()
-        observation, _ = self._envs[slot].reset(seed=self._seeds(slot, number))
-        self._write_first(slot, observation)
+            self._envs[slot] = env = self._renew()
+            self._resets[slot], self._recorders[slot] = seeded_reset(env), Recorder.innermost(env)
+        self._write_first(slot, self._resets[slot](self._seeds(slot, number)))
+        if recorder := self._recorders[slot]:
+            recorder.begin()
         self._episodes[slot] = Episode(number)
         self.is_init[slot] = True
+
+    def _score(self, slot: int, info: object) -> float:
+        recorder = self._recorders[slot]
+        return recorder.score() if recorder else self._reported.of(self._episodes[slot].score, info)
 
     def _play_again(self, slot: int, actions: list[object]) -> None:
         episode = self._episodes[slot]

@@ -1,6 +1,5 @@
 """Environments that live in Python: Gymnasium's, and those that are adapted to its interface."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -10,20 +9,22 @@ import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from torchrl.envs import EnvBase
 
-from trl_agents._base.errors import InputError, summary
+from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
 from trl_agents._envs.hosts import making
 from trl_agents._envs.hosts.base import HostBatch
+from trl_agents._envs.hosts.copying import Original, check_alike
 from trl_agents._envs.hosts.parts import Joined
 from trl_agents._envs.hosts.pettingzoo_adapter import TeamEnv, is_parallel_env
 from trl_agents._envs.hosts.serial import SerialBatch
+from trl_agents._envs.hosts.statistics import Statistics
 from trl_agents._envs.hosts.torchrl_adapter import from_torchrl
 from trl_agents._envs.hosts.vector import VectorBatch, loses_final_observations
 from trl_agents._envs.hosts.workers import WorkerBatch
 from trl_agents._envs.hosts.wrappers import Wrap, stacks_frames
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Spaces
-from trl_agents._settings.config import is_atari
 from trl_agents._settings.fields import SettingValues
+from trl_agents._settings.ids import is_atari
 
 _MOST_AT_ONCE = 20
 # Its Box2D world outlives `reset`, so the same seed gives another episode on a used instance.
@@ -42,12 +43,17 @@ class HostSource(EnvSource):
     ) -> None:
         self.given, self.kwargs, self.wrappers = given, kwargs, wrappers
         self.is_instance, self.id = first is given, _id(given)
+        self._original: Original | None = None
+        self._opened_before = False
         with making.explaining(given):
             sample = self._adapted(first)
         try:
             self.num_envs = sample.num_envs if isinstance(sample, VectorEnv) else None
             self.spaces = _spaces(sample)
             self.time_limit = sample.spec.max_episode_steps if sample.spec else None
+            self._registered_as = sample.spec.id if sample.spec else None
+            with making.explaining(given):
+                self._statistics = Statistics.of(sample)
         finally:
             if not self.is_instance:
                 sample.close()
@@ -55,9 +61,12 @@ class HostSource(EnvSource):
     def make(self, borrow: bool = False) -> Any:
         """A new instance. With `borrow`, the user's own if they gave one: don't close that."""
         if self.is_instance:
-            return self._adapted(self.given if borrow else self._copy())
+            return self._adapted(self.given if borrow else self._checked_original().copy())
         with making.explaining(self.given):
-            return self._adapted(making.make(self.given, self.kwargs))
+            env = self._adapted(making.make(self.given, self.kwargs))
+        if self._statistics.fixed:
+            self._statistics.check_same(env)
+        return env
 
     def unadapted(self) -> object:
         """The user's instance, or what their factory makes. None for an id."""
@@ -71,7 +80,14 @@ class HostSource(EnvSource):
     def open(
         self, seeds: Seeds, *, workers: int = 0, borrow: bool = True, longest: int | None = None
     ) -> HostBatch:
-        borrow = borrow and self.is_instance
+        for complaint in () if self._opened_before else self._statistics.complaints:
+            notify(complaint)
+        self._opened_before = True
+        batch = self._batch(seeds, workers, borrow and self.is_instance, longest)
+        batch.unsaved = self._statistics.moving
+        return batch
+
+    def _batch(self, seeds: Seeds, workers: int, borrow: bool, longest: int | None) -> HostBatch:
         if self.num_envs is not None:
             if workers:
                 raise InputError(
@@ -83,8 +99,10 @@ class HostSource(EnvSource):
             return self._vector(seeds, borrow, longest)
         if not workers:
             return self._serial(seeds, borrow, longest, range(len(seeds)))
-        known = isinstance(self.given, str) and self.given in gym.registry
-        registration = {self.given: gym.registry[self.given]} if known else {}
+        if self.is_instance:
+            self._checked_original()  # here, while it still has all that a pickle loses
+        ids = {self._registered_as, self.id} & gym.registry.keys()
+        registration = {str(name): gym.registry[str(name)] for name in ids}
         make = functools.partial(self._serial, seeds, False, longest)
         return WorkerBatch(self.spaces, seeds, workers, make, registration)
 
@@ -136,14 +154,13 @@ class HostSource(EnvSource):
                 )
         return Joined(parts)
 
-    def _copy(self) -> object:
-        try:
-            return copy.deepcopy(self.given)
-        except Exception as error:
-            raise InputError(
-                f"More than one environment is needed, and this one can't be copied "
-                f"({summary(error)}). Pass its id, or a function that makes it."
-            ) from error
+    def _checked_original(self) -> Original:
+        if self._original is None:
+            original = Original(self.given)
+            if original.in_doubt:
+                check_alike(self._adapted(self.given), lambda: self._adapted(original.copy()))
+            self._original = original
+        return self._original
 
     def _adapted(self, env: Any) -> GymEnv | GymVectorEnv:
         env = from_torchrl(env) if isinstance(env, EnvBase) else env

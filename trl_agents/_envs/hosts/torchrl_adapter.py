@@ -9,16 +9,25 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torchrl.data import Binary, Bounded, Categorical, Composite, OneHot, TensorSpec, Unbounded
-from torchrl.envs import EnvBase, step_mdp
+from torchrl.envs import EnvBase, InitTracker, RewardSum, StepCounter, Timer, TrajCounter, step_mdp
 
 from trl_agents._base.errors import InputError
-from trl_agents._envs.spaces import AnySpace, Array, GymEnv, GymVectorEnv, Info
+from trl_agents._envs.hosts.contents import of_kind, with_remote_contents
+from trl_agents._envs.spaces import AnySpace, Array, GymEnv, GymVectorEnv, Info, Path
 
 Observation: TypeAlias = dict[str, "Array | Observation"]
 
-_BOOKKEEPING = ("step_count", "is_init", "episode_reward")  # added by transforms, not observed
+# What transforms add is not observed. It goes by these names, unless they were given others.
+_BOOKKEEPING = ("step_count", "is_init", "episode_reward", "traj_count")
+_BOOKKEEPERS = {
+    StepCounter: "step_count_keys",
+    InitTracker: "init_keys",
+    RewardSum: "out_keys",
+    TrajCounter: "out_keys",
+    Timer: "out_keys",
+}
 
 
 def from_torchrl(env: EnvBase) -> GymEnv | GymVectorEnv:
@@ -34,8 +43,9 @@ class _Adapter:
     def __init__(self, env: EnvBase) -> None:
         self._env = env
         self._generator_state = torch.Generator().get_state()
-        specs = env.observation_spec_unbatched.items()
-        self._observed = spaces.Dict({n: _space(x) for n, x in specs if n not in _BOOKKEEPING})
+        with with_remote_contents(env) as parts:
+            self._observed = _observed(env.observation_spec_unbatched, _bookkeeping(parts))
+            self._return_key = _return_key(parts, env.reward_key)
         spec = env.full_action_spec_unbatched[env.action_key]
         self.one_hot_actions = type(spec) is OneHot
         self._actions = spaces.Discrete(spec.shape[-1]) if self.one_hot_actions else _space(spec)
@@ -76,7 +86,9 @@ class _Adapter:
             after[key].reshape(self._env.batch_size).numpy(force=True)
             for key in (self._env.reward_key, "done", "terminated")
         )
-        return _arrays(after, self._observed), reward, terminated, done & ~terminated, {}
+        total = after.get(self._return_key, None) if self._return_key else None
+        info: Info = {} if total is None else {"episode": {"r": total.numpy(force=True)}}
+        return _arrays(after, self._observed), reward, terminated, done & ~terminated, info
 
 
 class _Single(_Adapter, GymEnv):
@@ -117,6 +129,34 @@ class _Batched(_Adapter, GymVectorEnv):
         self._env.close(raise_if_closed=False)
 
 
+def _bookkeeping(parts: list[object]) -> set[Path]:
+    found: set[Path] = {(name,) for name in _BOOKKEEPING}
+    return found | {
+        (key,) if isinstance(key, str) else tuple(key)
+        for kind, attribute in _BOOKKEEPERS.items()
+        for transform in of_kind(parts, kind)
+        for key in getattr(transform, attribute)
+    }
+
+
+def _return_key(parts: list[object], reward_key: NestedKey) -> NestedKey | None:
+    """Where the first `RewardSum` adds up rewards, before later transforms scale them."""
+    for transform in of_kind(parts, RewardSum):
+        if reward_key in transform.in_keys:
+            return transform.out_keys[transform.in_keys.index(reward_key)]
+    return None
+
+
+def _observed(spec: Composite, hidden: set[Path], path: Path = ()) -> spaces.Dict:
+    return spaces.Dict(
+        {
+            name: _observed(x, hidden, (*path, name)) if isinstance(x, Composite) else _space(x)
+            for name, x in spec.items()
+            if (*path, name) not in hidden
+        }
+    )
+
+
 def _arrays(data: TensorDictBase, space: spaces.Dict) -> Observation:
     return {
         name: _arrays(data[name], part)
@@ -128,8 +168,6 @@ def _arrays(data: TensorDictBase, space: spaces.Dict) -> Observation:
 
 def _space(spec: TensorSpec) -> AnySpace:
     shape = tuple(spec.shape)
-    if isinstance(spec, Composite):
-        return spaces.Dict({name: _space(part) for name, part in spec.items()})
     if isinstance(spec, OneHot | Binary):
         return spaces.MultiBinary(shape)
     if isinstance(spec, Categorical):

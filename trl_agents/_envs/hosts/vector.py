@@ -5,10 +5,11 @@ import copy
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from trl_agents._envs.batch import DONE, REAL, REWARD, TERMINATED, TRUNCATED, Seeds
 from trl_agents._envs.hosts.base import BLAME_ENV, Arrays, Episode, HostBatch
+from trl_agents._envs.hosts.scores import Scores
 from trl_agents._envs.spaces import Array, GymVectorEnv, Spaces
 
 
@@ -27,6 +28,7 @@ class VectorBatch(HostBatch):
         self._episodes = [Episode() for _ in range(self.count)]
         self._next = {key: self.outcome["next", *key] for key in self.observation}
         self._resetting = np.zeros(self.count, bool)
+        self._reported, self._stepping = Scores(), False
 
     def start(self, episodes: list[Episode] | None = None) -> None:
         self._episodes = [Episode(e.number) for e in episodes or [Episode()] * self.count]
@@ -35,7 +37,9 @@ class VectorBatch(HostBatch):
     def step(self, actions: Array) -> None:
         with BLAME_ENV:
             given = np.asarray(self._in_space(actions), self.spaces.action.dtype)
+            self._stepping = True
             observation, reward, terminated, truncated, info = self._env.step(given)
+            self._stepping = False
             self._write(self._next, observation)
             done = np.logical_or(terminated, truncated)
             if self._mode is AutoresetMode.SAME_STEP:
@@ -55,7 +59,7 @@ class VectorBatch(HostBatch):
             self.outcome[REAL][:], self._resetting = real, done
         self._check_outcome()
         self._check_observation()
-        self._count(np.asarray(reward), real, done)
+        self._count(np.asarray(reward), real, done, info)
 
     def episodes(self) -> list[Episode]:
         return self._episodes
@@ -68,6 +72,8 @@ class VectorBatch(HostBatch):
         self._reset_all()
 
     def close(self) -> None:
+        if self._stepping and isinstance(self._env.unwrapped, AsyncVectorEnv):
+            self._env.unwrapped.close(terminate=True)  # or closing would wait for that step
         if not self._borrowed:
             self._env.close()
 
@@ -82,7 +88,7 @@ class VectorBatch(HostBatch):
         for field in self.spaces.fields:
             arrays[field.key][...] = np.reshape(field.pick(observation), arrays[field.key].shape)
 
-    def _count(self, reward: Array, real: Array, done: Array) -> None:
+    def _count(self, reward: Array, real: Array, done: Array, info: object) -> None:
         scores, lengths = self.outcome["score",], self.outcome["length",]
         lengths.fill(0)
         for slot in np.flatnonzero(real).tolist():
@@ -90,7 +96,8 @@ class VectorBatch(HostBatch):
             episode.score += float(reward[slot])
             episode.length += 1
             if done[slot] or episode.length == self._longest:
-                scores[slot], lengths[slot] = episode.score, episode.length
+                scores[slot] = self._reported.of(episode.score, info, slot)
+                lengths[slot] = episode.length
                 self._episodes[slot] = Episode(episode.number + 1)
 
 

@@ -1,0 +1,81 @@
+"""An episode's true return, where a wrapper changes rewards and one inside it has recorded them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.wrappers import RecordEpisodeStatistics
+
+from trl_agents._base.errors import notify
+from trl_agents._envs.spaces import GymEnv
+
+
+class Scores:
+    """Reads `info["episode"]["r"]` at the end of an episode."""
+
+    def __init__(self) -> None:
+        self._some_differ = self._some_lack = False
+
+    def of(self, summed: float, info: object, slot: int | None = None) -> float:
+        """The recorded return, or else `summed`. `slot` is its row in a vector's info."""
+        recorded = _recorded(info, slot)
+        mixed_before = self._some_differ and self._some_lack
+        if recorded is None:
+            self._some_lack = True
+        else:
+            self._some_differ |= not np.isclose(recorded, summed, rtol=1e-4, atol=1e-4)
+        if self._some_differ and self._some_lack and not mixed_before:
+            notify(
+                "Only some episodes end with their true return in info['episode'], so the others "
+                "are reported with the rewards that the agent gets. Use single environments with "
+                "Gymnasium's RecordEpisodeStatistics inside the wrappers that change rewards."
+            )
+        return summed if recorded is None else recorded
+
+
+class Recorder:
+    """The running total of a `RecordEpisodeStatistics`.
+
+    Unlike its info, that is there when something outside it ends the episode: a time limit, a lost
+    life, or we.
+    """
+
+    def __init__(self, wrapper: "RecordEpisodeStatistics[Any, Any]") -> None:
+        self._wrapper, self._before = wrapper, 0.0
+
+    @classmethod
+    def innermost(cls, env: GymEnv) -> "Recorder | None":
+        found = None
+        while isinstance(env, gym.Wrapper):
+            found = cls(env) if isinstance(env, RecordEpisodeStatistics) else found
+            env = env.env
+        return found
+
+    def begin(self) -> None:
+        self._before = self._total()
+
+    def score(self) -> float:
+        return self._total() - self._before
+
+    def _total(self) -> float:
+        return float(np.sum(self._wrapper.episode_returns))
+
+
+def _recorded(info: Any, slot: int | None) -> float | None:
+    if slot is not None and isinstance(info, list):  # from DictInfoToList
+        info, slot = info[slot], None
+    if not isinstance(info, Mapping):
+        return None
+    if (final := _recorded(info.get("final_info"), slot)) is not None:  # in same-step mode
+        return final
+    episode = info.get("episode")
+    if not (isinstance(episode, Mapping) and "r" in episode):
+        return None
+    if slot is None:
+        return float(np.sum(episode["r"]))
+    return (
+        float(np.sum(episode["r"][slot]))
+        if "_episode" not in info or info["_episode"][slot]
+        else None
+    )

@@ -1,0 +1,94 @@
+"""Wrappers and transforms that keep statistics of their own, which a run can't share or save."""
+
+from dataclasses import dataclass
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
+from gymnasium.vector import VectorWrapper
+from gymnasium.wrappers import vector
+from torchrl.envs import ObservationNorm, VecNorm, VecNormV2
+
+from trl_agents._base.errors import notify
+from trl_agents._envs.hosts.contents import attributes, with_remote_contents
+
+_OF_REWARDS = (wrappers.NormalizeReward, vector.NormalizeReward)
+_RECORDERS = (wrappers.RecordEpisodeStatistics, vector.RecordEpisodeStatistics)
+_INSTEAD = "give the agent normalize=True (--normalize), whose statistics are part of its state"
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What one environment keeps.
+
+    Attributes:
+        moving: The names of the wrappers and transforms whose statistics change as it plays.
+        fixed: The numbers of the others, by name.
+        complaints: What to tell whoever plays in it.
+    """
+
+    moving: list[str]
+    fixed: list[tuple[str, list[float]]]
+    complaints: list[str]
+
+    @classmethod
+    def of(cls, env: object) -> "Statistics":
+        with with_remote_contents(env) as parts:
+            moving = [part for part in parts if _moves(part)]
+            fixed = [(type(x).__name__, _numbers(x)) for x in parts if not _moves(x)]
+            complaints = {text for part in moving if (text := _complaint(part))}
+        names = {type(part).__name__ for part in moving}
+        return cls(sorted(names), [entry for entry in fixed if entry[1]], sorted(complaints))
+
+    def check_same(self, env: object) -> None:
+        """A factory that measures statistics gives each environment others."""
+        for ours, theirs in zip(self.fixed, Statistics.of(env).fixed, strict=False):
+            if ours != theirs:
+                notify(
+                    f"{ours[0]} has other statistics in each environment that the factory makes, "
+                    f"so one observation means different things. Give it fixed numbers, or "
+                    f"remove it and {_INSTEAD}."
+                )
+                return
+
+
+def _moves(part: object) -> bool:
+    if isinstance(part, VecNorm | VecNormV2):
+        return not part.frozen
+    return bool(_running_moments(part)) and getattr(part, "update_running_mean", True)
+
+
+def _running_moments(part: object) -> list[object]:
+    """Gymnasium's wrappers hold them under this name, and so do those modelled on them."""
+    held = attributes(part).values() if isinstance(part, gym.Env | VectorWrapper) else ()
+    return [value for value in held if type(value).__name__ == "RunningMeanStd"]
+
+
+def _numbers(part: object) -> list[float]:
+    if isinstance(part, ObservationNorm):
+        found = [part.loc.cpu(), part.scale.cpu()] if part.initialized else []
+    else:
+        found = [getattr(x, name, 0) for x in _running_moments(part) for name in ("mean", "var")]
+    return [number for array in found for number in np.ravel(array).tolist()]
+
+
+def _complaint(part: object) -> str | None:
+    name = type(part).__name__
+    if not (isinstance(part, _OF_REWARDS) or "return_rms" in attributes(part)):
+        return (
+            f"{name} keeps running statistics in each environment. So training and evaluation "
+            f"scale a value differently, and a resume or an export forgets them. Remove it, and "
+            f"{_INSTEAD}."
+        )
+    with with_remote_contents(part) as inside:
+        if any(isinstance(inner, _RECORDERS) or _is_monitor(inner) for inner in inside):
+            return None
+    return (
+        f"{name} scales rewards by running statistics, so returns can't be compared. Put "
+        "RecordEpisodeStatistics inside it, and the true ones are reported."
+    )
+
+
+def _is_monitor(part: object) -> bool:
+    """Stable-Baselines3's recorder."""
+    return isinstance(part, gym.Wrapper) and type(part).__name__ == "Monitor"

@@ -1,0 +1,42 @@
+"""What an environment's id stands for. Gymnasium is imported only if its registry has to say."""
+
+import contextlib
+import importlib
+import re
+
+
+def is_atari(env: str) -> bool:
+    if env.startswith(("ALE/", "ale_py:")) or re.search(r"NoFrameskip(-|$)", env):
+        return True
+    if not re.fullmatch(r"[A-Z][A-Za-z]+(-v[04])?", env):  # as older ids are: Pong-v4
+        return False
+    from gymnasium import registry
+
+    if with_version(env) not in registry:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("ale_py")
+    spec = registry.get(with_version(env))
+    return (
+        spec is not None
+        and spec.entry_point == "ale_py.env:AtariEnv"
+        and spec.name.lower() == str(spec.kwargs.get("game")).replace("_", "")  # not the user's
+    )
+
+
+def with_version(env: str) -> str:
+    """The id that `gymnasium.make` takes `env` for: the latest version, if it names none."""
+    module, _, name = env.rpartition(":")
+    if re.search(r"-v\d+$", name):
+        return name
+    from gymnasium import registry
+
+    if module:
+        with contextlib.suppress(Exception):  # making the environment says what is wrong
+            if hasattr(importlib.import_module(module), name):  # a class, not an id
+                return name
+    versions = [
+        spec.version
+        for key, spec in registry.items()
+        if spec.version is not None and key == f"{name}-v{spec.version}"
+    ]
+    return f"{name}-v{max(versions)}" if versions else name
