@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 
 import torch
@@ -12,6 +13,7 @@ from trl_agents._base.errors import InputError, summary
 
 _WEIGHTS_WORTH_THREADS = 500_000  # below this, waking a thread costs more than it saves
 _MOST_THREADS = 8
+_ECHO = 0.1  # seconds. `timeout` sends one SIGTERM twice: to the process, and to its group.
 
 
 def cores() -> int:
@@ -44,14 +46,24 @@ def torch_settings(weights: int, threads: int) -> Iterator[int]:
         torch.set_flush_denormal(flushed_before)
 
 
+class Aborted(KeyboardInterrupt):
+    """The same signal came again, so the work was dropped where it stood."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__("Stopped at once, without saving. Earlier checkpoints are intact.")
+        self.signal = signal
+
+
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, to deal with between steps. A second Ctrl-C acts now."""
+    """Note Ctrl-C and SIGTERM in a list, to deal with between steps. A repeated one acts now."""
     received: list[int] = []
+    first: dict[int, float] = {}
 
     def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
+        since = time.monotonic() - first.setdefault(number, time.monotonic())
+        if number in received and (number == signal.SIGINT or since > _ECHO):
+            raise Aborted(number)
         received.append(number)
 
     on_main = threading.current_thread() is threading.main_thread()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from trl_agents._base.processes import PROCESSES
+from trl_agents._base.processes import PROCESSES, kill_with_children
 from trl_agents._runs.machine import deferred_signals
 from trl_agents._runs.sweep.jobs import RETRIES, Job, Outcome
 
@@ -44,13 +44,25 @@ def run_here(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, Outcome]]:
                     else:
                         yield job, outcome or f"Its process died, with status {process.exitcode}."
         finally:
-            for process, *_ in running.values():
-                process.terminate()  # which saves, and then stops
-            for pipe, (process, *_) in running.items():
-                _answer(pipe)
-                process.join()
+            _stop({pipe: process for pipe, (process, *_) in running.items()}, signals)
     if signals:
         raise SweepStopped(signals[0])
+
+
+def _stop(running: dict[Connection, BaseProcess], signals: list[int]) -> None:
+    """Have each job save and stop. If we are signalled again meanwhile, kill them."""
+    # Jobs may have had our signal too, and the same one twice would stop them without saving.
+    other = signal.SIGINT if signal.SIGTERM in signals else signal.SIGTERM
+    try:
+        for process in running.values():
+            if process.pid and process.is_alive():
+                os.kill(process.pid, other)
+        for pipe, process in running.items():
+            _answer(pipe)
+            process.join()
+    finally:
+        for process in running.values():
+            kill_with_children(process)
 
 
 def _answer(pipe: Connection) -> Outcome | None:
@@ -63,7 +75,7 @@ def _answer(pipe: Connection) -> Outcome | None:
 
 
 def _work(job: Job, pipe: Connection, sweep: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes it on
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_stop_once_orphaned, args=(sweep,), daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):

@@ -1,0 +1,155 @@
+"""Workers start without help from the user's script, and never outlive their run."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import psutil
+import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
+
+import trl_agents as ta
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these fork")
+
+TRAIN = "train dqn Hanging-v0 --hidden 4 --backend eager --eval-every 0 --out run"
+PATIENCE = 30  # seconds, after which what should have happened at once is taken not to happen
+
+
+class Hanging(CartPoleEnv):
+    """Never returns from a step. It leaves a file that is named for its process."""
+
+    def __init__(self, native=False):
+        super().__init__()
+        self.native = native
+
+    def step(self, action):
+        Path(f"{os.getpid()}.hung").touch()
+        while True:
+            (ctypes.PyDLL(None) if self.native else time).sleep(1000)  # PyDLL keeps the lock
+
+
+gym.register("Hanging-v0", Hanging)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _imports_done():
+    """Or each forked run would spend seconds on them."""
+    ta.train(ta.dqn("CartPole-v1", hidden=(4,)), "CartPole-v1", steps=1, backend="eager")
+
+
+def comes_true(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@contextlib.contextmanager
+def hanging(work, count):
+    """Runs `work` in a process. Gives it, and all that it started, once `count` of them hang."""
+    run = multiprocessing.get_context("fork").Process(target=lambda: os._exit(work()))
+    run.start()
+    family = [psutil.Process(run.pid)]
+    try:
+        assert comes_true(lambda: len(list(Path().glob("*.hung"))) == count)
+        family += family[0].children(recursive=True)
+        yield run, family
+    finally:
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        run.join()
+
+
+def signal_twice(run, number):
+    os.kill(run.pid, number)
+    time.sleep(0.5)
+    assert run.is_alive()
+    os.kill(run.pid, number)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_second_sigterm_ends_a_hung_run(cli, workers):
+    command = f"{TRAIN} --envs 2 --workers {workers}"
+    with hanging(lambda: cli(command)[0], workers or 1) as (run, family):
+        signal_twice(run, signal.SIGTERM)
+        assert comes_true(lambda: not run.is_alive())
+        assert run.exitcode == 128 + signal.SIGTERM
+        assert all(map(has_ended, family))
+
+
+def test_the_second_sigterm_ends_a_hung_vector_environment(cli):
+    def work():
+        def make():
+            return gym.vector.AsyncVectorEnv([Hanging] * 2, context="fork")
+
+        with contextlib.suppress(KeyboardInterrupt):
+            ta.train(ta.dqn("CartPole-v1", hidden=(4,)), make, backend="eager")
+        return 0
+
+    with hanging(work, 2) as (run, family):
+        signal_twice(run, signal.SIGTERM)
+        assert comes_true(lambda: all(map(has_ended, family)))
+
+
+def test_the_second_sigterm_ends_a_hung_sweep(cli):
+    Path("sweep.toml").write_text(
+        'agent = "dqn"\nenv = "Hanging-v0"\n'
+        'hidden = [4]\nbackend = "eager"\neval_every = 0\nworkers = 1\n'
+    )
+    with hanging(lambda: cli("sweep sweep.toml --out swept")[0], 1) as (run, family):
+        signal_twice(run, signal.SIGTERM)
+        assert comes_true(lambda: all(map(has_ended, family)))
+
+
+def test_a_worker_that_hangs_in_native_code_ends_with_a_killed_run(cli):
+    command = f"{TRAIN} --workers 1 --env-kwargs native=True"
+    with hanging(lambda: cli(command)[0], 1) as (run, family):
+        run.kill()
+        assert len(family) == 2
+        assert comes_true(lambda: all(map(has_ended, family)))
+
+
+UNGUARDED = """
+import multiprocessing
+
+context = multiprocessing.get_context
+multiprocessing.get_context = lambda method=None: context("spawn")  # as on macOS and Windows
+
+import gymnasium as gym
+from gymnasium.envs.classic_control import CartPoleEnv
+
+import trl_agents as ta
+
+
+class Generous(CartPoleEnv):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, 7.0, *rest
+
+
+gym.register("Generous-v0", "__main__:Generous", max_episode_steps=3)
+make = lambda: gym.make("Generous-v0")
+run = ta.train(ta.dqn(make, hidden=(4,)), make, steps=6, workers=1, backend="eager")
+print(run.metrics[-1]["return"])
+"""
+
+
+def test_workers_are_spawned_from_a_script_without_a_main_guard(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED)
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True)
+    assert done.stdout.split() == [b"21.0"], done.stderr.decode()
