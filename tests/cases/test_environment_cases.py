@@ -105,13 +105,6 @@ def test_copies_of_a_team_keep_its_changes():
     assert torch.equal(*(x["next", "agent", "observation"] for x in rows))
 
 
-def heavy_walker():
-    pytest.importorskip("Box2D")
-    env = gym.make("BipedalWalker-v3")
-    env.unwrapped.world.gravity = (0, -30)
-    return env
-
-
 def tied_to_the_original():
     inner = wrappers.TransformAction(Ramp(), lambda action: 0, Box(-1, 1, (1,)))
     return wrappers.TransformObservation(inner, lambda x: x + inner.unwrapped.count, None)
@@ -122,10 +115,13 @@ def test_a_copy_that_plays_differently_is_refused():
         collected(tied_to_the_original(), 4, "ddpg", envs=2)
 
 
-@pytest.mark.filterwarnings("error:A copy of this")
-def test_a_change_inside_native_code_is_not_lost_in_silence():
-    with pytest.raises((ta.InputError, UserWarning), match=r"copy of this.*Pass a function"):
-        collected(heavy_walker(), 4, "ddpg", envs=2)
+def test_a_change_inside_native_code_is_refused_and_its_absence_is_not():
+    pytest.importorskip("Box2D")
+    plain, heavy = gym.make("BipedalWalker-v3"), gym.make("BipedalWalker-v3")
+    heavy.unwrapped.world.gravity = (0, -30)
+    assert collected(plain, 4, "ddpg", envs=2)[0].steps == 4
+    with pytest.raises(ta.InputError, match=r"copy of this one plays differently.*function"):
+        collected(heavy, 4, "ddpg", envs=2)
 
 
 # Statistics
@@ -306,7 +302,7 @@ def test_the_names_of_entries_change_nothing(name, continuous):
         assert run.metrics[-1]["updates"] > 0
         return weights(run)
 
-    names = NAMES.split()
+    names = ["", *NAMES.split()]
     assert torch.equal(trained(names), trained([f"x{k:02}" for k in range(len(names))]))
 
 

@@ -101,7 +101,7 @@ class Spaces:
 
     def _key_of(self, name: str) -> str:
         """A Dict's entry makes way where TorchRL uses its name for something else."""
-        if name not in OF_A_STEP | _OF_A_BATCH:
+        if name and name not in OF_A_STEP | _OF_A_BATCH:
             return name
         assert isinstance(self.observation, Dict)
         while name in self.observation.spaces:

@@ -23,6 +23,8 @@ from trl_agents._base.errors import InputError, notify, summary
 from trl_agents._envs.hosts.contents import attributes, contents, of_kind
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Path
 
+Attribute = tuple[object, Path, object]  # its owner, the way from there, and its value
+
 _TRIAL_STEPS = 20
 _WAY_OUT = "Pass a function that makes the environment and then changes it."
 
@@ -37,18 +39,14 @@ class Original:
     def __init__(self, env: object) -> None:
         parts = contents(env)
         self._env, self.in_doubt = env, any(map(_may_copy_badly, parts))
-        self._attributes: list[tuple[object, Path, object]] = []
+        self._attributes: list[Attribute] = []
         for owner in of_kind(parts, EzPickle):
             self._attributes += [(owner, *entry) for entry in self._copyable(owner, (owner,))]
+        if self._attributes:  # as they are now: playing may fill a list with what can't be copied
+            self._env, self._attributes = self._copied()
 
     def copy(self) -> object:
-        try:
-            env, entries = copy.deepcopy((self._env, self._attributes))
-        except Exception as error:
-            raise InputError(
-                f"More than one environment is needed, and this one can't be copied "
-                f"({summary(error)}). Pass its id, or a function that makes it."
-            ) from error
+        env, entries = self._copied()
         for holder, (*route, name), value in entries:
             for step in route:
                 holder = attributes(holder).get(step)
@@ -57,6 +55,15 @@ class Original:
         for counter in of_kind(contents(env), TrajCounter):  # a copy has lost its shared count
             attributes(counter)["_traj_count"] = attributes(TrajCounter())["_traj_count"]
         return env
+
+    def _copied(self) -> tuple[object, list[Attribute]]:
+        try:
+            return copy.deepcopy((self._env, self._attributes))
+        except Exception as error:
+            raise InputError(
+                f"More than one environment is needed, and this one can't be copied "
+                f"({summary(error)}). Pass its id, or a function that makes it."
+            ) from error
 
     def _copyable(
         self, holder: object, holders: tuple[object, ...]
