@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
+from typing import Any
 
 import cloudpickle
 import gymnasium as gym
@@ -94,7 +95,8 @@ class WorkerBatch(InParts):
 def _self_contained(spec: EnvSpec) -> EnvSpec:
     """A class of the user's script goes along, since a worker may not have that script."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
     return spec
 
 
