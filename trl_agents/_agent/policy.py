@@ -72,7 +72,7 @@ class Policy(TensorDictModule):  # type: ignore[misc]
         for layer in filter(is_noisy, network.modules()):
             layer.training = explore
             if explore:
-                layer.reset_noise()
+                layer.reset_noise()  # type: ignore[operator]
         changes, step = self.acting(
             network,
             state | {"noise": self.noise},
