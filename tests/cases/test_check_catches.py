@@ -157,6 +157,8 @@ def test_check_passes_with_the_mend_in(without_tracing, row):
 def test_check_takes_data_for_an_agent_without_an_environment():
     passed = ta.check(joined(None, *dqn()), transitions(DISCRETE, 8))
     assert passed == ["purity", "backends", "vmap", "gradients", "targets"]
+    with pytest.raises(ta.InputError, match="learns from data"):
+        ta.check(joined(None, *dqn()), DISCRETE)
 
 
 def test_check_matches_noise_and_gives_the_users_weights_back():

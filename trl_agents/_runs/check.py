@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -53,7 +54,8 @@ def check(agent: Agent, env: EnvLike | DataLike, *, backend: Backend = "traced")
         InputError: Lists every problem that was found.
     """
     check_is_agent(agent)
-    source = source_of(env) if agent.traits.experience.needs_env else DataSource(env)  # type: ignore[arg-type]
+    is_an_id = isinstance(env, str) and not Path(env).expanduser().is_dir()
+    source = source_of(env) if agent.traits.experience.needs_env or is_an_id else DataSource(env)  # type: ignore[arg-type]
     if not isinstance(source, DataSource):
         check_fit(agent, source)
     passed, problems = [], []
