@@ -6,6 +6,7 @@ What `__all__` lists is public. Modules and attributes that start with an unders
 import importlib
 from typing import TYPE_CHECKING
 
+from trl_agents._base import checkout as _checkout
 from trl_agents._base.naming import SHIPPED_RECIPES as _SHIPPED
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ if TYPE_CHECKING:
     from trl_agents._transforms.loops import scan
 
 __version__ = "0.1.0"
+
+_checkout.find_losses_without_the_link()
 
 __all__ = [
     "Agent",
