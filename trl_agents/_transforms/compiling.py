@@ -1,13 +1,12 @@
 """Compiles a traced graph with Inductor, and keeps the machine code for later processes."""
 
-import getpass
+import contextlib
 import hashlib
 import importlib.util
 import os
 import platform
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._base.errors import InputError, summary
-from trl_agents._transforms import aliasing, tracing
+from trl_agents._transforms import aliasing, cache, tracing
 from trl_agents._transforms.cpu_tuning import CPU_OPTIONS, tuned_for_cpu
 
 # Takes one list of contiguous tensors, and writes its results into some of them.
@@ -33,7 +32,8 @@ def compile_kernel(module: fx.GraphModule) -> Kernel:
     try:
         with tracing.outside_transforms(), torch.no_grad():
             if any(value.device.type != "cpu" for value in layouts):
-                return _inductor(module, {})[0]
+                with cache.for_inductor(cache.folder() / "devices"):
+                    return _inductor(module, {})[0]
             return _cpu_kernel(module)
     except Exception as error:
         missing = "InvalidCxxCompiler" in summary(error)
@@ -42,20 +42,35 @@ def compile_kernel(module: fx.GraphModule) -> Kernel:
 
 
 def _cpu_kernel(module: fx.GraphModule) -> Kernel:
-    library = _library_path(module)
-    if library.exists():
-        try:
-            return _load(library)
-        except ImportError:
-            library.unlink(missing_ok=True)
-    wrapped, built = _inductor(tuned_for_cpu(module), CPU_OPTIONS)
-    if built is None:
-        return wrapped
-    library.parent.mkdir(parents=True, exist_ok=True)
-    partial = library.with_suffix(f".{os.getpid()}")
-    shutil.copyfile(built, partial)
-    partial.replace(library)
-    return _load(library)
+    entry = cache.Entry(cache.folder() / _name(module))
+    library = entry.path / f"{entry.path.name}{'.pyd' if os.name == 'nt' else '.so'}"
+    with entry.locked():
+        sound = entry.is_sound()
+        if sound and library.exists():
+            with contextlib.suppress(ImportError):  # a library that it links to has changed
+                return _load(library)
+        if library.exists() or not sound:
+            entry.empty()
+        # Inductor loads what it finds in its own cache unchecked, so that is part of the entry.
+        with cache.for_inductor(workshop := entry.path / "inductor"):
+            wrapped, built = _inductor_for_cpu(tuned_for_cpu(module))
+        if built is None:
+            entry.seal(workshop.rglob("*"))
+            return wrapped
+        shutil.copyfile(built, library)
+        shutil.rmtree(workshop, ignore_errors=True)
+        entry.seal([library])
+        return _load(library)
+
+
+def _inductor_for_cpu(module: fx.GraphModule) -> tuple[Kernel, str | None]:
+    try:
+        return _inductor(module, CPU_OPTIONS)
+    except Exception as error:
+        if "CppCompileError" not in summary(error):
+            raise
+    # The precompiled headers may be damaged. They are Inductor's, and shared, so they stay.
+    return _inductor(module, CPU_OPTIONS | {"cpp_cache_precompile_headers": False})
 
 
 def _inductor(module: fx.GraphModule, options: Mapping[str, object]) -> tuple[Kernel, str | None]:
@@ -92,8 +107,8 @@ def _load(library: Path) -> Kernel:
     return lambda inputs: entry(to_handles(inputs))
 
 
-def _library_path(module: fx.GraphModule) -> Path:
-    """A file of the cache, named after everything that its machine code depends on."""
+def _name(module: fx.GraphModule) -> str:
+    """Its name in the cache, after everything that its machine code depends on."""
     facts = (
         tracing.digest(module),
         [Path(__file__).with_name(f"{name}.py").read_text() for name in ("cpu_tuning", "aliasing")],
@@ -105,7 +120,4 @@ def _library_path(module: fx.GraphModule) -> Path:
         platform.node(),
         os.environ.get("CXX"),
     )
-    name = hashlib.sha256(repr(facts).encode()).hexdigest()[:40]
-    default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
-    folder = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default), "trl_agents")
-    return folder / f"k{name}{'.pyd' if os.name == 'nt' else '.so'}"
+    return f"k{hashlib.sha256(repr(facts).encode()).hexdigest()[:40]}"
