@@ -1,6 +1,6 @@
 """Configuration files and presets, and how they are layered."""
 
-import codecs
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,13 +11,16 @@ import tomli_w
 
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import agent_name
-from trl_agents._settings.fields import SettingValues, by_proper_name, canonical
+from trl_agents._base.text import read_text
+from trl_agents._settings.fields import SettingValues, by_proper_name, canonical, checked
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
 
 FORMAT = 1  # of all that we store
 PURE = "pure/"  # starts the id of a shipped pure environment
 TABLES = ("env_kwargs", "vary")  # merged name by name, where other settings are replaced
+_DEEPEST = 100  # tables and lists within one another
+_ENDLESS_KEY = re.compile(r"(?:\.[^.,=\n]++){1000}")  # the parser's cost is the square of its parts
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Config:
         values = read_toml(path)
         header = {name: values.pop(name) for name in list(values) if canonical(name) in HEADER}
         header = by_proper_name(header, HEADER)
-        if header.get("format", FORMAT) != FORMAT:
+        if checked(f"The format in {path}", header.get("format", FORMAT), int) != FORMAT:
             raise InputError(
                 f"{path} has format {header['format']}, and this version of trl-agents reads "
                 f"format {FORMAT}. Upgrade trl-agents."
@@ -53,8 +56,10 @@ class Config:
     def text(self) -> str:
         header = dict(zip(HEADER, (FORMAT, self.agent, self.env, self.recipe_sha256), strict=True))
         values = {name: x for name, x in header.items() if x is not None} | self.settings
+        values["env_kwargs"] = _marked(values.get("env_kwargs", {}))
+        check_nesting("env_kwargs", values)  # so that the file can be read again
         try:
-            return tomli_w.dumps(values | {"env_kwargs": _marked(values.get("env_kwargs", {}))})
+            return tomli_w.dumps(values)
         except TypeError as error:
             raise InputError(
                 f"env_kwargs can't be written to config.toml ({error}). Use numbers, text, lists "
@@ -77,24 +82,40 @@ def _marked(value: object) -> object:
 def _with_tuples(value: object) -> Any:
     if isinstance(value, dict):
         entries = {name: _with_tuples(entry) for name, entry in value.items()}
-        return tuple(entries[_TUPLE]) if list(entries) == [_TUPLE] else entries
+        marked = list(entries) == [_TUPLE] and isinstance(entries[_TUPLE], list)
+        return tuple(entries[_TUPLE]) if marked else entries
     return list(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def read_toml(path: Path) -> dict[str, object]:
+    text = read_text(path)
+    if _ENDLESS_KEY.search(text):
+        raise too_deep(str(path))
     try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"Can't read {path}: save it as UTF-8 text.") from error
-    except tomllib.TOMLDecodeError as error:
+        values = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep(str(path)) from None
+    except ValueError as error:  # also of a number with thousands of digits
         raise InputError(
             f"{path} is not valid TOML: {error}. Write `name = value`, with quotes around words."
         ) from error
+    check_nesting(str(path), values)
+    return values
+
+
+def check_nesting(name: str, value: object) -> None:
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        nests = {id(x): x for x in level if isinstance(x, Mapping | list | tuple)}.values()
+        level = [
+            x for nest in nests for x in (nest.values() if isinstance(nest, Mapping) else nest)
+        ]
+    if any(isinstance(x, Mapping | list | tuple) for x in level):
+        raise too_deep(name)
+
+
+def too_deep(name: str) -> InputError:
+    return InputError(f"{name} is nested too deeply: tables and lists may go {_DEEPEST} deep.")
 
 
 def is_atari(env: str) -> bool:
