@@ -1,25 +1,37 @@
 """Reading a folder of images, and drawing many as one."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from PIL.ImageOps import exif_transpose as upright
 from torch import Tensor
 
-from trl_agents._base.errors import InputError, summary
+from trl_agents._base.errors import InputError, notify, summary
+from trl_agents._envs.brightness import Scales, as_bytes, extremes, is_deep, scale_alone, scales_of
 from trl_agents._settings.fields import checked
+
+T = TypeVar("T")
 
 _USUAL_SIDE = 64
 _SMALLEST_TILE = 48
+_NOT_PICTURES = ("BUFR", "GRIB", "HDF5", "MPEG")  # Pillow knows their files, and reads none
+_OTHER_PICTURES = {
+    *(".avif", ".heic", ".heif", ".hif", ".jxl", ".jxr", ".svg", ".xcf", ".exr", ".hdr", ".dcm"),
+    *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"),  # from cameras
+}
 
 
 def load_images(folder: str | Path, size: int | None = None) -> Tensor:
     """Every image under `folder`, as bytes [images, channels, height, width].
 
-    They are grey if all are, and RGB otherwise, with what is transparent in white.
+    They are grey if all are, and RGB otherwise, with what is transparent in white. Images of
+    floats share one scale, and so do those of 16 or 32 bits.
 
     Args:
         size: Scale and crop each to a square of this side. By default that is 64, unless all
@@ -29,56 +41,89 @@ def load_images(folder: str | Path, size: int | None = None) -> Tensor:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder of images.")
     size = size if size is None else checked("size", size, int, low=1)
-    images = [_read(path, size) for path in _image_files(folder, set())]
+    files = list(_files(folder, set()))
+    images, unread = _readable(files), Counter(path.suffix.lower() for path in files)
+    left_out = ", ".join(f"{unread[end]} {end}" for end in sorted(_foreign() & unread.keys()))
+    advice = f"Can't read {left_out} in {folder}. Convert such files to PNG or JPEG."
     if not images:
-        raise InputError(f"{folder} holds no images.")
-    return stack_images(images)
+        raise InputError(advice if left_out else f"{folder} holds no images.")
+    if left_out:
+        notify(f"{advice} Going on with the other {len(images):,}.")
+    scales = scales_of(_opened(path, extremes) for path in images)
+    return stack_images(
+        [_opened(path, lambda x: _shrunk(upright(x), scales, size)) for path in images]
+    )
 
 
-def shrunk(image: Image.Image, size: int | None = None) -> Image.Image:
-    image = _plain(image)
-    small = size is None and max(image.size) <= _USUAL_SIDE
-    return image if small else ImageOps.fit(image, (size or _USUAL_SIDE,) * 2)
+def load_as_first_released(folder: Path, size: int | None = None) -> Tensor:
+    """With each deep image on a scale of its own, which stored runs may have been trained on."""
+
+    def alone(image: Image.Image) -> Image.Image:
+        return _shrunk(upright(image), scale_alone(image), size and checked("size", size, int))
+
+    return stack_images([_opened(path, alone) for path in _readable(_files(folder, set()))])
+
+
+def shrunk(image: Image.Image) -> Image.Image:
+    """For `stack_images`. A deep one stays as it is, as its scale depends on the others."""
+    return image.copy() if is_deep(image) else _shrunk(image, {}, None)
 
 
 def stack_images(images: list[Image.Image]) -> Tensor:
+    scales = scales_of(map(extremes, images))
+    images = [_shrunk(image, scales, None) if is_deep(image) else image for image in images]
     if len({image.size for image in images}) > 1:
-        images = [shrunk(image, _USUAL_SIDE) for image in images]
+        images = [_shrunk(image, {}, _USUAL_SIDE) for image in images]
     mode = "L" if all(image.mode == "L" for image in images) else "RGB"
     pixels = np.stack([np.atleast_3d(np.asarray(image.convert(mode))) for image in images])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
 
 
-def _image_files(folder: Path, visited: set[Path]) -> Iterator[Path]:
+def _shrunk(image: Image.Image, scales: Scales, size: int | None) -> Image.Image:
+    image = as_bytes(image, scales) if is_deep(image) else _opaque(image)
+    small = size is None and max(image.size) <= _USUAL_SIDE
+    return image if small else ImageOps.fit(image, (size or _USUAL_SIDE,) * 2)
+
+
+def _files(folder: Path, visited: set[Path]) -> Iterator[Path]:
     """Follows links. Leaves out hidden files, and run folders with their grids of samples."""
     visited.add(folder.resolve())
-    readable = {end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN}
     for path in sorted(folder.glob("[!.]*")):
         if not path.is_dir():
-            yield from [path] * (path.suffix.lower() in readable)
+            yield path
         elif path.resolve() not in visited and not _is_run(path):
-            yield from _image_files(path, visited)
+            yield from _files(path, visited)
+
+
+def _endings() -> set[str]:
+    """Of the pictures that Pillow can read, with the plugins that it has now."""
+    known = Image.registered_extensions().items()
+    return {end for end, kind in known if kind in Image.OPEN and kind not in _NOT_PICTURES}
+
+
+def _foreign() -> set[str]:
+    return _OTHER_PICTURES - _endings()
+
+
+def _readable(files: Iterable[Path]) -> list[Path]:
+    endings = _endings()
+    return [path for path in files if path.suffix.lower() in endings]
 
 
 def _is_run(folder: Path) -> bool:
     return all((folder / name).exists() for name in ("config.toml", "metrics.csv"))
 
 
-def _read(path: Path, size: int | None) -> Image.Image:
+def _opened(path: Path, use: Callable[[Image.Image], T]) -> T:
     try:
         with Image.open(path) as file:
-            return shrunk(ImageOps.exif_transpose(file), size)
+            return use(file)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Can't read the image {path} ({summary(error)}).") from error
 
 
-def _plain(image: Image.Image) -> Image.Image:
-    """An image of any mode, as opaque grey or RGB bytes."""
-    if image.mode[0] in "IF":  # Pillow would clip these at 255, whatever their range
-        values = np.asarray(image, np.float64)
-        whites = {"F": [1, 255, 65535], "I": [255, 65535]}.get(image.mode, [65535])
-        white = next((white for white in whites if values.max() <= white), values.max())
-        return Image.fromarray(np.rint(values.clip(0) * 255 / white).astype(np.uint8))
+def _opaque(image: Image.Image) -> Image.Image:
+    """Grey or RGB."""
     mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
