@@ -33,22 +33,23 @@ def write_run(folder, finals, settings="", first_seed=0, env="A-v0", steps=(10, 
 
 def test_seeds_are_pooled_into_an_interquartile_mean(cli):
     pytest.importorskip("scipy")
-    write_run("all/a", [-1000, 1, 2, 3], "lr = 0.1")
-    write_run("all/b", [4, 9, 50, 9000], "lr = 0.1\nseed = 4", first_seed=4)
+    finals = [-1000, -5, 1, 2, 3, 4, 9, 11, 13, 50, 70, 9000]
+    write_run("all/a", finals[:4], "lr = 0.1")
+    write_run("all/b", finals[4:], "lr = 0.1\nseed = 4", first_seed=4)
     write_run("all/c", [7], "lr = 0.2")
     write_run("other", [1, 3], env="B-v0")
     pooled, single = read_curves([Path("all"), Path("all/a")], "step", "return")
     assert (pooled.label, single.label) == ("dqn lr=0.1", "dqn lr=0.2")
     band = pooled.band()
-    assert band.middle.tolist() == [0, (2 + 3 + 4 + 9) / 4]
-    draws = np.sort(np.random.default_rng(1).choice([-1000, 1, 2, 3, 4, 9, 50, 9000], (50_000, 8)))
+    assert band.middle.tolist() == [0, (2 + 3 + 4 + 9 + 11 + 13) / 6]
+    draws = np.sort(np.random.default_rng(1).choice(finals, (50_000, 12)))
     for found, share in ((band.low[-1], 0.025), (band.high[-1], 0.975)):
-        least, most = np.quantile(draws[:, 2:6].mean(1), [share - 0.012, share + 0.012])
+        least, most = np.quantile(draws[:, 3:9].mean(1), [share - 0.012, share + 0.012])
         assert least <= found <= most
 
     status, out, _ = cli("plot all other --x time --out figures/curves.png")
     assert status == 0
-    assert out.splitlines()[1].split()[:6] == ["A-v0", "dqn", "lr=0.1", "8", "4", "4.5"]
+    assert out.splitlines()[1].split()[:6] == ["A-v0", "dqn", "lr=0.1", "12", "4", "7"]
     assert Image.open("figures/curves.png").width > 1000  # two panels
 
 

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from trl_agents._base.errors import require
 from trl_agents._benchmark.results import Result
+from trl_agents._runs.plot import plain_text
 from trl_agents._runs.storage.files import writing
 
 
@@ -48,11 +49,12 @@ def print_table(result: Result) -> None:
             f"{whole['cold']:.1f} s cold, {whole['warm']:.1f} s warm"
             + (f"; Stable-Baselines3 {rival:.1f} s." if rival else ".")
         )
-    console = Console()
+    console = Console(highlight=False, markup=False, emoji=False)
     console.width = max(console.width, 110)
-    console.print(table, *notes, sep="\n", highlight=False, markup=False)
+    console.print(table, *notes, sep="\n")
 
 
+@plain_text()
 def draw_chart(results: list[Result], path: Path) -> None:
     figure = require("matplotlib.figure", "plot").Figure(
         figsize=(8, 0.4 + 1.9 * len(results)), layout="constrained"

@@ -13,7 +13,7 @@ from trl_agents._cli.report import print_table
 
 @dataclass
 class Options:
-    """Draw learning curves as the interquartile mean over seeds, with 95% bootstrap intervals.
+    """Draw learning curves as the interquartile mean over seeds, with 95% intervals.
     Runs that differ only in their seeds make one curve."""
 
     dirs: tyro.conf.Positional[list[Path]]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from trl_agents._base.text import printable
+
 if TYPE_CHECKING:
     from trl_agents._runs.run import Run
 
@@ -15,7 +17,7 @@ def report(run: "Run") -> None:
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Plain columns, which are never cut to fit a terminal."""
-    lines = [[str(cell) for cell in row] for row in (headings, *rows)]
+    lines = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -86,6 +86,11 @@ def _origin_settings(options: Options, recipe: "Recipe") -> SettingValues:
         if recipe.is_shipped and ":" not in str(config.agent):
             raise InputError(f"{other}, not of {recipe.name}.")
         notify(f"{other}, not of {recipe.name}.")  # an edited copy's state may well fit
+    from trl_agents._runs.as_trained import trained_config
+    from trl_agents._runs.storage.folder import RunFolder
+
+    maker = recipe if config.agent == recipe.name else None
+    config = trained_config(RunFolder(options.origin), config, maker)
     known = set(recipe.schema.names) - set(recipe.schema.in_code)
     return {name: value for name, value in config.settings.items() if name in known}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from gymnasium.envs.registration import EnvSpec
 
 from trl_agents._envs.spaces import Spaces
 from trl_agents._transforms import tree
@@ -81,6 +82,7 @@ class EnvSource(abc.ABC):
 
     Attributes:
         id: A name by which the command line makes this very environment, if there is one.
+        spec: What Gymnasium noted of how it was made, if anything.
         time_limit: The longest that an episode can be, if that is declared.
         num_envs: Its size, if it is a batch already.
     """
@@ -89,6 +91,7 @@ class EnvSource(abc.ABC):
     id: str | None
     time_limit: int | None
     num_envs: int | None = None
+    spec: EnvSpec | None = None
 
     @property
     def signature(self) -> list[str]:

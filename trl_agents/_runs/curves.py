@@ -11,12 +11,14 @@ from trl_agents._agent.recipe import find_recipe
 from trl_agents._base.errors import InputError, notify, require, suggestion
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.spaces import Array
+from trl_agents._runs.as_trained import trained_config
 from trl_agents._runs.storage.folder import Row, RunFolder
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import described
-from trl_agents._settings.run import ADJUSTABLE, REPORTING
+from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
 
 _POINTS, _RESAMPLES = 200, 2_000
+ENOUGH_SEEDS = 10  # below it a bootstrap is far too narrow, and any interval is rough
 # Runs that differ only in these are seeds of one experiment.
 _INCIDENTAL = {*ADJUSTABLE, "seed", "seeds", "vary", "paired", *REPORTING}
 
@@ -37,8 +39,12 @@ class Curve:
     seeds: dict[int, Array] = field(default_factory=dict)  # each one's rows of x and y
     label: str = ""
 
+    @property
+    def is_rough(self) -> bool:
+        return 1 < len(self.seeds) < ENOUGH_SEEDS
+
     def band(self) -> Band:
-        """Over the range that every seed covers, with a 95% percentile bootstrap over seeds."""
+        """Over the range that every seed covers, with a 95% interval over seeds."""
         stats, series = require("scipy.stats", "plot"), list(self.seeds.values())
         end = min(rows[-1, 0] for rows in series)
         start = min(end, max(rows[0, 0] for rows in series))
@@ -51,8 +57,20 @@ class Curve:
 
         if len(values) == 1:
             return Band(x, values[0], values[0], values[0])
+        if self.is_rough:
+            margin = _margin(values)
+            return Band(x, iqm(values), iqm(values) - margin, iqm(values) + margin)
         options = {"n_resamples": _RESAMPLES, "method": "percentile", "batch": 200, "rng": 0}
         return Band(x, iqm(values), *stats.bootstrap((values,), iqm, **options).confidence_interval)
+
+
+def _margin(values: Array) -> Array:
+    """Half of Student's t interval for a trimmed mean, with Yuen's standard error."""
+    cut = len(values) // 4
+    kept, ordered = len(values) - 2 * cut, np.sort(values, 0)
+    winsorized = ordered.clip(ordered[cut], ordered[-1 - cut])
+    error = np.sqrt(winsorized.var(0) * len(values) / (kept * (kept - 1)))
+    return np.asarray(require("scipy.stats", "plot").t.ppf(0.975, kept - 1) * error)
 
 
 def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
@@ -61,7 +79,11 @@ def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
     columns: set[str] = set()
     blank = []
     for folder in _run_folders(paths):
-        config, rows = folder.read_config(), folder.read_metrics()
+        config = trained_config(folder, folder.read_config())
+        varied = RunSettings.of({"vary": config.settings.get("vary", {})}).vary
+        metrics = folder.read_metrics()
+        losses = [name for name in metrics.columns if name.startswith("loss")]
+        rows = metrics.rows([y], needed=["member", "seed", x, *varied])
         columns |= {name for row in rows for name, value in row.items() if value is not None}
         known = (config.env or "An environment made in code", config.agent or "")
         if not (config.env and config.agent):  # nothing says which such runs are alike
@@ -73,14 +95,22 @@ def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
         blank += [] if members else [str(folder.path)]
         for history in members.values():
             first, last = history[0], history[-1]
-            settings = _settings_of(config, first)
-            if any(value != value for name, value in last.items() if name.startswith("loss")):
+            for name in ("seed", *varied):
+                if len(found := {row[name] for row in history}) > 1:
+                    raise InputError(
+                        f"In {metrics.path}, member {first['member']} has more than one {name}: "
+                        f"{', '.join(sorted(map(str, found)))}. Mend it, or move it away."
+                    )
+            settings = _settings_of(config, {name: first[name] for name in varied})
+            if any(str(last[name]).lower() == "nan" for name in losses):
                 notify(f"Member {first['member']} of {folder.path} diverged, and is still counted.")
             alike = (c for c in curves if (c.env, c.agent, c.settings) == (*known, settings))
             curve = next((c for c in alike if first["seed"] not in c.seeds), None)
             if curve is None:
                 curves.append(curve := Curve(*known, settings, folder.path))
-            curve.seeds[first["seed"]] = np.array([[row[x], row[y]] for row in history], float)
+            points = np.array([[row[x], row[y]] for row in history], float)
+            points[:, 0] = np.maximum.accumulate(points[:, 0])  # a kill may cut the last time short
+            curve.seeds[first["seed"]] = points
     if not curves:
         advice = suggestion(y, columns) if columns else "They have logged nothing yet."
         raise InputError(f"These runs have no values of '{y}'. {advice}")
@@ -90,10 +120,9 @@ def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
     return curves
 
 
-def _settings_of(config: Config, row: Row) -> dict[str, object]:
+def _settings_of(config: Config, varied: dict[str, object]) -> dict[str, object]:
     """What sets a member apart. A setting that its run doesn't know of has its default."""
     common = {name: v for name, v in config.settings.items() if name not in _INCIDENTAL}
-    varied = {name: row[name] for name in config.settings.get("vary", {})}
     defaults: dict[str, object] = {"wrappers": []}
     if config.agent not in SHIPPED_RECIPES:  # a user's code isn't imported to draw a plot
         return defaults | common | varied

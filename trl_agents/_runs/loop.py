@@ -12,7 +12,8 @@ from trl_agents._runs.revising import Revise, revise_members
 from trl_agents._runs.run import Callback
 from trl_agents._runs.samples import draw_samples
 from trl_agents._runs.storage.checkpoint import Checkpoint
-from trl_agents._runs.storage.folder import Row, RunFolder
+from trl_agents._runs.storage.folder import RunFolder
+from trl_agents._runs.storage.metrics import Row, append_metrics, write_metrics
 from trl_agents._runs.trainer import Trainer
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
@@ -21,7 +22,7 @@ from trl_agents._settings.run import RunSettings
 @dataclass
 class Loop:
     trainer: Trainer
-    signature: list[str]  # of what it trains on
+    subject: dict[str, object]  # facts about the agent and what it trains on
     records: Records
     settings: RunSettings
     evaluator: Callable[[], Array] | None
@@ -108,6 +109,7 @@ class Loop:
         records = self.records
         records.check_health(weights_too=True)
         rows = records.rows[-len(self.trainer.members) :]
+        rows = [row for row in rows if row["step"] == self.trainer.steps]  # some may be lost
         logged = records.last_row_step == self.trainer.steps
         scored = logged and rows and rows[0].get("eval_return") is not None
         scores = None if scored else self._scores()
@@ -117,10 +119,10 @@ class Loop:
             records.rows += rows
             self._publish(rows)
         elif scores is not None:
-            for row, score in zip(rows, scores.tolist(), strict=False):
-                row["eval_return"] = score
+            for row in rows:
+                row["eval_return"] = float(scores[row["member"]])
             if self.folder:
-                self.folder.start_metrics(records.columns, records.rows)
+                write_metrics(self.folder.metrics_file, records.columns, records.rows)
         return checkpoint
 
     def _scores(self) -> Array | None:
@@ -128,7 +130,7 @@ class Loop:
 
     def _publish(self, rows: list[Row]) -> None:
         if self.folder:
-            self.folder.append_metrics(rows)
+            append_metrics(self.folder.metrics_file, self.records.columns, rows)
             draw_samples(self.trainer, self.folder.path)
         for callback in self.callbacks:
             answer = callback([dict(row) for row in rows])
@@ -143,7 +145,7 @@ class Loop:
             "records": records.facts,
             "episodes": self.trainer.episodes[0],
             "members": [{"seed": m.seed, **m.settings} for m in self.trainer.members],
-            "spaces": self.signature,
+            **self.subject,
             "settings": self.fixed,
             "last_scores": None if last_scores is None else self.records.usable(last_scores),
         }

@@ -1,16 +1,22 @@
 """Drawing learning curves: a panel for each environment."""
 
+import contextlib
 import math
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
-from trl_agents._base.errors import InputError, require
-from trl_agents._runs.curves import Band, Curve
+import numpy as np
+
+from trl_agents._base.errors import InputError, notify, require
+from trl_agents._base.text import printable
+from trl_agents._runs.curves import ENOUGH_SEEDS, Band, Curve
 from trl_agents._runs.storage.files import replacing
 
 _AXES = {"step": "Steps", "seconds": "Seconds of training"}
 _NAMES = {"return": "Training return", "eval_return": "Greedy return"}
 _COLUMNS, _MOST_IN_A_PANEL = 3, 8
+_ROUGH = f"Below {ENOUGH_SEEDS} seeds the interval is rough: it assumes a normal spread."
 
 
 def check_figure(path: Path) -> None:
@@ -19,10 +25,19 @@ def check_figure(path: Path) -> None:
         raise InputError(f"A figure is a .png, .svg or .pdf file, not {path}.")
 
 
+@contextlib.contextmanager
+def plain_text() -> Iterator[None]:
+    """Matplotlib would take what stands between two $ for a formula."""
+    markup = ("text.parse_math", "text.usetex", "axes.formatter.use_mathtext")
+    with require("matplotlib", "plot").rc_context(dict.fromkeys(markup, False)):
+        yield
+
+
+@plain_text()
 def draw_curves(curves: list[tuple[Curve, Band]], x: str, y: str, path: Path) -> None:
     envs = list(dict.fromkeys(curve.env for curve, _ in curves))
     panels = {env: [entry for entry in curves if entry[0].env == env] for env in envs}
-    titles = {env: env for env in envs}
+    titles = {env: printable(env) for env in envs}
     for env, panel in panels.items():
         if len(panel) > _MOST_IN_A_PANEL:
             titles[env] += f": highest {_MOST_IN_A_PANEL} of {len(panel)}"
@@ -38,15 +53,28 @@ def draw_curves(curves: list[tuple[Curve, Band]], x: str, y: str, path: Path) ->
         for curve, band in panels[env]:
             lap, colour = divmod(labels.index(curve.label), 10)  # the same in every panel
             style = {"color": f"C{colour}", "linestyle": ("-", "--", ":")[lap % 3]}
-            label = textwrap.fill(f"{curve.label} (n={len(curve.seeds)})", 60)
+            label = textwrap.fill(f"{printable(curve.label)} (n={len(curve.seeds)})", 60)
+            label = f" {label}" if label.startswith("_") else label  # or the legend would omit it
             axes.plot(band.x, band.middle, label=label, marker="o" * (len(band.x) == 1), **style)
             axes.fill_between(band.x, band.low, band.high, color=f"C{colour}", alpha=0.18, lw=0)
+        if any(curve.is_rough for curve, _ in panels[env]):
+            axes.set_ylim(*_limits(panels[env]))
         axes.set(title=titles[env], xlabel=_AXES[x], ylabel=_NAMES.get(y, y))
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         axes.legend(fontsize="small", frameon=False, loc="upper left", bbox_to_anchor=(0, -0.17))
-    caption = "Interquartile mean over n seeds, with a 95% bootstrap interval"
+    caption = "Interquartile mean over n seeds, with a 95% interval"
+    if any(curve.is_rough for curve, _ in curves):
+        caption += f"\n{_ROUGH}"
+        notify(f"{_ROUGH} For more, train with --seeds {ENOUGH_SEEDS}.")
     figure.supxlabel(caption, fontsize="small", color="0.35")
     with replacing(path) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
+
+
+def _limits(panel: list[tuple[Curve, Band]]) -> tuple[float | None, float | None]:
+    """Around all the seeds: the interval of two or three can be so wide as to flatten them."""
+    values = np.concatenate([rows[:, 1] for curve, _ in panel for rows in curve.seeds.values()])
+    room = 0.15 * np.ptp(values)
+    return (values.min() - room, values.max() + room) if room else (None, None)

@@ -1,5 +1,6 @@
 """What a run remembers about itself: rows of metrics, its best policies, who has diverged."""
 
+import functools
 import math
 import time
 
@@ -26,9 +27,14 @@ class Records:
         self._best_scores: list[float | None] = [None] * count
         self._started = time.perf_counter()
 
+    @functools.cached_property
+    def own_columns(self) -> list[str]:
+        return list(self.current_rows(None)[0])
+
     @property
     def columns(self) -> list[str]:
-        return list(self.current_rows(None)[0])
+        """The run's own, then any that were added to the file before a resume."""
+        return list(dict.fromkeys([*self.own_columns, *(self.rows[0] if self.rows else ())]))
 
     def start_clock(self) -> None:
         self._started = time.perf_counter() - (
@@ -66,8 +72,7 @@ class Records:
         if scores is not None:
             state, usable = self._trainer.agent_state, self.usable(scores)
             self._best = better_of(self._best or state, self._best_scores, state, usable)
-            pairs = zip(usable, self._best_scores, strict=True)
-            self._best_scores = [new if _beats(new, old) else old for new, old in pairs]
+            self._best_scores = _higher(self._best_scores, usable)
         return rows
 
     def usable(self, scores: Array) -> list[float | None]:
@@ -124,10 +129,10 @@ class Records:
 
     def restore(self, saved: Checkpoint, rows: list[Row]) -> None:
         facts, device = saved.facts, self._tally["totals"].device
-        if len(rows) < facts["rows"]:
-            notify(f"metrics.csv has lost {facts['rows'] - len(rows)} rows. Going on without them.")
         # Later rows are of steps that will now be taken again.
-        self.rows = [row for row in rows[: facts["rows"]] if row["step"] <= facts["last_row"][0]]
+        self.rows = [row for row in rows if row["step"] <= facts["last_row"][0]]
+        if (lost := facts["rows"] - len(self.rows)) > 0:
+            notify(f"metrics.csv has lost {lost} rows. Going on without them.")
         if self._trainer.process.envs:
             self._tally["episodes"].copy_(torch.tensor(facts["episodes"]))
             self._tally["ended"].copy_(torch.tensor(facts["window"], dtype=torch.float64))
@@ -162,6 +167,12 @@ def best_state(checkpoint: Checkpoint) -> Nest | None:
     return better_of(best or state, checkpoint.facts["records"]["best_scores"], state, last_scores)
 
 
+def best_scores(checkpoint: Checkpoint) -> list[float | None]:
+    """Those of `best_state`."""
+    old = checkpoint.facts["records"]["best_scores"]
+    return _higher(old, checkpoint.facts["last_scores"] or old)
+
+
 def better_of(
     old: Nest, old_scores: list[float | None], new: Nest, new_scores: list[float | None]
 ) -> Nest:
@@ -173,6 +184,10 @@ def better_of(
         )
 
     return tree.map_leaves(choose, old, new)
+
+
+def _higher(old: list[float | None], new: list[float | None]) -> list[float | None]:
+    return [b if _beats(b, a) else a for a, b in zip(old, new, strict=True)]
 
 
 def _beats(new: float | None, old: float | None) -> bool:

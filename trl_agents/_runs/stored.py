@@ -13,14 +13,17 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._base.naming import refuse_code_inside
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike, DataSource
+from trl_agents._envs.images import load_as_first_released
 from trl_agents._envs.source import EnvLike
-from trl_agents._runs import population
+from trl_agents._runs import as_trained, population
+from trl_agents._runs.edits import checkpoint_of
 from trl_agents._runs.loggers import Logger
 from trl_agents._runs.records import best_state
 from trl_agents._runs.revising import Revise
 from trl_agents._runs.run import Callback, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import RunFolder
+from trl_agents._runs.storage.metrics import write_metrics
 from trl_agents._runs.train import Launch
 from trl_agents._settings.config import Config, layered
 from trl_agents._settings.fields import SettingValues, by_proper_name
@@ -33,12 +36,13 @@ from trl_agents.memory import Memory
 def save(what: State | Run, path: str | Path) -> None:
     """Save a state as one file, or a whole run as a folder that `resume` continues."""
     if isinstance(what, Run):
-        folder = RunFolder(path)
+        folder, checkpoint = RunFolder(path), checkpoint_of(what)
         with folder.locked():
             folder.check_unused()
             folder.write_config(what.config)
-            folder.start_metrics(list(what.metrics[0]) if what.metrics else [], what.metrics)
-            folder.write_checkpoint(what.checkpoint, keep=0)
+            columns = list(dict.fromkeys(name for row in what.metrics for name in row))
+            write_metrics(folder.metrics_file, columns, what.metrics)
+            folder.write_checkpoint(checkpoint, keep=0)
     elif isinstance(what, TensorDictBase):
         check_is_state(what)
         Checkpoint({"state": tree.as_nest(what)}, {}).write(Path(path).expanduser())
@@ -104,32 +108,38 @@ def resume(
             "Resuming from an older checkpoint would overwrite what came after it. Give a new "
             "folder with --out."
         )
-    stored = StoredRun.open(path, agent, env)
+    stored = StoredRun.open(path, agent, env, as_written=True)  # an edit is refused further on
     target = stored.folder if out is None else RunFolder(out)
     with target.locked():
         if out is not None:
             target.check_unused()
         chosen = dataclasses.replace(stored.settings, **changes)
-        saved, rows = None, stored.folder.read_metrics()
+        saved, same_task, metrics = None, False, stored.folder.read_metrics()
         if stored.folder.saved() or checkpoint != "latest":
             saved = stored.folder.read_checkpoint(str(checkpoint).lower())
+            stored = stored.with_data_as_in(saved)
             stored.check_matches(saved)
+            same_task = as_trained.check_same_task(stored.config, saved, stored.source)
+            newer = as_trained.settings_since_added(stored.config)
+            saved.facts["settings"] = newer | saved.facts["settings"]
             if "steps" in changes and chosen.steps <= saved.facts["steps"] - chosen.envs:
                 raise InputError(
                     f"steps counts from the start, and the run has already taken "
                     f"{saved.facts['steps']:,}."
                 )
-        elif rows:
+        elif rows := metrics.rows(()):
             _check_nothing_is_lost(stored, chosen, rows[-1]["step"])
         launch = Launch(
             stored.agent, stored.source, chosen, callback, logger, progress, memory, revise
         )
-        return launch.run(target, saved, rows)
+        launch.env_id = stored.config.env if same_task else None
+        return launch.run(target, saved, metrics)
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredRun:
     folder: RunFolder
+    config: Config
     agent: Agent
     source: Source
     settings: RunSettings
@@ -141,7 +151,9 @@ class StoredRun:
         agent: Agent | None = None,
         env: EnvLike | DataLike | None = None,
         env_kwargs: SettingValues | None = None,
+        as_written: bool = False,
     ) -> "StoredRun":
+        """With the settings that were trained, or `as_written` in a file that may be edited."""
         folder = RunFolder(path)
         config = folder.read_config()
         if (env is None and config.env is None) or (agent is None and config.agent is None):
@@ -153,6 +165,7 @@ class StoredRun:
         if agent is None:
             recipe = _stored_recipe(folder, config)
             check_recipe(folder, config, recipe)
+            config = config if as_written else as_trained.trained_config(folder, config, recipe)
             (of_agent, rest), experience = (
                 layered(recipe.schema, config.settings),
                 recipe.experience,
@@ -168,7 +181,23 @@ class StoredRun:
         for wrapper in settings.wrappers:
             refuse_code_inside(folder.path, wrapper, "wrapper")
         source = open_source(experience, config.env if env is None else env, settings)
-        return cls(folder, agent or make_agent(recipe, source, of_agent), source, settings)
+        return cls(folder, config, agent or make_agent(recipe, source, of_agent), source, settings)
+
+    def with_data_as_in(self, saved: Checkpoint) -> "StoredRun":
+        """A run whose images each had a scale of their own can only go on with those."""
+        source = self.source
+        if (
+            isinstance(source, EnvSource)
+            or not source.id
+            or source.signature == saved.facts["spaces"]
+        ):
+            return self
+        earlier = DataSource(load_as_first_released(Path(source.id), **self.settings.env_kwargs))
+        if earlier.signature != saved.facts["spaces"]:
+            return self
+        notify("Going on with each image scaled alone, as this run began. A new run has one scale.")
+        earlier.id = source.id
+        return dataclasses.replace(self, source=earlier)
 
     def env_source(self) -> EnvSource:
         if isinstance(self.source, DataSource):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +11,8 @@ from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike
 from trl_agents._envs.source import EnvLike
 from trl_agents._envs.spaces import Array
-from trl_agents._runs import loggers, machine, population, progress
+from trl_agents._runs import history, loggers, machine, population, progress
+from trl_agents._runs.as_trained import Task, fixed_settings
 from trl_agents._runs.evaluation import Evaluator
 from trl_agents._runs.loggers import Logger
 from trl_agents._runs.loop import Loop
@@ -20,13 +20,14 @@ from trl_agents._runs.records import Records, best_state
 from trl_agents._runs.revising import Revise
 from trl_agents._runs.run import Callback, Interrupted, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
-from trl_agents._runs.storage.folder import Row, RunFolder
+from trl_agents._runs.storage.folder import RunFolder
+from trl_agents._runs.storage.metrics import Metrics, write_metrics
 from trl_agents._runs.trainer import Trainer
 from trl_agents._runs.varying import check_one_program
 from trl_agents._runs.warm_start import WarmStart
-from trl_agents._settings.config import Config
+from trl_agents._settings.config import Config, check_nesting
 from trl_agents._settings.fields import SettingValues
-from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
+from trl_agents._settings.run import RunSettings
 from trl_agents._training import assembly
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory, _choosing
@@ -69,6 +70,7 @@ def train(
         KeyboardInterrupt: After saving, on Ctrl-C or SIGTERM. Its `run` is the run so far.
     """
     chosen = assembly.run_settings(agent, settings, memory, **({} if out else {"eval_every": 0}))
+    check_nesting("env_kwargs", chosen.env_kwargs)
     source = assembly.open_source(agent.traits.experience, env, chosen)
     count = source.num_envs if isinstance(source, EnvSource) else None
     if count not in (None, chosen.envs) and "envs" in settings:
@@ -87,11 +89,9 @@ def train(
 
 def _fixed(config: Config, memory: Memory | None, revise: Revise | None) -> SettingValues:
     """The settings that decide what a run learns, as JSON values."""
-    fixed = {name: x for name, x in config.settings.items() if name not in ADJUSTABLE + REPORTING}
+    fixed = fixed_settings(config.settings)
     fixed |= {"memory": repr(memory)} if memory else {}
-    fixed |= {"revise": "revise function"} if revise else {}
-    result: SettingValues = json.loads(json.dumps(fixed, default=str))
-    return result
+    return fixed | ({"revise": "revise function"} if revise else {})
 
 
 @dataclasses.dataclass
@@ -105,12 +105,13 @@ class Launch:
     memory: Memory | None
     revise: Revise | None
     warm_start: WarmStart | None = None
+    env_id: str | None = None  # what a resumed run's file says, for a source that has no id
 
     def run(
         self,
         folder: RunFolder | None,
         saved: Checkpoint | None = None,
-        rows: list[Row] | None = None,
+        metrics: Metrics | None = None,
     ) -> Run:
         """Train from the start or from `saved`. Nothing is written until all has been checked."""
         loggers.check(self.logger, self.settings.tensorboard, folder)
@@ -118,7 +119,9 @@ class Launch:
             loop = self._loop(stack, folder)
             config, trainer = self._config(), loop.trainer
             loop.fixed = _fixed(config, self.memory, self.revise)
-            loop.start(saved, rows or [])
+            columns = loop.records.own_columns
+            rows = history.earlier_rows(metrics, columns, trainer.members) if metrics else []
+            loop.start(saved, rows)
             with progress.compiling_notice(self.progress):
                 backend = trainer.prepare(self.settings.backend)
             population.check_all_matter(
@@ -127,8 +130,10 @@ class Launch:
             signals = stack.enter_context(machine.deferred_signals())
             if folder:
                 folder.write_config(config)
+                if metrics and metrics.path == folder.metrics_file:
+                    history.keep_what_was_added(metrics, columns, loop.records.last_row_step)
                 folder.set_aside_after(loop.trainer.steps)
-                folder.start_metrics(loop.records.columns, loop.records.rows)
+                write_metrics(folder.metrics_file, loop.records.columns, loop.records.rows)
                 if self.warm_start:  # which a resume couldn't make again
                     loop.save(None)
             loop.callbacks = self._listeners(stack, loop)
@@ -160,7 +165,11 @@ class Launch:
             raise InputError(
                 "revise is a function of each evaluation's scores, so it needs eval_every."
             )
-        return Loop(trainer, source.signature, Records(trainer), s, evaluator, folder, self.revise)
+        origin = self.agent.traits.origin
+        subject: dict[str, object] = {"spaces": source.signature, "task": list(Task.of(source))}
+        subject["agent"] = origin.recipe.name if origin else None
+        subject["env"] = (source.id or self.env_id) if isinstance(source, EnvSource) else None
+        return Loop(trainer, subject, Records(trainer), s, evaluator, folder, self.revise)
 
     def _evaluator(self, stack: contextlib.ExitStack, state: Nest) -> Callable[[], Array] | None:
         s, source = self.settings, self.source
@@ -190,10 +199,11 @@ class Launch:
         if self.memory is not None:
             of_run = {name: x for name, x in of_run.items() if name not in _choosing.SETTINGS}
         of_run["vary"] = population.varied_values(self.agent, s)
+        env = self.source.id or self.env_id
         if origin is None:
-            return Config(None, self.source.id, of_run)
+            return Config(None, env, of_run)
         recipe, values = origin.recipe, origin.recipe.schema.stored(origin.values)
-        return Config(recipe.name, self.source.id, values | of_run, recipe.sha256)
+        return Config(recipe.name, env, values | of_run, recipe.sha256)
 
     def _result(self, loop: Loop, checkpoint: Checkpoint, config: Config, backend: str) -> Run:
         trainer, best = loop.trainer, best_state(checkpoint)

@@ -48,6 +48,7 @@ class HostSource(EnvSource):
             self.num_envs = sample.num_envs if isinstance(sample, VectorEnv) else None
             self.spaces = _spaces(sample)
             self.time_limit = sample.spec.max_episode_steps if sample.spec else None
+            self.spec = sample.spec
         finally:
             if not self.is_instance:
                 sample.close()

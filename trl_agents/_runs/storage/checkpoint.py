@@ -19,6 +19,7 @@ from trl_agents._settings.config import FORMAT
 from trl_agents._transforms import tree
 
 _HEADER = "trl_agents"
+_DAMAGE = (SafetensorError, ValueError, KeyError, TypeError, RuntimeError)
 
 
 class DamagedError(InputError):
@@ -66,10 +67,21 @@ class Checkpoint:
             raise
         except OSError as error:
             raise InputError(f"Can't read {path}: {error.strerror or error}.") from error
-        except (SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        except _DAMAGE as error:
             raise DamagedError(f"{path} is damaged, or is no checkpoint ({error}).") from error
         paths = ((tuple(map(unquote, name.split("/"))), x) for name, x in flat.items())
         return cls(tree.from_paths(paths), header["facts"])
+
+    @staticmethod
+    def read_facts(path: Path) -> dict[str, Any] | None:
+        """From the header alone, so unchecked. None where `read` would say what is wrong."""
+        try:
+            with safe_open(path, "pt") as file:
+                header = json.loads((file.metadata() or {})[_HEADER])
+            sound = header["format"] == FORMAT and isinstance(header["facts"]["settings"], dict)
+            return header["facts"] if sound else None
+        except (OSError, *_DAMAGE):
+            return None
 
 
 def _digest(facts: object, tensors: Iterable[tuple[str, Tensor]]) -> str:

@@ -1,9 +1,8 @@
 """A run folder: `config.toml`, `metrics.csv` and `checkpoints/`."""
 
 import contextlib
-import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +11,9 @@ from filelock import FileLock, Timeout
 from trl_agents._base.errors import InputError, notify
 from trl_agents._runs.storage.checkpoint import Checkpoint, DamagedError
 from trl_agents._runs.storage.files import replacing, sync, writing
+from trl_agents._runs.storage.metrics import Metrics
+from trl_agents._runs.storage.metrics import Row as Row
 from trl_agents._settings.config import Config
-
-Row = dict[str, Any]
 
 _NAME = re.compile(r"step-(\d+)-episode-(\d+)\.safetensors")
 _CHOICE = re.compile(r"(?:(step|episode)[:=\- ]?)?([\d_]+)")
@@ -84,28 +83,8 @@ class RunFolder:
         with replacing(self.config_file) as partial:
             partial.write_text(text, "utf-8")
 
-    def read_metrics(self) -> list[Row]:
-        """Every whole row. An empty cell is None."""
-        if not self.metrics_file.exists():
-            return []
-        lines = self.metrics_file.read_text("utf-8-sig", "replace").splitlines(keepends=True)
-        try:
-            rows = csv.DictReader(line for line in lines if line.endswith("\n"))
-            return [{name: _number(text) for name, text in row.items()} for row in rows]
-        except (ValueError, TypeError, AttributeError, csv.Error) as error:
-            raise InputError(
-                f"Can't read {self.metrics_file} ({error}). Mend it, or move it away."
-            ) from error
-
-    def start_metrics(self, columns: Sequence[str], rows: Sequence[Row]) -> None:
-        with replacing(self.metrics_file) as partial, partial.open("w", newline="") as file:
-            writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
-
-    def append_metrics(self, rows: Sequence[Row]) -> None:
-        with writing(self.metrics_file), self.metrics_file.open("a", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(row.values() for row in rows)
+    def read_metrics(self) -> Metrics:
+        return Metrics.read(self.metrics_file)
 
     def saved(self) -> list[Saved]:
         """The checkpoints, oldest first."""
@@ -142,6 +121,13 @@ class RunFolder:
             return checkpoint
         raise DamagedError(f"{' '.join(problems)} There is no earlier checkpoint.")
 
+    def newest_facts(self) -> dict[str, Any] | None:
+        """What the checkpoints say of the run, without reading any tensor."""
+        for entry in reversed(self.saved()):
+            if facts := Checkpoint.read_facts(entry.path):
+                return facts
+        return None
+
     def set_aside_after(self, step: int) -> None:
         """Rename damaged checkpoints, so that they don't count among the newest that are kept."""
         for entry in self.saved():
@@ -166,9 +152,3 @@ def _chosen(saved: list[Saved], choice: str) -> Path:
     raise InputError(
         f"No checkpoint is from {unit} {number}. There are: {offered}. (--keep 0 keeps them all.)"
     )
-
-
-def _number(text: str) -> float | None:
-    if not text.strip():
-        return None
-    return int(text) if text.lstrip("-").isdigit() else float(text)

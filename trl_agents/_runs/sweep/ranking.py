@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict
 
+from trl_agents._base.text import as_cell
 from trl_agents._runs.storage.files import replacing
 from trl_agents._runs.sweep.jobs import Job, JobResult
 
@@ -58,4 +59,6 @@ def write_ranking(rows: list[RankedTrial], path: Path) -> None:
     with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
-        writer.writerows({**row, "settings": json.dumps(row["settings"])} for row in rows)
+        for row in rows:
+            cells = {name: as_cell(value) for name, value in row.items()}
+            writer.writerow(cells | {"settings": json.dumps(row["settings"])})

@@ -1,0 +1,147 @@
+"""Holding a run to what its checkpoints say was trained, since `config.toml` can be edited."""
+
+import contextlib
+import dataclasses
+import json
+import re
+from typing import NamedTuple
+
+from trl_agents._agent.recipe import Recipe, find_recipe
+from trl_agents._base.errors import InputError, notify
+from trl_agents._base.naming import SHIPPED_RECIPES
+from trl_agents._envs.batch import EnvSource
+from trl_agents._runs.storage.checkpoint import Checkpoint
+from trl_agents._runs.storage.folder import RunFolder
+from trl_agents._settings.config import PURE, Config
+from trl_agents._settings.fields import SettingValues, as_stored, canonical
+from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
+from trl_agents._settings.schema import Schema
+from trl_agents._training.assembly import Source
+
+# To play a policy elsewhere is fair, so an edit of these holds.
+_OF_THE_ENV = ("env_kwargs", "wrappers", "mask_from_info")
+
+
+class Task(NamedTuple):
+    """What tells an environment from another with the same spaces."""
+
+    name: str | None
+    time_limit: int | None
+    made_with: str | None  # the arguments and wrappers that Gymnasium noted
+
+    @classmethod
+    def of(cls, source: Source) -> "Task":
+        if not isinstance(source, EnvSource):  # data is known by its checksum, and may move
+            return cls(None, None, None)
+        limit = None if source.time_limit is None else int(source.time_limit)
+        if (spec := source.spec) is None:
+            return cls(source.id, limit, None)
+        arguments = [
+            f"{name}={value}"
+            for name, value in sorted(spec.kwargs.items())
+            if isinstance(value, int | float | str) and name != "render_mode"
+        ]
+        wrappers = [wrapper.name for wrapper in spec.additional_wrappers]
+        return cls(spec.id, limit, ", ".join(arguments + wrappers))
+
+
+def fixed_settings(settings: SettingValues) -> SettingValues:
+    """Those that decide what a run learns, as JSON values."""
+    fixed = {name: x for name, x in settings.items() if name not in ADJUSTABLE + REPORTING}
+    result: SettingValues = json.loads(json.dumps(fixed, default=str))
+    return result
+
+
+def settings_since_added(config: Config) -> SettingValues:
+    """What a checkpoint means by lacking a setting: its default, if the setting is one of ours."""
+    schemas = [RunSettings.schema(), *_shipped_schema(config)]
+    return fixed_settings({n: x for s in schemas for n, x in s.stored(s.defaults).items()})
+
+
+def trained_config(folder: RunFolder, config: Config, recipe: Recipe | None = None) -> Config:
+    """`config` with the settings that were trained, and a notice of each edit.
+
+    Args:
+        recipe: A user's, whose settings are otherwise compared as they are spelt.
+    """
+    if (facts := folder.newest_facts()) is None:
+        return config
+    run_schema = RunSettings.schema()
+    schemas = [run_schema, *([recipe.schema] if recipe else _shipped_schema(config))]
+    written = {canonical(name): value for name, value in config.settings.items()}
+    written = schemas[-1].expand(written)
+    newer = {n: x for n, x in settings_since_added(config).items() if n in written}
+    undone: SettingValues = {}
+    edits = []
+    for name, trained in (newer | facts["settings"]).items():
+        schema = next((schema for schema in schemas if name in schema.declarations), None)
+        if name not in written and (schema is None or name in schema.in_code):
+            continue  # made in code, or no longer a setting
+        found = _as_json(name, written, schema)
+        if found == trained or (schema and name in schema.in_code):
+            continue
+        edits.append(f"{name} = {found}, not {trained}")
+        undone |= {} if name in _OF_THE_ENV else {name: trained}
+    if "task" in facts:
+        if config.agent != facts["agent"]:
+            edits.append(f"agent = {config.agent}, not {facts['agent']}")
+        if config.env and facts["env"] and not _same_task(facts["env"], config.env):
+            edits.append(f"env = {config.env}, not {facts['env']}")
+    if edits:
+        used = f"what was trained for {', '.join(undone)}" if undone else "the file as it is"
+        notify(
+            f"{folder.config_file} differs from what was trained: {'; '.join(edits)}. Using {used}."
+        )
+    return dataclasses.replace(config, settings=written | undone)
+
+
+def check_same_task(config: Config, saved: Checkpoint, source: Source) -> bool:
+    """Refuse another one. Gives False, with a notice, where it may be another."""
+    if not isinstance(source, EnvSource):  # its checksum has been compared
+        return True
+    now = Task.of(source)
+    # A checkpoint that doesn't name its task leaves only `config` to go by.
+    then = Task(*saved.facts.get("task", (config.env, now.time_limit, now.made_with)))
+    names = [name for name in (now.name, source.id) if name]
+    if then.name and names and not any(_same_task(then.name, name) for name in names):
+        change = f"on {then.name}, and a resume can't change that to {now.name}"
+    elif then.time_limit != now.time_limit:
+        change = (
+            f"with max_episode_steps = {then.time_limit}, and a resume can't change that to "
+            f"{now.time_limit}"
+        )
+    else:
+        return source.id is not None or _looks_alike(then, now)
+    raise InputError(
+        f"The run was trained {change}. To go on from its state there, use `train --from`, or "
+        "`state=` in ta.train."
+    )
+
+
+def _looks_alike(then: Task, now: Task) -> bool:
+    if then.name and not now.name:
+        notify(f"The run was trained on {then.name}. This environment has no id, so it may differ.")
+    elif then.name and then.made_with != now.made_with:
+        was, given = (f"{task.name}({task.made_with or ''})" for task in (then, now))
+        notify(f"The run was trained on {was}, and goes on with {given}.")
+    else:
+        return True
+    return False
+
+
+def _same_task(first: str, second: str) -> bool:
+    """Its module may move, and an id without a version stands for any."""
+    names = {name.removeprefix(PURE).rpartition(":")[2] for name in (first, second)}
+    return len(names) == 1 or any(re.sub(r"-v\d+$", "", name) in names - {name} for name in names)
+
+
+def _shipped_schema(config: Config) -> list[Schema]:
+    return [find_recipe(config.agent).schema] if config.agent in SHIPPED_RECIPES else []
+
+
+def _as_json(name: str, written: SettingValues, schema: Schema | None) -> object:
+    """As a checkpoint would hold it, however it is spelt."""
+    value = written[name] if name in written or not schema else schema.defaults[name]
+    with contextlib.suppress(InputError):  # it then differs, and that is said
+        value = as_stored(schema.read(name, value)) if schema else value
+    return fixed_settings({name: value})[name]

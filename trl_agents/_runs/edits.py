@@ -1,0 +1,60 @@
+"""Bringing what the user has changed in a finished `Run` into its checkpoint."""
+
+import torch
+from torch import Tensor
+
+from trl_agents._agent.agent import State, check_is_state
+from trl_agents._base.errors import InputError, notify
+from trl_agents._runs.records import best_scores, best_state
+from trl_agents._runs.run import Run
+from trl_agents._runs.storage.checkpoint import Checkpoint
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+
+
+def checkpoint_of(run: Run) -> Checkpoint:
+    """The replay's rows need no care: `run.replay` and the checkpoint share them."""
+    saved = run.checkpoint
+    _check_replay(run)
+    state, best = saved.tensors["state"], best_state(saved)
+    new_state = _stacked(run.state, state, "run.state")
+    new_best = best if run.best is None or best is None else _stacked(run.best, best, "run.best")
+    if new_state is state and new_best is best:
+        return saved
+    # The last scores are of the state before the edit, which must not win as the best with them.
+    records = saved.facts["records"] | {"best_scores": best_scores(saved)}
+    return Checkpoint(
+        saved.tensors | {"state": new_state, "records": new_best or {}},
+        saved.facts | {"records": records, "last_scores": None},
+    )
+
+
+def _stacked(given: State, original: Nest, noun: str) -> Nest:
+    """`given` in the form of `original`, or that very nest if they are equal."""
+    check_is_state(given)
+    alone = len(original["counters"]["steps"]) == 1
+    old = tree.by_path(original)
+    new = {path: x[None] if alone else x for path, x in tree.by_path(given).items()}
+    for path in sorted(old.keys() | new.keys()):
+        now, was = (list(x[path].shape[alone:]) if path in x else "none" for x in (new, old))
+        if now != was:
+            raise InputError(
+                f"{noun} no longer fits its run: for '{'.'.join(path)}' it has {now}, not {was}. "
+                f"To keep it alone, use ta.save({noun}, file)."
+            )
+    new = {path: x.detach().to(old[path]) for path, x in new.items()}
+    unchanged = all(_equal(x, old[path]) for path, x in new.items())
+    return original if unchanged else tree.from_paths(new.items())
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return bool(torch.all((first == second) | (first.isnan() & second.isnan())))
+
+
+def _check_replay(run: Run) -> None:
+    size = run.checkpoint.facts.get("memory", {}).get("size")
+    if run.replay is not None and size is not None and len(run.replay) != size * len(run.members):
+        notify(
+            f"run.replay has gained or lost rows. Each member's first {size:,} are saved, as the "
+            "run filled them. To keep it as it is now, use run.replay.dumps(folder)."
+        )
