@@ -13,6 +13,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._base.naming import agent_name
 from trl_agents._base.text import read_text
 from trl_agents._settings.fields import SettingValues, by_proper_name, canonical, checked
+from trl_agents._settings.ids import is_atari, with_version
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
 
@@ -118,10 +119,6 @@ def too_deep(name: str) -> InputError:
     return InputError(f"{name} is nested too deeply: tables and lists may go {_DEEPEST} deep.")
 
 
-def is_atari(env: str) -> bool:
-    return env.startswith(("ALE/", "ale_py:")) or "NoFrameskip-" in env
-
-
 def preset(file: Path | None, env: str) -> SettingValues:
     """The settings for a task in a file of presets: those for every Atari game, then its own."""
     presets: SettingValues = read_toml(file) if file else {}
@@ -129,7 +126,8 @@ def preset(file: Path | None, env: str) -> SettingValues:
         if not isinstance(values, dict):
             raise InputError(f"In {file}, '{task}' must stand under a task, such as [CartPole-v1].")
     common = presets.get("ALE/*", {}) if is_atari(env) else {}
-    return common | presets.get(env.removeprefix(PURE).rpartition(":")[2], {})
+    task = env.removeprefix(PURE).rpartition(":")[2]
+    return common | presets.get(task if task in presets else with_version(env), {})
 
 
 def layered(agent: Schema, *layers: Mapping[str, object]) -> tuple[SettingValues, SettingValues]:
