@@ -158,3 +158,13 @@ gym.register("Unrepeatable-v0", Unrepeatable)
 gym.register("Text-v0", lambda: Spaces(observations=gym.spaces.Text(5)))
 gym.register("Fatal-v0", Fatal, max_episode_steps=50)
 gym.register("Stacked-v0", lambda: gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 3))
+
+
+def named_entries(**kwargs):
+    """CartPole, as a Dict whose entries have names that a batch can have too."""
+    space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    return gym.wrappers.TransformObservation(
+        gym.make("CartPole-v1", **kwargs),
+        lambda seen: {"state_value": seen[:2], "position": seen[2:]},
+        gym.spaces.Dict({"state_value": space, "position": space}),
+    )

@@ -337,3 +337,17 @@ def test_flags_may_come_first_and_a_default_may_be_infinite(cli, module):
     settings = ta.load_agent("run").traits.origin.settings
     assert (settings.width, settings.unused) == (3, float("inf"))
     assert "q_actor needs Discrete actions" in cli("train mine:my_dqn Pendulum-v1")[2]
+
+
+def test_a_recipes_wrappers_hold_wherever_its_agent_plays(cli, module):
+    wrappers = [f"gymnasium.wrappers:{x}" for x in ("TimeLimit(3)", "FrameStackObservation(2)")]
+    module(
+        "mine", OWN.replace("@ta.recipe", f"@ta.recipe(run={ {'wrappers': wrappers, 'steps': 9} })")
+    )
+    agent = importlib.import_module("mine").my_dqn("CartPole-v1")
+    assert ta.evaluate(agent, agent.init(KEY), "CartPole-v1", 2).tolist() == [3, 3]
+    assert "purity" in ta.check(agent, "CartPole-v1")
+    Path("sweep.toml").write_text('agent = "mine:my_dqn"\nenv = "CartPole-v1"\nbackend = "eager"')
+    assert cli("sweep sweep.toml --out sweep --jobs 1")[0] == 0
+    result = json.loads(next(Path("sweep").glob("*/result.json")).read_text())
+    assert (result["asked"]["steps"], set(result["members"][0]["returns"])) == (9, {3})

@@ -12,6 +12,7 @@ import trl_agents as ta
 from trl_agents._base.naming import SHIPPED_RECIPES
 
 from helpers import assert_close, metrics_of
+from toy_envs import named_entries
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 WGAN_DATA = torch.arange(24.0).reshape(12, 2)
@@ -67,3 +68,11 @@ def test_a_sweep_of_format_1_is_found_finished(cli):
     ranking = Path("sweep/results.csv").read_text()
     assert "1 finished" in cli("sweep sweep/sweep.toml --out sweep")[2]
     assert Path("sweep/results.csv").read_text() == ranking
+
+
+def test_a_run_with_an_entry_that_now_has_another_key_resumes(tmp_path):
+    out = Path(shutil.copytree(FORMAT_1 / "named-entries", tmp_path / "run"))
+    agent = ta.dqn(named_entries, hidden=(4,), normalize=True)
+    resumed = ta.resume(out, agent, named_entries, steps=24)
+    settings = {"warmup": 10, "batch_size": 4, "buffer_size": 12, "backend": "eager"}
+    assert_close(resumed.state, ta.train(agent, named_entries, steps=24, **settings).state)

@@ -40,6 +40,12 @@ class Field:
     space: Leaf
 
     @property
+    def name(self) -> str:
+        """Its key as text, by the environment's own name for a Dict's entry."""
+        renamed = self.key[0].startswith("observed_")
+        return ".".join([str(self.route[0]), *self.key[1:]] if renamed else self.key)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.space.shape or ())
 

@@ -24,7 +24,7 @@ class Normalizer:
     def __init__(self, spaces: Spaces) -> None:
         spaces = spaces.each if isinstance(spaces, Group) else spaces  # whatever its size
         boxes = [f for f in spaces.inputs if isinstance(f.space, Box) and not Picture.of(f.space)]
-        self.fields: dict[str, Field] = {".".join(field.key): field for field in boxes}
+        self.fields: dict[str, Field] = {field.name: field for field in boxes}
 
     def init(self) -> Statistics:
         return {

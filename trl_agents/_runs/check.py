@@ -18,9 +18,10 @@ from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.pure_batch import PureSource
-from trl_agents._envs.source import EnvLike, source_of
+from trl_agents._envs.source import EnvLike
 from trl_agents._runs import stock_loop
 from trl_agents._runs.steppers import stepper
+from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Choice, Collecting, check_fit, with_carry
 from trl_agents._training.random_play import play_randomly
 from trl_agents._transforms import holdings, tables, tree
@@ -53,7 +54,7 @@ def check(agent: Agent, env: EnvLike | DataLike, *, backend: Backend = "traced")
         InputError: Lists every problem that was found.
     """
     check_is_agent(agent)
-    source = source_of(env) if agent.traits.experience.needs_env else DataSource(env)  # type: ignore[arg-type]
+    source = source_for(agent, env) if agent.traits.experience.needs_env else DataSource(env)  # type: ignore[arg-type]
     if not isinstance(source, DataSource):
         check_fit(agent, source)
     passed, problems = [], []

@@ -13,14 +13,14 @@ from trl_agents._agent.agent import Agent, State, check_is_state
 from trl_agents._base.errors import RunError, notify
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.hosts.base import HostBatch
-from trl_agents._envs.source import EnvLike, source_of
+from trl_agents._envs.source import EnvLike
 from trl_agents._envs.spaces import Array
 from trl_agents._runs import population
 from trl_agents._runs.machine import torch_settings
 from trl_agents._runs.steppers import stepper
 from trl_agents._runs.video import recording
 from trl_agents._settings.fields import checked
-from trl_agents._settings.run import RunSettings
+from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Collecting, check_fit, returns
 from trl_agents._training.streams import ENVS
 from trl_agents._transforms import tree
@@ -41,7 +41,7 @@ def evaluate(
     max_steps: int | None = None,
     env_kwargs: Mapping[str, object] | None = None,
     video: str | Path | None = None,
-    wrappers: Sequence[str | type] = (),
+    wrappers: Sequence[str | type] | None = None,
 ) -> Any:
     """The greedy policy's return in each episode: [episodes], or [members, episodes].
 
@@ -50,7 +50,7 @@ def evaluate(
     A group's return is the mean over its agents. For several groups, a dict gives each one's.
     `video` is a .gif or .mp4 file for the first episode, of the first member.
     """
-    source = source_of(env, env_kwargs, wrappers=RunSettings.of({"wrappers": wrappers}).wrappers)
+    source = source_for(agent, env, env_kwargs=env_kwargs, wrappers=wrappers)
     found = evaluate_on(agent, state, source, episodes, seed, max_steps, video)
     return found.groups or found.overall
 

@@ -19,6 +19,7 @@ from trl_agents._runs import as_trained, population
 from trl_agents._runs.edits import checkpoint_of
 from trl_agents._runs.loggers import Logger
 from trl_agents._runs.records import best_state
+from trl_agents._runs.renamed_entries import rename_entries
 from trl_agents._runs.revising import Revise
 from trl_agents._runs.run import Callback, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
@@ -205,6 +206,8 @@ class StoredRun:
         return self.source
 
     def check_matches(self, saved: Checkpoint) -> None:
+        if isinstance(self.source, EnvSource):
+            rename_entries(saved, self.source.spaces)
         found = self.source.signature
         if saved.facts["spaces"] != found:
             raise InputError(

@@ -9,7 +9,7 @@ from trl_agents._agent.recipe import Recipe
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
 from trl_agents._envs.datasets import DataSource
-from trl_agents._envs.source import source_of
+from trl_agents._envs.source import EnvLike, source_of
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import SettingValues, canonical
 from trl_agents._settings.run import RunSettings
@@ -81,3 +81,11 @@ def make_agent(recipe: Recipe, source: Source, settings: SettingValues) -> Agent
     return recipe.made(
         source.form if isinstance(source, DataSource) else source.spaces, settings, {}
     )
+
+
+def source_for(agent: Agent, env: EnvLike, **given: object) -> EnvSource:
+    """`env` as a run of `agent` would make it, with what its recipe or preset gives."""
+    check_is_agent(agent)
+    given = {name: value for name, value in given.items() if value is not None}
+    s = RunSettings.of({**agent.traits.run_defaults, **given})
+    return source_of(env, s.env_kwargs, s.mask_from_info, s.wrappers)
