@@ -19,9 +19,10 @@ from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.pure_batch import PureSource
-from trl_agents._envs.source import EnvLike, source_of
+from trl_agents._envs.source import EnvLike
 from trl_agents._runs import stock_loop
 from trl_agents._runs.steppers import stepper
+from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Choice, Collecting, check_fit, with_carry
 from trl_agents._training.random_play import play_randomly
 from trl_agents._transforms import holdings, tables, tree
@@ -55,7 +56,8 @@ def check(agent: Agent, env: EnvLike | DataLike, *, backend: Backend = "traced")
     """
     check_is_agent(agent)
     is_an_id = isinstance(env, str) and not Path(env).expanduser().is_dir()
-    source = source_of(env) if agent.traits.experience.needs_env or is_an_id else DataSource(env)  # type: ignore[arg-type]
+    plays = agent.traits.experience.needs_env or is_an_id
+    source = source_for(agent, env) if plays else DataSource(env)  # type: ignore[arg-type]
     if not isinstance(source, DataSource):
         check_fit(agent, source)
     passed, problems = [], []

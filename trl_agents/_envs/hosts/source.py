@@ -51,6 +51,7 @@ class HostSource(EnvSource):
             self.num_envs = sample.num_envs if isinstance(sample, VectorEnv) else None
             self.spaces = _spaces(sample)
             self.time_limit = sample.spec.max_episode_steps if sample.spec else None
+            self.spec = sample.spec
             self._registered_as = sample.spec.id if sample.spec else None
             with making.explaining(given):
                 self._statistics = Statistics.of(sample)
