@@ -117,7 +117,7 @@ MENDS = {
 REFUSALS = {
     "time that isn't there": (
         lambda: (joined(DISCRETE, *lambda_dqn()), DISCRETE),
-        ("_agent.timing.check_has_time", always(None)),
+        ("_agent.timing.check_has_time", lambda *args, **kwargs: None),
         "'loss' depends on the order",
     ),
     "the form of an action": (

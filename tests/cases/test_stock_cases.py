@@ -142,11 +142,14 @@ def test_an_estimator_over_time_is_refused_on_replay(kind):
     agent = joined(DISCRETE, policy, loss)
     for call in (
         lambda: ta.train(agent, DISCRETE, steps=6, warmup=4, backend="eager"),
-        lambda: agent.update(agent.init(KEY), transitions(DISCRETE, 8), KEY),
         lambda: ta.check(agent, DISCRETE),
     ):
         with pytest.raises(ta.InputError, match=r"sums over time.*on_policy=True"):
             call()
+    state, trajectory = agent.init(KEY), transitions(DISCRETE, 8)
+    with pytest.warns(UserWarning, match="taken to be in time order"):
+        found = agent.update(state, trajectory, KEY)[1]["loss"]
+    torch.testing.assert_close(found, agent.update(state, trajectory[None], KEY)[1]["loss"])
 
 
 @pytest.mark.parametrize("on_policy", [False, True])

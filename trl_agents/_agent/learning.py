@@ -20,7 +20,7 @@ from trl_agents._transforms.inventory import Inventory, Role
 from trl_agents._transforms.noise import KeptNoise
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
-from trl_agents.losses._stock_facts import advantage_key
+from trl_agents.losses._stock_facts import advantage_key, time_axis
 from trl_agents.optim import Tensors
 
 Watch = Callable[[PhaseRunner, Nest, TensorDictBase], None]
@@ -129,7 +129,8 @@ class Learning:
         if given:
             return state, Prepared(batch)
         phases = [runner.phase for runner in self.phases]
-        timing.check_has_time(self.loss, batch, self.on_policy)
+        if not self.on_policy:
+            timing.check_has_time(time_axis(self.loss), batch, sampled=False)
         estimating = self.estimating
         if estimating and (found := estimating(state, batch, key)):
 

@@ -6,7 +6,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from trl_agents._agent.phases import Phase
-from trl_agents._base.errors import InputError
+from trl_agents._base.errors import InputError, notify
 from trl_agents._transforms.holdings import is_of_library
 from trl_agents.losses._stock_facts import advantage_key, time_axis
 
@@ -17,13 +17,20 @@ def reads_time(loss: nn.Module, batch: TensorDictBase, on_policy: bool) -> bool:
     return unknown or time_axis(loss) is not None
 
 
-def check_has_time(loss: nn.Module, batch: TensorDictBase, on_policy: bool) -> None:
-    if time_axis(loss) is not None and batch.ndim < 2 and not on_policy:
-        raise InputError(
-            "This loss's value estimator sums over time, and would take single rows from replay "
-            "for it. Use TD(0), with n_step for longer returns, or compose with on_policy=True, or "
-            "give it sequences as [sequences, time]."
+def check_has_time(axis: int | None, batch: TensorDictBase, sampled: bool) -> None:
+    """Rows that weren't `sampled` by a run may be one trajectory, in order."""
+    if axis is None or batch.ndim > 1:
+        return
+    if not sampled:
+        notify(
+            "This loss's value estimator sums over time, so these rows are taken to be in time "
+            "order. If they are, give them as [1, time]."
         )
+        return
+    raise InputError(
+        "This loss's value estimator sums over time, and would take single rows from replay for "
+        "it. Use TD(0), with n_step for longer returns, or compose with on_policy=True."
+    )
 
 
 def check_sequences(loss: nn.Module, batch: TensorDictBase, phases: Sequence[Phase]) -> None:

@@ -11,10 +11,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from trl_agents import random
+from trl_agents._agent import timing
 from trl_agents._agent.agent import Agent, State, check_is_agent
 from trl_agents._agent.composed import Composed, composed
 from trl_agents._agent.phases import PhaseRunner
-from trl_agents._agent.timing import check_time_is_last
 from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.datasets import DataLike, DataSource
@@ -125,8 +125,9 @@ class _Trial:
         else:
             self.state, self.batch = self._collect(source)
             self.observation = self.batch.select(*(f.key for f in source.spaces.fields)).reshape(-1)
+        timing.check_has_time(agent.traits.time_axis, self.batch, sampled=True)
         if self.batch.ndim > 1:
-            check_time_is_last(agent.traits.time_axis, self.batch, "A run's batches")
+            timing.check_time_is_last(agent.traits.time_axis, self.batch, "A run's batches")
         self.calls: dict[str, tuple[Callable[..., tuple[State, TensorDict]], TensorDict]] = {
             "act": (agent.act, self.observation),
             "update": (agent.update, self.batch),

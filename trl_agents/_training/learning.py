@@ -5,8 +5,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from trl_agents import random
+from trl_agents._agent import timing
 from trl_agents._agent.agent import Agent
-from trl_agents._agent.timing import check_time_is_last
 from trl_agents._base.errors import InputError, notify
 from trl_agents._training.streams import SAMPLE, UPDATE
 from trl_agents._transforms import tree
@@ -32,8 +32,9 @@ class Learner:
                 f"This agent learns from rollouts, as [environments, time], and a "
                 f"{type(memory).__name__} gives it single rows."
             )
+        timing.check_has_time(agent.traits.time_axis, batch, sampled=True)
         if batch.ndim > 1:
-            check_time_is_last(agent.traits.time_axis, batch, "A run's batches")
+            timing.check_time_is_last(agent.traits.time_axis, batch, "A run's batches")
         if action is not None:
             batch["action"] = action.expand_as(batch["action"])
         metrics = self._update(state, batch)[1]
