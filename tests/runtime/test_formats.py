@@ -38,7 +38,7 @@ def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
 RETURNS = {
     "a2c": [14, 13],
     "bicnet": [-58.577, -18.326],
-    "crossq": [-226.94, -118.267],
+    "crossq": [-226.935, -118.257],
     "ddpg": [-222.686, -116.699],
     "dqn": [[8, 9], [8, 9]],
     "frames": [8, 9],
