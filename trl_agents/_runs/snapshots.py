@@ -14,6 +14,7 @@ from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory, Replay, Rollout
 from trl_agents.memory._frames import frames_of
+from trl_agents.memory._priorities import restore_sums
 
 _TALLIES = ("totals", "broke_at")  # the tally of episodes is among the records
 _TABLES = ("rows", "successor", "priority")
@@ -109,7 +110,7 @@ def _(memory: Replay, state: Nest) -> Checkpoint:
 
     tables = tree.by_path({name: state[name] for name in _TABLES if name in state})
     tensors = tree.from_paths((path, filled(x, [size] * len(x))) for path, x in tables.items())
-    tensors |= _without(state, *_TABLES, *_REPLAY_FACTS, *_FROM_SETTINGS, "pool")
+    tensors |= _without(state, *_TABLES, *_REPLAY_FACTS, *_FROM_SETTINGS, "pool", "sums")
     if pool := state.get("pool"):
         tensors["frames"] = filled(pool["frames"], pool["reached"].tolist())
         tensors["free"] = filled(pool["free"], pool["freed"].tolist())
@@ -126,6 +127,8 @@ def _(memory: Replay, state: Nest, saved: Checkpoint) -> None:
     targets = _saved_memory(memory, state).tensors
     pooled = "frames", "free"
     _copy(_without(targets, *pooled), _without(saved.tensors, *pooled), "another memory")
+    for member in range(len(state["size"])) if memory.prioritized else ():
+        restore_sums(tree.map_leaves(lambda leaf, k=member: leaf[k], state))
     for member, frames in saved.tensors.get("frames", {}).items():
         replay = tree.map_leaves(lambda leaf, k=int(member): leaf[k], state)
         _restore_pool(replay, frames, saved.tensors.get("free", {}).get(member))

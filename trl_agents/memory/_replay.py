@@ -15,8 +15,9 @@ from trl_agents._settings.run import RunSettings
 from trl_agents._transforms import tables, tree
 from trl_agents._transforms.torchrl_internals import set_filled
 from trl_agents._transforms.tree import Nest
-from trl_agents.memory import _sampling as sampling
+from trl_agents.memory import _priorities as priorities
 from trl_agents.memory._interface import Hyper, Memory
+from trl_agents.memory._n_step import looking_ahead
 from trl_agents.random import Key
 
 _DEFAULTS = RunSettings()
@@ -65,7 +66,7 @@ class Replay(Memory):
         if self.n_step > 1:
             state["successor"] = tables.blank((capacity,), torch.int64)
         if self.prioritized:
-            state["priority"] = tables.blank((sampling.padded(capacity),), torch.float32)
+            state |= priorities.blank(capacity)
         return state
 
     def add(self, state: Nest, transitions: TensorDictBase) -> Nest:
@@ -91,7 +92,8 @@ class Replay(Memory):
             "size": (state["size"] + count).clamp(max=self.buffer_size),
         }
         if self.prioritized:
-            changes["priority"] = write(state["priority"], state["highest"].expand(envs))
+            highest = unless_unreal(state["priority"], state["highest"].expand(envs))
+            changes |= priorities.written(state, index, highest)
         if self.n_step > 1:  # a row points at itself until the next one of its episode arrives
             previous = torch.where(state["open"] >= 0, state["open"], index)
             links = unless_unreal(state["successor"], index).repeat(2)
@@ -105,14 +107,14 @@ class Replay(Memory):
     def sample(self, state: Nest, key: Key, hyper: Hyper) -> TensorDictBase:
         count, extra = self.batch_size, {}
         if self.prioritized:
-            index, extra["priority_weight"] = sampling.by_priority(state, count, key)
+            index, extra["priority_weight"] = priorities.draw(state, count, key)
         else:
             index = random.randint(key, (count,), 0, state["size"].clamp(min=1))
         rows = tree.map_leaves(lambda leaf: leaf[index], state["rows"])
         if self.n_step > 1:
             if "gamma" not in hyper:
                 raise InputError("n_step needs a single agent, whose loss has a value estimator.")
-            rows |= sampling.looking_ahead(state, index, self.n_step, hyper["gamma"].cpu())
+            rows |= looking_ahead(state, index, self.n_step, hyper["gamma"].cpu())
         return TensorDict(rows | extra | {"index": index}, [count])
 
     def updates_due(self, state: Nest, before: Tensor, after: Tensor) -> Tensor:
@@ -128,7 +130,7 @@ class Replay(Memory):
             raise InputError(
                 "Prioritized replay needs an error for each row, so no stage may drop any."
             )
-        return state | sampling.with_priorities(state, batch["index"], metrics[PRIORITY].cpu())
+        return state | priorities.from_errors(state, batch["index"], metrics[PRIORITY].cpu())
 
     def cut(self, state: Nest, envs: Tensor) -> Nest:
         return state | {"open": torch.where(envs, -1, state["open"])}
