@@ -14,6 +14,7 @@ from trl_agents import explore, networks, optim, schedules
 from trl_agents._base.errors import notify
 from trl_agents._envs.spaces import Spaces
 from trl_agents._settings.fields import Word, setting
+from trl_agents._settings.limits import WIDTH
 
 __all__ = ["ActorCritic", "Common", "NoisyActor", "PolicyGradient", "Reinforcement", "Team"]
 
@@ -30,7 +31,7 @@ def _amount(default: float, help: str, shorthand: str | None = None) -> float:
 class Common:
     """The networks and the optimizer."""
 
-    hidden: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", low=1)
+    hidden: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", low=1, high=WIDTH)
     activation: Literal["relu", "tanh", "elu", "silu"] = setting(
         "relu", "The hidden layers' activation."
     )

@@ -59,7 +59,7 @@ def refuses(cli):
         ("train dqn Text-v0", ["Text observations"]),
         ("train dqn Pendulum-v1", ["dqn can't act in Box", "ddpg"]),
         ("train ddpg CartPole-v1", ["ddpg can't act in Discrete", "dqn"]),
-        ("train dqn CartPole-v1 --batch-size 1e13", ["Out of memory"]),
+        ("train dqn CartPole-v1 --batch-size 1e13", ["batch_size must be", "at most 10,000,000"]),
         ("train ddpg Pendulum-v1 --critic-lr 1 --vary lr=1,2", ["Vary actor_lr instead"]),
         ("eval absent", ["absent is not a run folder"]),
         ("resume absent", ["absent is not a run folder"]),

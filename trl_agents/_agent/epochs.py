@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._base.errors import InputError
+from trl_agents._base.room import check_room
 from trl_agents._transforms import loops, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.optim import Tensors
@@ -38,6 +39,8 @@ class Epochs:
     def __call__(self, state: Nest, batch: TensorDictBase, key: Key) -> tuple[Nest, Tensors]:
         rows = {"key": random.split(key, self.passes * self.parts).reshape(self.passes, -1)}
         if self.parts > 1:
+            noun = f"Shuffling {len(batch):,} rows for each of {self.passes:,} epochs"
+            check_room({noun: 24 * self.passes * len(batch)})  # the draws, sorted, and their order
             orders = random.bits(random.fold_in(key, -1), (self.passes, len(batch))).argsort(-1)
             rows["indices"] = orders.reshape(self.passes, self.parts, -1)
         if self.refresh is None and self.until is None:  # then one loop will do

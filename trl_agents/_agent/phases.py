@@ -16,6 +16,7 @@ from trl_agents._agent.epochs import PRIORITY, Epochs, Until
 from trl_agents._agent.optimizing import usable
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._settings.fields import checked
+from trl_agents._settings.limits import STEPS_IN_A_ROW
 from trl_agents._transforms import tree
 from trl_agents._transforms.binding import bound
 from trl_agents._transforms.inventory import Inventory
@@ -61,6 +62,11 @@ class Phase:
     def __post_init__(self) -> None:
         for name in ("repeat", "minibatches", "every"):
             object.__setattr__(self, name, checked(name, getattr(self, name), int, low=1))
+        if self.repeat * self.minibatches > STEPS_IN_A_ROW:
+            raise InputError(
+                f"A phase takes at most {STEPS_IN_A_ROW:,} steps on a batch, not {self.repeat:,} "
+                f"epochs (repeat) of {self.minibatches:,} minibatches."
+            )
         if not (self.until is None or callable(self.until)):
             raise InputError("until is a function of the state and the metrics.")
         if self.reduction not in ("mean", "sum"):

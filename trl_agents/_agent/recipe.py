@@ -13,6 +13,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 
 from trl_agents._agent.agent import Agent
+from trl_agents._agent.budget import WeightBudget
 from trl_agents._agent.team import groups, team
 from trl_agents._agent.traits import Origin
 from trl_agents._base.errors import InputError, notify, suggestion
@@ -120,7 +121,9 @@ class Recipe:
     ) -> Agent:
         """The agent for these spaces. `of_run` adds to its defaults for a run."""
         settings = self.settings(given)
-        with torch.random.fork_rng([]):  # building a layer draws weights, which `init` replaces
+        budget = WeightBudget(self.name, self.schema, self.schema.complete(given))
+        # Building a layer draws weights, which `init` replaces.
+        with torch.random.fork_rng([]), budget:
             agent = self._fitted(subject, settings)
         agent.traits = dataclasses.replace(
             agent.traits,

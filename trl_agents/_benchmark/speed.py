@@ -21,6 +21,7 @@ from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Worklo
 from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.source import EnvLike, source_of
 from trl_agents._settings.fields import SettingValues, checked
+from trl_agents._settings.limits import MEMBERS
 from trl_agents._settings.run import RunSettings
 from trl_agents._training.collecting import check_fit
 
@@ -60,7 +61,7 @@ def benchmark(
     for part in set(skip) - set(PARTS):
         raise InputError(f"Can't skip '{part}'. {suggestion(part, PARTS)}")
     seconds, rounds = checked("seconds", seconds, above=0), checked("rounds", rounds, int, low=1)
-    sizes = [checked("populations", size, int, low=2) for size in populations]
+    sizes = [checked("populations", size, int, low=2, high=MEMBERS) for size in populations]
     workload = _workload(agent, env, settings)
     contenders: dict[str, Contender] = {OURS: ours.run, EAGER: stock_torchrl.run}
     if "compile" not in skip:

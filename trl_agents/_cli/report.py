@@ -5,12 +5,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trl_agents._runs.run import Run
+    from trl_agents._runs.storage.folder import Row
 
 
 def report(run: "Run") -> None:
     print(f"Trained for {run.steps:,} steps on the {run.backend} backend. Saved in {run.out}")
+    histories: list[list[Row]] = [[] for _ in run.members]
+    for row in run.metrics:
+        histories[row["member"]].append(row)
     for index, member in enumerate(run.members):
-        print(f"{member_label({'seed': member.seed, **member.settings})}: {_result(run, index)}")
+        result = _result(run, index, histories[index] or [{"return": None}])
+        print(f"{member_label({'seed': member.seed, **member.settings})}: {result}")
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -25,10 +30,9 @@ def member_label(member: Mapping[str, object]) -> str:
     return ", ".join(f"{name} {value}" for name, value in member.items())
 
 
-def _result(run: "Run", index: int) -> str:
+def _result(run: "Run", index: int, rows: "list[Row]") -> str:
     if index in run.diverged:
         return f"diverged. {run.diverged[index]}"
-    rows = [row for row in run.metrics if row["member"] == index] or [{"return": None}]
     if "return" not in rows[-1]:  # it learned from data
         named = ("step", "member", "seed", *run.members[index].settings)
         return member_label({name: x for name, x in rows[-1].items() if name not in named})

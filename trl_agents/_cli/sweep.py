@@ -12,6 +12,7 @@ from trl_agents._cli.flags import parse
 from trl_agents._cli.report import print_table
 from trl_agents._runs.sweep.search import read_sweep
 from trl_agents._settings.fields import checked, described
+from trl_agents._settings.limits import PROCESSES
 
 if TYPE_CHECKING:
     from trl_agents._runs.sweep.ranking import RankedTrial
@@ -39,7 +40,9 @@ def main(arguments: list[str]) -> None:
     from trl_agents._runs.sweep.jobs import pack
     from trl_agents._runs.sweep.run import run_jobs
 
-    at_once = None if options.jobs is None else checked("jobs", options.jobs, int, low=1)
+    at_once = (
+        None if options.jobs is None else checked("jobs", options.jobs, int, low=1, high=PROCESSES)
+    )
     out = (options.out or Path("runs", options.file.stem)).expanduser().resolve()
     jobs = pack(trials, sweep, out)
     rows, failures = run_jobs(jobs, out, at_once, options.ray, _say)

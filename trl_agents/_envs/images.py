@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trl_agents._base.errors import InputError, summary
 from trl_agents._settings.fields import checked
+from trl_agents._settings.limits import IMAGE_SIDE
 
 _USUAL_SIDE = 64
 _SMALLEST_TILE = 48
@@ -28,7 +29,7 @@ def load_images(folder: str | Path, size: int | None = None) -> Tensor:
     folder = Path(folder).expanduser()
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder of images.")
-    size = size if size is None else checked("size", size, int, low=1)
+    size = size if size is None else checked("size", size, int, low=1, high=IMAGE_SIDE)
     images = [_read(path, size) for path in _image_files(folder, set())]
     if not images:
         raise InputError(f"{folder} holds no images.")

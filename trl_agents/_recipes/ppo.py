@@ -12,8 +12,8 @@ class Settings(ta.settings.PolicyGradient):
     clip: float = ta.setting(
         0.2, "How far the probability ratio may move.", above=0, below=1, vary=True
     )
-    epochs: int = ta.setting(10, "Passes over each rollout.", low=1)
-    minibatches: int = ta.setting(4, "Gradient steps in each pass.", low=1)
+    epochs: int = ta.setting(10, "Passes over each rollout.", low=1, high=10_000)
+    minibatches: int = ta.setting(4, "Gradient steps in each pass.", low=1, high=1_000_000)
 
 
 @ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts", run={"rollout": 64})

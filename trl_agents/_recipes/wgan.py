@@ -23,10 +23,14 @@ class Settings(ta.settings.Common):
     critic_lr: float = ta.setting(
         1e-4, "The critic's learning rate.", low=0, vary=True, shorthand="lr"
     )
-    latent: int = ta.setting(512, "Random numbers that a sample is made from.", low=1)
-    critic_steps: int = ta.setting(5, "Critic steps for each of the generator.", low=1)
+    latent: int = ta.setting(
+        512, "Random numbers that a sample is made from.", low=1, high=1_000_000
+    )
+    critic_steps: int = ta.setting(5, "Critic steps for each of the generator.", low=1, high=10_000)
     penalty: float = ta.setting(10.0, "The weight of the gradient penalty.", low=0, vary=True)
-    channels: int = ta.setting(32, "The first convolution's width, for large pictures.", low=1)
+    channels: int = ta.setting(
+        32, "The first convolution's width, for large pictures.", low=1, high=10_000
+    )
 
 
 @ta.recipe(learns_from="data")

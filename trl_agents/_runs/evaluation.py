@@ -20,6 +20,7 @@ from trl_agents._runs.machine import torch_settings
 from trl_agents._runs.steppers import stepper
 from trl_agents._runs.video import recording
 from trl_agents._settings.fields import checked
+from trl_agents._settings.limits import EPISODES
 from trl_agents._settings.run import RunSettings
 from trl_agents._training.collecting import Collecting, check_fit, returns
 from trl_agents._training.streams import ENVS
@@ -73,7 +74,8 @@ def evaluate_on(
     check_is_state(state)
     many = state["counters", "steps"].ndim > 0
     stacked = tree.map_leaves(lambda x: (x if many else x[None]).contiguous(), tree.as_nest(state))
-    episodes, seed = checked("episodes", episodes, int, low=1), checked("seed", seed, int, low=0)
+    episodes = checked("episodes", episodes, int, low=1, high=EPISODES)
+    seed = checked("seed", seed, int, low=0)
     max_steps = max_steps if max_steps is None else checked("max_steps", max_steps, int, low=1)
     if video is not None:
         with recording(source, Path(video).expanduser()) as filmed:

@@ -11,8 +11,11 @@ from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError, notify, suggestion
 from trl_agents._settings.fields import checked, without_none
 from trl_agents._settings.run import RunSettings
+from trl_agents._training.assembly import Source
+from trl_agents._training.footprint import check_footprint
 from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest
+from trl_agents.memory import Memory
 
 # One vmapped call should fit the processor's cache. Measured: larger groups are no faster.
 _WEIGHTS_IN_ONE_CALL = 80_000
@@ -54,6 +57,17 @@ def check_all_matter(
     for name in members[0].settings.keys() & RunSettings.names():
         if ("memory", name) not in read:
             notify(f"Varying {name} has no effect, as the replay isn't prioritized.")
+
+
+def check_room(
+    agent: Agent,
+    source: Source,
+    settings: RunSettings,
+    memory: Memory | None,
+    members: list[Member],
+) -> None:
+    example = tree.as_nest(agent.init(random.key(members[0].seed)))
+    check_footprint(agent, source, settings, memory, len(members), example)
 
 
 def initial_states(agent: Agent, members: list[Member], device: torch.device) -> list[Nest]:

@@ -142,6 +142,7 @@ class Launch:
         s = self.settings
         members = population.members_of(self.agent, s)
         self.agent = population.as_built_for(self.agent, members[0])
+        population.check_room(self.agent, self.source, s, self.memory, members)
         states = population.initial_states(self.agent, members, machine.usable_device(s.device))
         states = self.warm_start(states) if self.warm_start else states
         weights = population.weight_count(self.agent, states[0])

@@ -3,6 +3,7 @@
 import collections.abc
 import dataclasses
 import enum
+import itertools
 import math
 import numbers
 import types
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NewType, TypedDict, TypeVar, Unpack, overload
 
 from trl_agents._base.errors import InputError, suggestion
+from trl_agents._settings.limits import LIST
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
@@ -157,6 +159,8 @@ def read_value(name: str, value: object, kind: Any, declaration: Declaration) ->
 def _list(name: str, value: object, kind: type, declaration: Declaration) -> object:
     kinds = typing.get_args(kind)
     items = _items(value, split=not {str, Path} & set(kinds))
+    if len(items) > LIST:
+        raise InputError(f"{name} takes at most {LIST:,} values.")
     if typing.get_origin(kind) is not tuple or ... in kinds:
         kinds = kinds[:1] * len(items)
     elif len(items) != len(kinds):
@@ -170,7 +174,8 @@ def _items(value: object, split: bool) -> list[object]:
         return [*value.strip("[]() ").replace(",", " ").split()] if split else [value]
     if not isinstance(value, Iterable):
         return [value]
-    return [x for item in value for x in (_items(item, split) if isinstance(item, str) else [item])]
+    items = itertools.islice(value, LIST + 1)  # enough to refuse it
+    return [x for item in items for x in (_items(item, split) if isinstance(item, str) else [item])]
 
 
 def _choice(name: str, value: object, known: dict[str, object]) -> object:
@@ -209,8 +214,8 @@ def _within(name: str, number: float, declaration: Declaration) -> float:
         if bound is not None
     ]
     if not all(holds for *_, holds in limits):
-        wanted = " and ".join(f"{words} {bound}" for words, bound, _ in limits)
-        raise InputError(f"{name} must be {wanted}, not {number}.")
+        wanted = " and ".join(f"{words} {bound:,}" for words, bound, _ in limits)
+        raise InputError(f"{name} must be {wanted}, not {number:,}.")
     if abs(number) >= 2**62:
         raise InputError(f"{name} is too large: {number}.")
     return number

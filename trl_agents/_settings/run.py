@@ -1,11 +1,13 @@
 """The settings of a run: the keyword arguments of `train`, and its flags."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Literal, Self
 
 from trl_agents._base.errors import InputError, notify
 from trl_agents._base.naming import name_of
+from trl_agents._settings import limits
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import (
     SettingValues,
@@ -35,25 +37,29 @@ REPORTING = ("log_every", "eval_every", "eval_episodes", "checkpoint_episodes")
 class RunSettings(Checked):
     steps: int = setting(100_000, "Environment steps for each member, over all its envs.", low=1)
     seed: int = setting(0, "The seed, or a population's first.", low=0)
-    seeds: int = setting(1, "How many seeds to train at once.", low=1)
+    seeds: int = setting(1, "How many seeds to train at once.", low=1, high=limits.MEMBERS)
     vary: Table = setting(Table({}), "Numeric settings to try, each value with every seed.")
     paired: bool = setting(False, "Pair the varied lists by position, not in every combination.")
     env_kwargs: Table = setting(Table({}), "Keyword arguments for the environment.")
     wrappers: tuple[str, ...] = setting(
         (), "Gymnasium wrappers, innermost first: module:Class, or 'module:Class(name=value)'."
     )
-    envs: int = setting(1, "Environments for each member.", low=1)
-    workers: int = setting(0, "Processes that step the environments (0: this one).", low=0)
+    envs: int = setting(1, "Environments for each member.", low=1, high=limits.ROWS)
+    workers: int = setting(
+        0, "Processes that step the environments (0: this one).", low=0, high=limits.PROCESSES
+    )
     mask_from_info: bool = setting(False, "Allow only the actions in info['action_mask'].")
     clip_rewards: bool = setting(False, "Learn from rewards clipped to [-1, 1].")
 
-    rollout: int = setting(5, "Steps of each environment for one update.", low=1)
-    batch_size: int = setting(64, "Transitions, or rows of data, in a batch.", low=1)
+    rollout: int = setting(5, "Steps of each environment for one update.", low=1, high=limits.ROWS)
+    batch_size: int = setting(
+        64, "Transitions, or rows of data, in a batch.", low=1, high=limits.ROWS
+    )
     buffer_size: int = setting(100_000, "Transitions in each member's replay.", low=1)
     warmup: int = setting(1_000, "Steps of random actions before learning starts.", low=0)
     update_every: int = setting(1, "Environment steps between rounds of updates.", low=1)
-    updates: int = setting(1, "Updates in each round.", low=1)
-    n_step: int = setting(1, "Rewards to add up before bootstrapping.", low=1)
+    updates: int = setting(1, "Updates in each round.", low=1, high=limits.STEPS_IN_A_ROW)
+    n_step: int = setting(1, "Rewards to add up before bootstrapping.", low=1, high=limits.N_STEP)
     prioritized: bool = setting(False, "Replay transitions with large errors more often.")
     priority_alpha: float = setting(0.6, "How strongly priorities count.", low=0, vary=True)
     priority_beta: float = setting(
@@ -62,12 +68,14 @@ class RunSettings(Checked):
 
     backend: Literal["auto", "eager", "traced", "compiled"] = setting("auto", "How steps are run.")
     device: Word = setting(Word("cpu"), "Where the networks run, such as cpu or cuda.")
-    threads: int = setting(0, "Torch's threads (0: chosen by the networks' size).", low=0)
+    threads: int = setting(
+        0, "Torch's threads (0: chosen by the networks' size).", low=0, high=limits.PROCESSES
+    )
 
     log_every: int = setting(1_000, "Steps between rows of metrics.", low=1)
     tensorboard: bool = setting(False, "Also log them for TensorBoard, in the run folder.")
     eval_every: int = setting(10_000, "Steps between greedy evaluations (0: never).", low=0)
-    eval_episodes: int = setting(10, "Episodes in each evaluation.", low=1)
+    eval_episodes: int = setting(10, "Episodes in each evaluation.", low=1, high=limits.EPISODES)
     checkpoint_every: int = setting(50_000, "Steps between checkpoints (0: only the last).", low=0)
     checkpoint_episodes: int = setting(0, "Episodes between checkpoints (0: never).", low=0)
     keep: int = setting(2, "How many of the newest checkpoints to keep (0: all).", low=0)
@@ -81,10 +89,17 @@ class RunSettings(Checked):
             values = values.split(",") if isinstance(values, str) else values
             if not hasattr(values, "__len__") or not len(values):
                 raise InputError(f"vary needs a list of values for '{name}', not {values!r}.")
-            vary[canonical(name)] = list(values)
-        if self.paired and len({len(values) for values in vary.values()}) > 1:
+            vary[canonical(name)] = values
+        counts = [len(values) for values in vary.values()]
+        if self.paired and len(set(counts)) > 1:
             raise InputError("paired needs the same number of values in each list of vary.")
-        object.__setattr__(self, "vary", vary)
+        combinations = math.prod(counts[:1] if self.paired else counts)
+        if combinations * self.seeds > limits.MEMBERS:
+            raise InputError(
+                f"A population has at most {limits.MEMBERS:,} members, and vary gives "
+                f"{combinations:,} for each seed, with seeds = {self.seeds:,}. Try fewer."
+            )
+        object.__setattr__(self, "vary", {name: list(values) for name, values in vary.items()})
 
     @classmethod
     def for_agent(

@@ -17,6 +17,7 @@ from trl_agents._envs.source import EnvLike
 from trl_agents._settings.config import PURE
 from trl_agents._settings.fields import canonical
 from trl_agents._training import assembly
+from trl_agents._training.footprint import check_footprint
 from trl_agents._training.random_play import play_randomly
 from trl_agents._transforms import loops, tables, tree
 from trl_agents._transforms.jit import jit
@@ -101,7 +102,7 @@ def training(
         memory: Takes the place of the one that the settings describe.
         settings: Those of `ta.train` that shape a step, such as `envs`, `rollout` and `warmup`.
     """
-    chosen = assembly.run_settings(agent, settings, memory)
+    chosen = assembly.run_settings(agent, settings, memory, eval_every=0)
     if others := [name for name in settings if canonical(name) not in _SHAPE_A_STEP]:
         raise InputError(
             f"'{others[0]}' is a setting of ta.train, and doesn't shape a step. ta.training takes: "
@@ -113,6 +114,7 @@ def training(
     if isinstance(source, PureSource):
         play_randomly(source, _TRIAL_STEPS)  # later, nothing can raise
     example = tree.as_nest(agent.init(random.key(0)))
+    check_footprint(agent, source, chosen, memory, 1, example)
     return Training(assembly.assemble(agent, source, chosen, memory, (0,), example))
 
 

@@ -2,9 +2,7 @@
 
 from dataclasses import fields
 
-import psutil
-
-from trl_agents._base.errors import InputError
+from trl_agents._base import room
 from trl_agents._envs.spaces import Spaces
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.run import RunSettings
@@ -30,18 +28,6 @@ def check_room(memory: Memory, state: Nest, members: int) -> None:
     size = sum(leaf.numel() * leaf.element_size() for leaf in tree.by_path(state).values())
     # A pool of frames is only ever half used, unless episodes last a step or two.
     size = members * (size // 2 if isinstance(memory, FrameReplay) else size)
-    if size > (free := _free_memory()):
-        capacity = getattr(memory, "buffer_size", None)
-        noun = f"A replay with buffer_size {capacity:,}" if capacity else f"The memory {memory!r}"
-        raise InputError(
-            f"{noun} would take {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free."
-        )
-
-
-def _free_memory() -> int:
-    free = psutil.virtual_memory().available
-    try:
-        with open("/sys/fs/cgroup/memory.max") as limit:  # a container may allow less
-            return min(free, int(limit.read()))
-    except (OSError, ValueError):
-        return free
+    capacity = getattr(memory, "buffer_size", None)
+    noun = f"A replay with buffer_size {capacity:,}" if capacity else f"The memory {memory!r}"
+    room.check_room({noun: size})

@@ -6,7 +6,7 @@ from torch import Tensor
 from trl_agents._transforms import loops, tree
 from trl_agents._transforms.tree import Nest
 
-# The links in one stretch of a graph. Compiling takes far more than twice as long for twice as many.
+# The links in one stretch of a graph. Twice as many take over twice as long to compile.
 _UNROLLED = 8
 
 

@@ -7,6 +7,7 @@ from trl_agents._envs.shipped.drawing import BLUE, GREEN, INK, PAPER
 from trl_agents._envs.shipped.particle_env import Members, ParticleEnv, ParticleState, arena
 from trl_agents._envs.shipped.particle_physics import Bodies, Build, Physics, lengths, offsets
 from trl_agents._settings.fields import checked
+from trl_agents._settings.limits import ENTITIES
 
 _AGENT = Build(radius=0.15, thrust=5.0)
 _COVERED_WITHIN = 0.1
@@ -32,7 +33,7 @@ class SimpleSpread(ParticleEnv):
         continuous_actions: bool = True,
         terminate_on_success: bool = False,
     ) -> None:
-        self._agents: int = checked("N", N, int, low=1)
+        self._agents: int = checked("N", N, int, low=1, high=ENTITIES)
         self._local_ratio: float = checked("local_ratio", local_ratio, low=0, high=1)
         super().__init__(
             {"agent": Members(self._agents, observed=6 * self._agents)},

@@ -15,6 +15,7 @@ from trl_agents._envs.shipped.particle_physics import (
     offsets,
 )
 from trl_agents._settings.fields import checked
+from trl_agents._settings.limits import ENTITIES
 
 _ADVERSARY = Build(radius=0.075, thrust=3.0, max_speed=1.0)
 _PREY = Build(radius=0.05, thrust=4.0, max_speed=1.3)
@@ -45,9 +46,11 @@ class SimpleTag(ParticleEnv):
         continuous_actions: bool = True,
         terminate_on_success: bool = False,
     ) -> None:
-        prey: int = checked("num_good", num_good, int, low=1)
-        self._adversaries: int = checked("num_adversaries", num_adversaries, int, low=1)
-        obstacles: int = checked("num_obstacles", num_obstacles, int, low=0)
+        prey: int = checked("num_good", num_good, int, low=1, high=ENTITIES)
+        self._adversaries: int = checked(
+            "num_adversaries", num_adversaries, int, low=1, high=ENTITIES
+        )
+        obstacles: int = checked("num_obstacles", num_obstacles, int, low=0, high=ENTITIES)
         coordinates = 2 * (self._adversaries + prey + obstacles)
         super().__init__(
             {

@@ -3,13 +3,14 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from trl_agents._agent.recipe import find_recipe
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import SHIPPED_RECIPES, agent_name
+from trl_agents._settings import limits
 from trl_agents._settings.config import FORMAT, read_toml
 from trl_agents._settings.fields import (
     SettingValues,
@@ -32,10 +33,14 @@ class SweepSettings(Checked):
     format: int = setting(FORMAT, "The version of this file's format.", low=1)
     grid: Table = setting(Table({}), "Settings, each with a list of values.")
     random: Table = setting(Table({}), "Settings, each with a list or a range to draw from.")
-    trials: int = setting(10, "Random draws. Each is tried at every point of the grid.", low=1)
+    trials: int = setting(
+        10, "Random draws. Each is tried at every point of the grid.", low=1, high=limits.TRIALS
+    )
     search_seed: int = setting(0, "The seed of those draws.", low=0)
     preset: bool = setting(True, "Start from the shipped settings for each task.")
-    episodes: int = setting(20, "Greedy episodes for each seed's score.", low=1)
+    episodes: int = setting(
+        20, "Greedy episodes for each seed's score.", low=1, high=limits.EPISODES
+    )
     pack: int = setting(32, "The most members in a population, unless one has more seeds.", low=1)
 
 
@@ -71,20 +76,26 @@ def read_sweep(path: Path) -> tuple[SweepSettings, list[Trial]]:
         if (given := values.pop(name, None)) is not None:
             grid = {name: given if isinstance(given, list) else [given]} | grid
 
-    trials, used = [], {"agent", "env"}
+    trials: dict[Hashable, Trial] = {}
+    used = {"agent", "env"}
     for point in _points(grid, ranges, sweep, _whole_numbers(schemas)):
         agent, env = agent_name(point.pop("agent")), str(point.pop("env"))
         trial = Trial(agent, env, _for_agent(agent, values), _for_agent(agent, point))
         used |= {*trial.fixed, *trial.searched}
-        if trial not in trials:
-            trials.append(trial)
+        trials.setdefault((agent, env, _hashable(trial.searched)), trial)
     for name in set(names) - used:
         raise InputError(f"No agent of this sweep has the setting '{name}'.")
-    return sweep, trials
+    return sweep, list(trials.values())
 
 
 def owner(agent: str, name: str) -> Schema:
     return RunSettings.schema() if name in RunSettings.names() else find_recipe(agent).schema
+
+
+def _hashable(value: object) -> Hashable:
+    if isinstance(value, Mapping):
+        return frozenset((name, _hashable(entry)) for name, entry in value.items())
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
 
 
 def _agents_in(table: Mapping[str, object]) -> Iterator[str]:
@@ -113,13 +124,20 @@ def _points(
     grid: dict[str, object], ranges: dict[str, object], sweep: SweepSettings, whole: set[str]
 ) -> Iterator[dict[str, object]]:
     lists = [_choices(name, values) for name, values in grid.items()]
+    points, each = math.prod(map(len, lists)), sweep.trials if ranges else 1
+    if points * each > limits.TRIALS:
+        drawn = f", each with {each:,} random trials" if ranges else ""
+        raise InputError(
+            f"A sweep has at most {limits.TRIALS:,} trials, and this one's grid has {points:,} "
+            f"points{drawn}. Try fewer values, or draw them under [random]."
+        )
     # A generator for each setting and trial, so that adding more leaves the earlier draws alone.
     draws = [
         {
             n: _draw(n, x, random.Random(f"{sweep.search_seed} {n} {k}"), n in whole)
             for n, x in ranges.items()
         }
-        for k in range(sweep.trials if ranges else 1)
+        for k in range(each)
     ]
     for point, draw in itertools.product(itertools.product(*lists), draws):
         yield dict(zip(grid, point, strict=True)) | draw

@@ -1,0 +1,79 @@
+"""The memory that a run will need, worked out from its settings before any of it is taken.
+
+The figures are on the low side, so that no run is refused that would have fitted.
+"""
+
+import math
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from trl_agents._agent.agent import Agent
+from trl_agents._base.room import check_room
+from trl_agents._envs.batch import EnvSource
+from trl_agents._envs.datasets import DataSource
+from trl_agents._envs.hosts.source import HostSource
+from trl_agents._settings.run import RunSettings
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+from trl_agents.memory import Dataset, Memory, Replay, Rollout, _choosing
+from trl_agents.memory._frames import FrameReplay
+
+_OUTCOME = 7  # bytes of a reward and its three flags
+_UNIT = 8  # of a layer's output for one row, and of its activation
+_HOST_ENV = 2_000  # of the smallest environment in Python
+_PURE_ENV = 100  # of a pure one's key, counts and score, as they are before and after a step
+_STATE_COPIES = 3  # each member's own, the stacked ones, and those that the run returns
+_TENSOR = 500  # of a tensor's Python and C++ objects
+
+
+def check_footprint(
+    agent: Agent,
+    source: EnvSource | DataSource,
+    settings: RunSettings,
+    memory: Memory | None,
+    members: int,
+    example: Nest,
+) -> None:
+    """For this many `members`, whose states are like `example`."""
+    traits, leaves = agent.traits, tree.by_path(example).values()
+    each = f", for each of {members:,} members (seeds, vary)," if members > 1 else ""
+    # What is on another device doesn't count, and running out there does the machine no harm.
+    on_cpu = settings.device.startswith("cpu")
+    weights = traits.entries(example, "params").items()
+    biases = (x.numel() for path, x in weights if path[-1].endswith("bias"))
+    work = _UNIT * sum(biases) * on_cpu
+    state = _STATE_COPIES * _bytes(leaves) * on_cpu + _TENSOR * len(leaves)
+    needs = {f"The agent's state{each}": members * state}
+    if isinstance(source, DataSource):
+        rows = memory.batch_size if isinstance(memory, Dataset) else settings.batch_size
+        row = _bytes(tree.by_path(source.rows[0]).values()) * traits.minibatches
+        return check_room(needs | {f"A batch with batch_size {rows:,}": rows * (row + work)})
+
+    spaces, envs = source.spaces, source.num_envs or settings.envs
+    memory = memory or _choosing.memory_for(traits.experience, spaces, settings)
+    seen = sum(math.prod(field.shape) * field.dtype.itemsize for field in spaces.fields)
+    rest = math.prod(spaces.action.shape or ()) * (4 if spaces.action.shape else 8) + _OUTCOME
+    row = 2 * seen + rest
+    # A vector environment may keep all of its own in a few arrays.
+    env = row + (_HOST_ENV if isinstance(source, HostSource) and not source.num_envs else _PURE_ENV)
+    needs[f"Stepping envs = {envs:,}{each}"] = envs * (members * env + work // 4)
+    if settings.eval_every:
+        episodes = settings.eval_episodes
+        evaluation = source.at_once(episodes) * env + 8 * episodes
+        needs[f"Evaluating eval_episodes = {episodes:,}{each}"] = members * evaluation
+    if isinstance(memory, Rollout):
+        noun = f"A rollout of {memory.period:,} steps with envs = {envs:,}{each}"
+        needs[noun] = memory.period * envs * (members * row + work // min(4, traits.minibatches))
+    elif isinstance(memory, Replay):
+        is_pool = isinstance(memory, FrameReplay)
+        stored = seen // spaces.fields[0].shape[0] + rest if is_pool else row
+        noun = f"A replay with buffer_size {memory.buffer_size:,}{each}"
+        needs[noun] = members * memory.buffer_size * stored
+        batch = memory.batch_size * (row + work // traits.minibatches)
+        needs[f"A batch with batch_size {memory.batch_size:,}"] = batch
+    return check_room(needs)
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
