@@ -72,5 +72,8 @@ def test_the_docs_name_every_setting_and_export():
     text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     settings = {name for recipe in SHIPPED_RECIPES for name in getattr(ta, recipe).schema.names}
     settings |= set(RunSettings.names())
-    assert [name for name in settings if f"`{name}`" not in text] == []
-    assert [name for name in ta.__all__ if f"ta.{name}" not in text or not getattr(ta, name)] == []
+    # A setting has a row of its own, and `ta.training` doesn't stand for `ta.train`.
+    tables = (ROOT / "docs" / "settings.md").read_text()
+    assert settings - set(re.findall(r"^\| `(\w+)`", tables, re.MULTILINE)) == set()
+    assert set(ta.__all__) - set(re.findall(r"(?<![\w.])ta\.(\w+)", text)) == set()
+    assert all(getattr(ta, name) for name in ta.__all__)

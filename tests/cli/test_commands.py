@@ -187,7 +187,11 @@ def test_benchmark(cli):
     assert (status, "steps/s" in out, Path("c.png").read_bytes()[1:4]) == (0, True, b"PNG")
     assert {"trl-agents", "trl-agents, 2 seeds", "TorchRL"} <= set(rows)
     assert all(len(row["rounds"]) == 2 and row["peak_megabytes"] > 0 for row in rows.values())
-    assert (rows["TorchRL"]["times_torchrl"], len(rows["TorchRL"]["scores"])) == (1, 2)
+    assert len(rows["TorchRL"]["scores"]) == 2
+    for name in ("trl-agents", "trl-agents, 2 seeds"):
+        ours, stock = rows[name]["rounds"], rows["TorchRL"]["rounds"]
+        multiple = (ours[0] / stock[0] + ours[1] / stock[1]) / 2  # the median of two rounds
+        assert rows[name]["times_torchrl"] == pytest.approx(multiple)
     # For each step: acting (4 x 8 + 8 x 2), then both networks forwards and backwards.
     assert 2 * 48 < result["floor"]["flops"] < 2 * 48 * 10
 

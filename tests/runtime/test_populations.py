@@ -8,7 +8,7 @@ from torchrl.objectives import SoftUpdate
 import trl_agents as ta
 from trl_agents._base.errors import Notice
 
-from helpers import KEY, TASKS, assert_close, assert_same, quick, small
+from helpers import KEY, TASKS, assert_close, assert_same, batch_for, quick, small
 
 
 def train(name, agent=None, updates=50, **settings):
@@ -43,15 +43,33 @@ def test_each_varied_value_goes_with_every_seed():
 
 @pytest.mark.parametrize("name", TASKS)
 def test_every_sweepable_setting_lives_in_the_state(name):
-    """If one were frozen into the trace, its members would silently be alike."""
-    on = {"weight_decay": 0.1, "max_grad_norm": 1.0, "lr_decay_updates": 9}
-    on |= {"noise": "ou", "noise_steps": 9} if name in ("ddpg", "td3") else {}
+    """If one were frozen into the trace, its members would silently be alike.
+
+    So a graph that was traced with one value of each must do what an agent with others does.
+    """
     schema = getattr(ta, name).schema
-    for setting in schema.declarations:
-        if schema.can_vary(setting):
-            values = (2, 3) if schema.kind(setting) is int else (0.2, 0.3)
-            first, second = (small(name, **on | {setting: x}).init(KEY) for x in values)
-            assert (first != second).any(), setting
+    varying = [setting for setting in schema.declarations if schema.can_vary(setting)]
+    noisy = {"noise": "ou"} if name in ("ddpg", "td3") else {}
+
+    def agent(whole, share, **changes):
+        values = {x: whole if schema.kind(x) is int else share for x in varying}
+        return small(name, **noisy | values | changes)
+
+    def play(act, update, state):
+        batch, actions = batch_for(name), []
+        for key in ta.random.split(KEY, 4):
+            state, step = act(state, batch.select("observation").reshape(-1), key)
+            state = update(state, batch, key)[0]
+            actions.append(step["action"])
+        return {"state": state, "actions": torch.stack(actions)}
+
+    # With tau DQN has no target_every, and epsilon_steps matters only if epsilon has a way to go.
+    for changes in [{}, {"tau": 0, "epsilon_start": 1}] if name == "dqn" else [{}]:
+        first, second = agent(2, 0.02, **changes), agent(99, 0.3, **changes)
+        graphs = [ta.jit(function, "traced") for function in (first.act, first.update)]
+        play(*graphs, first.init(KEY))
+        expected = play(second.act, second.update, second.init(KEY))
+        assert_close(play(*graphs, second.init(KEY)), expected)
 
 
 def test_a_composed_agent_varies_by_the_names_in_its_state():
