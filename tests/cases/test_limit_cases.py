@@ -68,6 +68,7 @@ def values(count):
         (f"{DQN} --threads 1e10", "threads"),
         (f"{PPO} --epochs 1e9", "epochs"),
         (f"{PPO} --minibatches 1e9", "minibatches"),
+        ("train pqn CartPole-v1 --epochs 1e9", "epochs"),
         (f"{PPO} --rollout 1e9", "rollout"),
         (f"{DQN} --envs 1e9", "envs"),
         (f"{DQN} --workers 1e9", "workers"),

@@ -17,8 +17,8 @@ class Settings(ta.settings.Reinforcement):
     max_grad_norm: float = 10.0
     lr: float = ta.setting(5e-4, "The learning rate.", low=0, vary=True)
     q_lambda: float = fraction(0.65, "The lambda of the returns (0: one-step targets).")
-    epochs: int = ta.setting(4, "Passes over each rollout.", low=1)
-    minibatches: int = ta.setting(4, "Gradient steps in each pass.", low=1)
+    epochs: int = ta.setting(4, "Passes over each rollout.", low=1, high=10_000)
+    minibatches: int = ta.setting(4, "Gradient steps in each pass.", low=1, high=1_000_000)
     epsilon_start: float = fraction(1.0, "The first chance of a random action.")
     epsilon_end: float = fraction(0.05, "The last chance of a random action.")
     epsilon_steps: int = ta.setting(20_000, "How long epsilon takes to fall.", low=1, vary=True)
