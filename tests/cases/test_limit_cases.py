@@ -95,6 +95,10 @@ def test_an_absurd_size_is_refused_by_name(refuses, command, name):
             "at most 100,000 members, and vary gives 997,002,999",
             id="vary",
         ),
+        *(
+            pytest.param(f"{DQN} --env-kwargs a={'[' * n}{']' * n}", "at most 100 deep", id=str(n))
+            for n in (500, 5000)
+        ),
         (f"{DQN} --seeds 1e5 --vary lr=1,2", "at most 100,000 members"),
         (f"{DQN} --hidden 1e5 1e5", r"networks of dqn with hidden=\(100000,100000\)"),
         ("train bicnet pure/simple_spread_v4 --hidden 1e5", "networks of bicnet with hidden"),
@@ -102,7 +106,7 @@ def test_an_absurd_size_is_refused_by_name(refuses, command, name):
         (f"{DQN} --seeds 1e4", "buffer_size 100,000, for each of 10,000 members"),
         (f"{DQN} --seeds 1e3 --envs 1e5", "envs = 100,000, for each of 1,000 members"),
         (f"{DQN} --seeds 1e3 --buffer-size 9 --eval-episodes 1e6", "eval_episodes = 1,000,000"),
-        (f"{DQN} --batch-size 1e7", "batch_size 10,000,000 would take"),
+        (f"{DQN} --batch-size 1e7", "batch_size 10,000,000, in layers of 130 units"),
         (f"{PPO} --envs 1e4 --rollout 1e6", "rollout of 1,000,000 steps with envs = 10,000"),
         (f"{PPO} --epochs 1e4 --minibatches 512", "10,000 epochs .* of 512 minibatches"),
         (f"{PPO} --epochs 1e4 --rollout 1e4", "80,000 rows for each of 10,000 epochs"),

@@ -196,7 +196,10 @@ def train(case):
 
 
 DRAWN = drawn_cases()
-QUICK = [case for case in DRAWN if case.backend != "compiled"]
+# A team's graph is large, and slow even to trace.
+QUICK = [
+    x for x in DRAWN if x.backend == "eager" or (x.backend == "traced" and not x.recipe.for_groups)
+]
 # Also the graph of each combination that trains eagerly.
 TRACED = [case._replace(backend="traced") for case in QUICK if not reasons_to_refuse(case)]
 LONG = sorted({*DRAWN, *TRACED} - {*QUICK})

@@ -13,6 +13,7 @@ import tyro
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import SHIPPED_RECIPES, agent_name
 from trl_agents._settings.fields import SettingValues, as_stored, choices, is_list, without_none
+from trl_agents._settings.limits import NESTING
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
 
@@ -133,6 +134,9 @@ def _table(flag: str, groups: list[list[str]]) -> dict[str, object]:
 def _literal(text: str) -> object:
     """A JSON or Python literal if `text` is one, and otherwise the text itself."""
     for read in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError):
-            return read(text)
+        try:
+            with contextlib.suppress(ValueError, SyntaxError):
+                return read(text)
+        except (RecursionError, MemoryError):
+            raise InputError(f"'{text[:20]}...' may be nested at most {NESTING} deep.") from None
     return {"true": True, "false": False}.get(text.lower(), text)

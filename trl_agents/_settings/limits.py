@@ -8,6 +8,7 @@ TRIALS = 100_000  # of a sweep
 ROWS = 10_000_000  # of a batch, a rollout or the environments
 WIDTH = 1_000_000  # of a layer
 LIST = 1_000  # values in one setting, such as layers
+NESTING = 100  # of lists and tables in one setting
 N_STEP = 10_000
 STEPS_IN_A_ROW = 1_000_000  # of an optimizer, with no chance between them to stop or save
 EPISODES = 1_000_000  # of an evaluation

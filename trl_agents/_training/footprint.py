@@ -41,14 +41,16 @@ def check_footprint(
     # What is on another device doesn't count, and running out there does the machine no harm.
     on_cpu = settings.device.startswith("cpu")
     weights = traits.entries(example, "params").items()
-    biases = (x.numel() for path, x in weights if path[-1].endswith("bias"))
-    work = _UNIT * sum(biases) * on_cpu
+    units = sum(x.numel() for path, x in weights if path[-1].endswith("bias"))
+    work, layers = _UNIT * units * on_cpu, f", in layers of {units:,} units,"
     state = _STATE_COPIES * _bytes(leaves) * on_cpu + _TENSOR * len(leaves)
     needs = {f"The agent's state{each}": members * state}
     if isinstance(source, DataSource):
         rows = memory.batch_size if isinstance(memory, Dataset) else settings.batch_size
         row = _bytes(tree.by_path(source.rows[0]).values()) * traits.minibatches
-        return check_room(needs | {f"A batch with batch_size {rows:,}": rows * (row + work)})
+        return check_room(
+            needs | {f"A batch with batch_size {rows:,}{layers}": rows * (row + work)}
+        )
 
     spaces, envs = source.spaces, source.num_envs or settings.envs
     memory = memory or _choosing.memory_for(traits.experience, spaces, settings)
@@ -71,7 +73,7 @@ def check_footprint(
         noun = f"A replay with buffer_size {memory.buffer_size:,}{each}"
         needs[noun] = members * memory.buffer_size * stored
         batch = memory.batch_size * (row + work // traits.minibatches)
-        needs[f"A batch with batch_size {memory.batch_size:,}"] = batch
+        needs[f"A batch with batch_size {memory.batch_size:,}{layers}"] = batch
     return check_room(needs)
 
 
