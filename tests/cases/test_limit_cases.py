@@ -96,7 +96,7 @@ def test_an_absurd_size_is_refused_by_name(refuses, command, name):
             id="vary",
         ),
         *(
-            pytest.param(f"{DQN} --env-kwargs a={'[' * n}{']' * n}", "at most 100 deep", id=str(n))
+            pytest.param(f"{DQN} --env-kwargs a={'[' * n}{']' * n}", "may go 100 deep", id=str(n))
             for n in (500, 5000)
         ),
         (f"{DQN} --seeds 1e5 --vary lr=1,2", "at most 100,000 members"),

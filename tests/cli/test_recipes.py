@@ -313,3 +313,41 @@ def test_a_recipe_that_is_not_what_it_says():
     wrapped = ta.recipe(lambda env: ta.ppo(env, lr=0.1))("CartPole-v1")
     assert wrapped.traits.run_defaults == {"rollout": 64}
     assert_same(wrapped.init(KEY), ta.ppo("CartPole-v1", lr=0.1).init(KEY))
+
+
+def test_a_new_default_is_never_passed_over():
+    class Undecorated(ta.ppo.Settings):
+        lr: float = 1e-5
+
+    @dataclass(frozen=True)
+    class Untyped(ta.ppo.Settings):
+        lr = 1e-5
+
+    for kind, message in ((Undecorated, "needs @dataclass"), (Untyped, "lr needs its type")):
+
+        def build(env, s: kind): ...
+
+        with pytest.raises(ta.InputError, match=message):
+            ta.recipe(build)
+
+
+def test_flags_may_come_first_and_a_default_may_be_infinite(cli, module):
+    module("mine", OWN.replace("unused: float = 1.0", "unused: float = float('inf')"))
+    assert cli(f"train {QUICK} mine:my_dqn CartPole-v1 --width 3 --out run")[0] == 0
+    settings = ta.load_agent("run").traits.origin.settings
+    assert (settings.width, settings.unused) == (3, float("inf"))
+    assert "q_actor needs Discrete actions" in cli("train mine:my_dqn Pendulum-v1")[2]
+
+
+def test_a_recipes_wrappers_hold_wherever_its_agent_plays(cli, module):
+    wrappers = [f"gymnasium.wrappers:{x}" for x in ("TimeLimit(3)", "FrameStackObservation(2)")]
+    module(
+        "mine", OWN.replace("@ta.recipe", f"@ta.recipe(run={ {'wrappers': wrappers, 'steps': 9} })")
+    )
+    agent = importlib.import_module("mine").my_dqn("CartPole-v1")
+    assert ta.evaluate(agent, agent.init(KEY), "CartPole-v1", 2).tolist() == [3, 3]
+    assert "purity" in ta.check(agent, "CartPole-v1")
+    Path("sweep.toml").write_text('agent = "mine:my_dqn"\nenv = "CartPole-v1"\nbackend = "eager"')
+    assert cli("sweep sweep.toml --out sweep --jobs 1")[0] == 0
+    result = json.loads(next(Path("sweep").glob("*/result.json")).read_text())
+    assert (result["asked"]["steps"], set(result["members"][0]["returns"])) == (9, {3})

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import dataclasses
 import json
+import re
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -12,8 +13,8 @@ import tyro
 
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import SHIPPED_RECIPES, agent_name
+from trl_agents._settings.config import too_deep
 from trl_agents._settings.fields import SettingValues, as_stored, choices, is_list, without_none
-from trl_agents._settings.limits import NESTING
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
 
@@ -56,7 +57,9 @@ def named_recipe(arguments: Sequence[str]) -> "Recipe | None":
     """The recipe on a command line. Its flags depend on it, so it is found before parsing."""
     if arguments and not arguments[0].startswith("-"):
         return recipe_named(arguments[0])
-    name = next((word for word in arguments if word.lower() in SHIPPED_RECIPES), None)
+    shipped = [word for word in arguments if word.lower() in SHIPPED_RECIPES]
+    own = [word for word in arguments if re.fullmatch(r"[\w.]+:\w+", word)]  # ALGO is before ENV
+    name = next(iter(shipped + own), None)
     return recipe_named(name) if name else None
 
 
@@ -138,5 +141,5 @@ def _literal(text: str) -> object:
             with contextlib.suppress(ValueError, SyntaxError):
                 return read(text)
         except (RecursionError, MemoryError):
-            raise InputError(f"'{text[:20]}...' may be nested at most {NESTING} deep.") from None
+            raise too_deep("A value of --env-kwargs") from None
     return {"true": True, "false": False}.get(text.lower(), text)

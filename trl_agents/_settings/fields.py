@@ -165,7 +165,7 @@ def _check_nesting(name: str, table: object) -> None:
         )
         level = {id(x): x for x in entries if isinstance(x, dict | list | tuple)}.values()
     if level:
-        raise InputError(f"{name} may be nested at most {NESTING} deep.")
+        raise InputError(f"{name} is nested too deeply: tables and lists may go {NESTING} deep.")
 
 
 def _list(name: str, value: object, kind: type, declaration: Declaration) -> object:
