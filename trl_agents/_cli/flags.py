@@ -13,8 +13,8 @@ import tyro
 
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import SHIPPED_RECIPES, agent_name
-from trl_agents._settings.config import too_deep
 from trl_agents._settings.fields import SettingValues, as_stored, choices, is_list, without_none
+from trl_agents._settings.limits import too_deep
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
 

@@ -14,7 +14,7 @@ from trl_agents._base.naming import agent_name
 from trl_agents._base.text import read_text
 from trl_agents._settings.fields import SettingValues, by_proper_name, canonical, checked
 from trl_agents._settings.ids import is_atari, with_version
-from trl_agents._settings.limits import NESTING
+from trl_agents._settings.limits import check_nesting, too_deep
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
 
@@ -102,21 +102,6 @@ def read_toml(path: Path) -> dict[str, object]:
         ) from error
     check_nesting(str(path), values)
     return values
-
-
-def check_nesting(name: str, value: object) -> None:
-    level = [value]
-    for _ in range(NESTING + 1):
-        nests = {id(x): x for x in level if isinstance(x, Mapping | list | tuple)}.values()
-        level = [
-            x for nest in nests for x in (nest.values() if isinstance(nest, Mapping) else nest)
-        ]
-    if any(isinstance(x, Mapping | list | tuple) for x in level):
-        raise too_deep(name)
-
-
-def too_deep(name: str) -> InputError:
-    return InputError(f"{name} is nested too deeply: tables and lists may go {NESTING} deep.")
 
 
 def preset(file: Path | None, env: str) -> SettingValues:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NewType, TypedDict, TypeVar, Unpack, overload
 
 from trl_agents._base.errors import InputError, suggestion
-from trl_agents._settings.limits import LIST, NESTING
+from trl_agents._settings.limits import LIST, check_nesting
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
@@ -135,7 +135,7 @@ def read_value(name: str, value: object, kind: Any, declaration: Declaration) ->
     if kind is Table:
         if not isinstance(value, Mapping):
             raise InputError(f"{name} must be a table of names and values, not {value!r}.")
-        _check_nesting(name, value)
+        check_nesting(name, value)
         return dict(value)
     if (inner := without_none(kind)) is not kind:
         absent = [str(item).lower() for item in _items(value, False)] == ["none"]
@@ -155,17 +155,6 @@ def read_value(name: str, value: object, kind: Any, declaration: Declaration) ->
             raise InputError(f"{name} must be text, not {value!r}.")
         return kind(str(value))
     return _within(name, _number(name, value, kind), declaration)
-
-
-def _check_nesting(name: str, table: object) -> None:
-    level: Iterable[Any] = [table]
-    for _ in range(NESTING):
-        entries = (
-            x for part in level for x in (part.values() if isinstance(part, Mapping) else part)
-        )
-        level = {id(x): x for x in entries if isinstance(x, dict | list | tuple)}.values()
-    if level:
-        raise InputError(f"{name} is nested too deeply: tables and lists may go {NESTING} deep.")
 
 
 def _list(name: str, value: object, kind: type, declaration: Declaration) -> object:
