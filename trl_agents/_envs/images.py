@@ -15,6 +15,7 @@ from torch import Tensor
 from trl_agents._base.errors import InputError, notify, summary
 from trl_agents._envs.brightness import Scales, as_bytes, extremes, is_deep, scale_alone, scales_of
 from trl_agents._settings.fields import checked
+from trl_agents._settings.limits import IMAGE_SIDE
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ def load_images(folder: str | Path, size: int | None = None) -> Tensor:
     folder = Path(folder).expanduser()
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder of images.")
-    size = size if size is None else checked("size", size, int, low=1)
+    size = size if size is None else checked("size", size, int, low=1, high=IMAGE_SIDE)
     files = list(_files(folder, set()))
     images, unread = _readable(files), Counter(path.suffix.lower() for path in files)
     left_out = ", ".join(f"{unread[end]} {end}" for end in sorted(_foreign() & unread.keys()))
