@@ -85,9 +85,7 @@ def _measure(task: tuple[str, str], options: Options, given: SettingValues) -> R
     (algo, env), (standard, populations) = task, STANDARD.get(task, ({}, ()))
     recipe = recipe_named(algo)
     agent_settings, settings = layered(recipe.schema, standard, given)
-    source = open_source(
-        recipe.experience, env, RunSettings.of({**recipe.run_defaults, **settings})
-    )
+    source = open_source(recipe.experience, env, RunSettings.of(recipe.run_defaults | settings))
     return benchmark(
         make_agent(recipe, source, agent_settings),
         env,

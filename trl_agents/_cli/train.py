@@ -53,6 +53,7 @@ def main(arguments: list[str]) -> None:
     recipe = recipe_named(options.algo)
     agent_settings, settings = layered(
         recipe.schema,
+        recipe.run_defaults,
         recipe.preset(options.env) if options.preset else {},
         _origin_settings(options, recipe),
         _config_file(options, recipe.name),
@@ -64,9 +65,7 @@ def main(arguments: list[str]) -> None:
     from trl_agents._runs.train import train
     from trl_agents._training.assembly import make_agent, open_source
 
-    source = open_source(
-        recipe.experience, options.env, RunSettings.of({**recipe.run_defaults, **settings})
-    )
+    source = open_source(recipe.experience, options.env, RunSettings.of(settings))
     agent = make_agent(recipe, source, agent_settings)
     if options.origin is not None:
         choice = options.from_checkpoint or "latest", options.from_member

@@ -117,6 +117,7 @@ def _job(trials: list[Trial], sweep: SweepSettings, out: Path) -> Job:
     shipped = recipe.preset(first.env) if sweep.preset else {}
     # One thread unless the file says otherwise, so that every machine rounds alike.
     layers: tuple[Mapping[str, object], ...] = (
+        recipe.run_defaults,
         shipped,
         {"threads": 1},
         first.fixed,
