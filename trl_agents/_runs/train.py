@@ -25,7 +25,7 @@ from trl_agents._runs.storage.metrics import Metrics, write_metrics
 from trl_agents._runs.trainer import Trainer
 from trl_agents._runs.varying import check_one_program
 from trl_agents._runs.warm_start import WarmStart
-from trl_agents._settings.config import Config, check_nesting
+from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 from trl_agents._training import assembly
@@ -70,7 +70,6 @@ def train(
         KeyboardInterrupt: After saving, on Ctrl-C or SIGTERM. Its `run` is the run so far.
     """
     chosen = assembly.run_settings(agent, settings, memory, **({} if out else {"eval_every": 0}))
-    check_nesting("env_kwargs", chosen.env_kwargs)
     source = assembly.open_source(agent.traits.experience, env, chosen)
     count = source.num_envs if isinstance(source, EnvSource) else None
     if count not in (None, chosen.envs) and "envs" in settings:
