@@ -168,3 +168,9 @@ def named_entries(**kwargs):
         lambda seen: {"state_value": seen[:2], "position": seen[2:]},
         gym.spaces.Dict({"state_value": space, "position": space}),
     )
+
+
+def counted_episodes():
+    from torchrl.envs import GymEnv, TrajCounter
+
+    return GymEnv("CartPole-v1").append_transform(TrajCounter())

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.utils.parametrizations import spectral_norm
 from torchrl import objectives as o
 from torchrl.modules import RunningValueNorm
 from torchrl.objectives.value import GAE
@@ -156,3 +157,24 @@ def test_a_single_advantage_is_left_unnormalised(cli, agent):
     state = ta.load("run")
     assert state["counters", "updates"] == 4
     assert all(weight.isfinite().all() for weight in state["params"].values())
+
+
+def test_work_that_takes_a_gradient_counts_too():
+    class Slope(Bonus):
+        def forward(self, batch):
+            seen = batch["observation"].clone().requires_grad_()
+            torch.autograd.grad(self.critic_network.module(seen).sum(), seen)
+            return super().forward(batch)
+
+    assert_as_stock(Slope(softmax(), value()), rollout(), "traced", minibatches=2)
+
+
+def test_check_passes_a_critic_whose_buffers_move_in_each_pass():
+    critic = value()
+    critic.module = torch.nn.Sequential(
+        spectral_norm(torch.nn.Linear(4, 16)), torch.nn.Linear(16, 1)
+    )
+    torch.nn.init.normal_(critic.module[0].parametrizations.weight.original)  # now out of step
+    loss = o.A2CLoss(softmax(), critic)
+    with pytest.warns(UserWarning, match="moves less than in stock"):
+        assert "gradients" in ta.check(joined(DISCRETE, loss.actor_network, loss), DISCRETE)

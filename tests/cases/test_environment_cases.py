@@ -350,3 +350,13 @@ def test_sac_trains_with_an_action_entry_whose_bounds_are_equal():
     assert (action[:, 1] == 0.5).all()
     for found in (log_prob, distribution.log_prob(action)):
         torch.testing.assert_close(found, others.log_prob(action[:, ::2]).sum(1), atol=1e-3, rtol=0)
+
+
+def test_a_total_that_a_partial_reset_cleared_is_not_reported():
+    def make():
+        mode = {"autoreset_mode": gym.vector.AutoresetMode.DISABLED}
+        envs = gym.make_vec("CartPole-v1", 4, "sync", vector_kwargs=mode)
+        return gym.wrappers.vector.RecordEpisodeStatistics(envs)
+
+    row = ta.train(ta.a2c(make), make, steps=160, backend="eager").metrics[-1]
+    assert row["return"] == row["length"] > 8

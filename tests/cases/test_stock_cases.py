@@ -323,3 +323,20 @@ def test_a_loss_may_call_its_network_policy():
     agent = joined(DISCRETE, policy, Cloning(policy))
     metrics = agent.update(agent.init(KEY), batch, KEY)[1]
     torch.testing.assert_close(metrics["loss"], Cloning(policy)(batch)["loss"].detach())
+
+
+@BOTH
+def test_an_own_loss_that_needs_flat_rows_gets_them(backend):
+    class Rows(Returns):
+        def forward(self, batch):
+            values = self.q(batch.copy())["action_value"]
+            return TensorDict(
+                loss=values[torch.arange(len(batch)), batch["action"]].square().mean()
+            )
+
+    loss, batch = Rows(), rollout()
+    agent = joined(DISCRETE, loss.q, loss, still(minibatches=2), on_policy=True)
+    with pytest.warns(UserWarning, match="gets shuffled steps"):
+        metrics = ta.jit(agent.update, backend)(agent.init(KEY), batch, KEY)[1]
+    torch.testing.assert_close(metrics["loss"], loss(batch.reshape(-1))["loss"])
+    assert "gradients" in ta.check(agent, DISCRETE)

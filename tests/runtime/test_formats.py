@@ -12,7 +12,7 @@ import trl_agents as ta
 from trl_agents._base.naming import SHIPPED_RECIPES
 
 from helpers import assert_close, metrics_of
-from toy_envs import named_entries
+from toy_envs import counted_episodes, named_entries
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 WGAN_DATA = torch.arange(24.0).reshape(12, 2)
@@ -76,3 +76,11 @@ def test_a_run_with_an_entry_that_now_has_another_key_resumes(tmp_path):
     resumed = ta.resume(out, agent, named_entries, steps=24)
     settings = {"warmup": 10, "batch_size": 4, "buffer_size": 12, "backend": "eager"}
     assert_close(resumed.state, ta.train(agent, named_entries, steps=24, **settings).state)
+
+
+def test_a_run_that_observed_a_counter_goes_on_with_it(tmp_path):
+    out = Path(shutil.copytree(FORMAT_1 / "counter", tmp_path / "run"))
+    with pytest.warns(UserWarning) as notices:  # noqa: PT030
+        run = ta.resume(out, env=counted_episodes, steps=24)
+    assert any("with the counters observed" in str(notice.message) for notice in notices)
+    assert run.state["counters", "updates"] == 6

@@ -99,9 +99,11 @@ class Estimating:
             given.append((data, Changes({"advantage": data[name]})))
             return data
 
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.enable_grad():  # it may take a gradient itself
             values, rollout = module_tensors(state), rollout.clone()
-            lent = {n: x.clone() for n, x in values.items()}
+            lent = {n: x.detach().clone() for n, x in values.items()}
+            for weight in (n for n in state["params"] if "." in n):  # its own may change in place
+                lent[weight].requires_grad_()
             buffers = Changes({n: lent[n] for n in self.inventory.mutable})
             with bound(self.inventory, lent, copy_buffers=False) as read_buffers:
                 try:

@@ -15,7 +15,7 @@ from trl_agents import random, schedules
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.epochs import PRIORITY, Epochs, Until
 from trl_agents._agent.optimizing import usable
-from trl_agents._base.errors import InputError, notify, suggestion
+from trl_agents._base.errors import InputError, notify, suggestion, summary
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import STEPS_IN_A_ROW
 from trl_agents._transforms import tree
@@ -24,7 +24,7 @@ from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.noise import KeptNoise
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
-from trl_agents.losses._stock_facts import reports_absolute_error
+from trl_agents.losses._stock_facts import reports_absolute_error, time_axis
 from trl_agents.optim import Optimizer, Tensors
 
 Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
@@ -121,7 +121,7 @@ class PhaseRunner:
         self, phase: Phase, name: str, loss: nn.Module, inventory: Inventory, noise: KeptNoise
     ) -> None:
         self.phase, self.name, self.loss, self.inventory = phase, name, loss, inventory
-        self.noise = noise
+        self.noise, self.needs_rows = noise, False
         self.optimizer = usable(phase.optimizer)
         self.trained = self._select(phase.weights)
 
@@ -144,7 +144,18 @@ class PhaseRunner:
             if once
             else Epochs(self._step, phase.repeat, phase.minibatches, refresh, phase.until)
         )
-        new, metrics = run(state, self.arranged(prepared), key)
+        try:
+            new, metrics = run(state, self.arranged(prepared), key)
+        except (IndexError, RuntimeError, ValueError) as error:
+            guessed = self._guesses_time(prepared) and time_axis(self.loss) is None
+            if type(error) is InputError or not guessed:
+                raise
+            new, metrics = run(state, self.arranged(Prepared(prepared.batch)), key)
+            self.needs_rows = True
+            notify(
+                f"This loss fails on [sequences, time] ({summary(error.__cause__ or error)}), so it gets shuffled "
+                "steps. Ask for those with sequences=False."
+            )
         return only_when_due(state, phase.every, new, state), metrics
 
     def arranged(self, prepared: Prepared) -> TensorDictBase:
@@ -154,7 +165,7 @@ class PhaseRunner:
             if batch.ndim < 2:
                 raise InputError("sequences needs rollouts, as [environments, time].")
             batch, noun = batch.reshape(-1, batch.shape[-1]), "{} sequences"
-        elif self.phase.sequences is None and prepared.in_time and parts > 1:
+        elif self._guesses_time(prepared):
             batch = batch.reshape(-1) if batch.numel() % parts else _in_stretches(batch, parts)
         elif prepared.estimate is not None or parts > 1:
             batch = batch.reshape(-1)
@@ -164,6 +175,11 @@ class PhaseRunner:
                 "Change batch_size, or envs and rollout."
             )
         return batch
+
+    def _guesses_time(self, prepared: Prepared) -> bool:
+        """Whether sequences are kept whole though the phase didn't ask."""
+        unsaid = self.phase.sequences is None and not self.needs_rows
+        return unsaid and prepared.in_time and self.phase.minibatches > 1
 
     def gradients(
         self, state: Nest, batch: TensorDictBase, draws: KeyedRandomness

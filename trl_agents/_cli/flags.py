@@ -58,7 +58,9 @@ def named_recipe(arguments: Sequence[str]) -> "Recipe | None":
     if arguments and not arguments[0].startswith("-"):
         return recipe_named(arguments[0])
     shipped = [word for word in arguments if word.lower() in SHIPPED_RECIPES]
-    own = [word for word in arguments if re.fullmatch(r"[\w.]+:\w+", word)]  # ALGO is before ENV
+    own = [
+        word for word in arguments if re.fullmatch(r"[\w.]+:[^\W\d]\w*", word)
+    ]  # ALGO is before ENV
     name = next(iter(shipped + own), None)
     return recipe_named(name) if name else None
 

@@ -13,6 +13,7 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._base.naming import refuse_code_inside
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike, DataSource
+from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.images import load_as_first_released
 from trl_agents._envs.source import EnvLike
 from trl_agents._runs import as_trained, population
@@ -118,7 +119,7 @@ def resume(
         saved, same_task, metrics = None, False, stored.folder.read_metrics()
         if stored.folder.saved() or checkpoint != "latest":
             saved = stored.folder.read_checkpoint(str(checkpoint).lower())
-            stored = stored.with_data_as_in(saved)
+            stored = stored.with_data_as_in(saved).with_counters_as_in(saved)
             stored.check_matches(saved)
             same_task = as_trained.check_same_task(stored.config, saved, stored.source)
             newer = as_trained.settings_since_added(stored.config)
@@ -199,6 +200,19 @@ class StoredRun:
         notify("Going on with each image scaled alone, as this run began. A new run has one scale.")
         earlier.id = source.id
         return dataclasses.replace(self, source=earlier)
+
+    def with_counters_as_in(self, saved: Checkpoint) -> "StoredRun":
+        """A run whose network read a TorchRL environment's counters can only go on with them."""
+        source, spaces = self.source, saved.facts["spaces"]
+        if not isinstance(source, HostSource) or source.signature == spaces:
+            return self
+        if (earlier := source.with_counters()).signature != spaces:
+            return self
+        notify("Going on with the counters observed, as this run began. A new run leaves them out.")
+        agent, origin = self.agent, self.agent.traits.origin
+        if origin is not None:
+            agent = origin.recipe.made(earlier.spaces, origin.values, origin.of_run)
+        return dataclasses.replace(self, agent=agent, source=earlier)
 
     def env_source(self) -> EnvSource:
         if isinstance(self.source, DataSource):

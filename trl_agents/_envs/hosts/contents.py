@@ -1,6 +1,7 @@
 """Finding what an environment is made of, however it is wrapped."""
 
 import contextlib
+import itertools
 import types
 import weakref
 from collections import deque
@@ -14,14 +15,18 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 Kind = TypeVar("Kind")
 
 _PLAIN = (int, float, bool, str, bytes, type(None), *weakref.ProxyTypes)
+_WIDEST = 100
 _SHARED = (type, types.ModuleType, types.FunctionType)  # not any one environment's
 
 
-def contents(root: object) -> list[object]:
-    """`root`, and all that its attributes and containers hold, from the outside in."""
+def contents(root: object, widest: int | None = _WIDEST) -> list[object]:
+    """`root`, and all that its attributes and containers hold, from the outside in.
+
+    Only the first `widest` of each container: a longer one is data, or many of one thing.
+    """
     found, seen = [root], {id(root)}
     for holder in found:
-        for part in _held(holder):
+        for part in _held(holder, widest):
             if type(part) not in _PLAIN and id(part) not in seen:
                 seen.add(id(part))
                 found.append(part)
@@ -53,7 +58,9 @@ def with_remote_contents(env: object) -> Iterator[list[object]]:
         yield parts
 
 
-def _held(holder: object) -> Iterable[object]:
+def _held(holder: object, widest: int | None) -> Iterable[object]:
     if isinstance(holder, list | tuple | set | deque):
-        return holder
-    return (holder if isinstance(holder, dict) else attributes(holder)).values()
+        return itertools.islice(holder, widest)
+    if isinstance(holder, dict):
+        return itertools.islice(holder.values(), widest)
+    return attributes(holder).values()

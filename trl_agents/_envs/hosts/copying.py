@@ -37,7 +37,7 @@ class Original:
     """
 
     def __init__(self, env: object) -> None:
-        parts = contents(env)
+        parts = contents(env, widest=None)
         self._env, self.in_doubt = env, any(map(_may_copy_badly, parts))
         self._attributes: list[Attribute] = []
         for owner in of_kind(parts, EzPickle):
@@ -52,7 +52,9 @@ class Original:
                 holder = attributes(holder).get(step)
             if holder is not None:  # or else only a reset makes it
                 attributes(holder)[name] = value
-        for counter in of_kind(contents(env), TrajCounter):  # a copy has lost its shared count
+        for counter in of_kind(
+            contents(env, widest=None), TrajCounter
+        ):  # a copy has lost its shared count
             attributes(counter)["_traj_count"] = attributes(TrajCounter())["_traj_count"]
         return env
 

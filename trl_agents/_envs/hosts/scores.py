@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.wrappers import RecordEpisodeStatistics
 
 from trl_agents._base.errors import notify
+from trl_agents._envs.hosts.base import Episode
 from trl_agents._envs.spaces import GymEnv
 
 
@@ -17,9 +18,9 @@ class Scores:
     def __init__(self) -> None:
         self._some_differ = self._some_lack = False
 
-    def of(self, summed: float, info: object, slot: int | None = None) -> float:
-        """The recorded return, or else `summed`. `slot` is its row in a vector's info."""
-        recorded = _recorded(info, slot)
+    def of(self, episode: Episode, info: object, slot: int | None = None) -> float:
+        """The recorded return, or else the sum of its rewards. `slot` is its row in `info`."""
+        summed, recorded = episode.score, _recorded(info, slot, episode.length)
         mixed_before = self._some_differ and self._some_lack
         if recorded is None:
             self._some_lack = True
@@ -62,20 +63,19 @@ class Recorder:
         return float(np.sum(self._wrapper.episode_returns))
 
 
-def _recorded(info: Any, slot: int | None) -> float | None:
+def _recorded(info: Any, slot: int | None, length: int) -> float | None:
+    """None for a record of fewer steps: resetting some of a vector clears all of its totals."""
     if slot is not None and isinstance(info, list):  # from DictInfoToList
         info, slot = info[slot], None
     if not isinstance(info, Mapping):
         return None
-    if (final := _recorded(info.get("final_info"), slot)) is not None:  # in same-step mode
+    if (final := _recorded(info.get("final_info"), slot, length)) is not None:  # in same-step mode
         return final
     episode = info.get("episode")
     if not (isinstance(episode, Mapping) and "r" in episode):
         return None
-    if slot is None:
-        return float(np.sum(episode["r"]))
-    return (
-        float(np.sum(episode["r"][slot]))
-        if "_episode" not in info or info["_episode"][slot]
-        else None
-    )
+    if slot is not None:
+        if "_episode" in info and not info["_episode"][slot]:
+            return None
+        episode = {name: episode[name][slot] for name in episode.keys() & {"r", "l"}}
+    return float(np.sum(episode["r"])) if np.sum(episode.get("l", length)) >= length else None

@@ -126,7 +126,7 @@ class SerialBatch(HostBatch):
 
     def _score(self, slot: int, info: object) -> float:
         recorder = self._recorders[slot]
-        return recorder.score() if recorder else self._reported.of(self._episodes[slot].score, info)
+        return recorder.score() if recorder else self._reported.of(self._episodes[slot], info)
 
     def _play_again(self, slot: int, actions: list[object]) -> None:
         episode = self._episodes[slot]

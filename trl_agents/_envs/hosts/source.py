@@ -1,5 +1,6 @@
 """Environments that live in Python: Gymnasium's, and those that are adapted to its interface."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -44,7 +45,7 @@ class HostSource(EnvSource):
         self.given, self.kwargs, self.wrappers = given, kwargs, wrappers
         self.is_instance, self.id = first is given, _id(given)
         self._original: Original | None = None
-        self._opened_before = False
+        self._opened_before = self.observes_counters = False
         with making.explaining(given):
             sample = self._adapted(first)
         try:
@@ -68,6 +69,16 @@ class HostSource(EnvSource):
         if self._statistics.fixed:
             self._statistics.check_same(env)
         return env
+
+    def with_counters(self) -> "HostSource":
+        """The same, with a TorchRL environment's counters among its observations."""
+        other = copy.copy(self)
+        other.observes_counters = True
+        sample = other.make(borrow=True)
+        other.spaces = _spaces(sample)
+        if not self.is_instance:
+            sample.close()
+        return other
 
     def unadapted(self) -> object:
         """The user's instance, or what their factory makes. None for an id."""
@@ -164,7 +175,7 @@ class HostSource(EnvSource):
         return self._original
 
     def _adapted(self, env: Any) -> GymEnv | GymVectorEnv:
-        env = from_torchrl(env) if isinstance(env, EnvBase) else env
+        env = from_torchrl(env, self.observes_counters) if isinstance(env, EnvBase) else env
         env = TeamEnv(env) if is_parallel_env(env) else env
         if not isinstance(env, gym.Env | VectorEnv):
             raise InputError(f"The factory returned a {type(env).__name__}, not an environment.")

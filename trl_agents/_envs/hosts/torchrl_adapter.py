@@ -20,7 +20,7 @@ from trl_agents._envs.spaces import AnySpace, Array, GymEnv, GymVectorEnv, Info,
 Observation: TypeAlias = dict[str, "Array | Observation"]
 
 # What transforms add is not observed. It goes by these names, unless they were given others.
-_BOOKKEEPING = ("step_count", "is_init", "episode_reward", "traj_count")
+_NEVER_OBSERVED: set[Path] = {("step_count",), ("is_init",), ("episode_reward",)}
 _BOOKKEEPERS = {
     StepCounter: "step_count_keys",
     InitTracker: "init_keys",
@@ -30,21 +30,23 @@ _BOOKKEEPERS = {
 }
 
 
-def from_torchrl(env: EnvBase) -> GymEnv | GymVectorEnv:
+def from_torchrl(env: EnvBase, with_counters: bool = False) -> GymEnv | GymVectorEnv:
+    """`with_counters` observes what `TrajCounter` and `Timer` add, as some stored runs did."""
     if len(env.batch_size) > 1 or len(env.action_keys) != 1:
         raise InputError(
             "A TorchRL environment needs one action key and at most one batch dimension, but this "
             f"one has {env.action_keys} and batch size {list(env.batch_size)}."
         )
-    return _Batched(env) if env.batch_size else _Single(env)
+    return (_Batched if env.batch_size else _Single)(env, with_counters)
 
 
 class _Adapter:
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase, with_counters: bool) -> None:
         self._env = env
         self._generator_state = torch.Generator().get_state()
         with with_remote_contents(env) as parts:
-            self._observed = _observed(env.observation_spec_unbatched, _bookkeeping(parts))
+            hidden = _NEVER_OBSERVED if with_counters else _bookkeeping(parts)
+            self._observed = _observed(env.observation_spec_unbatched, hidden)
             self._return_key = _return_key(parts, env.reward_key)
         spec = env.full_action_spec_unbatched[env.action_key]
         self.one_hot_actions = type(spec) is OneHot
@@ -92,8 +94,8 @@ class _Adapter:
 
 
 class _Single(_Adapter, GymEnv):
-    def __init__(self, env: EnvBase) -> None:
-        super().__init__(env)
+    def __init__(self, env: EnvBase, with_counters: bool) -> None:
+        super().__init__(env, with_counters)
         self.observation_space, self.action_space = self._observed, self._actions
 
     def reset(
@@ -109,8 +111,8 @@ class _Single(_Adapter, GymEnv):
 
 
 class _Batched(_Adapter, GymVectorEnv):
-    def __init__(self, env: EnvBase) -> None:
-        super().__init__(env)
+    def __init__(self, env: EnvBase, with_counters: bool) -> None:
+        super().__init__(env, with_counters)
         self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
         self.num_envs = env.batch_size[0]
         self.single_observation_space, self.single_action_space = self._observed, self._actions
@@ -130,7 +132,7 @@ class _Batched(_Adapter, GymVectorEnv):
 
 
 def _bookkeeping(parts: list[object]) -> set[Path]:
-    found: set[Path] = {(name,) for name in _BOOKKEEPING}
+    found = _NEVER_OBSERVED | {("traj_count",)}
     return found | {
         (key,) if isinstance(key, str) else tuple(key)
         for kind, attribute in _BOOKKEEPERS.items()

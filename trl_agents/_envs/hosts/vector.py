@@ -96,7 +96,7 @@ class VectorBatch(HostBatch):
             episode.score += float(reward[slot])
             episode.length += 1
             if done[slot] or episode.length == self._longest:
-                scores[slot] = self._reported.of(episode.score, info, slot)
+                scores[slot] = self._reported.of(episode, info, slot)
                 lengths[slot] = episode.length
                 self._episodes[slot] = Episode(episode.number + 1)
 

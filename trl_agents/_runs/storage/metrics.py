@@ -30,7 +30,11 @@ class Metrics:
     @classmethod
     def read(cls, path: Path) -> "Metrics":
         text = read_text(path, _KEEP_BYTES) if path.exists() else ""
-        separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        header = text.lstrip().partition("\n")[0]
+        try:
+            separator = csv.Sniffer().sniff(header, ",;\t").delimiter if header else ","
+        except csv.Error as error:
+            raise _unreadable(path, "its first line must name the columns") from error
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         try:
             numbered = [(reader.line_num, cells) for cells in reader]
