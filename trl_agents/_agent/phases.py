@@ -152,9 +152,10 @@ class PhaseRunner:
                 raise
             new, metrics = run(state, self.arranged(Prepared(prepared.batch)), key)
             self.needs_rows = True
+            cause = summary(error.__cause__ or error)
             notify(
-                f"This loss fails on [sequences, time] ({summary(error.__cause__ or error)}), so it gets shuffled "
-                "steps. Ask for those with sequences=False."
+                f"This loss fails on [sequences, time] ({cause}), so it gets shuffled steps. Ask "
+                "for those with sequences=False."
             )
         return only_when_due(state, phase.every, new, state), metrics
 
