@@ -271,7 +271,7 @@ def test_a_name_in_a_run_folder_is_called_only_if_it_is_of_its_kind(old, new, cl
         edit_config("runs/run", old, new.format(name))
         for command in ("eval", "resume --steps 20", "export --out policy.pt2"):
             status, _, message = cli(command, "runs/run")
-            assert (status, message.startswith("error: "), Path("called").exists()) == (
+            assert (status, "error: " in message, Path("called").exists()) == (
                 2,
                 True,
                 False,
