@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-import inspect
+import linecache
 import pkgutil
 import re
 import sys
@@ -100,9 +100,8 @@ def refuse_code_inside(folder: Path, name: str, noun: str) -> None:
 def _script_name() -> str:
     """The running script's name as a module, if importing it wouldn't run it again."""
     script = sys.modules["__main__"]
-    try:
-        guarded = re.search(r"^if __name__ ==", inspect.getsource(script), re.MULTILINE)
-    except (OSError, TypeError):  # a notebook has no file
+    lines = linecache.getlines(getattr(script, "__file__", None) or "")  # a notebook has none
+    if not any(line.startswith("if __name__ ==") for line in lines):
         return "__main__"
     name = script.__spec__.name if script.__spec__ else Path(str(script.__file__)).stem
-    return name if guarded and name.replace(".", "_").isidentifier() else "__main__"
+    return name if name.replace(".", "_").isidentifier() else "__main__"
