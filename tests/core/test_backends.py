@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import trl_agents as ta
-from trl_agents._transforms import compiling
+from trl_agents._transforms import inductor
 
 from helpers import TASKS, assert_close, quick, small
 
@@ -39,7 +39,7 @@ def test_every_form_of_matrix_product_and_the_cache(monkeypatch):
     ]
     bias = torch.randn(10)
     torch.testing.assert_close(ta.jit(products, "compiled")(pairs, bias), products(pairs, bias))
-    monkeypatch.setattr(compiling, "_inductor", None)  # a second time needs no compiler
+    monkeypatch.setattr(inductor, "compiled", None)  # a second time needs no compiler
     torch.testing.assert_close(ta.jit(products, "compiled")(pairs, -bias), products(pairs, -bias))
 
 

@@ -27,6 +27,7 @@ from trl_agents._training.collecting import Choice, Collecting, check_fit, with_
 from trl_agents._training.random_play import play_randomly
 from trl_agents._transforms import holdings, tables, tree
 from trl_agents._transforms.backends import Backend
+from trl_agents._transforms.crew import Crew
 from trl_agents._transforms.jit import jit
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tracing import TraceError
@@ -315,7 +316,7 @@ class _Trial:
             playing = stepper(keeping, tree.map_leaves(tables.stacked, first))
             try:
                 playing.start()
-                playing.prepare("eager", 1)
+                playing.prepare("eager", 1, Crew(1))
                 for _ in range(math.lcm(_ROLLOUT, traits.minibatches, 4 * pieces)):
                     playing.step()
                 playing.check()

@@ -1,6 +1,7 @@
 """Playing a policy greedily, on seeded episodes."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +16,7 @@ from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.source import EnvLike
 from trl_agents._envs.spaces import Array
-from trl_agents._runs import population
-from trl_agents._runs.machine import torch_settings
+from trl_agents._runs import machine, population
 from trl_agents._runs.steppers import stepper
 from trl_agents._runs.video import recording
 from trl_agents._settings.fields import checked
@@ -25,11 +25,14 @@ from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Collecting, check_fit, returns
 from trl_agents._training.streams import ENVS
 from trl_agents._transforms import tree
+from trl_agents._transforms.backends import Backend
+from trl_agents._transforms.crew import Crew
 from trl_agents._transforms.tracing import TraceError
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
 _LONGEST_WITHOUT_LIMIT = 27_000  # the usual limit of an Atari game
+_WORTH_COMPILING = 10_000  # calls of a traced step, which take about as long as that
 
 
 def evaluate(
@@ -80,9 +83,10 @@ def evaluate_on(
     if video is not None:
         with recording(source, Path(video).expanduser()) as filmed:
             evaluate_on(agent, state[0] if many else state, filmed, 1, seed, max_steps)
-    with torch_settings(population.weight_count(agent, stacked), threads=0):
+    with machine.using_threads(machine.threads_for(population.weight_count(agent, stacked), 1), 1):
         evaluator = Evaluator(agent, stacked, source, episodes, seed, max_steps, selecting=False)
         with contextlib.closing(evaluator):
+            evaluator.prepare("auto" if evaluator.most_calls >= _WORTH_COMPILING else "traced")
             overall, *of_groups = evaluator() if many else evaluator()[:, 0]
     return Returns(overall, dict(zip(agent.traits.groups, of_groups, strict=True)))
 
@@ -137,12 +141,20 @@ class Evaluator:
         self._first = greedy.start({}, random.key(seed, clock.device))
         rest = tree.map_leaves(lambda leaf: torch.stack([leaf] * self._members), self._first)
         self._stepper = stepper(greedy, rest | {"agent": state})
-        try:  # compiling would take longer than most evaluations
-            self._stepper.prepare(
-                "traced" if self._envs.traceable else "eager", population.call_width(agent, state)
-            )
+        self._width = population.call_width(agent, state)
+        groups, rounds = math.ceil(self._members / self._width), math.ceil(episodes / self._slots)
+        self.most_calls = groups * rounds * self._longest
+
+    def prepare(self, backend: Backend) -> None:
+        """Only a pure environment's step is compiled: a host's own would take most of the time."""
+        if not self._envs.traceable:
+            backend = "eager"
+        elif backend == "eager" or isinstance(self._envs, HostBatch):
+            backend = "traced"
+        try:
+            self._stepper.prepare(backend, self._width, Crew(1))
         except TraceError:
-            self._stepper.prepare("eager", 1)
+            self._stepper.prepare("eager", 1, Crew(1))
 
     def __call__(self) -> Array:
         try:

@@ -1,12 +1,14 @@
 """The training loop: steps, with logs, evaluations and checkpoints as they fall due."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trl_agents._base.errors import InputError, RunError
 from trl_agents._envs.batch import EnvError
 from trl_agents._envs.spaces import Array
 from trl_agents._runs import snapshots
+from trl_agents._runs.evaluation import Evaluator
 from trl_agents._runs.records import Records
 from trl_agents._runs.revising import Revise, revise_members
 from trl_agents._runs.run import Callback
@@ -25,7 +27,7 @@ class Loop:
     subject: dict[str, object]  # facts about the agent and what it trains on
     records: Records
     settings: RunSettings
-    evaluator: Callable[[], Array] | None
+    evaluator: Evaluator | None
     folder: RunFolder | None
     revise: Revise | None
     callbacks: Sequence[Callback] = ()
@@ -82,12 +84,14 @@ class Loop:
         before, episodes_before = trainer.steps, trainer.episodes[0]
         periods = (s.log_every, s.eval_every, s.checkpoint_every)
         stop = min(s.steps, *((before // period + 1) * period for period in periods if period))
-        while trainer.steps < stop and not signals:
-            trainer.stepper.step()
-            if s.checkpoint_episodes and _crossed(
-                episodes_before, trainer.episodes[0], s.checkpoint_episodes
-            ):
+        every = s.checkpoint_episodes
+        episodes_stop = (episodes_before // every + 1) * every if every else math.inf
+        while not signals:
+            # A step adds at most one to either count for each environment.
+            left = min(stop - trainer.steps, episodes_stop - trainer.episodes[0])
+            if left <= 0:
                 break
+            trainer.stepper.run(-int(-left // trainer.envs))
         try:
             trainer.stepper.check()
         except EnvError as error:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from trl_agents._base.errors import InputError, summary
+from trl_agents._transforms.crew import Crew, flushes_denormals
 
 _WEIGHTS_WORTH_THREADS = 500_000  # below this, waking a thread costs more than it saves
 _MOST_THREADS = 8
@@ -28,19 +29,23 @@ def usable_device(name: str) -> torch.device:
         raise InputError(f"Can't use the device '{name}' ({summary(error)}).") from error
 
 
+def threads_for(weights: int, apart: int) -> int:
+    """As many as suit networks of this size, for so many members that can run `apart`."""
+    if apart > 1:
+        return min(cores(), apart)
+    return min(cores(), _MOST_THREADS) if weights >= _WEIGHTS_WORTH_THREADS else 1
+
+
 @contextlib.contextmanager
-def torch_settings(weights: int, threads: int) -> Iterator[int]:
-    """Use `threads`, or as many as suit the networks, and flush denormal numbers, for a while."""
-    if not threads:
-        large = weights >= _WEIGHTS_WORTH_THREADS
-        threads = min(cores(), _MOST_THREADS) if large else 1
-    threads_before = torch.get_num_threads()
-    flushed_before = bool(torch.tensor(torch.finfo(torch.float32).tiny) / 2 == 0)
-    torch.set_num_threads(threads)
+def using_threads(threads: int, apart: int) -> Iterator[Crew]:
+    """Members that can run `apart` are spread over the threads. For a lone one, torch has them."""
+    threads_before, flushed_before = torch.get_num_threads(), flushes_denormals()
+    torch.set_num_threads(threads if apart == 1 else 1)
     # Adam's moments for a dead unit decay into denormals, which processors handle slowly.
     torch.set_flush_denormal(True)
     try:
-        yield threads
+        with contextlib.closing(Crew(min(threads, apart))) as crew:
+            yield crew
     finally:
         torch.set_num_threads(threads_before)
         torch.set_flush_denormal(flushed_before)

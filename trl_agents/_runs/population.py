@@ -1,6 +1,7 @@
 """Who is in a run: each member's seed and settings, and their stacked state."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from trl_agents._settings.run import RunSettings
 from trl_agents._training.assembly import Source
 from trl_agents._training.footprint import check_footprint
 from trl_agents._transforms import tree
+from trl_agents._transforms.compiling import has_native_loops
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory
 
@@ -119,13 +121,18 @@ def weight_count(agent: Agent, state: Nest) -> int:
     return sum(weight.numel() for weight in weights) // state["counters"]["steps"].numel()
 
 
+def can_run_apart(state: Nest, backend: str) -> bool:
+    """Whether each member will be machine code of its own, which any thread can run."""
+    return backend in ("auto", "compiled") and has_native_loops(state["counters"]["steps"].device)
+
+
 def call_width(agent: Agent, stacked: Nest) -> int:
-    """How many members one vmapped call takes."""
+    """The most members that one vmapped call takes."""
     steps = stacked["counters"]["steps"]
     if steps.device.type != "cpu" or torch.get_num_threads() > 1:
         return len(steps)
     widest = min(_WIDEST, max(1, _WEIGHTS_IN_ONE_CALL // max(1, weight_count(agent, stacked))))
-    return max(width for width in range(1, widest + 1) if len(steps) % width == 0)
+    return math.ceil(len(steps) / math.ceil(len(steps) / widest))
 
 
 def _agent_values(member: Member) -> dict[str, float]:

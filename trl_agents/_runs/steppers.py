@@ -1,5 +1,6 @@
 """Runs a pure step for a whole population, in place. All mutation of a run's state is here."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -10,9 +11,10 @@ from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.pure_batch import PureBatch
 from trl_agents._training.collecting import Collecting
 from trl_agents._training.offline import Offline
-from trl_agents._transforms import tree
+from trl_agents._transforms import calls, tree
 from trl_agents._transforms.backends import Backend
-from trl_agents._transforms.program import Program
+from trl_agents._transforms.crew import Crew
+from trl_agents._transforms.program import MOMENT, Program
 from trl_agents._transforms.tree import Nest
 
 _CHECKED_STACKS = 1_000
@@ -24,18 +26,20 @@ class Stepper:
     Attributes:
         state: Every member's, stacked.
         read: The entries of `state` that a step may depend on, once it is prepared.
+        run: Takes so many steps, or as many as fit in a moment.
     """
 
-    step: Callable[[], None]
+    step: Callable[[], object]
+    run: Callable[[int], int]
     read: set[tree.Path]
 
     def __init__(self, process: Collecting | Offline, state: Nest) -> None:
         self._process, self.state = process, state
 
-    def prepare(self, backend: Backend, width: int) -> Backend:
+    def prepare(self, backend: Backend, width: int, crew: Crew) -> Backend:
         """Trace and compile. Gives the backend that it runs on."""
-        self.step = program = Program(self._process.advance, self.state, backend, width)
-        self.read = program.read
+        program = Program(self._process.advance, self.state, backend, width, crew)
+        self.step, self.run, self.read = program.once, program.run, program.read
         return program.backend
 
     def start(self) -> None:
@@ -56,7 +60,7 @@ class HostStepper(Stepper):
         super().__init__(process, state | {"envs": envs.shared_state()})
         self._envs = envs
 
-    def prepare(self, backend: Backend, width: int) -> Backend:
+    def prepare(self, backend: Backend, width: int, crew: Crew) -> Backend:
         process, members = self._process, len(self.state["steps"])
         example = process.act(tree.first_row(self.state))._asdict()
         between = {name: example[name] for name in ("taken", "action")}
@@ -69,27 +73,28 @@ class HostStepper(Stepper):
         def absorb(member: Nest) -> Nest:
             return {"state": process.absorb(member["state"], member["taken"], member["outcome"])}
 
-        after = Program(absorb, buffers, backend, width)
+        after = Program(absorb, buffers, backend, width, crew)
         # After a fallback there is no point in trying, and failing, once more.
-        before = Program(
-            act, buffers, backend if after.backend == "compiled" else after.backend, width
-        )
+        backend = backend if after.backend == "compiled" else after.backend
+        before = Program(act, buffers, backend, width)  # too short to be worth waking a thread
         self.read = {path[1:] for path in before.read | after.read if path[0] == "state"}
         step_envs, action = self._envs.step, buffers["action"].flatten(0, 1).numpy()
+        act_once, absorb_once = before.once, after.once
         unchecked = _CHECKED_STACKS if process.shares_frames else 0
 
         def step() -> None:
             nonlocal unchecked
-            before()
+            act_once()
             step_envs(action)
             if unchecked:
                 unchecked -= 1
                 _check_stacks(
                     buffers["taken"]["observation"], buffers["outcome"]["next"]["observation"]
                 )
-            after()
+            absorb_once()
 
         self.step = step
+        self.run = functools.partial(calls.repeat, step, seconds=MOMENT)
         return before.backend
 
     def start(self) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 
 from trl_agents._agent.agent import Agent, State
@@ -10,7 +9,6 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike
 from trl_agents._envs.source import EnvLike
-from trl_agents._envs.spaces import Array
 from trl_agents._runs import history, loggers, machine, population, progress
 from trl_agents._runs.as_trained import Task, fixed_settings
 from trl_agents._runs.evaluation import Evaluator
@@ -123,6 +121,8 @@ class Launch:
             loop.start(saved, rows)
             with progress.compiling_notice(self.progress):
                 backend = trainer.prepare(self.settings.backend)
+                if loop.evaluator:
+                    loop.evaluator.prepare(backend)
             population.check_all_matter(
                 self.agent, trainer.members, trainer.agent_state, trainer.stepper.read
             )
@@ -150,7 +150,9 @@ class Launch:
         states = population.initial_states(self.agent, members, machine.usable_device(s.device))
         states = self.warm_start(states) if self.warm_start else states
         weights = population.weight_count(self.agent, states[0])
-        threads = stack.enter_context(machine.torch_settings(weights, s.threads))
+        apart = len(members) if population.can_run_apart(states[0], s.backend) else 1
+        threads = s.threads or machine.threads_for(weights, apart)
+        crew = stack.enter_context(machine.using_threads(threads, apart))
         source, seeds = self.source, tuple(member.seed for member in members)
         s = self.settings = assembly.fitted(
             self.agent, source, dataclasses.replace(s, threads=threads)
@@ -159,7 +161,7 @@ class Launch:
         if process.envs:
             stack.callback(process.envs.close)
         check_one_program(self.agent, members, process, states[0])
-        trainer = Trainer(process, members, states)
+        trainer = Trainer(process, members, states, crew)
         evaluator = self._evaluator(stack, trainer.state["agent"])
         if self.revise is not None and not (callable(self.revise) and evaluator):
             raise InputError(
@@ -171,7 +173,7 @@ class Launch:
         subject["env"] = (source.id or self.env_id) if isinstance(source, EnvSource) else None
         return Loop(trainer, subject, Records(trainer), s, evaluator, folder, self.revise)
 
-    def _evaluator(self, stack: contextlib.ExitStack, state: Nest) -> Callable[[], Array] | None:
+    def _evaluator(self, stack: contextlib.ExitStack, state: Nest) -> Evaluator | None:
         s, source = self.settings, self.source
         if not (s.eval_every and isinstance(source, EnvSource)):
             return None

@@ -11,6 +11,7 @@ from trl_agents._training.assembly import Process
 from trl_agents._training.collecting import with_carry
 from trl_agents._transforms import tables, tree
 from trl_agents._transforms.backends import Backend
+from trl_agents._transforms.crew import Crew
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory._replay import Replay, follow
 
@@ -22,8 +23,12 @@ class Trainer:
         agent_state: The agent's part of it as users get it, with each environment's carry.
     """
 
-    def __init__(self, process: Process, members: list[Member], agent_states: list[Nest]) -> None:
+    def __init__(
+        self, process: Process, members: list[Member], agent_states: list[Nest], crew: Crew
+    ) -> None:
+        self._crew = crew
         self.process, self.agent, self.members = process, process.agent, members
+        self.envs = process.envs.count if process.envs else 1
         states = []
         for member, agent_state in zip(members, agent_states, strict=True):
             key = random.key(member.seed, agent_state["counters"]["steps"].device)
@@ -58,7 +63,7 @@ class Trainer:
     def prepare(self, backend: Backend) -> Backend:
         """Trace and compile the step. Gives the backend that it runs on."""
         width = population.call_width(self.agent, self.agent_state)
-        return self.stepper.prepare(backend, width)
+        return self.stepper.prepare(backend, width, self._crew)
 
     def _as_buffer(self) -> TensorDictReplayBuffer | None:
         return self.process.memory.as_buffer(self._memory, self.members[0].seed)

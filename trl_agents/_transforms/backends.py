@@ -4,12 +4,13 @@ import contextlib
 import typing
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Literal
+from typing import Literal, TypeVar
 
 from trl_agents._base.errors import InputError, notify, suggestion
 from trl_agents._transforms.compiling import CompileError
-from trl_agents._transforms.plan import Plan
 from trl_agents._transforms.tracing import TraceError
+
+T = TypeVar("T")
 
 Backend = Literal["auto", "eager", "traced", "compiled"]
 
@@ -21,7 +22,7 @@ def check(backend: str) -> None:
         raise InputError(f"Unknown backend '{backend}'. {suggestion(backend, known)}")
 
 
-def build(backend: Backend, plan: Callable[[bool], Plan]) -> tuple[Plan | None, Backend]:
+def build(backend: Backend, plan: Callable[[bool], T]) -> tuple[T | None, Backend]:
     """`plan(compiled)`, or None for "eager", and the backend which that is.
 
     "auto" takes the fastest that works, and tells the user why if that isn't the compiled one.

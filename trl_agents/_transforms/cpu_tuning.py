@@ -9,15 +9,10 @@ from torch import Tensor, fx
 aten = torch.ops.aten
 
 CPU_OPTIONS: dict[str, bool | int] = {
-    "cpp_wrapper": True,  # no Python between kernels
-    "size_asserts": False,  # we trace again for each shape
     # Inductor's masked vector tails are slow, and their idle lanes can raise "division by zero".
     "cpp.enable_loop_tail_vec": False,
     "compile_threads": 1,  # a pool takes longer to start than one file takes to compile
     "cpp.vec_isa_ok": True,  # trust the processor's flags, which saves several trial builds
-    # Compute a value once if it is used twice. Otherwise the keys' hash, which uses every
-    # intermediate twice, is written out exponentially often.
-    "realize_reads_threshold": 0,
     "pattern_matcher": False,  # slow to load, and it would undo `tuned_for_cpu`
 }
 

@@ -4,18 +4,18 @@ Each value that outlives a stretch gets a buffer. Where it can, that is the buff
 ends up in, or that of the table which it is a new version of, so nothing large is ever copied.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from trl_agents._transforms import aliasing, kernels, tables, tracing
+from trl_agents._transforms import aliasing, calls, kernels, tables, tracing
+from trl_agents._transforms.calls import Call
+from trl_agents._transforms.compiling import Kernel
 from trl_agents._transforms.simplify import is_loop
 
-Call = Callable[[], object]
-Stage = Callable[[list[Tensor]], Call]  # from the plan's buffers to what runs on them
+Stage = Callable[[list[Tensor], "Workspace"], Call]  # from the plan's buffers to what runs on them
 
 BODIES: dict[str, fx.GraphModule] = {}  # of loops, by digest, as an operator can't take a function
 
@@ -35,16 +35,34 @@ class Loop(NamedTuple):
     shared: list[fx.Node]
 
 
+class Workspace:
+    """The memory that a plan needs while it runs. Calls that never overlap may share one."""
+
+    def __init__(self, scratch_bytes: int) -> None:
+        self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cpu")
+        self._buffers: dict[object, Tensor] = {}
+
+    def buffer(self, name: object, like: fx.Node) -> Tensor:
+        if name not in self._buffers:
+            self._buffers[name] = kernels.buffer_for(like)
+        return self._buffers[name]
+
+
 class Plan:
     """A graph, ready to run.
 
     Args:
         compiled: Whether its kernels are machine code.
         replaced: For each of its first results, the position of the input that it is written over.
+        outer: The plan that this is a loop's body in. All their kernels are built side by side.
     """
 
     def __init__(
-        self, module: fx.GraphModule, compiled: bool, replaced: Sequence[int] = ()
+        self,
+        module: fx.GraphModule,
+        compiled: bool,
+        replaced: Sequence[int] = (),
+        outer: "Plan | None" = None,
     ) -> None:
         inputs, results = tracing.placeholders(module), tracing.results(module)
         stretches, loops = _cut_at_loops(module.graph)
@@ -52,6 +70,8 @@ class Plan:
         self._compiled, self._inputs = compiled, len(inputs)
         self._as_it_is = None if compiled or loops or replaced else module.forward
         self._stages: list[Stage] = []
+        self._awaited: list[Callable[[], Kernel]] = outer._awaited if outer else []
+        self._kernels: list[Kernel] = outer._kernels if outer else []
         # Buffers are numbered, the inputs first. A value stays in its place until its last use,
         # and a writable buffer is free for another once that of its holder has passed.
         self._places = {node: number for number, node in enumerate(inputs)}
@@ -71,26 +91,28 @@ class Plan:
                 writes[number := self._new_buffer(node)] = node
             self._results.append(number)
         self._add_kernel(stretches[-1], writes)
+        if outer is None:
+            self._kernels += [wait() for wait in self._awaited]
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Run once, with new buffers."""
         with torch.no_grad():
             if self._as_it_is is not None:
                 return self._as_it_is(*inputs)
-            call, results = self.bound([tables.dense(tensor.detach()) for tensor in inputs])
+            dense = [tables.dense(tensor.detach()) for tensor in inputs]
+            call, results = self.bound(dense, self.workspace())
             call()
         return results
 
-    def bound(self, inputs: Sequence[Tensor]) -> tuple[Call, list[Tensor]]:
+    def workspace(self) -> Workspace:
+        return Workspace(max((kernel.scratch_bytes for kernel in self._kernels), default=0))
+
+    def bound(self, inputs: Sequence[Tensor], room: Workspace) -> tuple[Call, list[Tensor]]:
         """What runs it on these contiguous tensors, and the buffers of its further results."""
-        buffers = [*inputs, *map(kernels.buffer_for, self._holders[self._inputs :])]
-        calls = [stage(buffers) for stage in self._stages]
-
-        def run() -> None:
-            for call in calls:
-                call()
-
-        return calls[0] if len(calls) == 1 else run, [buffers[n] for n in self._results]
+        own = enumerate(self._holders[self._inputs :])
+        buffers = [*inputs, *(room.buffer((self, number), node) for number, node in own)]
+        call = calls.sequence([stage(buffers, room) for stage in self._stages])
+        return call, [buffers[n] for n in self._results]
 
     def _buffers_for(self, values: list[fx.Node], time: int) -> dict[int, fx.Node]:
         writes: dict[int, fx.Node] = {}
@@ -113,8 +135,14 @@ class Plan:
             return
         used = [*(value for node in nodes for value in node.all_input_nodes), *writes.values()]
         reads = {node: self._places[node] for node in used if node in self._places}
-        run, numbers = kernels.kernel(nodes, reads, writes, self._compiled)
-        self._stages.append(lambda buffers: _call_on(run, [buffers[n] for n in numbers]))
+        wait, numbers = kernels.kernel(nodes, reads, writes, self._compiled)
+        position = len(self._awaited)
+        self._awaited.append(wait)
+
+        def stage(buffers: list[Tensor], room: Workspace) -> Call:
+            return self._kernels[position].on([buffers[n] for n in numbers], room.scratch)
+
+        self._stages.append(stage)
         for number, node in writes.items():
             self._holders[number] = node
             self._places.setdefault(node, number)
@@ -130,65 +158,26 @@ class Plan:
             numbers.append(number)
         self._add_kernel([], copies)
         stacked = {k: self._new_buffer(x) for k, x in results.items() if k >= len(loop.carry)}
-        body = Plan(BODIES[loop.body], self._compiled, range(len(loop.carry)))
+        body = Plan(BODIES[loop.body], self._compiled, range(len(loop.carry)), self)
+        row_nodes = tracing.placeholders(BODIES[loop.body])[len(loop.carry) :]
         count = None if loop.count is None else self._places[loop.count]
         rows, shared = ([self._places[x] for x in group] for group in (loop.rows, loop.shared))
 
-        def stage(buffers: list[Tensor]) -> Call:
+        def stage(buffers: list[Tensor], room: Workspace) -> Call:
             carry = [buffers[n] for n in numbers]
-            sources = [(buffers[n].new_empty(buffers[n].shape[1:]), buffers[n]) for n in rows]
+            pairs = zip(row_nodes, rows, strict=False)
+            sources = [(room.buffer((body, row), row), buffers[n]) for row, n in pairs]
             inputs = [*carry, *(row for row, _ in sources), *(buffers[n] for n in shared)]
-            call, values = body.bound(inputs)
+            call, values = body.bound(inputs, room)
             if count is not None:
-                return _counted(call, buffers[count], carry)
-            sinks = [(buffers[n], values[k - len(carry)]) for k, n in stacked.items()]
-            return functools.partial(_scan, call, loop.length, sources, sinks)
+                return calls.counted(call, buffers[count], carry)
+            sinks = [(values[k - len(carry)], buffers[n]) for k, n in stacked.items()]
+            return calls.scan(call, loop.length, sources, sinks)
 
         self._stages.append(stage)
         for position, result in results.items():
             number = stacked[position] if position in stacked else numbers[position]
             self._places[result], self._holders[number] = number, result
-
-
-def _call_on(kernel: Callable[[list[Tensor]], object], tensors: list[Tensor]) -> Call:
-    call = functools.partial(kernel, tensors)
-    # A view is a second owner in C++. Without one, each call takes the GIL for every tensor.
-    vars(call)["owners"] = [tensor[...] for tensor in tensors]
-    return call
-
-
-def _scan(
-    body: Call,
-    length: int,
-    sources: list[tuple[Tensor, Tensor]],
-    sinks: list[tuple[Tensor, Tensor]],
-) -> None:
-    for index in range(length):
-        for row, rows in sources:
-            row.copy_(rows[index])
-        body()
-        for stack, value in sinks:
-            stack[index] = value
-
-
-def _counted(body: Call, count: Tensor, carry: list[Tensor]) -> Call:
-    """Under vmap `count` has the members' axes, and those that are done keep what they have."""
-    read = count.view(-1).tolist
-
-    def run() -> None:
-        counts = read()
-        least = min(counts)
-        for done in range(max(counts)):
-            if done < least:
-                body()
-                continue
-            idle = count <= done
-            kept = [tensor[idle.to(tensor.device)] for tensor in carry]
-            body()
-            for tensor, rows in zip(carry, kept, strict=True):
-                tensor[idle.to(tensor.device)] = rows
-
-    return run
 
 
 def _cut_at_loops(graph: fx.Graph) -> tuple[list[list[fx.Node]], list[fx.Node]]:

@@ -9,54 +9,113 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from trl_agents._transforms import backends, tables, tracing, tree
+from trl_agents._transforms import backends, calls, compiling, tables, tracing, tree
 from trl_agents._transforms.backends import Backend
-from trl_agents._transforms.plan import Call, Plan
+from trl_agents._transforms.calls import Call
+from trl_agents._transforms.crew import Crew
+from trl_agents._transforms.native.routines import Routine
+from trl_agents._transforms.plan import Plan
 from trl_agents._transforms.tree import Nest
+
+MOMENT = 0.25  # seconds: the longest that Ctrl-C should wait for
 
 
 class Program:
     """`step` for every member of a population, with its results written back.
 
+    In machine code on a CPU, each member runs the code of a single one. Elsewhere calls are dear,
+    so members go through the vmapped step in groups.
+
     Args:
         step: From one member's buffers, as nested dicts, to new values for some of them.
         buffers: Contiguous tensors with a leading member axis, which share no memory.
-        width: How many members one vmapped call takes. It must divide their number.
+        width: The most members in a group.
+        crew: The threads that members in machine code are spread over.
 
     Attributes:
         backend: The one that it runs on.
         read: The buffers that the step may depend on.
+        once: Takes one step.
     """
 
     def __init__(
-        self, step: Callable[[Nest], Nest], buffers: Nest, backend: Backend, width: int
+        self,
+        step: Callable[[Nest], Nest],
+        buffers: Nest,
+        backend: Backend,
+        width: int = 1,
+        crew: Crew | None = None,
     ) -> None:
-        self._step, self._width = step, width
+        self._step, self._width, self._crew = step, width, crew or Crew(1)
         self._buffers = tree.by_path(buffers)
+        self._members = len(next(iter(self._buffers.values())))
         self.read = set(self._buffers)
-        plan, self.backend = backends.build(backend, self._plan)
-        self._calls: list[Call]
-        if plan is None:
-            self._calls = [functools.partial(self._eagerly, x) for x in self._groups(1)]
+        shares, self.backend = backends.build(backend, self._planned)
+        if shares is None:
+            rows = map(self._inputs, range(self._members))
+            shares = [[functools.partial(self._eagerly, inputs) for inputs in rows]]
         else:
-            graph = self._graph[0]
-            self._calls = [
-                plan.bound(inputs + graph.constants)[0] for inputs in self._groups(width)
-            ]
-            inputs = zip(self._buffers, tracing.placeholders(graph.module), strict=False)
+            inputs = zip(self._buffers, tracing.placeholders(self._graph[0].module), strict=False)
             self.read = {path for path, node in inputs if node.users}
+        self._shares = shares
+        wholes = [calls.sequence(share) for share in shares]
+        self.once = wholes[0] if len(wholes) == 1 else functools.partial(self._crew.run, wholes)
 
-    def __call__(self) -> None:
-        for call in self._calls:
-            call()
+    def run(self, steps: int) -> int:
+        """Take that many steps, or as many as fit in a moment. Gives how many those were.
+
+        A member takes all of them before the next one starts, so it stays in the processor's cache.
+        """
+        seconds = MOMENT / len(self._shares[0])
+        paces = self._crew.run(
+            [functools.partial(calls.repeat, share[0], steps, seconds) for share in self._shares]
+        )
+        steps = max(paces)
+
+        def catch_up(share: list[Call], done: int) -> None:
+            calls.repeat(share[0], steps - done)
+            for call in share[1:]:
+                calls.repeat(call, steps)
+
+        if self._members > 1:
+            pairs = zip(self._shares, paces, strict=True)
+            self._crew.run([functools.partial(catch_up, *pair) for pair in pairs])
+        return steps
+
+    def _planned(self, compiled: bool) -> list[list[Call]]:
+        """For each thread, the calls of its members or groups."""
+        native = compiled and all(
+            compiling.has_native_loops(buffer.device) for buffer in self._buffers.values()
+        )
+        width = 1 if native else self._width
+        groups = [range(self._members)[k : k + width] for k in range(0, self._members, width)]
+        plans = {size: self._plan(size, compiled) for size in set(map(len, groups))}
+
+        def share(groups: list[range]) -> list[Call]:
+            rooms = {size: plan.workspace() for size, (plan, _) in plans.items()}
+            found = []
+            for group in groups:
+                plan, constants = plans[len(group)]
+                inputs = self._inputs(group.start, len(group)) + constants
+                found.append(plan.bound(inputs, rooms[len(group)])[0])
+            return found
+
+        threads = min(self._crew.size, len(groups))
+        if threads == 1 or not isinstance(share(groups[:1])[0], Routine):
+            return [share(groups)]
+        return [share(groups[k::threads]) for k in range(threads)]
+
+    def _plan(self, width: int, compiled: bool) -> tuple[Plan, list[Tensor]]:
+        graph, replaced = self._graph
+        graph = graph if width == 1 else graph.vmapped(self._inputs(0, width))
+        return Plan(graph.module, compiled, replaced), graph.constants
+
+    def _inputs(self, member: int, width: int = 1) -> list[Tensor]:
+        rows = member if width == 1 else slice(member, member + width)
+        return [buffer[rows].detach() for buffer in self._buffers.values()]
 
     def _changes(self, *inputs: Tensor) -> dict[tree.Path, Tensor]:
         return tree.by_path(self._step(tree.from_paths(zip(self._buffers, inputs, strict=True))))
-
-    def _groups(self, width: int) -> list[list[Tensor]]:
-        starts = range(0, len(next(iter(self._buffers.values()))), width)
-        rows = [start if width == 1 else slice(start, start + width) for start in starts]
-        return [[buffer[row].detach() for buffer in self._buffers.values()] for row in rows]
 
     def _eagerly(self, inputs: list[Tensor]) -> None:
         buffers = dict(zip(self._buffers, inputs, strict=True))
@@ -66,13 +125,9 @@ class Program:
         for path, value in copies.items():
             buffers[path].copy_(value)
 
-    def _plan(self, compiled: bool) -> Plan:
-        graph, replaced = self._graph
-        return Plan(graph.module, compiled, replaced)
-
     @functools.cached_property
     def _graph(self) -> tuple[tracing.Graph, list[int]]:
-        """The step's graph, and for each of its results the input that it replaces."""
+        """One member's graph, and for each of its results the input that it replaces."""
         replaced: list[int] = []
 
         def flat(*inputs: Tensor) -> list[Tensor]:
@@ -80,10 +135,7 @@ class Program:
             replaced[:] = map(list(self._buffers).index, changes)
             return list(changes.values())
 
-        graph = tracing.trace(flat, self._groups(1)[0])
+        graph = tracing.trace(flat, self._inputs(0))
         inputs, results = tracing.placeholders(graph.module), tracing.results(graph.module)
         changed = [k for k, result in enumerate(results) if result is not inputs[replaced[k]]]
-        graph = graph.giving(changed)
-        if self._width > 1:
-            graph = graph.vmapped(self._groups(self._width)[0])
-        return graph, [replaced[k] for k in changed]
+        return graph.giving(changed), [replaced[k] for k in changed]

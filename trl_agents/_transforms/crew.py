@@ -1,0 +1,47 @@
+"""Threads for machine code, which runs without Python's lock."""
+
+import concurrent.futures
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Crew:
+    """The calling thread, and helpers that compute exactly as it did when this was made."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        settings = torch.get_num_threads(), flushes_denormals()
+        # A pool for each, so that a job finds its data in the same core's cache every time.
+        self._helpers = [
+            concurrent.futures.ThreadPoolExecutor(1, "trl-agents", _adopt, settings)
+            for _ in range(size - 1)
+        ]
+
+    def run(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """At most `size` jobs, side by side."""
+        if len(jobs) == 1:
+            return [jobs[0]()]
+        others = [helper.submit(job) for helper, job in zip(self._helpers, jobs[1:], strict=False)]
+        try:
+            first = jobs[0]()
+        except Exception:
+            concurrent.futures.wait(others)
+            raise
+        return [first, *(other.result() for other in others)]
+
+    def close(self) -> None:
+        for helper in self._helpers:
+            helper.shutdown(wait=False)
+
+
+def flushes_denormals() -> bool:
+    return bool(torch.tensor(torch.finfo(torch.float32).tiny) / 2 == 0)
+
+
+def _adopt(threads: int, flushes: bool) -> None:
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(flushes)

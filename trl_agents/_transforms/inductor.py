@@ -1,0 +1,37 @@
+"""The one call of Inductor."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from trl_agents._transforms import aliasing, tracing
+
+# Compute a value once if it is used twice. Otherwise the keys' hash, which uses every intermediate
+# twice, is written out exponentially often.
+_FOR_HASHES = {"realize_reads_threshold": 0}
+
+
+def compiled(
+    module: fx.GraphModule, options: Mapping[str, object]
+) -> tuple[Callable[..., object], list[Tensor]]:
+    """`module` behind Inductor's Python wrapper, and the constants that Inductor has made."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # takes a second
+
+    constants: list[Tensor] = []
+
+    def keep_constants(inner: fx.GraphModule, inputs: list[Tensor], **settings: Any) -> Any:
+        result: Any = compile_fx_inner(inner, inputs, **settings)
+        constants.extend((getattr(result, "constants", None) or {}).values())
+        return result
+
+    patches = {**_FOR_HASHES, **options, "post_grad_custom_post_pass": aliasing.guard_inputs}
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        function: Any = compile_fx(module, examples(module), keep_constants, config_patches=patches)
+    return function, constants
+
+
+def examples(module: fx.GraphModule) -> list[Tensor]:
+    layouts = [node.meta["val"] for node in tracing.placeholders(module)]
+    return [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in layouts]

@@ -1,0 +1,1 @@
+"""Plans as machine code for the CPU: kernels and the loops around them, with no Python between."""
