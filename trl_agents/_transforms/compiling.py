@@ -15,7 +15,7 @@ from trl_agents._base.errors import InputError, notify, summary
 from trl_agents._transforms import cache, inductor, tracing
 from trl_agents._transforms.calls import Call
 from trl_agents._transforms.cpu_tuning import CPU_OPTIONS, tuned_for_cpu
-from trl_agents._transforms.native import building, recording, routines, source
+from trl_agents._transforms.native import building, products, recording, routines, source
 
 
 class CompileError(InputError):
@@ -82,7 +82,8 @@ def copies() -> Kernel:
 def _native(module: fx.GraphModule) -> Future[routines.Library]:
     def text() -> str:
         recorded = recording.record(tuned_for_cpu(_copy(module)), CPU_OPTIONS)
-        if any(isinstance(call, recording.Operation) for call in source.calls_of(recorded)):
+        recorded = products.with_small_products(recorded)
+        if any(isinstance(call, recording.Operation) for call in recorded.calls):
             building.shipped("operators")
         return source.source_of(recorded)
 

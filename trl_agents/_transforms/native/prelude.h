@@ -11,7 +11,7 @@ void brgemm(int64_t rows, int64_t columns, int64_t inner, int64_t left_step, int
 }
 
 template <int rows, int columns>
-void transpose(const float* source, int64_t step, float* target) {
+[[gnu::flatten]] void transpose(const float* source, int64_t step, float* target) {
   constexpr int tile = at::vec::Vectorized<float>::size();
   constexpr int whole_rows = rows - rows % tile, whole_columns = columns - columns % tile;
   auto band = [&](int row, auto height) {

@@ -70,6 +70,11 @@ def tensors_of(call: KernelCall | Operation) -> Iterator[Tensor]:
     return (leaf for leaf in tree_leaves(tuple(call)[1:]) if isinstance(leaf, Tensor))
 
 
+def storage(tensor: Tensor) -> int:
+    """The same for tensors that share memory."""
+    return tensor.untyped_storage()._cdata
+
+
 class _Operations(TorchDispatchMode):
     def __init__(self, calls: list[KernelCall | Operation]) -> None:
         super().__init__()

@@ -4,12 +4,10 @@ That function, `stretch`, takes the address of each input, then of its scratch m
 `call_operator`.
 """
 
+import collections
 import itertools
 import re
-from collections.abc import Iterator
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from trl_agents._transforms.native import operators
@@ -18,33 +16,26 @@ from trl_agents._transforms.native.recording import (
     Operation,
     Recording,
     UnsuitedError,
+    storage,
     tensors_of,
 )
 
-aten = torch.ops.aten
-
 _ALIGNMENT = 64
-_CACHED = 2**17  # numbers in a matrix that stays in a core's own cache
-_WORTH_THREADS = 2**23  # multiplications in a product
 # Kernels share this pointer, to report from their own threads. Ours would race for it.
 _ERROR_FLAG = re.compile(r"inductor_cpu_integer_div_error_flag = .*;")
 
 
-def calls_of(recording: Recording) -> list[KernelCall | Operation]:
-    return [step for call in recording.calls for step in _with_small_products(call)]
-
-
 def source_of(recording: Recording) -> str:
-    calls = calls_of(recording)
+    calls = [_unaliased(x) if isinstance(x, KernelCall) else x for x in recording.calls]
     scratch, size = _scratch_offsets(recording, calls)
     places = {key: f"scratch + {offset}" for key, offset in scratch.items()}
-    places |= {_storage(x): f"constant_{k}" for k, x in enumerate(recording.constants)}
-    places |= {_storage(x): f"given[{k}]" for k, x in enumerate(recording.inputs)}
+    places |= {storage(x): f"constant_{k}" for k, x in enumerate(recording.constants)}
+    places |= {storage(x): f"given[{k}]" for k, x in enumerate(recording.inputs)}
     sources = dict.fromkeys(call.source for call in calls if isinstance(call, KernelCall))
     names = {source: f"kernel_{number}" for number, source in enumerate(sources)}
 
     def address(tensor: Tensor) -> str:
-        return f"{places[_storage(tensor)]} + {tensor.storage_offset() * tensor.element_size()}"
+        return f"{places[storage(tensor)]} + {tensor.storage_offset() * tensor.element_size()}"
 
     def argument(value: object, kind: str) -> str:
         if not isinstance(value, Tensor | int):
@@ -75,6 +66,21 @@ def source_of(recording: Recording) -> str:
     )
 
 
+def _unaliased(call: KernelCall) -> KernelCall:
+    """Tell the compiler which pointers are the only way to their memory."""
+    uses = collections.Counter(map(storage, tensors_of(call)))
+    alone = iter([isinstance(x, Tensor) and uses[storage(x)] == 1 for x in call.arguments])
+
+    def marked(parameters: re.Match[str]) -> str:
+        each = (
+            x.replace("*", "* __restrict__ ") if next(alone) else x
+            for x in parameters[0].split(",")
+        )
+        return ",".join(each)
+
+    return call._replace(source=re.sub(r"(?<=void  kernel\()[^)]+", marked, call.source, count=1))
+
+
 def _definition(source: str, name: str) -> str:
     source = re.sub(r"#include .*cpp_prefix\.h.", "", source)
     source, found = re.subn(r'extern "C"\s+void\s+kernel\(', f"void {name}(", source)
@@ -89,62 +95,15 @@ def _constant(number: int, tensor: Tensor) -> str:
     return f"alignas({_ALIGNMENT}) static const unsigned char constant_{number}[] = {{{values}}};"
 
 
-def _with_small_products(call: KernelCall | Operation) -> Iterator[KernelCall | Operation]:
-    """Torch has a product for small matrices, which is as fast as its BLAS or, on AMD, faster."""
-    if isinstance(call, KernelCall) or call.operator not in (aten.mm.out, aten.bmm.out):
-        yield call
-        return
-    tensors: Any = call.arguments
-    left, right, result = (x if x.ndim == 3 else x[None] for x in tensors)
-    (batch, rows, inner), columns = left.shape, right.shape[-1]
-    alone = torch.get_num_threads() == 1 or batch * rows * inner * columns < _WORTH_THREADS
-    if not (
-        alone
-        and result.dtype == torch.float32
-        and result.numel()
-        and 0 < inner * columns <= _CACHED
-        and _row_step(result)
-        and all(_row_step(x) or _row_step(x.mT) for x in (left, right))
-    ):
-        yield call
-        return
-
-    operands = []
-    for matrices in (left, right):
-        operands.append(matrices if _row_step(matrices) else torch.empty(matrices.shape))
-        if operands[-1] is not matrices:
-            shape, step = f"{matrices.shape[2]}, {matrices.shape[1]}", _row_step(matrices.mT)
-            yield _for_each(f"transpose<{shape}>(x0, {step}, x1)", matrices, operands[-1])
-    sizes = ", ".join(map(str, (rows, columns, inner, *map(_row_step, (*operands, result)))))
-    product = f"at::native::cpublas::brgemm({sizes}, false, x0, x1, x2, false)"
-    yield _for_each(product, *operands, result)
-
-
-def _row_step(matrices: Tensor) -> int:
-    """How far apart their rows are, or 0 if the numbers of a row aren't side by side."""
-    (rows, columns), (step, inner_step) = matrices.shape[1:], matrices.stride()[1:]
-    step = columns if rows == 1 else step
-    return step if (inner_step == 1 or columns == 1) and step >= columns else 0
-
-
-def _for_each(statement: str, *batches: Tensor) -> KernelCall:
-    """A statement on the matrices x0, x1 and so on, for each position in their batches."""
-    parameters = ", ".join(f"float* x{k}" for k in range(len(batches)))
-    steps = ", ".join(f"x{k} += {x.stride(0)}" for k, x in enumerate(batches))
-    loop = f"for (int k = 0; k < {len(batches[0])}; ++k, {steps}) {statement};"
-    source = f'extern "C" void kernel({parameters}) {{ {loop} }}'
-    return KernelCall(source, ["float*"] * len(batches), batches)
-
-
 def _scratch_offsets(
     recording: Recording, calls: list[KernelCall | Operation]
 ) -> tuple[dict[int, int], int]:
     """The lowest place for each temporary that no other holds in its time, and their extent."""
-    given = set(map(_storage, [*recording.inputs, *recording.constants]))
+    given = set(map(storage, [*recording.inputs, *recording.constants]))
     first, last, sizes = dict[int, int](), dict[int, int](), dict[int, int]()
     for time, call in enumerate(calls):
         for tensor in tensors_of(call):
-            if (key := _storage(tensor)) not in given:
+            if (key := storage(tensor)) not in given:
                 first.setdefault(key, time)
                 last[key] = time
                 sizes[key] = -(-tensor.untyped_storage().nbytes() // _ALIGNMENT) * _ALIGNMENT
@@ -157,7 +116,3 @@ def _scratch_offsets(
             offset = max(offset, offsets[other] + sizes[other])
         offsets[key] = offset
     return offsets, max((offsets[key] + sizes[key] for key in offsets), default=0)
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
