@@ -12,6 +12,7 @@ from trl_agents._agent import timing
 from trl_agents._agent.batches import BatchFormat, tensors_of
 from trl_agents._agent.estimating import Estimating
 from trl_agents._agent.phases import PhaseRunner, Prepared, priority_key
+from trl_agents._agent.skipping import when_due
 from trl_agents._agent.stages import StageRunner
 from trl_agents._base.errors import InputError
 from trl_agents._parts.normalization import Normalizer
@@ -86,11 +87,9 @@ class Learning:
             # from the same running statistics, and move those once.
             if watch is not None:
                 watch(runner, state | unmoved, runner.arranged(prepared))
-            after, found = runner(state | unmoved, prepared, key)
+            after, found = self._phase(runner, state | unmoved, prepared, key, metrics)
             state = after if self._moves_statistics(runner) else after | _statistics(state)
-            # By-products come from the first phase, so later ones compute only their objective.
-            objectives = {name: found[name] for name in runner.phase.objectives}
-            metrics = found | metrics | objectives
+            metrics = metrics | found
         updates = state["counters"]["updates"] + 1
         state = state | {"counters": state["counters"] | {"updates": updates}}
         return self._with_moved_targets(state), _joined(metrics, of_stages)
@@ -110,6 +109,18 @@ class Learning:
             state, batch, found = runner(state, prepared.batch, key)
             prepared, metrics = prepared._replace(batch=batch), _joined(metrics, found)
         return state, prepared, metrics
+
+    def _phase(
+        self, runner: PhaseRunner, state: Nest, prepared: Prepared, key: random.Key, known: Tensors
+    ) -> tuple[Nest, Tensors]:
+        """By-products come from the first phase, so later ones compute only their objective."""
+
+        def work(state: Nest) -> tuple[Nest, Tensors]:
+            after, found = runner(state, prepared, key)
+            own = runner.phase.objectives
+            return after, {name: x for name, x in found.items() if name in own or name not in known}
+
+        return when_due(runner, runner.phase.every, state["counters"]["updates"], work, state)
 
     def _prepared(
         self, state: Nest, batch: TensorDictBase, key: random.Key

@@ -18,7 +18,6 @@ from trl_agents._agent.optimizing import usable
 from trl_agents._base.errors import InputError, notify, suggestion, summary
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import STEPS_IN_A_ROW
-from trl_agents._transforms import tree
 from trl_agents._transforms.binding import bound
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.noise import KeptNoise
@@ -100,14 +99,6 @@ def module_tensors(state: Mapping[str, Tensors]) -> Tensors:
     return {name: value for group in groups for name, value in group.items()}
 
 
-def only_when_due(state: Nest, every: int, new: Nest, old: Nest) -> Nest:
-    """`new` on each `every`-th update, and `old` on the others."""
-    if every == 1:
-        return new
-    due = (state["counters"]["updates"] + 1) % every == 0
-    return tree.map_leaves(lambda a, b: a if a is b else torch.where(due, a, b), new, old)
-
-
 def with_values(state: Nest, values: Tensors) -> Nest:
     """`state` with the values that modules left in their tensors."""
     roles = [role for role in ("params", "buffers", "hyper") if role in state]
@@ -126,6 +117,7 @@ class PhaseRunner:
         self.trained = self._select(phase.weights)
 
     def __call__(self, state: Nest, prepared: Prepared, key: random.Key) -> tuple[Nest, Tensors]:
+        """Its steps, whether or not they are due."""
         phase, estimate = self.phase, prepared.estimate
         if phase.fresh_advantages and estimate is None:
             raise InputError(
@@ -157,7 +149,7 @@ class PhaseRunner:
                 f"This loss fails on [sequences, time] ({cause}), so it gets shuffled steps. Ask "
                 "for those with sequences=False."
             )
-        return only_when_due(state, phase.every, new, state), metrics
+        return new, metrics
 
     def arranged(self, prepared: Prepared) -> TensorDictBase:
         """As the loss gets it. Once it has advantages, it needs no time axis."""

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._agent.batches import explain_missing_keys, tensors_of
-from trl_agents._agent.phases import module_tensors, only_when_due
+from trl_agents._agent.phases import module_tensors
+from trl_agents._agent.skipping import when_due
 from trl_agents._base.errors import InputError
 from trl_agents._settings.fields import checked
 from trl_agents._transforms import tree
@@ -83,14 +84,19 @@ class StageRunner:
     def __call__(
         self, state: Nest, batch: TensorDictBase, key: Key
     ) -> tuple[Nest, TensorDictBase, Tensors]:
-        after, changed, metrics = self._run(state, batch, self._key(key))
-        if self.stage.every > 1:  # on the other updates, the batch goes on as it was
-            rows = tree.as_nest(batch)
-            new_rows = self._like(rows, changed, f"With `every`, the batch of {self._noun}")
-            after = only_when_due(state, self.stage.every, after, state)
-            rows = only_when_due(state, self.stage.every, new_rows, rows)
-            changed = TensorDict(rows, batch.batch_size)
-        return after, changed, metrics
+        key, every = self._key(key), self.stage.every
+        if every == 1:
+            return self._run(state, batch, key)
+
+        def work(before: Nest) -> tuple[Nest, Tensors]:
+            rows = TensorDict(before["rows"], batch.batch_size)
+            after, changed, metrics = self._run(before["state"], rows, key)
+            noun = f"With `every`, the batch of {self._noun}"
+            return {"state": after, "rows": self._like(before["rows"], changed, noun)}, metrics
+
+        both = {"state": state, "rows": tree.as_nest(batch)}
+        both, metrics = when_due(self, every, state["counters"]["updates"], work, both)
+        return both["state"], TensorDict(both["rows"], batch.batch_size), metrics
 
     def _run(
         self, state: Nest, batch: TensorDictBase, key: Key

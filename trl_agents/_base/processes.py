@@ -12,6 +12,7 @@ import threading
 import time
 import types
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 import psutil
 
@@ -23,6 +24,14 @@ PROCESSES = (
     if sys.platform == "linux"
     else multiprocessing.get_context("spawn")
 )
+
+
+def is_a_command() -> bool:
+    """Whether this process was started as `trl-agents`, and not by a program of the user's."""
+    script = sys.modules["__main__"]
+    if spec := getattr(script, "__spec__", None):
+        return spec.name == "trl_agents.__main__"
+    return Path(getattr(script, "__file__", "")).name == "trl-agents"
 
 
 def start_without_script(process: BaseProcess) -> None:

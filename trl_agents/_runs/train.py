@@ -9,7 +9,7 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike
 from trl_agents._envs.source import EnvLike
-from trl_agents._runs import history, loggers, machine, population, progress
+from trl_agents._runs import closed_world, history, loggers, machine, population, progress
 from trl_agents._runs.as_trained import Task, fixed_settings
 from trl_agents._runs.evaluation import Evaluator
 from trl_agents._runs.loggers import Logger
@@ -27,6 +27,7 @@ from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 from trl_agents._training import assembly
+from trl_agents._transforms import trace_cache
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory, _choosing
 
@@ -119,7 +120,8 @@ class Launch:
             columns = loop.records.own_columns
             rows = history.earlier_rows(metrics, columns, trainer.members) if metrics else []
             loop.start(saved, rows)
-            with progress.compiling_notice(self.progress):
+            facts = closed_world.facts(config, self.source, trainer.process)
+            with progress.compiling_notice(self.progress), trace_cache.determined_by(facts):
                 backend = trainer.prepare(self.settings.backend)
                 if loop.evaluator:
                     loop.evaluator.prepare(backend)

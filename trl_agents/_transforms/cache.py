@@ -57,6 +57,10 @@ class Entry:
         }
 
 
+def hashed(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:40]
+
+
 def folder() -> Path:
     """The first private one among that which the user chose, their own, and a temporary one."""
     refused = []

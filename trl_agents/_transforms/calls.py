@@ -5,12 +5,15 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from trl_agents._transforms.native import routines
-from trl_agents._transforms.native.routines import Pairs, Routine
+from trl_agents._transforms.native.routines import Pairs, Repeating, Routine
 
 Call = Callable[[], object]
+Counts = tuple[int, ...]  # how often a loop runs, for each member
+ReadCount = Callable[[Tensor], Counts]
 
 
 def sequence(calls: Sequence[Call]) -> Call:
@@ -28,7 +31,7 @@ def sequence(calls: Sequence[Call]) -> Call:
 
 def repeat(call: Call, times: int, seconds: float = math.inf) -> int:
     """Run it that often, or stop once `seconds` are over. Gives how often it ran."""
-    if isinstance(call, Routine):
+    if isinstance(call, Repeating):
         return call(times, seconds)
     end = time.perf_counter() + seconds
     for done in range(1, times + 1):
@@ -45,11 +48,21 @@ def scan(body: Call, length: int, sources: Pairs, sinks: Pairs) -> Call:
     return functools.partial(_scan, body, length, sources, sinks)
 
 
-def counted(body: Call, count: Tensor, carry: Sequence[Tensor]) -> Call:
+def counted(body: Call, count: Tensor, carry: Sequence[Tensor], read: ReadCount) -> Call:
     """Under vmap `count` has the members' axes, and those that are done keep what they have."""
     if isinstance(body, Routine):
         return routines.counted(body, count, carry)
-    return functools.partial(_counted, body, count, carry)
+    return functools.partial(_counted, body, count, carry, read)
+
+
+def read_count(count: Tensor) -> Counts:
+    return tuple(count.view(-1).tolist())
+
+
+def unless_idle(idle: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return torch.where(
+        idle.to(new.device).reshape(*idle.shape, *[1] * (new.ndim - idle.ndim)), old, new
+    )
 
 
 def _scan(body: Call, length: int, sources: Pairs, sinks: Pairs) -> None:
@@ -61,15 +74,14 @@ def _scan(body: Call, length: int, sources: Pairs, sinks: Pairs) -> None:
             table[index] = row
 
 
-def _counted(body: Call, count: Tensor, carry: Sequence[Tensor]) -> None:
-    counts = count.view(-1).tolist()
+def _counted(body: Call, count: Tensor, carry: Sequence[Tensor], read: ReadCount) -> None:
+    counts = read(count)
     least = min(counts)
     for done in range(max(counts)):
         if done < least:
             body()
             continue
-        idle = count <= done
-        kept = [tensor[idle.to(tensor.device)] for tensor in carry]
+        kept = [tensor.clone() for tensor in carry]
         body()
-        for tensor, rows in zip(carry, kept, strict=True):
-            tensor[idle.to(tensor.device)] = rows
+        for tensor, old in zip(carry, kept, strict=True):
+            tensor.copy_(unless_idle(count <= done, tensor, old))

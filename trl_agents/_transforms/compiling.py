@@ -102,7 +102,8 @@ def _behind_python(module: fx.GraphModule, on_cpu: bool, reason: str) -> Kernel:
             torch.no_grad(),
             cache.for_inductor(cache.folder() / "inductor"),
         ):
-            function, _ = inductor.compiled(tuned_for_cpu(module) if on_cpu else module, options)
+            module = tuned_for_cpu(_copy(module)) if on_cpu else _copy(module)
+            function, _ = inductor.compiled(module, options)
     except Exception as error:
         raise _compile_error(error) from error
     if reason:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from trl_agents._transforms import aliasing, compiling, tracing
 from trl_agents._transforms.compiling import InPython, Kernel
@@ -45,9 +46,9 @@ def kernel(
         copies[node] = graph.node_copy(node, copies.__getitem__)
     aliasing.write_back(graph, {buffers[number]: copies[node] for number, node in writes.items()})
 
-    module = fx.GraphModule({}, graph)
     if native or (compiled and nodes):
-        return compiling.start(module), list(buffers)
+        return compiling.start(_LazyGraphModule({}, graph)), list(buffers)
+    module = fx.GraphModule({}, graph)
     return lambda: InPython(module.forward), list(buffers)
 
 

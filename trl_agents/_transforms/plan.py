@@ -40,6 +40,7 @@ class Workspace:
 
     def __init__(self, scratch_bytes: int) -> None:
         self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cpu")
+        self.read_count: calls.ReadCount = calls.read_count
         self._buffers: dict[object, Tensor] = {}
 
     def buffer(self, name: object, like: fx.Node) -> Tensor:
@@ -170,7 +171,7 @@ class Plan:
             inputs = [*carry, *(row for row, _ in sources), *(buffers[n] for n in shared)]
             call, values = body.bound(inputs, room)
             if count is not None:
-                return calls.counted(call, buffers[count], carry)
+                return calls.counted(call, buffers[count], carry, room.read_count)
             sinks = [(values[k - len(carry)], buffers[n]) for k, n in stacked.items()]
             return calls.scan(call, loop.length, sources, sinks)
 

@@ -9,12 +9,24 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from trl_agents._transforms import backends, calls, compiling, tables, tracing, tree
+from trl_agents._base.errors import notify
+from trl_agents._transforms import (
+    backends,
+    calls,
+    compiling,
+    device_steps,
+    tables,
+    trace_cache,
+    tracing,
+    tree,
+)
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.calls import Call
 from trl_agents._transforms.crew import Crew
+from trl_agents._transforms.device_steps import DeviceSteps
+from trl_agents._transforms.foresight import Foresight
 from trl_agents._transforms.native.routines import Routine
-from trl_agents._transforms.plan import Plan
+from trl_agents._transforms.plan import Plan, Workspace
 from trl_agents._transforms.tree import Nest
 
 MOMENT = 0.25  # seconds: the longest that Ctrl-C should wait for
@@ -84,31 +96,36 @@ class Program:
 
     def _planned(self, compiled: bool) -> list[list[Call]]:
         """For each thread, the calls of its members or groups."""
-        native = compiled and all(
-            compiling.has_native_loops(buffer.device) for buffer in self._buffers.values()
-        )
-        width = 1 if native else self._width
+        devices = {buffer.device for buffer in self._buffers.values()}
+        width = 1 if compiled and all(map(compiling.has_native_loops, devices)) else self._width
         groups = [range(self._members)[k : k + width] for k in range(0, self._members, width)]
-        plans = {size: self._plan(size, compiled) for size in set(map(len, groups))}
+        graph, replaced = self._graph
+        graphs = {
+            size: graph if size == 1 else graph.vmapped(self._inputs(0, size))
+            for size in set(map(len, groups))
+        }
+        plans = {size: Plan(x.module, compiled, replaced) for size, x in graphs.items()}
+
+        def bound(group: range, rooms: dict[int, Workspace]) -> Call:
+            size = len(group)
+            inputs = self._inputs(group.start, size) + graphs[size].constants
+            if len(devices) == 1 and device_steps.is_far(device := inputs[0].device):
+                foresight = Foresight(graphs[size].module, replaced, inputs)
+                if foresight.possible:
+                    changed = [inputs[position] for position in replaced]
+                    capture = device_steps.capture_for(device) if compiled else None
+                    return DeviceSteps(plans[size], inputs, changed, foresight, capture)
+                notify("Each step waits for the device, as its updates depend on more than counts.")
+            return plans[size].bound(inputs, rooms[size])[0]
 
         def share(groups: list[range]) -> list[Call]:
-            rooms = {size: plan.workspace() for size, (plan, _) in plans.items()}
-            found = []
-            for group in groups:
-                plan, constants = plans[len(group)]
-                inputs = self._inputs(group.start, len(group)) + constants
-                found.append(plan.bound(inputs, rooms[len(group)])[0])
-            return found
+            rooms = {size: plan.workspace() for size, plan in plans.items()}
+            return [bound(group, rooms) for group in groups]
 
         threads = min(self._crew.size, len(groups))
         if threads == 1 or not isinstance(share(groups[:1])[0], Routine):
             return [share(groups)]
         return [share(groups[k::threads]) for k in range(threads)]
-
-    def _plan(self, width: int, compiled: bool) -> tuple[Plan, list[Tensor]]:
-        graph, replaced = self._graph
-        graph = graph if width == 1 else graph.vmapped(self._inputs(0, width))
-        return Plan(graph.module, compiled, replaced), graph.constants
 
     def _inputs(self, member: int, width: int = 1) -> list[Tensor]:
         rows = member if width == 1 else slice(member, member + width)
@@ -128,6 +145,10 @@ class Program:
     @functools.cached_property
     def _graph(self) -> tuple[tracing.Graph, list[int]]:
         """One member's graph, and for each of its results the input that it replaces."""
+        layouts = list(zip(self._buffers, map(tree.Layout.of, self._inputs(0)), strict=True))
+        return trace_cache.traced((self._step.__qualname__, layouts), self._trace)
+
+    def _trace(self) -> tuple[tracing.Graph, list[int]]:
         replaced: list[int] = []
 
         def flat(*inputs: Tensor) -> list[Tensor]:

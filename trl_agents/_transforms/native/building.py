@@ -66,7 +66,7 @@ def _prelude(folder: Path) -> tuple[Path, Future[None]]:
     from torch._inductor.cpp_builder import get_compiler_version_info, get_cpp_compiler
 
     facts = (text, _machine(), get_compiler_version_info(get_cpp_compiler()))
-    entry = cache.Entry(folder / f"h{_hashed(facts)}")
+    entry = cache.Entry(folder / f"h{cache.hashed(facts)}")
     header = entry.path / "prelude.h"
     builder = _builder(header, header.name, None, precompiling=True)
 
@@ -107,20 +107,16 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
 
 def _name(identity: object) -> str:
     """After everything that the machine code depends on."""
-    return f"k{_hashed((identity, _own_code(), _machine()))}"
+    return f"k{cache.hashed((identity, _own_code(), _machine()))}"
 
 
 @functools.cache
 def _own_code() -> str:
     files = sorted(path for path in _HERE.parent.rglob("*") if path.suffix in (".py", ".cpp", ".h"))
-    return _hashed([path.read_bytes() for path in files])
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _machine() -> object:
     variables = [os.environ.get(name) for name in ("CXX", "ATEN_CPU_CAPABILITY")]
     capabilities = sorted(torch.cpu.get_capabilities().items())
     return torch.__version__, torch.__file__, capabilities, sys.version, platform.node(), variables
-
-
-def _hashed(facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:40]

@@ -1,5 +1,6 @@
 """Machine code that is tied to its memory, and the loops of `loops.cpp` around it."""
 
+import abc
 import array
 import ctypes
 import functools
@@ -15,7 +16,15 @@ Library = ctypes.PyDLL
 Pairs = Sequence[tuple[Tensor, Tensor]]
 
 
-class Routine:
+class Repeating(abc.ABC):
+    """A call that has its own loop."""
+
+    @abc.abstractmethod
+    def __call__(self, times: int = 1, seconds: float = math.inf) -> int:
+        """Run it that often, or stop once `seconds` are over. Gives how often it ran."""
+
+
+class Routine(Repeating):
     """A function in C with its arguments. It keeps alive the memory that they point to."""
 
     def __init__(self, function: int, *arguments: "int | Tensor | Routine") -> None:
@@ -24,7 +33,6 @@ class Routine:
         self.address = self._words.buffer_info()[0]
 
     def __call__(self, times: int = 1, seconds: float = math.inf) -> int:
-        """Run it that often, or stop once `seconds` are over. Gives how often it ran."""
         return self._run(self.address, times, seconds)
 
 
