@@ -25,8 +25,8 @@ def is_far(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def capture_for(device: torch.device) -> Capture | None:
-    return _as_cuda_graph if device.type == "cuda" else None
+def capture_for(device: torch.device, compiled: bool) -> Capture | None:
+    return _as_cuda_graph if compiled and device.type == "cuda" else None
 
 
 def _as_cuda_graph(call: Call, device: torch.device) -> Call:

@@ -72,10 +72,10 @@ class _Part:
             if position in self.inputs or k in wanted
         }
         self._nodes = [x for x in module.graph.nodes if x in needed and x.op == "call_function"]
-        self.has_counts = any(
+        self.has_counts: bool = any(
             x.args[2] is not None or body.has_counts for x, body in self._bodies.items()
         )
-        self.is_light = (
+        self.is_light: bool = (
             set(wanted) <= carried.keys()
             and not any(map(is_random, self._nodes))
             and all(body.is_light for body in self._bodies.values())

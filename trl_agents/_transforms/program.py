@@ -113,7 +113,7 @@ class Program:
                 foresight = Foresight(graphs[size].module, replaced, inputs)
                 if foresight.possible:
                     changed = [inputs[position] for position in replaced]
-                    capture = device_steps.capture_for(device) if compiled else None
+                    capture = device_steps.capture_for(device, compiled)
                     return DeviceSteps(plans[size], inputs, changed, foresight, capture)
                 notify("Each step waits for the device, as its updates depend on more than counts.")
             return plans[size].bound(inputs, rooms[size])[0]
