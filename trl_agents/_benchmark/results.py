@@ -7,10 +7,17 @@ class Measured(TypedDict, total=False):
     """One contender. If it was left out, it has only `skipped`, which says why."""
 
     skipped: str
+    environment: str  # pure, Gymnasium, ALE, PettingZoo or C++
+    precision: str
+    log_every: int  # only ours log
     peak_megabytes: float
     rounds: list[float]  # steps a second in each of its turns
     steps_per_second: float  # the median of those
-    times_torchrl: float
+    times_torchrl: float  # of the fastest TorchRL
+    times_torchrl_float32: float  # where TorchRL also ran in a lower precision
+    times_rltools: float  # of RLtools in C++ for a pure environment, and otherwise on Gymnasium
+    times_original: float  # of ours on the original of a pure environment
+    times_one_thread: float
     share_of_floor: float
     scores: list[float]  # a mean greedy return for each seed
 
@@ -30,17 +37,30 @@ class Floor(TypedDict):
     flops: float
     gflops: float  # the best rate measured
     matrix: float  # seconds
-    env: float  # seconds
+    env: float  # seconds, for an environment that isn't pure
+
+
+class Process(TypedDict):
+    """Seconds from `trl-agents train` to the prompt, with an empty compile cache and a full one."""
+
+    cold: float
+    warm: float
 
 
 class WholeProcess(TypedDict):
-    """Seconds from the command to the prompt."""
+    """`cold` and `warm` are for the original environment, if there is one."""
 
     steps: int
     settings: str
-    cold: float
-    warm: float
+    hidden: NotRequired[list[int]]
+    batch_size: NotRequired[int]
+    updates: int  # as the run logged them: one for each rollout, or each batch from replay
+    cold: NotRequired[float]
+    warm: NotRequired[float]
+    pure: NotRequired[Process]
     stable_baselines3: NotRequired[float]
+    stable_baselines3_updates: NotRequired[int]
+    stable_baselines3_skipped: NotRequired[str]
 
 
 class Result(TypedDict):
@@ -50,5 +70,6 @@ class Result(TypedDict):
     machine: Machine
     contenders: dict[str, Measured]
     floor: NotRequired[Floor]
+    no_floor: NotRequired[str]  # why not
     score_steps: NotRequired[int]
     whole_process: NotRequired[WholeProcess | None]

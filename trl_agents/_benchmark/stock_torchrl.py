@@ -1,6 +1,7 @@
 """The agent's own modules and loss in an ordinary TorchRL loop. It trains them in place."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +9,17 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from torchrl import compile_with_warmup
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import EnvBase, GymWrapper, InitTracker, TransformedEnv
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
-from torchrl.objectives import HardUpdate, SoftUpdate
+from torchrl.objectives import HardUpdate, SoftUpdate, group_optimizers
 from torchrl.objectives.value import ValueEstimatorBase
 
 from trl_agents import explore, random
+from trl_agents._agent.acting import Acting
+from trl_agents._agent.composed import Composed
 from trl_agents._agent.learning import Learning
 from trl_agents._agent.phases import PhaseRunner
 from trl_agents._benchmark.workloads import Play, Tick, UnsupportedError, Workload
@@ -26,21 +30,28 @@ from trl_agents.schedules import Scalar, Schedule
 _FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead more often
 
 
-def run(workload: Workload, seed: int, tick: Tick, compiled: bool = False) -> Play:
+def run(
+    workload: Workload, seed: int, tick: Tick, compiled: bool = False, precision: str = "float32"
+) -> Play:
     agent, s = workload.agent, workload.settings
+    if not isinstance(agent, Composed):
+        raise UnsupportedError("the stock loop has no teams")
     learning = agent.learning
     if learning.normalizer or (not workload.on_policy and (s.prioritized or s.n_step > 1)):
         raise UnsupportedError("the stock loop has no normalisation, priorities or n-step returns")
     phases = [runner.phase for runner in learning.phases]
     if learning.stages or any(x.sequences or x.fresh_advantages or x.until for x in phases):
         raise UnsupportedError("the stock loop has no stages, and only plain epochs")
+    torch.set_flush_denormal(True)
+    torch.distributions.Distribution.set_default_validate_args(False)
     torch.manual_seed(seed)
-    state = agent.init(random.key(seed))
+    state, device = agent.init(random.key(seed)), torch.device(s.device)
+    _move(agent, device)
     updater = _updater(learning)  # first, as making one overwrites the targets
     agent.write_back(state)
-    env, exploration = _env_and_exploration(workload, seed)
+    env, exploration = _env_and_exploration(workload, agent.acting, seed)
     policy = (
-        TensorDictSequential(agent.policy_module, exploration)
+        TensorDictSequential(agent.policy_module, exploration.to(device))
         if exploration
         else agent.policy_module
     )
@@ -51,10 +62,15 @@ def run(workload: Workload, seed: int, tick: Tick, compiled: bool = False) -> Pl
         frames_per_batch=frames,
         init_random_frames=None if workload.on_policy else s.warmup,
         compile_policy=compiled,
+        **({} if device.type == "cpu" else {"policy_device": device, "storing_device": device}),
         auto_register_policy_transforms=False,
     )
-    step = _gradient_step(learning, updater, compiled)
-    learn = (_from_rollouts if workload.on_policy else _from_replay)(workload, step, compiled)
+    lower = torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
+    step = gradient_step(learning, updater, compiled, lower)
+    if workload.on_policy:
+        learn = _from_rollouts(learning, step, compiled)
+    else:
+        learn = _from_replay(workload, step)
     for number, batch in enumerate(collector, 1):
         learn(batch, (number - 1) * frames, number * frames)
         if exploration:
@@ -63,10 +79,9 @@ def run(workload: Workload, seed: int, tick: Tick, compiled: bool = False) -> Pl
             break
     collector.shutdown()
 
-    for name in learning.inventory.names("params"):
-        state["params", name] = learning.inventory.originals[name].detach()
-    for name in learning.inventory.names("targets"):
-        state["targets", name] = learning.inventory.originals[name].detach()
+    for role in ("params", "targets"):
+        for name in learning.inventory.names(role):
+            state[role, name] = learning.inventory.originals[name].detach().cpu()
     return lambda episodes: evaluate_on(
         agent, state, workload.source, episodes, 0, None
     ).overall.tolist()
@@ -76,10 +91,19 @@ Step = Callable[[TensorDictBase], None]
 Learn = Callable[[TensorDictBase, int, int], None]
 
 
-def _from_replay(workload: Workload, step: Step, compiled: bool) -> Learn:
+def _move(agent: Composed, device: torch.device) -> None:
+    """The tensors go first, in place, so that the agent's inventory still holds them."""
+    if device.type != "cpu":
+        for tensor in agent.learning.inventory.originals.values():
+            tensor.data = tensor.data.to(device)
+        agent.learning.loss.to(device)
+        agent.policy_module.to(device)
+
+
+def _from_replay(workload: Workload, step: Step) -> Learn:
     s = workload.settings
     replay = TensorDictReplayBuffer(
-        storage=LazyTensorStorage(s.buffer_size), batch_size=s.batch_size
+        storage=LazyTensorStorage(s.buffer_size, device=s.device), batch_size=s.batch_size
     )
     stored = [*(field.key for field in workload.source.spaces.fields), "action", "next"]
 
@@ -92,8 +116,7 @@ def _from_replay(workload: Workload, step: Step, compiled: bool) -> Learn:
     return learn
 
 
-def _from_rollouts(workload: Workload, step: Step, compiled: bool) -> Learn:
-    learning = workload.agent.learning
+def _from_rollouts(learning: Learning, step: Step, compiled: bool) -> Learn:
     phase = learning.phases[0].phase
     estimator: ValueEstimatorBase = learning.loss.value_estimator
     estimator = torch.compile(estimator) if compiled else estimator
@@ -109,35 +132,53 @@ def _from_rollouts(workload: Workload, step: Step, compiled: bool) -> Learn:
     return learn
 
 
-def _gradient_step(
-    learning: Learning, updater: SoftUpdate | HardUpdate | None, compiled: bool
+def gradient_step(
+    learning: Learning,
+    updater: SoftUpdate | HardUpdate | None,
+    compiled: bool,
+    autocast: torch.autocast,
 ) -> Step:
-    """One call of the loss and one backward pass serve all phases, as in TorchRL's tutorials."""
-    optimizers = [(runner.phase, _optimizer(runner)) for runner in learning.phases]
-    named = [name for phase, _ in optimizers for name in phase.objectives]
+    """As in TorchRL's examples: one loss call and backward pass serve all phases, optimizers are
+    grouped, and the whole update is compiled after a first eager call.
+    """
+    phases = [runner.phase for runner in learning.phases]
+    named = [name for phase in phases for name in phase.objectives]
+    clipped, kinds = [], defaultdict(list)
+    for runner in learning.phases:
+        made = _optimizer(runner)
+        kinds[runner.phase.every, type(made)].append(made)
+        if limit := getattr(runner.optimizer, "hyper", {}).get("max_grad_norm"):
+            clipped.append((made.param_groups[0]["params"], _course(limit)[0]))
+    optimizers = [_grouped(alike) for alike in kinds.values()]
 
-    def total_loss(batch: TensorDictBase) -> Any:
-        outputs = learning.loss(batch)
+    def update(batch: TensorDictBase, due: tuple[bool, ...], move_targets: bool) -> None:
+        with autocast:
+            outputs = learning.loss(batch)
         names = named or [name for name, _ in outputs.items() if name.startswith("loss")]
-        return sum(outputs[name].mean() for name in names)
+        total: Any = sum(outputs[name].mean() for name in names)
+        total.backward()
+        for weights, limit in clipped:
+            torch.nn.utils.clip_grad_norm_(weights, limit)
+        for optimizer, is_due in zip(optimizers, due, strict=True):
+            if is_due:
+                optimizer.step()
+            optimizer.zero_grad()
+        if updater is not None and move_targets:
+            updater.step()
 
-    objective = torch.compile(total_loss) if compiled else total_loss
+    whole = compile_with_warmup(update, warmup=1) if compiled else update
     counter = itertools.count(1)
 
     def step(batch: TensorDictBase) -> None:
         count = next(counter)
-        objective(batch).backward()
-        for phase, optimizer in optimizers:
-            if count % phase.every == 0:
-                if limit := getattr(phase.optimizer, "hyper", {}).get("max_grad_norm"):
-                    assert not isinstance(limit, Schedule)
-                    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], limit)
-                optimizer.step()
-            optimizer.zero_grad()
-        if updater is not None and count % learning.updater_every == 0:
-            updater.step()
+        due = tuple(count % every == 0 for every, _ in kinds)
+        whole(batch, due, count % learning.updater_every == 0)
 
     return step
+
+
+def _grouped(optimizers: list[torch.optim.Optimizer]) -> torch.optim.Optimizer:
+    return optimizers[0] if len(optimizers) == 1 else group_optimizers(*optimizers)
 
 
 def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
@@ -163,9 +204,9 @@ def _updater(learning: Learning) -> SoftUpdate | HardUpdate | None:
 
 
 def _env_and_exploration(
-    workload: Workload, seed: int
+    workload: Workload, acting: Acting, seed: int
 ) -> tuple[EnvBase, TensorDictModuleBase | None]:
-    source, count, acting = workload.source, workload.settings.envs, workload.agent.acting
+    source, count = workload.host, workload.settings.envs
     made: Any = source.make
     inner = (
         made()

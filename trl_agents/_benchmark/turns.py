@@ -4,62 +4,82 @@ import contextlib
 import multiprocessing
 import os
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Callable, Generator
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Generator, Mapping
+from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
-from trl_agents._base.errors import summary
+from trl_agents._base.errors import Notice, summary
+from trl_agents._base.processes import kill_with_children
 from trl_agents._benchmark.workloads import Tick, UnsupportedError
+from trl_agents._runs.machine import cores
 
 T = TypeVar("T")
+Job = Callable[[Connection], object]
 
 
 class Apart:
     """Runs `job(pipe)` in a forked process, which leaves the caller's modules untouched."""
 
-    def __init__(self, job: Callable[[Connection], object], threads: int) -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
+    def __init__(self, job: Job, threads: int) -> None:
+        self.pipe, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context("fork")
-        self._process = context.Process(target=_work, args=(job, theirs, threads))
-        self._process.start()
+        self._process = context.Process(target=_work, args=(job, theirs, self.pipe, threads))
+        # The fork of a thread that has used OpenMP would wait for workers that it doesn't have.
+        starter = threading.Thread(target=self._process.start)
+        starter.start()
+        starter.join()
         theirs.close()
+        self._listening = False
 
-    def ask(self, seconds: float) -> tuple[float, float]:
-        """Give a job from `in_turns` a turn."""
-        self._pipe.send(seconds)
+    def ask(self, seconds: float) -> Any:
+        """Give a turn to a job that has said that it is ready."""
+        self._listening = False
+        with contextlib.suppress(OSError):  # `answer` says that it died
+            self.pipe.send(seconds)
         return self.answer()
 
     def answer(self) -> Any:
         try:
-            reply = self._pipe.recv()
-        except EOFError:
+            reply = self.pipe.recv()
+        except (EOFError, OSError):
             raise UnsupportedError("its process died") from None
+        self._listening = True
         if isinstance(reply, UnsupportedError):
             raise reply
         return reply
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._pipe.send(None)
-        self._process.join(20)
-        self._process.kill()
+        if self._listening:
+            with contextlib.suppress(OSError):
+                self.pipe.send(None)
+            self._process.join(20)
+        kill_with_children(self._process)
+        self.pipe.close()
 
 
-def _work(job: Callable[[Connection], object], pipe: Connection, threads: int) -> None:
+def _work(job: Job, pipe: Connection, other_end: Connection, threads: int) -> None:
+    other_end.close()  # so that it notices when its parent is gone
     os.dup2(2, 1)  # standard output may be promised to JSON
     sys.stdout = sys.stderr
     warnings.simplefilter("ignore")
+    warnings.simplefilter("default", Notice)  # such as a fallback to a slower backend
     torch.set_num_threads(threads)
     try:
-        pipe.send(job(pipe))
+        reply = job(pipe)
     except UnsupportedError as error:
-        pipe.send(error)
+        reply = error
     except Exception as error:
-        pipe.send(UnsupportedError(f"it failed with {summary(error)}"))
+        reply = UnsupportedError(f"it failed with {summary(error)}")
+    except KeyboardInterrupt:
+        return
+    with contextlib.suppress(OSError):
+        pipe.send(reply)
 
 
 def once(job: Callable[[], T], threads: int) -> T:
@@ -67,22 +87,51 @@ def once(job: Callable[[], T], threads: int) -> T:
         return process.answer()
 
 
-def in_turns(contender: Callable[[Tick], object], warmup: int) -> Callable[[Connection], None]:
+def prepared(
+    jobs: Mapping[str, tuple[Job, int]], stack: contextlib.ExitStack
+) -> dict[str, Apart | UnsupportedError]:
+    """Start each job with its threads, as many at once as there are cores, and wait for all."""
+    queue, busy = list(jobs), dict[object, str]()
+    processes: dict[str, Apart] = {}
+    failures: dict[str, UnsupportedError] = {}
+    while queue or busy:
+        while queue and len(busy) < cores():
+            name = queue.pop(0)
+            processes[name] = stack.enter_context(contextlib.closing(Apart(*jobs[name])))
+            busy[processes[name].pipe] = name
+        for pipe in wait([processes[name].pipe for name in busy.values()]):
+            name = busy.pop(pipe)
+            try:
+                processes[name].answer()
+            except UnsupportedError as reason:
+                failures[name] = reason
+    return processes | failures
+
+
+def in_turns(
+    contender: Callable[[Tick], object], warmup: int, period: int, in_child: bool = False
+) -> Job:
     """A job that warms up, then trains on for as many seconds as it is asked, again and again.
 
     It answers each time with its steps a second, and its peak memory in megabytes.
+
+    Args:
+        period: Steps between rounds of updates. A turn holds whole periods, or it could be all
+            acting and no learning.
+        in_child: The training is done by a process that the job starts.
     """
 
     def turns(pipe: Connection) -> Generator[bool, int, None]:
         steps = yield False
         while steps < warmup:
             steps = yield False
+        steps = yield from _to_next_period(steps, period)
         pipe.send("ready")
         while seconds := pipe.recv():
             first, start = steps, time.perf_counter()
-            while (spent := time.perf_counter() - start) < seconds:
-                steps = yield False
-            pipe.send(((steps - first) / spent, _peak_megabytes()))
+            while (spent := time.perf_counter() - start) < seconds or steps == first:
+                steps = yield from _to_next_period(steps, period)
+            pipe.send(((steps - first) / spent, _peak_megabytes(in_child)))
         yield True
 
     def job(pipe: Connection) -> None:
@@ -93,8 +142,17 @@ def in_turns(contender: Callable[[Tick], object], warmup: int) -> Callable[[Conn
     return job
 
 
-def _peak_megabytes() -> float:
+def _to_next_period(steps: int, period: int) -> Generator[bool, int, int]:
+    goal = (steps // period + 1) * period
+    while steps < goal:
+        steps = yield False
+    return steps
+
+
+def _peak_megabytes(in_child: bool) -> float:
     import resource  # only where there is fork
 
+    if in_child:  # RLtools, which allocates all that it needs at its start
+        return sum(child.memory_info().rss for child in psutil.Process().children()) / 1e6
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6

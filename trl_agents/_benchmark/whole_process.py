@@ -1,5 +1,7 @@
 """The time from typing a command to getting the prompt back."""
 
+import contextlib
+import csv
 import importlib.util
 import os
 import subprocess
@@ -10,48 +12,80 @@ from pathlib import Path
 
 from trl_agents._agent.traits import Origin
 from trl_agents._base.errors import RunError
-from trl_agents._benchmark.results import WholeProcess
-from trl_agents._benchmark.workloads import Workload
-from trl_agents._settings.config import Config
-
-_CARTPOLE_STEPS = 50_000
-# The RL Zoo's tuned settings for this task.
-_ZOO_CARTPOLE = f"""
-import torch
-from stable_baselines3 import DQN
-torch.set_num_threads(1)
-DQN("MlpPolicy", "CartPole-v1", learning_rate=2.3e-3, batch_size=64, buffer_size=100_000,
-    learning_starts=1000, target_update_interval=10, train_freq=256, gradient_steps=128,
-    exploration_fraction=0.16, exploration_final_eps=0.04, policy_kwargs=dict(net_arch=[256, 256]),
-    device="cpu", seed=0).learn({_CARTPOLE_STEPS})
-"""
+from trl_agents._benchmark import baselines3
+from trl_agents._benchmark.results import Process, WholeProcess
+from trl_agents._benchmark.workloads import UnsupportedError, Workload
+from trl_agents._settings.config import Config, layered
+from trl_agents._settings.run import RunSettings
 
 
-def measure(workload: Workload, steps: int, tuned: bool) -> WholeProcess | None:
-    """Seconds for `trl-agents train` with an empty compile cache, and then with a full one.
+def measure(workload: Workload, tuned: bool, with_sb3: bool) -> WholeProcess | None:
+    """Seconds for `trl-agents train`, and for Stable-Baselines3 with the same settings.
 
-    With `tuned`, DQN on CartPole uses each library's own tuned settings, for 50,000 steps.
+    With `tuned`, DQN on CartPole has its preset, as it does for a user who gives no flags.
     """
-    origin, env = workload.agent.traits.origin, workload.source.id
-    if origin is None or env is None or not _has_a_command(origin):
+    origin = workload.agent.traits.origin
+    if origin is None or workload.source.id is None or not _has_a_command(origin):
         return None
-    recipe = origin.recipe
-    tuned = tuned and (recipe.name, env) == ("dqn", "CartPole-v1")
-    steps = _CARTPOLE_STEPS if tuned else steps
+    tuned = tuned and workload.name == "dqn CartPole-v1"
+    workload = with_preset(workload) if tuned else workload
+    variants = {workload.is_pure: workload}
+    with contextlib.suppress(UnsupportedError):
+        variants[False] = workload.on_original()
+    result = _described(workload, "tuned" if tuned else "the workload's")
+    for pure, variant in variants.items():
+        times, result["updates"] = _ours(variant, tuned)
+        if pure:
+            result["pure"] = times
+        else:
+            result["cold"], result["warm"] = times["cold"], times["warm"]
+    if with_sb3 and importlib.util.find_spec("stable_baselines3"):
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                seconds, printed = _timed(baselines3.command(workload.on_original()), folder)
+            result["stable_baselines3"] = seconds
+            result["stable_baselines3_updates"] = int(printed.split()[-1])
+        except (UnsupportedError, RunError) as reason:
+            result["stable_baselines3_skipped"] = str(reason)
+    return result
+
+
+def with_preset(workload: Workload) -> Workload:
+    """What `trl-agents train` makes of the workload's agent and environment, with no flags."""
+    origin = workload.agent.traits.origin
+    assert origin is not None
+    recipe, preset = origin.recipe, origin.recipe.preset(str(workload.source.id))
+    agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset, {"threads": 1})
+    agent = recipe.made(origin.subject, agent_settings, {})
+    return Workload.of(agent, workload.env, RunSettings.of(settings))
+
+
+def _described(workload: Workload, settings: str) -> WholeProcess:
+    result = WholeProcess(steps=workload.settings.steps, settings=settings, updates=0)
+    origin = workload.agent.traits.origin
+    if origin and isinstance(hidden := origin.values.get("hidden"), tuple | list):
+        result["hidden"] = list(hidden)
+    if not workload.on_policy:
+        result["batch_size"] = workload.settings.batch_size
+    return result
+
+
+def _ours(workload: Workload, tuned: bool) -> tuple[Process, int]:
+    """The seconds, and the count of updates."""
+    origin, env = workload.agent.traits.origin, str(workload.source.id)
+    assert origin is not None
     with tempfile.TemporaryDirectory() as folder:
-        command = ["-m", "trl_agents", "train", recipe.name, env, "--steps", str(steps)]
+        command = ["-m", "trl_agents", "train", origin.recipe.name, env]
         if not tuned:
-            values = recipe.schema.stored(origin.values) | workload.train_settings()
-            config = Config(recipe.name, env, values)
+            values = origin.recipe.schema.stored(origin.values) | workload.train_settings()
+            config = Config(origin.recipe.name, env, values)
             Path(folder, "config.toml").write_text(config.text(), "utf-8")
             command += ["--config", f"{folder}/config.toml"]
-        cold = _seconds([*command, "--out", f"{folder}/cold"], folder)
-        warm = _seconds([*command, "--out", f"{folder}/warm"], folder)
-        settings = "tuned" if tuned else "the workload's"
-        result = WholeProcess(steps=steps, settings=settings, cold=cold, warm=warm)
-        if tuned and importlib.util.find_spec("stable_baselines3"):
-            result["stable_baselines3"] = _seconds(["-c", _ZOO_CARTPOLE], folder)
-    return result
+        cold, _ = _timed([*command, "--out", f"{folder}/cold"], folder)
+        warm, _ = _timed([*command, "--out", f"{folder}/warm"], folder)
+        with Path(folder, "warm", "metrics.csv").open(encoding="utf-8") as file:
+            *_, last = csv.DictReader(file)
+    return {"cold": cold, "warm": warm}, int(last["updates"])
 
 
 def _has_a_command(origin: Origin) -> bool:
@@ -60,7 +94,8 @@ def _has_a_command(origin: Origin) -> bool:
     return not (in_code or "<" in recipe.name or recipe.name.startswith("__main__:"))
 
 
-def _seconds(arguments: list[str], folder: str) -> float:
+def _timed(arguments: list[str], folder: str) -> tuple[float, str]:
+    """The seconds that Python takes with these arguments, and what it prints."""
     # Inductor keeps its precompiled headers in the temporary folder, wherever its cache is.
     caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
     caches["PYTHONPATH"] = os.pathsep.join(sys.path)  # where a user's recipe was found
@@ -70,4 +105,4 @@ def _seconds(arguments: list[str], folder: str) -> float:
     )
     if done.returncode:
         raise RunError(f"A timed process failed: {done.stderr.strip().splitlines()[-1:]}")
-    return time.perf_counter() - start
+    return time.perf_counter() - start, done.stdout

@@ -1,8 +1,9 @@
 """`trl-agents benchmark`"""
 
+import importlib.util
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import tyro
@@ -11,38 +12,76 @@ from trl_agents._base.errors import InputError
 from trl_agents._base.naming import agent_name
 from trl_agents._benchmark.results import Result
 from trl_agents._cli.flags import named_recipe, parse, recipe_named, setting_flags
-from trl_agents._settings.config import layered
+from trl_agents._settings.config import PURE, layered
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 
-# Each with what differs from the defaults (DQN is plain, as Stable-Baselines3's is), and the
-# populations that are measured too.
-STANDARD: dict[tuple[str, str], tuple[dict[str, object], tuple[int, ...]]] = {
-    ("dqn", "CartPole-v1"): ({"double": False}, (32,)),
-    ("ddpg", "Pendulum-v1"): ({}, ()),
-    ("a2c", "CartPole-v1"): ({}, ()),
-}
+
+@dataclass(frozen=True)
+class Task:
+    """An agent on an environment.
+
+    Attributes:
+        settings: What differs from the defaults.
+        preset: Start from the shipped settings, and not from the defaults.
+        needs: A module without which a run of all the standard tasks passes it over.
+        skip: The parts that such a run leaves out.
+    """
+
+    algo: str
+    env: str
+    settings: SettingValues = field(default_factory=dict)
+    populations: tuple[int, ...] = ()
+    preset: bool = False
+    needs: str | None = None
+    skip: tuple[str, ...] = ()
+
+
+_LONG_PARTS = ("score", "process")
+# DQN is plain, as Stable-Baselines3's is. RLtools' PPO doesn't clip gradients.
+_DQN = Task("dqn", "pure/CartPole-v1", {"double": False}, populations=(32,))
+_PPO = {"envs": 4, "rollout": 1_024, "epochs": 2, "minibatches": 16, "max_grad_norm": 0}
+_PONG = {"batch_size": 32, "update_every": 4, "warmup": 100, "buffer_size": 10_000}
+STANDARD = (
+    _DQN,
+    Task("ddpg", "Pendulum-v1"),
+    Task("a2c", "pure/CartPole-v1"),
+    Task("ppo", "pure/Pendulum-v1", {"activation": "relu", **_PPO}),
+    Task("sac", "pure/Pendulum-v1", {"hidden": (64, 64), "batch_size": 100}),
+    Task("bicnet", "pure/simple_spread_v4", preset=True, needs="mpe2", skip=_LONG_PARTS),
+    Task(
+        "dqn",
+        "ALE/Pong-v5",
+        {"hidden": (512,), "dueling": True, **_PONG},
+        needs="ale_py",
+        skip=_LONG_PARTS,
+    ),
+)
 
 
 @dataclass
 class Options:
-    """Run our agents beside stock TorchRL and, if it is installed, Stable-Baselines3. All get the
-    same settings: the defaults, not the presets. --steps is the length of the scored runs."""
+    """Run our agents beside stock TorchRL and, where installed, Stable-Baselines3 and RLtools. All
+    get the same settings: a standard workload's, or else the defaults, not the presets. --steps is
+    the length of the scored runs."""
 
     algo: tyro.conf.Positional[str | None] = None
-    """An agent. Without one: dqn and a2c on CartPole, and ddpg on Pendulum."""
+    """An agent. Without one: the standard workloads."""
     env: tyro.conf.Positional[str | None] = None
-    """A Gymnasium id."""
+    """An environment. With pure/..., the others run on its original, and we run on both."""
     seconds: float = 1.0
     """The length of one turn."""
-    rounds: int = 11
+    rounds: int = 7
     """Turns for each contender."""
     populations: tuple[int, ...] | None = None
     """Also train this many seeds at once, for each number given."""
     score_seeds: int = 3
     """Scored runs for each library."""
     skip: tuple[str, ...] = ()
-    """Any of compile (TorchRL under torch.compile), sb3, floor, score and process."""
+    """Any of compile (TorchRL under torch.compile), sb3, rltools, cores (a population on two
+    threads), floor, score and process."""
+    brief: bool = False
+    """Skip the scores, and time whole processes only for dqn on CartPole."""
     json: bool = False
     """Print JSON, and nothing else, on standard output."""
     save: Path | None = None
@@ -63,8 +102,11 @@ def main(arguments: list[str]) -> None:
     if options.chart:
         check_figure(options.chart)
     results = []
-    for task in [(agent_name(options.algo), str(options.env))] if options.algo else STANDARD:
-        print(f"Measuring {' on '.join(task)}. This takes some minutes.", file=sys.stderr)
+    for task in [_named(agent_name(options.algo), str(options.env))] if options.algo else STANDARD:
+        if task.needs and not importlib.util.find_spec(task.needs):
+            print(f"Leaving out {task.algo} on {task.env}: it needs {task.needs}.", file=sys.stderr)
+            continue
+        print(f"Measuring {task.algo} on {task.env}. This takes a while.", file=sys.stderr)
         results.append(_measure(task, options, given))
         if not options.json:
             display.print_table(results[-1])
@@ -78,21 +120,35 @@ def main(arguments: list[str]) -> None:
         display.draw_chart(results, options.chart)
 
 
-def _measure(task: tuple[str, str], options: Options, given: SettingValues) -> Result:
+def _named(algo: str, env: str) -> Task:
+    """With the standard settings, if it has any."""
+    for task in (*STANDARD, replace(_DQN, env="CartPole-v1")):
+        if (task.algo, task.env) == (algo, env):
+            return replace(task, needs=None, skip=())
+    return Task(algo, env)
+
+
+def _measure(task: Task, options: Options, given: SettingValues) -> Result:
     from trl_agents._benchmark.speed import benchmark
     from trl_agents._training.assembly import make_agent, open_source
 
-    (algo, env), (standard, populations) = task, STANDARD.get(task, ({}, ()))
-    recipe = recipe_named(algo)
-    agent_settings, settings = layered(recipe.schema, standard, given)
-    source = open_source(recipe.experience, env, RunSettings.of(recipe.run_defaults | settings))
+    recipe = recipe_named(task.algo)
+    preset = recipe.preset(task.env) if task.preset else {}
+    agent_settings, settings = layered(recipe.schema, preset, task.settings, given)
+    source = open_source(
+        recipe.experience, task.env, RunSettings.of(recipe.run_defaults | settings)
+    )
+    skip = options.skip + task.skip
+    if options.brief:
+        is_dqn = (task.algo, task.env.removeprefix(PURE)) == ("dqn", "CartPole-v1")
+        skip += ("score",) if is_dqn else _LONG_PARTS
     return benchmark(
         make_agent(recipe, source, agent_settings),
-        env,
+        task.env,
         seconds=options.seconds,
         rounds=options.rounds,
-        populations=populations if options.populations is None else options.populations,
+        populations=task.populations if options.populations is None else options.populations,
         score_seeds=options.score_seeds,
-        skip=options.skip,
+        skip=skip,
         **settings,
     )
