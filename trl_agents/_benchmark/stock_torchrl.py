@@ -1,6 +1,7 @@
 """The agent's own modules and loss in an ordinary TorchRL loop. It trains them in place."""
 
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,9 @@ from trl_agents.optim import Rulewise
 from trl_agents.schedules import Scalar, Schedule
 
 _FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead more often
+# Compiling unrolls GAE, which takes minutes for a long rollout. There, its eager form is vectorized
+# and costs next to nothing.
+_LONGEST_UNROLLED = 64
 
 
 def run(
@@ -42,6 +46,7 @@ def run(
     phases = [runner.phase for runner in learning.phases]
     if learning.stages or any(x.sequences or x.fresh_advantages or x.until for x in phases):
         raise UnsupportedError("the stock loop has no stages, and only plain epochs")
+    logging.disable(logging.WARNING)  # TorchRL and the compiler say a lot
     torch.set_flush_denormal(True)
     torch.distributions.Distribution.set_default_validate_args(False)
     torch.manual_seed(seed)
@@ -68,7 +73,7 @@ def run(
     lower = torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
     step = gradient_step(learning, updater, compiled, lower)
     if workload.on_policy:
-        learn = _from_rollouts(learning, step, compiled)
+        learn = _from_rollouts(learning, step, compiled and s.rollout <= _LONGEST_UNROLLED)
     else:
         learn = _from_replay(workload, step)
     for number, batch in enumerate(collector, 1):
