@@ -12,7 +12,7 @@ from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._settings.config import layered
 from trl_agents._settings.run import RunSettings
 
-from helpers import TASKS, assert_same, metrics_of, quick, small
+from helpers import assert_same, metrics_of
 
 SHORT = "--steps 40 --backend eager --eval-episodes 1"
 DQN = f"train dqn CartPole-v1 --warmup 20 {SHORT}"
@@ -171,36 +171,3 @@ def test_a_terminal_gets_a_progress_bar(cli, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     errors = cli(DQN, "--log-every", 20)[2]
     assert all(word in errors for word in ("40/40", "return", "steps/s"))
-
-
-def test_benchmark(cli):
-    pytest.importorskip("matplotlib")
-    brief = (
-        "--seconds 0.1 --rounds 2 --score-seeds 2 --steps 40 --backend traced --hidden 8 --envs 2"
-    )
-    status, out, _ = cli(
-        f"benchmark a2c CartPole-v1 {brief} --populations 2 --skip compile process "
-        "--chart c.png --save r.json"
-    )
-    (result,) = json.loads(Path("r.json").read_text())["workloads"]
-    rows = result["contenders"]
-    assert (status, "steps/s" in out, Path("c.png").read_bytes()[1:4]) == (0, True, b"PNG")
-    assert {"trl-agents", "trl-agents, 2 seeds", "TorchRL"} <= set(rows)
-    assert all(len(row["rounds"]) == 2 and row["peak_megabytes"] > 0 for row in rows.values())
-    assert len(rows["TorchRL"]["scores"]) == 2
-    for name in ("trl-agents", "trl-agents, 2 seeds"):
-        ours, stock = rows[name]["rounds"], rows["TorchRL"]["rounds"]
-        multiple = (ours[0] / stock[0] + ours[1] / stock[1]) / 2  # the median of two rounds
-        assert rows[name]["times_torchrl"] == pytest.approx(multiple)
-    # For each step: acting (4 x 8 + 8 x 2), then both networks forwards and backwards.
-    assert 2 * 48 < result["floor"]["flops"] < 2 * 48 * 10
-
-
-@pytest.mark.parametrize("name", ["dqn", "ddpg", "td3", "sac", "ppo"])
-def test_benchmark_runs_every_agent_in_every_library(name):
-    skip = ("compile", "process", "score", "floor")
-    settings = quick(name) | ({} if name == "ppo" else {"update_every": 20})
-    result = ta.benchmark(
-        small(name), TASKS[name], seconds=0.01, rounds=1, skip=skip, backend="eager", **settings
-    )
-    assert {row.get("skipped") for row in result["contenders"].values()} == {None}

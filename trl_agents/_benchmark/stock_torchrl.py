@@ -30,7 +30,7 @@ from trl_agents.schedules import Scalar, Schedule
 
 _FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead more often
 # Compiling unrolls GAE, which takes minutes for a long rollout. There, its eager form is vectorized
-# and costs next to nothing.
+# and is a small part of the time.
 _LONGEST_UNROLLED = 64
 
 
