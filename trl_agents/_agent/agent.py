@@ -1,7 +1,8 @@
 """What every agent offers: pure functions over a state."""
 
 import abc
-from typing import TypeAlias
+import copy
+from typing import Self, TypeAlias
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -14,6 +15,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import MASK
 from trl_agents._transforms import tree
 from trl_agents._transforms.jit import transformable, vmap_by_loop
+from trl_agents._transforms.precision import networks_in_bfloat16
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
@@ -37,6 +39,11 @@ class Agent(abc.ABC):
     def __repr__(self) -> str:
         origin = self.traits.origin
         return f"Agent({self.traits.name}{f', {origin.settings}' if origin else ''})"
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))  # `__reduce__` would make it anew
+        vars(twin).update(vars(self))
+        return twin
 
     def __deepcopy__(self, memo: object) -> "Agent":
         return self  # it holds nothing that changes
@@ -101,6 +108,13 @@ class Agent(abc.ABC):
     @abc.abstractmethod
     def as_plain(self, state: State) -> PlainPolicy:
         """The greedy policy from tensors to tensors, as it is exported."""
+
+    def in_bfloat16(self) -> Self:
+        """The same agent, but `act` and `update` run its networks' products in bfloat16."""
+        twin, rounded = copy.copy(self), networks_in_bfloat16()
+        twin._mappable_act = transformable(rounded(self._act))
+        twin._mappable_update = transformable(rounded(self._update))
+        return twin
 
     def warm_up_action(self, step: TensorDictBase, key: Key) -> Tensor:
         """What is played before learning starts, in place of the action in `step`."""

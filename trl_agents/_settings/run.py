@@ -19,6 +19,8 @@ from trl_agents._settings.fields import (
 )
 from trl_agents._settings.schema import Checked
 
+Precision = Literal["float32", "bfloat16"]
+
 # What a resume may change. None of it alters what the run would have learned, rounding aside.
 ADJUSTABLE = (
     "steps",
@@ -67,6 +69,7 @@ class RunSettings(Checked):
     )
 
     backend: Literal["auto", "eager", "traced", "compiled"] = setting("auto", "How steps are run.")
+    precision: Precision = setting("float32", "That of the networks' products and convolutions.")
     device: Word = setting(Word("cpu"), "Where the networks run, such as cpu or cuda.")
     threads: int = setting(
         0, "Torch's threads (0: chosen by the networks' size).", low=0, high=limits.PROCESSES

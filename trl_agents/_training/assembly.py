@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from trl_agents._agent.agent import Agent, check_is_agent
 from trl_agents._agent.recipe import Recipe
 from trl_agents._base.errors import InputError, notify
@@ -12,10 +14,11 @@ from trl_agents._envs.datasets import DataSource
 from trl_agents._envs.source import EnvLike, source_of
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import SettingValues, canonical
-from trl_agents._settings.run import RunSettings
+from trl_agents._settings.run import Precision, RunSettings
 from trl_agents._training.collecting import check_fit
 from trl_agents._training.offline import Offline
 from trl_agents._training.online import Online
+from trl_agents._transforms.precision import has_bfloat16_instructions
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Dataset, Memory, _choosing
 
@@ -62,6 +65,7 @@ def assemble(
     example: Nest,
 ) -> Process:
     """For members with these `seeds`, whose states are like `example`. Close its `envs` after."""
+    agent = _in_precision(agent, settings.precision, example["counters"]["steps"].device)
     if isinstance(source, DataSource):
         # Every minibatch of a phase gets `batch_size` fresh rows.
         rows = settings.batch_size * agent.traits.minibatches
@@ -75,6 +79,17 @@ def assemble(
         envs.close()
         raise
     return process
+
+
+def _in_precision(agent: Agent, precision: Precision, device: torch.device) -> Agent:
+    if precision == "float32":
+        return agent
+    if not has_bfloat16_instructions(device):
+        notify(
+            f"This {'processor' if device.type == 'cpu' else 'device'} has no bfloat16 "
+            "instructions, so precision bfloat16 will be slow. float32 is faster here."
+        )
+    return agent.in_bfloat16()
 
 
 def make_agent(recipe: Recipe, source: Source, settings: SettingValues) -> Agent:

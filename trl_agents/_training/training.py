@@ -25,7 +25,7 @@ from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory, _choosing
 from trl_agents.random import Key
 
-_SHAPE_A_STEP = ("envs", "env_kwargs", "clip_rewards", *_choosing.SETTINGS)
+_SHAPE_A_STEP = ("envs", "env_kwargs", "clip_rewards", "precision", *_choosing.SETTINGS)
 _TRIAL_STEPS = 200
 
 

@@ -1,0 +1,119 @@
+"""Runs the matrix products and convolutions of networks in bfloat16, and nothing else.
+
+Under `torch.autocast` a loss's own products would be rounded too, such as the convolution that
+TorchRL's GAE is, and so would all that follows a layer.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import is_tensor_collection
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# Each takes inputs, weights and a bias. This is how many axes follow that of the bias.
+_LAYERS: dict[object, int] = {
+    functional.linear: 0,
+    **{getattr(torch, f"conv{kind}{n}d"): n for kind in ("", "_transpose") for n in (1, 2, 3)},
+}
+_PRODUCTS = {
+    *(
+        getattr(owner, name)
+        for owner in (torch, Tensor)
+        for name in ("matmul", "mm", "bmm", "mv", "addmm", "addmv", "addbmm", "baddbmm")
+    ),
+    *(getattr(torch, name) for name in ("einsum", "tensordot", "bilinear")),
+    *(
+        getattr(torch, f"{name}{kind}")
+        for name in ("gru", "lstm", "rnn_tanh", "rnn_relu")
+        for kind in ("", "_cell")
+    ),
+    Tensor.__matmul__,
+    torch.linalg.matmul,
+    functional.scaled_dot_product_attention,
+    functional.multi_head_attention_forward,
+}
+
+
+def has_bfloat16_instructions(device: torch.device) -> bool:
+    """True for a kind of device that we can't ask."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    found = torch.cpu.get_capabilities()
+    return device.type != "cpu" or any(found.get(x) for x in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+@contextlib.contextmanager
+def networks_in_bfloat16() -> Iterator[None]:
+    """A network is a module that has weights, and is called with tensors, not with a TensorDict.
+
+    The casts are differentiated like any other operation, so the backward pass follows suit.
+    """
+    thread, running = threading.get_ident(), contextlib.ExitStack()
+    networks: list[nn.Module] = []  # the outermost, while it runs
+
+    def before(module: nn.Module, args: Sequence[object]) -> None:
+        if threading.get_ident() == thread and not networks and _is_network(module, args):
+            networks.append(module)
+            running.enter_context(_RoundedProducts())
+
+    def after(module: nn.Module, args: object, output: object) -> None:
+        if threading.get_ident() == thread and networks and networks[0] is module:
+            networks.clear()
+            running.close()
+
+    with (
+        running,
+        register_module_forward_pre_hook(before),
+        register_module_forward_hook(after, always_call=True),
+    ):
+        yield
+
+
+def _is_network(module: nn.Module, args: Sequence[object]) -> bool:
+    if isinstance(module, TensorDictModuleBase) or any(map(is_tensor_collection, args)):
+        return False
+    # While TorchRL lends a module weights, they are plain attributes.
+    held = (x for part in module.modules() for x in (vars(part) | part._parameters).values())
+    return any(isinstance(x, Tensor) for x in held)
+
+
+class _RoundedProducts(TorchFunctionMode):
+    """Operands are rounded, and results are float32 again. A layer's bias is added to those."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        kwargs = dict(kwargs or {})
+        if not (func in _LAYERS or func in _PRODUCTS) or not _is_float32(args, kwargs):
+            return func(*args, **kwargs)
+        bias = None
+        if func in _LAYERS and len(args) > 2:
+            bias, args = args[2], (*args[:2], None, *args[3:])
+        elif func in _LAYERS:
+            bias = kwargs.pop("bias", None)
+        args, kwargs = _cast((args, kwargs), torch.float32, torch.bfloat16)
+        result = _cast(func(*args, **kwargs), torch.bfloat16, torch.float32)
+        return result if bias is None else result + bias[..., *[None] * _LAYERS[func]]
+
+
+def _is_float32(args: object, kwargs: Mapping[str, object]) -> bool:
+    """A module that chose another type keeps it, as does one that gave a place for the result."""
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    kinds = {x.dtype for x in tensors if x.is_floating_point()}
+    return kinds == {torch.float32} and kwargs.get("out") is None
+
+
+def _cast(nest: object, old: torch.dtype, new: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(new) if x.dtype == old else x, nest)
