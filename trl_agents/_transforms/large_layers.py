@@ -19,6 +19,7 @@ _FEWEST_USES = 8  # of each number. With fewer, memory sets the pace.
 
 def tuned_for_large_layers(module: fx.GraphModule) -> fx.GraphModule:
     """Changes only how values lie in memory, and which of torch's libraries multiplies them."""
+    _fuse_single_rows(module.graph)
     if torch.backends.mkldnn.is_available():
         _put_channels_last(module.graph)
         if _mkl_leaves_half_idle():
@@ -32,6 +33,21 @@ def keep_onednn_calls(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if str(node.target) == "mkldnn._linear_pointwise.default":
             node.meta["should_fallback"] = True
+
+
+def _fuse_single_rows(graph: fx.Graph) -> None:
+    """Acting reads each weight once, so a kernel keeps up, and needs no copy in bfloat16 first."""
+    for node in graph.find_nodes(op="call_function", target=aten.mm.default):
+        left, right = (operand.meta["val"] for operand in node.args)
+        if len(left) == 1 and right.T.is_contiguous():
+            node.target = _row_product
+
+
+def _row_product(row: Tensor, right: Tensor) -> Tensor:
+    from torch._inductor.inductor_prims import force_stride_order
+
+    row = force_stride_order(row, [row.shape[1], 1])  # or it is computed again for each column
+    return (row * right.T).sum(1)[None]
 
 
 def _put_channels_last(graph: fx.Graph) -> None:
