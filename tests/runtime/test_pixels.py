@@ -8,6 +8,8 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.wrappers import FrameStackObservation, TransformObservation
 
 import trl_agents as ta
+from trl_agents._base.errors import Notice
+from trl_agents._envs.batch import Seeds
 from trl_agents._envs.source import source_of
 
 from helpers import assert_same, last_checkpoint, small, stored
@@ -118,6 +120,56 @@ def test_pong_trains_and_resumes_with_its_preset(cli, name, more):
         )
         assert torch.equal(rows["observation"][:, 1:], rows["next", "observation"][:, :-1])
         assert len(run.checkpoint.tensors["memory"]["frames"]["0"]) == 30 + 2
+
+
+def ale_vector(**changes):
+    gym.register_envs(pytest.importorskip("ale_py"))
+    options = {"reward_clipping": False, "max_num_frames_per_episode": 60, "num_threads": 2}
+    return gym.make_vec("ALE/Pong-v5", 2, **options | changes)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_ales_vector_environment_trains_on_what_it_plays(mode, tmp_path):
+    def make():
+        return ale_vector(autoreset_mode=mode)
+
+    agent, settings = small("dqn", make), {"warmup": 36, "batch_size": 2, "buffer_size": 50}
+    settings |= {"eval_every": 40, "eval_episodes": 2, "backend": "eager", "out": tmp_path}
+    run = ta.train(agent, make, steps=40, **settings)
+    assert run.metrics[-1]["updates"] >= 4
+    assert run.metrics[-1]["eval_return"] == 0
+
+    # Each one's first episode, played again by hand
+    rows, env = stored(run)[:32].reshape(-1, 2), make()
+    observation, _ = env.reset(seed=Seeds((0,), 2)(0, 0))
+    playing = np.ones(2, bool)
+    for row in rows:
+        assert np.array_equal(row["observation"][playing], observation[playing])
+        observation, _, _, truncated, info = env.step(row["action"].numpy())
+        last = np.where(
+            truncated[:, None, None, None], info.get("final_obs", observation), observation
+        )
+        assert np.array_equal(row["next", "observation"][playing], last[playing])
+        assert np.array_equal(row["next", "truncated"][playing, 0], truncated[playing])
+        playing &= ~truncated
+    assert not playing.any()
+    with pytest.warns(Notice, match="start a new episode"):
+        assert ta.resume(tmp_path, agent, make, steps=44).steps >= 44
+
+
+def test_ales_clipped_rewards_are_pointed_out_and_its_partial_steps_refused():
+    agent = small("dqn", ale_vector)
+    with pytest.warns(Notice, match="aren't the game's scores"):
+        ta.train(
+            agent,
+            lambda: ale_vector(reward_clipping=True),
+            steps=2,
+            buffer_size=4,
+            batch_size=2,
+            backend="eager",
+        )
+    with pytest.raises(ta.InputError, match="Leave batch_size out"):
+        ta.train(agent, lambda: ale_vector(batch_size=1))
 
 
 def test_frames_that_change_after_they_were_stacked_are_refused():

@@ -1,7 +1,6 @@
 """What every agent offers: pure functions over a state."""
 
 import abc
-import copy
 from typing import Self, TypeAlias
 
 from tensordict import TensorDict, TensorDictBase
@@ -39,11 +38,6 @@ class Agent(abc.ABC):
     def __repr__(self) -> str:
         origin = self.traits.origin
         return f"Agent({self.traits.name}{f', {origin.settings}' if origin else ''})"
-
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))  # `__reduce__` would make it anew
-        vars(twin).update(vars(self))
-        return twin
 
     def __deepcopy__(self, memo: object) -> "Agent":
         return self  # it holds nothing that changes
@@ -111,9 +105,13 @@ class Agent(abc.ABC):
 
     def in_bfloat16(self) -> Self:
         """The same agent, but `act` and `update` run its networks' products in bfloat16."""
-        twin, rounded = copy.copy(self), networks_in_bfloat16()
-        twin._mappable_act = transformable(rounded(self._act))
-        twin._mappable_update = transformable(rounded(self._update))
+        twin = object.__new__(type(self))  # `copy` would make it anew, as a pickle does
+        rounded = networks_in_bfloat16()
+        vars(twin).update(
+            vars(self),
+            _mappable_act=transformable(rounded(self._act)),
+            _mappable_update=transformable(rounded(self._update)),
+        )
         return twin
 
     def warm_up_action(self, step: TensorDictBase, key: Key) -> Tensor:

@@ -5,8 +5,8 @@ TorchRL's GAE is, and so would all that follows a layer.
 """
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Each takes inputs, weights and a bias. This is how many axes follow that of the bias.
@@ -41,6 +41,8 @@ _PRODUCTS = {
     functional.multi_head_attention_forward,
 }
 
+_MODES: ContextVar[object] = ContextVar("bfloat16", default=None)
+
 
 def has_bfloat16_instructions(device: torch.device) -> bool:
     """True for a kind of device that we can't ask."""
@@ -56,25 +58,38 @@ def networks_in_bfloat16() -> Iterator[None]:
 
     The casts are differentiated like any other operation, so the backward pass follows suit.
     """
-    thread, running = threading.get_ident(), contextlib.ExitStack()
-    networks: list[nn.Module] = []  # the outermost, while it runs
+    modes: list[_RoundedProducts] = []
 
     def before(module: nn.Module, args: Sequence[object]) -> None:
-        if threading.get_ident() == thread and not networks and _is_network(module, args):
-            networks.append(module)
-            running.enter_context(_RoundedProducts())
+        # The body of a scan is traced outside all modes, so a network in it needs its own.
+        if _MODES.get() is modes and not _is_rounding() and _is_network(module, args):
+            modes.append(_RoundedProducts(module))
+            modes[-1].__enter__()
 
     def after(module: nn.Module, args: object, output: object) -> None:
-        if threading.get_ident() == thread and networks and networks[0] is module:
-            networks.clear()
-            running.close()
+        if _MODES.get() is modes and modes and modes[-1].network is module:
+            modes.pop().__exit__(None, None, None)
 
-    with (
-        running,
-        register_module_forward_pre_hook(before),
-        register_module_forward_hook(after, always_call=True),
-    ):
-        yield
+    token = _MODES.set(modes)  # the hooks are those of every thread
+    try:
+        with (
+            register_module_forward_pre_hook(before),
+            register_module_forward_hook(after, always_call=True),
+        ):
+            yield
+    finally:
+        _MODES.reset(token)
+        if modes and _is_rounding():  # Ctrl-C skips the hook
+            modes.pop().__exit__(None, None, None)
+
+
+def in_bfloat16() -> bool:
+    """Whether networks that are called now are. A trace holds for only one answer."""
+    return _MODES.get() is not None
+
+
+def _is_rounding() -> bool:
+    return any(isinstance(mode, _RoundedProducts) for mode in _get_current_function_mode_stack())
 
 
 def _is_network(module: nn.Module, args: Sequence[object]) -> bool:
@@ -87,6 +102,10 @@ def _is_network(module: nn.Module, args: Sequence[object]) -> bool:
 
 class _RoundedProducts(TorchFunctionMode):
     """Operands are rounded, and results are float32 again. A layer's bias is added to those."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
 
     def __torch_function__(
         self,

@@ -1,12 +1,13 @@
 """Atari games with the standard preprocessing."""
 
+import sys
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
-from trl_agents._base.errors import require
-from trl_agents._envs.spaces import GymEnv
+from trl_agents._base.errors import InputError, require
+from trl_agents._envs.spaces import GymEnv, GymVectorEnv
 
 
 def make(name: str, kwargs: dict[str, Any]) -> GymEnv:
@@ -21,3 +22,22 @@ def make(name: str, kwargs: dict[str, Any]) -> GymEnv:
     skip = options.pop("frameskip", 4)
     game = gym.make(name, frameskip=1, **options)
     return FrameStackObservation(AtariPreprocessing(game, frame_skip=skip), 4)
+
+
+def vector_complaints(env: GymEnv | GymVectorEnv) -> list[str]:
+    """What to tell a user of ALE's own vector environment. One that can't work is refused."""
+    games: Any = env.unwrapped
+    if not isinstance(games, getattr(sys.modules.get("ale_py.vector_env"), "AtariVectorEnv", ())):
+        return []
+    if games.batch_size != games.num_envs:
+        raise InputError(
+            f"With batch_size = {games.batch_size}, ALE steps only some of its {games.num_envs} "
+            "environments at a time, and a run steps them all. Leave batch_size out."
+        )
+    # Only `make_vec` notes what it was made with.
+    if games.spec is None or not games.spec.kwargs.get("reward_clipping", True):
+        return []
+    return [
+        "ALE's vector environment clips rewards, so returns aren't the game's scores. Make it with "
+        "reward_clipping=False, and train with clip_rewards=True."
+    ]

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
-from trl_agents._envs.hosts import making
+from trl_agents._envs.hosts import atari, making
 from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.hosts.copying import Original, check_alike
 from trl_agents._envs.hosts.parts import Joined
@@ -56,6 +56,7 @@ class HostSource(EnvSource):
             self._registered_as = sample.spec.id if sample.spec else None
             with making.explaining(given):
                 self._statistics = Statistics.of(sample)
+            self._complaints = self._statistics.complaints + atari.vector_complaints(sample)
         finally:
             if not self.is_instance:
                 sample.close()
@@ -92,7 +93,7 @@ class HostSource(EnvSource):
     def open(
         self, seeds: Seeds, *, workers: int = 0, borrow: bool = True, longest: int | None = None
     ) -> HostBatch:
-        for complaint in () if self._opened_before else self._statistics.complaints:
+        for complaint in () if self._opened_before else self._complaints:
             notify(complaint)
         self._opened_before = True
         batch = self._batch(seeds, workers, borrow and self.is_instance, longest)
