@@ -6,14 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, fx
 
+from trl_agents._transforms.large_layers import keep_onednn_calls, tuned_for_large_layers
+
 aten = torch.ops.aten
 
-CPU_OPTIONS: dict[str, bool | int] = {
+CPU_OPTIONS: dict[str, object] = {
     # Inductor's masked vector tails are slow, and their idle lanes can raise "division by zero".
     "cpp.enable_loop_tail_vec": False,
     "compile_threads": 1,  # a pool takes longer to start than one file takes to compile
     "cpp.vec_isa_ok": True,  # trust the processor's flags, which saves several trial builds
     "pattern_matcher": False,  # slow to load, and it would undo `tuned_for_cpu`
+    "post_grad_custom_pre_pass": keep_onednn_calls,
 }
 
 _THIN = 4
@@ -42,8 +45,7 @@ def tuned_for_cpu(module: fx.GraphModule) -> fx.GraphModule:
             with graph.inserting_before(node):
                 node.args = (graph.call_function(node.target, node.args), *bias)
             node.target = aten.add.Tensor
-    module.recompile()
-    return module
+    return tuned_for_large_layers(module)
 
 
 def _tanh(value: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
-from trl_agents._transforms import backends, derivatives, tracing, tree
+from trl_agents._transforms import backends, derivatives, precision, tracing, tree
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.plan import Plan
 
@@ -94,7 +94,7 @@ class _Jitted:
 
 
 def _signature(inputs: list[Tensor], structure: tree.Structure) -> Hashable:
-    signature = (structure, *map(tree.Layout.of, inputs))
+    signature = (structure, precision.in_bfloat16(), *map(tree.Layout.of, inputs))
     try:
         hash(signature)
     except TypeError as error:
