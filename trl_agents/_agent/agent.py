@@ -1,7 +1,7 @@
 """What every agent offers: pure functions over a state."""
 
 import abc
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -14,6 +14,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import MASK
 from trl_agents._transforms import tree
 from trl_agents._transforms.jit import transformable, vmap_by_loop
+from trl_agents._transforms.precision import networks_in_bfloat16
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
@@ -101,6 +102,17 @@ class Agent(abc.ABC):
     @abc.abstractmethod
     def as_plain(self, state: State) -> PlainPolicy:
         """The greedy policy from tensors to tensors, as it is exported."""
+
+    def in_bfloat16(self) -> Self:
+        """The same agent, but `act` and `update` run its networks' products in bfloat16."""
+        twin = object.__new__(type(self))  # `copy` would make it anew, as a pickle does
+        rounded = networks_in_bfloat16()
+        vars(twin).update(
+            vars(self),
+            _mappable_act=transformable(rounded(self._act)),
+            _mappable_update=transformable(rounded(self._update)),
+        )
+        return twin
 
     def warm_up_action(self, step: TensorDictBase, key: Key) -> Tensor:
         """What is played before learning starts, in place of the action in `step`."""
