@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from trl_agents import random
-from trl_agents._transforms import tracing
+from trl_agents._transforms import control_flow, tracing
 from trl_agents.random import Key
 
 aten = torch.ops.aten
@@ -21,10 +21,22 @@ Arguments = dict[str, Any]  # of an operator, by their names in its schema
 class KeyedRandomness(TorchDispatchMode):
     """While active, torch's n-th random operation draws from `fold_in(key, n)`."""
 
+    supports_higher_order_operators = True  # so that it can name the one that it refuses
+
     def __init__(self, key: Key) -> None:
         super().__init__()
         self.key = key
         self.draws = 0
+        self._entered: list[contextlib.AbstractContextManager[None]] = []
+
+    def __enter__(self) -> Self:
+        self._entered.append(control_flow.in_python())
+        self._entered[-1].__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._entered.pop().__exit__(None, None, None)
 
     @classmethod
     def active(cls) -> "KeyedRandomness | None":
@@ -37,12 +49,14 @@ class KeyedRandomness(TorchDispatchMode):
 
     def __torch_dispatch__(
         self,
-        func: OpOverload,
+        func: OpOverload | HigherOrderOperator,
         types: Sequence[type],
         args: Sequence[Any] = (),
         kwargs: Arguments | None = None,
     ) -> object:
         kwargs = kwargs or {}
+        if isinstance(func, HigherOrderOperator):
+            raise control_flow.refusal(func)
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         given = _arguments(func, args, kwargs)

@@ -17,7 +17,7 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporar
 from torch.utils._python_dispatch import _disable_current_modes
 
 from trl_agents._base.errors import InputError, location, summary
-from trl_agents._transforms import tree
+from trl_agents._transforms import control_flow, tree
 from trl_agents._transforms.captures import Captures, layers
 from trl_agents._transforms.indexing import ScalarIndexing
 from trl_agents._transforms.simplify import is_random, simplify
@@ -199,12 +199,16 @@ def _fake_mode() -> FakeTensorMode | None:
 
 def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
     # make_fx names inputs after the function's arguments, and a name could collide with a node's.
-    return make_fx(lambda *args: list(function(*args)), _DECOMPOSITIONS)(*fakes)
+    module = make_fx(lambda *args: list(function(*args)), _DECOMPOSITIONS)(*fakes)
+    for node in module.graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            raise control_flow.refusal(node.target)
+    return module
 
 
 def _indexing_freely(function: FlatFunction) -> FlatFunction:
     def call(*inputs: Tensor) -> Sequence[Tensor]:
-        with ScalarIndexing() as indexing:
+        with control_flow.in_python(), ScalarIndexing() as indexing:
             outputs = function(*inputs)
         indexing.check(outputs)
         return outputs
