@@ -1,0 +1,27 @@
+"""Mends a fault of Inductor before torch 2.13, by which it overwrites an input too soon."""
+
+import functools
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def keep_order_of_writes() -> None:
+    """When it reshapes a loop to fuse it, it forgets which reads must come before that loop."""
+    if torch.__version__ >= "2.13":
+        return
+    from torch._inductor.dependencies import MemoryDep
+    from torch._inductor.scheduler import SchedulerNode
+
+    stock = SchedulerNode.recompute_size_and_body
+
+    def reshaped(node: SchedulerNode, *args: Any, **kwargs: Any) -> None:
+        orderings = [read for read in node.read_writes.reads if not isinstance(read, MemoryDep)]
+        stock(node, *args, **kwargs)
+        accesses = node.read_writes
+        for ordering in orderings:
+            accesses = accesses.with_read(ordering)
+        node.set_read_writes(accesses.rename(node.mutation_renames))
+
+    SchedulerNode.recompute_size_and_body = reshaped  # type: ignore[method-assign, assignment]
