@@ -14,7 +14,7 @@ from trl_agents._envs.pure import Env
 from trl_agents._envs.rules import Rules
 from trl_agents._envs.spaces import Spaces
 from trl_agents._settings.fields import checked
-from trl_agents._transforms import backends, tracing, tree
+from trl_agents._transforms import backends, devices, tracing, tree
 from trl_agents._transforms.jit import jit
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
@@ -29,10 +29,12 @@ class PureBatch(Batch):
     def __init__(self, rules: Rules, count: int, longest: int | None) -> None:
         super().__init__(rules.spaces, count)
         self.rules, self.longest = rules, longest
-        self._start_each, self._step_each = _for_each(self._start_one), _for_each(self._step_one)
+        self._start_each = _for_each(_beside_last(self._start_one))
+        self._step_each = _for_each(_beside_last(self._step_one))
 
     def init(self, key: Key) -> Nest:
-        return self._start_each(key.expand(self.count), torch.arange(self.count))[0]
+        episodes = torch.arange(self.count, device=key.device)
+        return self._start_each(key.expand(self.count), episodes)[0]
 
     def step(self, envs: Nest, action: Tensor) -> tuple[Nest, Nest]:
         """The next state, and the outcome. That also has the final "state" of each environment."""
@@ -128,6 +130,17 @@ def _spaces(env: Env[object]) -> Spaces:
         if not isinstance(getattr(env, name, None), Space):
             raise InputError(f"{type(env).__name__} needs a Gymnasium space as its {name}.")
     return Spaces(env.observation_space, env.action_space)  # type: ignore[arg-type]
+
+
+def _beside_last(function: Callable[..., tuple[Nest, ...]]) -> Callable[..., tuple[Nest, ...]]:
+    """`function` on the device of its last argument, though an environment names none."""
+
+    def call(first: object, last: Tensor) -> tuple[Nest, ...]:
+        with devices.on(last.device):
+            results = function(first, last)
+        return tuple(devices.moved(nest, last.device) for nest in results)
+
+    return call
 
 
 def _for_each(function: Callable[..., tuple[Nest, ...]]) -> Callable[..., tuple[Nest, ...]]:

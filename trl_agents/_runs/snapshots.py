@@ -10,7 +10,7 @@ from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.hosts.episodes import restore_episodes, saved_episodes
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.trainer import Trainer
-from trl_agents._transforms import tree
+from trl_agents._transforms import devices, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory, Replay, Rollout
 from trl_agents.memory._frames import frames_of
@@ -57,7 +57,8 @@ def restore(trainer: Trainer, saved: Checkpoint) -> None:
         lost = torch.zeros(envs.slots, dtype=torch.bool).index_fill(0, torch.tensor(slots), True)
         for member, marks in enumerate(lost.reshape(-1, envs.count)):
             before = tree.map_leaves(lambda leaf, k=member: leaf[k], state.get("memory", {}))
-            after = tree.as_nest(memory.cut(before, marks))
+            with devices.on(device := devices.of(before)):
+                after = tree.as_nest(memory.cut(before, marks.to(device)))
             tree.map_leaves(lambda old, new: old if old is new else old.copy_(new), before, after)
 
 
@@ -137,7 +138,9 @@ def _(memory: Replay, state: Nest, saved: Checkpoint) -> None:
 def _restore_pool(replay: Nest, frames: Tensor, free: Tensor | None) -> None:
     """A checkpoint may lack the order of the free slots, which changes only frames' numbers."""
     pool, reached = replay["pool"], len(frames)
-    numbers = frames_of(replay["rows"], torch.arange(int(replay["size"])))
+    numbers = frames_of(
+        replay["rows"], torch.arange(int(replay["size"]), device=pool["users"].device)
+    )
     users = numbers.flatten().bincount(minlength=reached)
     free = (users == 0).nonzero()[:, 0] if free is None else free
     pool["frames"][:reached], pool["users"][:reached], pool["free"][: len(free)] = (

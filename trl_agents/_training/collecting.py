@@ -15,7 +15,7 @@ from trl_agents._envs.batch import Batch, EnvSource
 from trl_agents._envs.pure_batch import PureBatch
 from trl_agents._envs.teams import EPISODE_REWARD
 from trl_agents._training.streams import ACT, ENVS, WARM_UP, streams
-from trl_agents._transforms import tree
+from trl_agents._transforms import devices, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
@@ -30,7 +30,7 @@ class Collecting(abc.ABC):
     """One member's step, as the two pure functions on either side of its environments' step.
 
     The state has "agent", "keys", "steps", "envs" and "carry": what the agent keeps for each
-    environment's episode. The agent is on the device of its keys, and all else is on the CPU.
+    environment's episode. It is on the device of its keys, but for what a host environment fills.
     """
 
     explores = True
@@ -45,11 +45,12 @@ class Collecting(abc.ABC):
         keys, leaves = streams(key), tree.by_path(agent_state)
         carried = self.agent.traits.carried if self.explores else ()
         carry = ((path, torch.stack([leaves[path]] * self.envs.count)) for path in carried)
+        home = devices.home(key.device)
         return {
             "agent": agent_state,
             "keys": keys,
-            "steps": torch.tensor(0),
-            "envs": self.envs.init(self.episodes_key(keys).cpu()),
+            "steps": torch.tensor(0, device=home),
+            "envs": self.envs.init(self.episodes_key(keys).to(home)),
             "carry": tree.from_paths(carry),
         }
 
@@ -58,12 +59,12 @@ class Collecting(abc.ABC):
 
     def act(self, state: Nest) -> Choice:
         keys, envs = state["keys"], state["envs"]
-        seen = TensorDict(envs["observation"] | {"is_init": envs["is_init"]}, [self.envs.count])
+        seen = devices.moved(envs["observation"] | {"is_init": envs["is_init"]}, keys.device)
         # Greedy actions leave the agent's count alone.
         clock = state["agent"]["counters"]["steps"] if self.explores else state["steps"]
         after, step = self.agent.act(
             TensorDict(with_carry(state), []),
-            seen.apply(lambda leaf: leaf.to(keys.device)),
+            TensorDict(seen, [self.envs.count]),
             random.fold_in(keys[ACT], clock),
             self.explores,
         )
@@ -71,8 +72,9 @@ class Collecting(abc.ABC):
             drawn = self.agent.warm_up_action(step, random.fold_in(keys[WARM_UP], clock))
             step["action"] = torch.where(clock < self.warmup, drawn, step["action"])
         kept = tree.as_nest(step.select(*self.agent.traits.stored, strict=False))
-        taken = tree.map_leaves(Tensor.cpu, kept) | envs["observation"]
-        action = self.actions.playable(step["action"]).cpu()
+        observation = {name: seen[name] for name in envs["observation"]}
+        taken = devices.moved(kept | observation, state["steps"].device)
+        action = self.actions.playable(step["action"]).to(envs["is_init"].device)
         return Choice(_with_carry_apart(state, tree.by_path(after)), taken, action)
 
     @abc.abstractmethod

@@ -66,12 +66,14 @@ def check_footprint(
         needs[f"Evaluating eval_episodes = {episodes:,}{each}"] = members * evaluation
     if isinstance(memory, Rollout):
         noun = f"A rollout of {memory.period:,} steps with envs = {envs:,}{each}"
-        needs[noun] = memory.period * envs * (members * row + work // min(4, traits.minibatches))
+        needs[noun] = (
+            memory.period * envs * (members * row * on_cpu + work // min(4, traits.minibatches))
+        )
     elif isinstance(memory, Replay):
         is_pool = isinstance(memory, FrameReplay)
         stored = seen // spaces.fields[0].shape[0] + rest if is_pool else row
         noun = f"A replay with buffer_size {memory.buffer_size:,}{each}"
-        needs[noun] = members * memory.buffer_size * stored
+        needs[noun] = members * memory.buffer_size * stored * on_cpu
         batch = memory.batch_size * (row + work // traits.minibatches)
         needs[f"A batch with batch_size {memory.batch_size:,}{layers}"] = batch
     return check_room(needs)

@@ -9,7 +9,7 @@ from trl_agents._agent import timing
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, notify
 from trl_agents._training.streams import SAMPLE, UPDATE
-from trl_agents._transforms import tree
+from trl_agents._transforms import devices, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory
 
@@ -36,9 +36,9 @@ class Learner:
         if batch.ndim > 1:
             timing.check_time_is_last(agent.traits.time_axis, batch, "A run's batches")
         if action is not None:
-            batch["action"] = action.expand_as(batch["action"])
+            batch["action"] = action.to(batch["action"].device).expand_as(batch["action"])
         metrics = self._update(state, batch)[1]
-        memory.revised(state["memory"], batch, metrics)
+        self._revised(state, batch, metrics)
         self.names = list(_scalars(metrics))
         if action is not None:
             self._check_additions(state, batch, metrics)
@@ -58,13 +58,22 @@ class Learner:
         broke_at = torch.where(settled, tally["broke_at"], state["agent"]["counters"]["steps"])
         return state | {
             "agent": tree.as_nest(agent),
-            "memory": self.memory.revised(state.get("memory", {}), batch, metrics),
+            "memory": self._revised(state, batch, metrics),
             "tally": tally | {"totals": tally["totals"] + values, "broke_at": broke_at},
         }
 
     def _batch(self, state: Nest) -> TensorDictBase:
-        key, hyper = _key(state, SAMPLE).cpu(), state["agent"].get("hyper", {})
-        return self.memory.sample(state.get("memory", {}), key, hyper)
+        memory, hyper = state.get("memory", {}), state["agent"].get("hyper", {})
+        device = memory_device(state)
+        key, hyper = _key(state, SAMPLE).to(device), devices.moved(hyper, device)
+        with devices.on(device):
+            return self.memory.sample(memory, key, hyper)
+
+    def _revised(self, state: Nest, batch: TensorDictBase, metrics: TensorDict) -> Nest:
+        device = memory_device(state)
+        metrics = metrics.apply(lambda leaf: leaf.to(device))
+        with devices.on(device):
+            return self.memory.revised(state.get("memory", {}), batch, metrics)
 
     def _update(self, state: Nest, batch: TensorDictBase) -> tuple[TensorDict, TensorDict]:
         key = _key(state, UPDATE)
@@ -90,6 +99,18 @@ class Learner:
             )
         if ignores("priority_weight"):
             notify("This loss ignores 'priority_weight', so nothing corrects for the priorities.")
+
+
+def memory_device(state: Nest) -> torch.device:
+    return devices.of(state.get("memory", {}), state["steps"].device)
+
+
+def due_updates(memory: Memory, state: Nest, before: Tensor) -> Tensor:
+    """How many there are, now that the steps have gone from `before` to those of `state`."""
+    device = memory_device(state)
+    with devices.on(device):
+        steps = before.to(device), state["steps"].to(device)
+        return torch.as_tensor(memory.updates_due(state.get("memory", {}), *steps)).long()
 
 
 def _key(state: Nest, stream: int) -> random.Key:

@@ -5,11 +5,12 @@ from tensordict import TensorDict
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
-from trl_agents._training.learning import Learner
+from trl_agents._training.learning import Learner, due_updates
 from trl_agents._training.streams import streams
-from trl_agents._transforms import loops, tree
+from trl_agents._transforms import devices, loops, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory
+from trl_agents.memory._placing import Placed
 from trl_agents.random import Key
 
 
@@ -21,7 +22,7 @@ class Offline:
     def __init__(self, agent: Agent, memory: Memory, example: Nest) -> None:
         self.agent, self.memory = agent, memory
         self.episode_columns: list[str] = []
-        self.blank_memory = tree.as_nest(memory.init(TensorDict({}, [0])))
+        self._blank = Placed(tree.as_nest(memory.init(TensorDict({}, [0]))), "The memory")
         key = random.key(0, example["counters"]["steps"].device)
         self.learner = Learner(agent, memory, self._untallied(example, key))
 
@@ -29,17 +30,15 @@ class Offline:
         return self._untallied(agent_state, key) | {"tally": self.learner.blank_tally(key.device)}
 
     def advance(self, state: Nest) -> Nest:
-        agent, after = state["agent"], state["steps"] + 1
+        agent, before = state["agent"], state["steps"]
         counters = agent["counters"] | {"steps": agent["counters"]["steps"] + 1}
-        due = self.memory.updates_due(state.get("memory", {}), state["steps"], after)
-        state = state | {"agent": agent | {"counters": counters}, "steps": after}
-        return loops.repeat(self.learner.learn, state, torch.as_tensor(due).long())
+        state = state | {"agent": agent | {"counters": counters}, "steps": before + 1}
+        return loops.repeat(self.learner.learn, state, due_updates(self.memory, state, before))
 
     def _untallied(self, agent_state: Nest, key: Key) -> Nest:
-        memory = tree.as_nest(self.blank_memory)
         return {
             "agent": agent_state,
             "keys": streams(key),
-            "steps": torch.tensor(0),
-            "memory": memory,
+            "steps": torch.tensor(0, device=devices.home(key.device)),
+            "memory": self._blank.beside(key.device),
         }

@@ -7,11 +7,12 @@ from trl_agents import random
 from trl_agents._agent.agent import Agent
 from trl_agents._envs.batch import REAL, Batch
 from trl_agents._training.collecting import Collecting, returns
-from trl_agents._training.learning import Learner
-from trl_agents._transforms import loops, tree
+from trl_agents._training.learning import Learner, due_updates, memory_device
+from trl_agents._transforms import devices, loops, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory
 from trl_agents.memory._frames import FrameReplay
+from trl_agents.memory._placing import Placed
 from trl_agents.random import Key
 
 
@@ -23,39 +24,55 @@ class Online(Collecting):
 
     Args:
         example: A state of the agent, for a trial step.
+        members: How many states there will be, whose memories must find room together.
     """
 
     def __init__(
-        self, agent: Agent, envs: Batch, memory: Memory, clip_rewards: bool, example: Nest
+        self,
+        agent: Agent,
+        envs: Batch,
+        memory: Memory,
+        clip_rewards: bool,
+        example: Nest,
+        members: int = 1,
     ) -> None:
         super().__init__(agent, envs)
         self.memory, self.warmup, self._clip_rewards = memory, memory.warmup, clip_rewards
         self.shares_frames = isinstance(memory, FrameReplay)
         self.episode_columns = ["length", "return", *(f"return/{x}" for x in agent.traits.groups)]
-        state = super().start(example, random.key(0, example["counters"]["steps"].device))
+        device = example["counters"]["steps"].device
+        state = super().start(example, random.key(0, device))
         taken = self.act(state).taken
-        self.blank_memory = tree.as_nest(memory.init(self.transitions(taken, envs.blank_outcome())))
+        transitions = self.transitions(devices.moved(taken, devices.CPU), envs.blank_outcome())
+        self._blank = Placed(tree.as_nest(memory.init(transitions)), "The memory", members)
+        self.blank_memory = self._blank.beside(device)
         self.learner = Learner(
             agent, memory, state | {"memory": self.blank_memory}, taken["action"][0]
         )
 
     def start(self, agent_state: Nest, key: Key) -> Nest:
         ended = torch.zeros(1 + len(self.episode_columns), dtype=torch.float64)  # after their count
-        tally = self.learner.blank_tally(key.device) | {"episodes": torch.tensor(0), "ended": ended}
-        parts = {"memory": tree.as_nest(self.blank_memory), "tally": tally}
+        counts = {"episodes": torch.tensor(0), "ended": ended}
+        tally = self.learner.blank_tally(key.device)
+        tally |= devices.moved(counts, devices.home(key.device))
+        parts = {"memory": self._blank.beside(key.device), "tally": tally}
         return super().start(agent_state, key) | parts
 
     def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
-        transitions, before = self.transitions(taken, outcome), state["steps"]
-        memory = self.memory.add(state.get("memory", {}), transitions)
-        after = before + (transitions[REAL].sum() if self.envs.has_gaps else self.envs.count)
-        due = self.memory.updates_due(memory, before, after)
+        before, device = state["steps"], memory_device(state)
+        transitions = self.transitions(*(devices.moved(x, device) for x in (taken, outcome)))
+        with devices.on(device):
+            memory = self.memory.add(state.get("memory", {}), transitions)
+        outcome = devices.moved(outcome, before.device)
+        after = before + (
+            tree.by_path(outcome)[REAL].sum() if self.envs.has_gaps else self.envs.count
+        )
         state = state | {
             "memory": memory,
             "steps": after,
             "tally": self._counted(state["tally"], outcome),
         }
-        return loops.repeat(self.learner.learn, state, torch.as_tensor(due).long())
+        return loops.repeat(self.learner.learn, state, due_updates(self.memory, state, before))
 
     def transitions(self, taken: Nest, outcome: Nest) -> TensorDict:
         found = super().transitions(taken, outcome)

@@ -82,8 +82,9 @@ def seeded_generator(key: Key) -> Iterator[None]:
     on_cpu = key.device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [key.device], device_type=key.device.type):
         torch.default_generator.manual_seed(seed)
-        if not on_cpu:
-            torch.get_device_module(key.device).manual_seed(seed)
+        if not on_cpu:  # the module's `manual_seed` would seed the current GPU, not the key's
+            state = torch.Generator(key.device).manual_seed(seed).get_state()
+            torch.get_device_module(key.device).set_rng_state(state, key.device)
         yield
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trl_agents._transforms import tracing, tree
+from trl_agents._transforms import devices, tracing, tree
 
 Index = tuple[Tensor, ...]
 
@@ -120,9 +120,7 @@ def _is_blank(tensor: Tensor) -> bool:
         tensor.numel() > 1
         and tensor.device.type == "cpu"
         and tracing.is_plain(tensor)
-        and not any(
-            step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1
-        )
+        and devices.repeats(tensor)
         and not tensor[(0,) * tensor.ndim]
     )
 

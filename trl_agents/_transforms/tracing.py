@@ -17,9 +17,10 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporar
 from torch.utils._python_dispatch import _disable_current_modes
 
 from trl_agents._base.errors import InputError, location, summary
-from trl_agents._transforms import control_flow, tree
+from trl_agents._transforms import control_flow, devices, tree
 from trl_agents._transforms.captures import Captures, layers
 from trl_agents._transforms.indexing import ScalarIndexing
+from trl_agents._transforms.relocating import relocated
 from trl_agents._transforms.simplify import is_random, simplify
 
 aten = torch.ops.aten
@@ -108,7 +109,7 @@ def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMod
         with mode:
             fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
             try:
-                module = _record(_indexing_freely(function), fakes)
+                module = _record(_made_traceable(function), fakes)
                 if any(_mutates(node) for node in module.graph.nodes):
                     constants = _lift_constants(module)
                     module = _record(_without_mutation(Graph(module, constants)), fakes)
@@ -119,7 +120,7 @@ def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMod
                     f"The code at {location(error)} can't be traced ({summary(error)})."
                 ) from error
         simplify(module.graph)
-        return Graph(module, _lift_constants(module))
+        return Graph(module, relocated(module, _lift_constants(module)))
 
 
 @contextlib.contextmanager
@@ -131,9 +132,9 @@ def outside_transforms() -> Iterator[None]:
         for _ in _get_current_function_mode_stack():
             stack.enter_context(_pop_mode_temporarily())
         stack.enter_context(torch.inference_mode(False))
-        # Inside a vmap rule, the dispatcher is told to skip vmap.
+        # Inside a vmap rule, the dispatcher is told to skip vmap, and in torch 2.11 more.
         skipped = torch._C._dispatch_tls_local_exclude_set()
-        for name in ("FuncTorchDynamicLayerFrontMode", "FuncTorchBatched"):
+        for name in ("FuncTorchDynamicLayerFrontMode", "FuncTorchBatched", "PythonTLSSnapshot"):
             skipped = skipped.remove(getattr(torch._C.DispatchKey, name))
         included = torch._C._dispatch_tls_local_include_set()
         stack.enter_context(torch._C._ForceDispatchKeyGuard(included, skipped))
@@ -206,9 +207,9 @@ def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
     return module
 
 
-def _indexing_freely(function: FlatFunction) -> FlatFunction:
+def _made_traceable(function: FlatFunction) -> FlatFunction:
     def call(*inputs: Tensor) -> Sequence[Tensor]:
-        with control_flow.in_python(), ScalarIndexing() as indexing:
+        with control_flow.in_python(), devices.resumed(), ScalarIndexing() as indexing:
             outputs = function(*inputs)
         indexing.check(outputs)
         return outputs
@@ -268,6 +269,10 @@ def _batch_norm(
     return tuple(outputs)
 
 
+def _cudnn_batch_norm(value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return *_batch_norm(value, *rest), value.new_empty(0, dtype=torch.uint8)  # and a workspace
+
+
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(target.device, target.dtype).expand(target.shape).clone()
 
@@ -286,6 +291,8 @@ _DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
             aten.huber_loss,
             aten.huber_loss_backward,
             aten.native_batch_norm_backward,
+            aten.cudnn_batch_norm_backward,
+            aten.miopen_batch_norm_backward,
             aten.native_layer_norm_backward,
             aten.softplus_backward,
             aten.elu_backward,
@@ -295,6 +302,8 @@ _DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
         ]
     ),
     aten.native_batch_norm.default: _batch_norm,  # type: ignore[dict-item]
+    aten.cudnn_batch_norm.default: _cudnn_batch_norm,
+    aten.miopen_batch_norm.default: _batch_norm,
     aten.copy.default: _copy,
     aten.zero.default: torch.zeros_like,
 }

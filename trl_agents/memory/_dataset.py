@@ -8,9 +8,10 @@ from trl_agents import random
 from trl_agents._base.errors import InputError
 from trl_agents._envs.datasets import SAMPLE, DataLike, DataSource, as_floats
 from trl_agents._settings.run import RunSettings
-from trl_agents._transforms import tree
+from trl_agents._transforms import devices, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory._interface import Hyper, Memory
+from trl_agents.memory._placing import Placed
 from trl_agents.random import Key
 
 
@@ -22,7 +23,7 @@ class Dataset(Memory):
 
     def __init__(self, data: DataLike | DataSource, batch_size: int = 64) -> None:
         rows = (data if isinstance(data, DataSource) else DataSource(data)).rows
-        self._rows, self._size = tree.as_nest(rows), len(rows)
+        self._rows, self._size = Placed(tree.as_nest(rows), "The data"), len(rows)
         self.batch_size: int = RunSettings.schema().read("batch_size", batch_size)
 
     def __repr__(self) -> str:
@@ -37,8 +38,10 @@ class Dataset(Memory):
         return state
 
     def sample(self, state: Nest, key: Key, hyper: Hyper) -> TensorDictBase:
-        index = random.randint(key, (self.batch_size,), 0, self._size)
-        rows = tree.map_leaves(lambda leaf: _usable(leaf[index]), self._rows)
+        table = self._rows.beside(key.device)
+        with devices.on(device := devices.of(table)):
+            index = random.randint(key, (self.batch_size,), 0, self._size).to(device)
+            rows = tree.map_leaves(lambda leaf: _usable(leaf[index]), table)
         if SAMPLE in rows:
             rows[SAMPLE] = as_floats(rows[SAMPLE])
         return TensorDict(rows, [self.batch_size])

@@ -17,7 +17,7 @@ class Memory(abc.ABC):
     """Pure functions over a state: nested dicts of tensors, whose shapes never change.
 
     They are traced with the rest of a step. Write rows with `index_put`, which is then done in
-    place.
+    place. They needn't name a device: a run moves the state, and the tensors that they make.
 
     Attributes:
         warmup: The first steps, in which the actions are random.

@@ -34,7 +34,7 @@ class _Level(NamedTuple):
         """Each parent's first child, and the values of them all."""
         start = parents // self.parents_in_line * self.line
         first = parents % self.parents_in_line * _FAN
-        places = first[:, None] + torch.arange(min(_FAN, self.line))
+        places = first[:, None] + torch.arange(min(_FAN, self.line), device=table.device)
         values = table[start[:, None] + places.clamp(max=self.line - 1)]
         # In double precision the order of a sum doesn't show, so a resume can work them out again.
         return start + first, torch.where(places < self.line, values.double(), 0.0)
@@ -53,7 +53,10 @@ def draw(replay: Nest, count: int, key: random.Key) -> tuple[Tensor, Tensor]:
     """Indices in proportion to their priorities, and importance weights that are at most 1."""
     stack = [replay["priority"], *(replay["sums"][str(k)] for k in range(len(replay["sums"])))]
     shares = iter(1 - random.uniform(key, (2, count, 1)))
-    index, rest = torch.zeros(count, dtype=torch.int64), torch.zeros(count, 1)
+    index, rest = (
+        torch.zeros(count, dtype=torch.int64, device=key.device),
+        torch.zeros(count, 1, device=key.device),
+    )
     for level, table in reversed(list(zip(_levels(stack[0]), stack, strict=True))):
         first, values = level.children(table, index)
         totals = values.cumsum(-1)
@@ -88,7 +91,8 @@ def from_errors(replay: Nest, index: Tensor, squared_error: Tensor) -> Nest:
 
 def restore_sums(replay: Nest) -> None:
     """Work out in place what a checkpoint leaves out."""
-    below, nodes = replay["priority"], torch.arange(int(replay["size"]))
+    below = replay["priority"]
+    nodes = torch.arange(int(replay["size"]), device=below.device)
     for height, level in enumerate(_levels(below)[:-1]):
         nodes, table = level.parents(nodes).unique_consecutive(), replay["sums"][str(height)]
         table[nodes] = level.children(below, nodes)[1].sum(-1)

@@ -12,7 +12,7 @@ from trl_agents._agent.epochs import PRIORITY
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import DONE, REAL
 from trl_agents._settings.run import RunSettings
-from trl_agents._transforms import tables, tree
+from trl_agents._transforms import devices, tables, tree
 from trl_agents._transforms.torchrl_internals import set_filled
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import _priorities as priorities
@@ -67,12 +67,12 @@ class Replay(Memory):
             state["successor"] = tables.blank((capacity,), torch.int64)
         if self.prioritized:
             state |= priorities.blank(capacity)
-        return state
+        return devices.moved(state, devices.of(rows))
 
     def add(self, state: Nest, transitions: TensorDictBase) -> Nest:
         real, envs = transitions.get(REAL, None), len(transitions)
         if real is None:
-            count, offsets = envs, torch.arange(envs)
+            count, offsets = envs, torch.arange(envs, device=state["cursor"].device)
         else:  # the real rows go first, and the others are pointed at rows that they leave alone
             count = real.sum()
             offsets = torch.where(real, real.cumsum(0), count + (~real).cumsum(0)) - 1
@@ -114,7 +114,7 @@ class Replay(Memory):
         if self.n_step > 1:
             if "gamma" not in hyper:
                 raise InputError("n_step needs a single agent, whose loss has a value estimator.")
-            rows |= looking_ahead(state, index, self.n_step, hyper["gamma"].cpu())
+            rows |= looking_ahead(state, index, self.n_step, hyper["gamma"].to(index.device))
         return TensorDict(rows | extra | {"index": index}, [count])
 
     def updates_due(self, state: Nest, before: Tensor, after: Tensor) -> Tensor:
@@ -130,7 +130,8 @@ class Replay(Memory):
             raise InputError(
                 "Prioritized replay needs an error for each row, so no stage may drop any."
             )
-        return state | priorities.from_errors(state, batch["index"], metrics[PRIORITY].cpu())
+        index = batch["index"]
+        return state | priorities.from_errors(state, index, metrics[PRIORITY].to(index.device))
 
     def cut(self, state: Nest, envs: Tensor) -> Nest:
         return state | {"open": torch.where(envs, -1, state["open"])}

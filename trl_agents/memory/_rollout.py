@@ -6,7 +6,7 @@ from torch import Tensor
 
 from trl_agents._envs.batch import DONE, TRUNCATED
 from trl_agents._settings.run import RunSettings
-from trl_agents._transforms import tables, tree
+from trl_agents._transforms import devices, tables, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory._interface import Hyper, Memory
 from trl_agents.random import Key
@@ -25,10 +25,12 @@ class Rollout(Memory):
         def table(leaf: Tensor) -> Tensor:
             return tables.blank((len(leaf), self.period, *leaf.shape[1:]), leaf.dtype)
 
-        return {"rows": tree.map_leaves(table, tree.as_nest(example)), "time": torch.tensor(0)}
+        rows = tree.as_nest(example)
+        state = {"rows": tree.map_leaves(table, rows), "time": torch.tensor(0)}
+        return devices.moved(state, devices.of(rows))
 
     def add(self, state: Nest, transitions: TensorDictBase) -> Nest:
-        index = torch.arange(len(transitions)), state["time"][None]
+        index = torch.arange(len(transitions), device=state["time"].device), state["time"][None]
         rows = tree.map_leaves(
             lambda table, x: tables.put(table, index, x), state["rows"], tree.as_nest(transitions)
         )
@@ -41,7 +43,7 @@ class Rollout(Memory):
         return (state["time"] == 0).long()
 
     def cut(self, state: Nest, envs: Tensor) -> Nest:
-        last = torch.arange(self.period) == (state["time"] - 1) % self.period
+        last = torch.arange(self.period, device=envs.device) == (state["time"] - 1) % self.period
         rows, ended = tree.by_path(state["rows"]), (envs[:, None] & last)[..., None]
         rows |= {flag: rows[flag] | ended for flag in (DONE, TRUNCATED)}
         return state | {"rows": tree.from_paths(rows.items())}

@@ -1,0 +1,35 @@
+"""What the stand-in can't show: machine code, cuDNN, and the generators of two GPUs."""
+
+import pytest
+import torch
+
+import trl_agents as ta
+from trl_agents._transforms.randomness import KeyedRandomness
+
+from helpers import TASKS, assert_close, quick, small
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+
+
+@pytest.mark.parametrize("kind", ["", "pure/"])
+@pytest.mark.parametrize("name", [*TASKS, "crossq"])
+def test_a_compiled_population_agrees_with_the_cpu(name, kind):
+    env = kind + TASKS.get(name, "Pendulum-v1")
+    agent, settings = small(name, env), {"steps": 24, "seeds": 2, **quick(name)}
+    found = ta.train(agent, env, device="cuda", backend="compiled", **settings).state
+    assert_close(found.cpu(), ta.train(agent, env, backend="eager", **settings).state, 1e-3)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_key_seeds_its_own_gpu_and_leaves_the_others_alone():
+    def draw():
+        with KeyedRandomness(ta.random.key(0, "cuda:1")):
+            return torch.poisson(torch.full((64,), 5.0, device="cuda:1"))
+
+    before, first = torch.cuda.get_rng_state(0), draw()
+    torch.rand(9, device="cuda:1")
+    assert torch.equal(draw(), first)
+    assert torch.equal(torch.cuda.get_rng_state(0), before)
