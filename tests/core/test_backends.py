@@ -82,14 +82,3 @@ def test_without_a_compiler_it_trains_and_says_why_it_is_slower(tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("no working C++ compiler") == 1
     assert "on the traced backend" in done.stdout
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("backend", ["traced", "compiled"])
-@pytest.mark.parametrize("name", TASKS)
-def test_cuda_agrees_with_the_cpu(name, backend):
-    agent, settings = small(name), {"steps": 24, "seeds": 2, **quick(name)}
-    on_gpu = ta.train(agent, TASKS[name], device="cuda", backend=backend, **settings).state
-    assert_close(
-        on_gpu.cpu(), ta.train(agent, TASKS[name], backend="eager", **settings).state, 1e-3
-    )

@@ -24,7 +24,7 @@ from trl_agents._settings.limits import EPISODES
 from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Collecting, check_fit, returns
 from trl_agents._training.streams import ENVS
-from trl_agents._transforms import tree
+from trl_agents._transforms import devices, tree
 from trl_agents._transforms.tracing import TraceError
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
@@ -97,7 +97,8 @@ class _Greedy(Collecting):
         self._selecting = selecting
 
     def start(self, agent_state: Nest, key: Key) -> Nest:
-        return super().start(agent_state, key) | {"ended": self._ended(self.envs.blank_outcome())}
+        state, ended = super().start(agent_state, key), self._ended(self.envs.blank_outcome())
+        return state | {"ended": devices.moved(ended, devices.of(state["envs"]))}
 
     def episodes_key(self, keys: Key) -> Key:
         """Other episodes than training's with the same seed."""
@@ -155,7 +156,8 @@ class Evaluator:
 
     def _play(self) -> Array:
         envs, slots, state = self._envs, self._slots, self._stepper.state
-        lengths, scores = (state["ended"][x].flatten(0, 1).numpy() for x in ("length", "returns"))
+        views = [state["ended"][x].flatten(0, 1) for x in ("length", "returns")]
+        lengths, scores = (x.cpu().numpy() for x in views)
         found = np.zeros((scores.shape[1], self._members, self._episodes))
         # Each slot plays a fixed share. Taking the first to finish would favour short episodes.
         upcoming = {s: s % slots for s in range(len(lengths)) if s % slots < self._episodes}
@@ -166,6 +168,8 @@ class Evaluator:
         envs.rest_all_but(list(upcoming))
         while upcoming:
             self._stepper.step()
+            if not views[0].is_cpu:
+                lengths, scores = (x.cpu().numpy() for x in views)
             ended = np.flatnonzero(lengths).tolist()
             for slot in (slot for slot in ended if slot in upcoming and slot not in waiting):
                 if lengths[slot] == self._longest and self._unasked_limit:

@@ -104,7 +104,9 @@ def with_run_values(state: Nest, member: Member) -> Nest:
     values = {name: x for name, x in member.settings.items() if name in RunSettings.names()}
     if unknown := [name for name in values if name not in state["memory"]]:
         raise InputError(f"Can't vary '{unknown[0]}': this run's memory has no such number.")
-    return state | {"memory": state["memory"] | {n: torch.tensor(x) for n, x in values.items()}}
+    memory = state["memory"]
+    varied = {n: torch.tensor(x, device=memory[n].device) for n, x in values.items()}
+    return state | {"memory": memory | varied}
 
 
 def as_state(stacked: Nest) -> State:

@@ -104,7 +104,7 @@ def stepper(process: Collecting | Offline, state: Nest) -> Stepper:
 
 def _check_stacks(stacks: torch.Tensor, next_stacks: torch.Tensor) -> None:
     """Storing each frame once relies on this."""
-    if not np.array_equal(stacks.numpy()[:, :, 1:], next_stacks.numpy()[:, :, :-1]):
+    if not np.array_equal(stacks.cpu().numpy()[:, :, 1:], next_stacks.numpy()[:, :, :-1]):
         raise EnvError(
             "The stacked frames change afterwards, as the environment reuses one array. Have it "
             "return copies"

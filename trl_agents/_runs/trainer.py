@@ -34,14 +34,12 @@ class Trainer:
         memory = self.state["memory"]
         self._memory = memory if len(members) > 1 else tree.first_row(memory)
         self._buffer = self._as_buffer() if isinstance(process.memory, Replay) else None
-        self._steps = self.state["steps"].numpy()
-        self._episodes = (
-            self.state["tally"].get("episodes", torch.zeros(len(members)).long()).numpy()
-        )
+        self._steps = self.state["steps"]
+        self._episodes = self.state["tally"].get("episodes", torch.zeros(len(members)).long())
 
     @property
     def steps(self) -> int:
-        return self._steps.item(0)
+        return self._steps.tolist()[0]
 
     @property
     def episodes(self) -> list[int]:

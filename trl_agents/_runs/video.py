@@ -111,7 +111,8 @@ class _FilmedBatch(PureBatch):
     def step(self, envs: Nest, action: Tensor) -> tuple[Nest, Nest]:
         after, outcome = super().step(envs, action)
         for moment in (envs, outcome) if envs["is_init"][0] else (outcome,):
-            state = self.rules.whole(tree.first_row(moment.get("state", {})))
+            first = tree.map_leaves(lambda leaf: leaf[0].cpu(), moment.get("state", {}))
+            state = self.rules.whole(first)
             frame = np.asarray(self.rules.env.render(state))
             if frame.dtype.kind == "f":
                 raise InputError(f"{self.rules.name}.render must give bytes, not {frame.dtype}.")

@@ -67,7 +67,7 @@ class RunSettings(Checked):
     )
 
     backend: Literal["auto", "eager", "traced", "compiled"] = setting("auto", "How steps are run.")
-    device: Word = setting(Word("cpu"), "Where the networks run, such as cpu or cuda.")
+    device: Word = setting(Word("cpu"), "Where the run lives, such as cpu or cuda.")
     threads: int = setting(
         0, "Torch's threads (0: chosen by the networks' size).", low=0, high=limits.PROCESSES
     )

@@ -69,7 +69,7 @@ def assemble(
     memory = memory or _choosing.memory_for(agent.traits.experience, source.spaces, settings)
     envs = source.open(Seeds(seeds, settings.envs), workers=settings.workers)
     try:
-        process = Online(agent, envs, memory, settings.clip_rewards, example)
+        process = Online(agent, envs, memory, settings.clip_rewards, example, len(seeds))
         _choosing.check_room(memory, process.blank_memory, len(seeds))
     except BaseException:
         envs.close()

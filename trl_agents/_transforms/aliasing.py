@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
+from trl_agents._transforms import older_inductor
+
 aten = torch.ops.aten
 
 _SCATTERS = {
@@ -37,6 +39,7 @@ def guard_inputs(graph: fx.Graph) -> None:
     It drops as idle a copy that saves the input. And it takes the input for scratch space, so it
     would leave a new version of it there even if another value is to follow.
     """
+    older_inductor.keep_order_of_writes()
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     final = {write.all_input_nodes[0]: write.all_input_nodes[-1] for write in writes}
     for node in [node for node in graph.nodes if node.target in _SCATTERS]:

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
-from trl_agents._transforms import tables, tree
+from trl_agents._transforms import devices, tables, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory._interface import Hyper
 from trl_agents.memory._replay import Replay
@@ -36,7 +36,8 @@ class FrameReplay(Replay):
             "freed": torch.tensor(0),  # its height
             "reached": torch.tensor(0),  # the slots from here on were never used
         }
-        return super().init(example.copy().update(numbers)) | {"pool": pool}
+        state = super().init(example.copy().update(numbers)) | {"pool": pool}
+        return devices.moved(state, stacks.device)
 
     def add(self, state: Nest, transitions: TensorDictBase) -> Nest:
         envs, continuing = len(transitions), state["open"] >= 0
@@ -52,7 +53,7 @@ class FrameReplay(Replay):
         numbers = torch.cat(
             [torch.where(continuing[:, None], last, first[:, None]), newest[:, None]], 1
         )
-        replaced = (state["cursor"] + torch.arange(envs)) % self.buffer_size
+        replaced = (state["cursor"] + torch.arange(envs, device=index.device)) % self.buffer_size
         pool = _exchanged(
             pool, numbers, frames_of(state["rows"], replaced), replaced < state["size"]
         )
@@ -65,7 +66,8 @@ class FrameReplay(Replay):
     def as_buffer(self, state: Nest, seed: int = 0) -> TensorDictReplayBuffer:
         rows, frames = tree.as_nest(state["rows"]), state["pool"]["frames"]
         if state["size"].ndim:
-            rows["member"] = torch.arange(len(frames))[:, None].expand(-1, self.buffer_size)
+            members = torch.arange(len(frames), device=frames.device)
+            rows["member"] = members[:, None].expand(-1, self.buffer_size)
         buffer = super().as_buffer({**state, "rows": rows}, seed)
         buffer.append_transform(functools.partial(_with_stacks, frames=frames))
         return buffer
