@@ -96,7 +96,8 @@ def test_a_stretch_of_nested_loops_calls_no_python_and_allocates_no_tensor():
         sys.setprofile(None)
         return len(events)
 
-    assert python_calls(1) == python_calls(20)
+    program.run(1)  # Python caches a few things in a first call
+    assert python_calls(1) == python_calls(19)
     with profile(profile_memory=True) as profiled:
         program.run(4)
     assert not list(profiled.events())

@@ -52,7 +52,7 @@ def test_each_member_takes_one_call_for_a_row_on_one_of_the_threads(monkeypatch)
 def test_a_nan_in_mid_stretch_is_reported_with_its_step():
     def error_of(**settings):
         with pytest.raises(ta.RunError, match="turned NaN or infinite at step") as error:
-            ta.train(small("dqn", ENV, lr=1e30), ENV, **SETTINGS | settings)
+            ta.train(small("dqn", ENV, lr=1e12), ENV, **SETTINGS | settings)
         return str(error.value)
 
     assert error_of() == error_of(log_every=1, backend="eager")
@@ -82,15 +82,15 @@ def test_a_stage_that_isnt_due_is_not_computed(backend):
 
     def fussy(state, batch, key):
         updates = state["counters", "updates"] + 1
-        index = torch.where((updates % 4 == 0) | (updates == 1) & at_first, 0, 9)
+        index = torch.where((updates % 4 == 0) | (updates == 1), 0, 9)  # a trial shows the metrics
         return state, batch, {"seen": updates + torch.zeros(1)[index[None]][0]}
 
-    at_first = True  # a trial update on the first state shows the stage's metrics
     parts = ta.networks.q_actor(ENV, ta.networks.Trunk(ENV, (8,)))
     agent = ta.compose(
         env=ENV,
         policy=parts,
         loss=ta.losses.dqn_loss(parts),
+        weights="fresh",
         phases=[ta.Phase(None, None, ta.optim.sgd()), ta.Stage(fussy, every=4)],
     )
     run = ta.train(agent, ENV, steps=16, warmup=0, batch_size=4, log_every=3, backend=backend)
@@ -123,7 +123,7 @@ runpy.run_module("trl_agents", run_name="__main__", alter_sys=True)
 def test_a_command_keeps_its_trace_until_anything_that_it_depends_on_changes(tmp_path):
     root, code = Path(ta.__file__).parents[1], tmp_path / "code"
     shutil.copytree(root / "trl_agents", code / "trl_agents")
-    time.sleep(2.5)  # a file that is newer than that may have changed since it was imported
+    time.sleep(4)  # a file that is newer than that may have changed since it was imported
     runs = iter(range(99))
 
     def train(*flags, **variables):

@@ -11,6 +11,7 @@ from trl_agents._envs.spaces import Array
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import Row
 from trl_agents._runs.trainer import Trainer
+from trl_agents._training.learning import SUMS, computed
 from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest
 
@@ -45,7 +46,7 @@ class Records:
         """A row for each member, of averages since the last rows."""
         trainer, rows = self._trainer, []
         counts = trainer.agent_state["counters"]["updates"].tolist()
-        fresh = counts[0] - self._updates_at_last_row
+        fresh = computed(self._tally, counts[0] - self._updates_at_last_row).tolist()
         seconds = round(time.perf_counter() - self._started, 3)
         episodes, ended = trainer.episodes, self._ended()
         for index, totals in enumerate(self._tally["totals"].tolist()):
@@ -56,10 +57,11 @@ class Records:
                 row |= {"episodes": episodes[index], "updates": counts[index]}
                 row |= self._episode_means(*ended[index])
                 row["eval_return"] = None if scores is None else float(scores[index])
-            for name, total in zip(trainer.process.learner.names, totals, strict=True):
+            names = trainer.process.learner.names
+            for name, total, count in zip(names, totals, fresh[index], strict=True):
                 # A loss's output may be named like a setting, as SAC's alpha is.
                 label = f"{name}_mean" if name in row or name == "seconds" else name
-                row[label] = float(f"{total / fresh:.6g}") if fresh else None
+                row[label] = float(f"{total / count:.6g}") if count > 0 else None
             rows.append(row | {"seconds": seconds})
         return rows
 
@@ -67,7 +69,7 @@ class Records:
         rows = self.current_rows(scores)
         self.rows += rows
         self.last_row_step, self._updates_at_last_row = self._trainer.steps, self._updates()
-        for name in {"totals", "ended"} & self._tally.keys():
+        for name in self._tally.keys() & SUMS:
             self._tally[name].zero_()
         if scores is not None:
             state, usable = self._trainer.agent_state, self.usable(scores)

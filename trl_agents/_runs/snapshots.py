@@ -16,7 +16,7 @@ from trl_agents.memory import Memory, Replay, Rollout
 from trl_agents.memory._frames import frames_of
 from trl_agents.memory._priorities import restore_sums
 
-_TALLIES = ("totals", "broke_at")  # the tally of episodes is among the records
+_TALLIES = ("totals", "broke_at", "skipped")  # the tally of episodes is among the records
 _TABLES = ("rows", "successor", "priority")
 _REPLAY_FACTS = ("cursor", "size", "open")
 _FROM_SETTINGS = ("priority_alpha", "priority_beta")
@@ -31,7 +31,7 @@ def snapshot(trainer: Trainer) -> Checkpoint:
         parts["envs"] = Checkpoint(tensors, {"episodes": progress})
     elif envs is not None:
         parts["envs"] = Checkpoint(state["envs"], {"pure": True})
-    tensors = {"state": trainer.agent_state, "tally": {n: state["tally"][n] for n in _TALLIES}}
+    tensors = {"state": trainer.agent_state, "tally": _tally(state)}
     return Checkpoint(
         tensors | {name: part.tensors for name, part in parts.items()},
         {"steps": trainer.steps} | {name: part.facts for name, part in parts.items()},
@@ -42,7 +42,9 @@ def restore(trainer: Trainer, saved: Checkpoint) -> None:
     state, envs, memory = trainer.state, trainer.process.envs, trainer.process.memory
     tensors, facts = saved.tensors, saved.facts
     _copy(trainer.agent_state, tensors["state"], "another agent, or of other settings, than these")
-    _copy({name: state["tally"][name] for name in _TALLIES}, tensors["tally"], "another loss")
+    tally = _tally(state)
+    none_skipped = {"skipped": torch.zeros_like(tally["skipped"])} if "skipped" in tally else {}
+    _copy(tally, none_skipped | tensors["tally"], "another loss")
     state["steps"].fill_(facts["steps"])
     stored = Checkpoint(tensors.get("memory", {}), facts.get("memory", {}))
     _restore_memory(memory, state.get("memory", {}), stored)
@@ -60,6 +62,10 @@ def restore(trainer: Trainer, saved: Checkpoint) -> None:
             with devices.on(device := devices.of(before)):
                 after = tree.as_nest(memory.cut(before, marks.to(device)))
             tree.map_leaves(lambda old, new: old if old is new else old.copy_(new), before, after)
+
+
+def _tally(state: Nest) -> Nest:
+    return {name: value for name, value in state["tally"].items() if name in _TALLIES}
 
 
 def _copy(targets: Nest, values: Nest, other: str) -> None:

@@ -7,15 +7,20 @@ from torch import Tensor
 from trl_agents import random
 from trl_agents._agent import timing
 from trl_agents._agent.agent import Agent
+from trl_agents._agent.skipping import Skipping
 from trl_agents._base.errors import InputError, notify
 from trl_agents._training.streams import SAMPLE, UPDATE
 from trl_agents._transforms import devices, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory
 
+SUMS = ("totals", "skipped", "ended")  # the parts of a tally that start anew with each report
+
 
 class Learner:
     """Its part of the state's "tally" has each metric's sum, and the step at which it broke.
+
+    If a phase or a stage isn't always due, it also counts the updates that "skipped" each metric.
 
     Args:
         state: One with an empty memory. An update on it names the metrics, and reports a misfit.
@@ -37,23 +42,30 @@ class Learner:
             timing.check_time_is_last(agent.traits.time_axis, batch, "A run's batches")
         if action is not None:
             batch["action"] = action.to(batch["action"].device).expand_as(batch["action"])
-        metrics = self._update(state, batch)[1]
+        self._skipping = Skipping()
+        with self._skipping.applied():
+            metrics = self._update(state, batch)[1]
         self._revised(state, batch, metrics)
-        self.names = list(_scalars(metrics))
+        self.names = sorted(name for name, value in metrics.items() if not value.ndim)
         if action is not None:
             self._check_additions(state, batch, metrics)
 
     def blank_tally(self, device: torch.device) -> Nest:
-        return {
-            "totals": torch.zeros(len(self.names), device=device),
-            "broke_at": torch.zeros(len(self.names), dtype=torch.int64, device=device),
-        }
+        totals = torch.zeros(len(self.names), device=device)
+        counts = ("broke_at", "skipped") if self._skipping.metrics_of else ("broke_at",)
+        return {"totals": totals} | {name: totals.long() for name in counts}
 
     def learn(self, state: Nest) -> Nest:
         """One update."""
         batch, tally = self._batch(state), state["tally"]
-        agent, metrics = self._update(state, batch)
-        values = torch.stack([value.float() for value in _scalars(metrics).values()])
+        with self._skipping.applied():
+            agent, metrics = self._update(state, batch)
+        if pairs := {name: metrics[name] for name in self.names if metrics[name].ndim}:
+            metrics = metrics.copy().update({name: pair[0] for name, pair in pairs.items()})
+            never = torch.zeros_like(tally["skipped"][0])
+            skipped = [1 - pairs[x][1].long() if x in pairs else never for x in self.names]
+            tally = tally | {"skipped": tally["skipped"] + torch.stack(skipped)}
+        values = torch.stack([metrics[name].float() for name in self.names])
         settled = values.isfinite() | (tally["broke_at"] > 0)
         broke_at = torch.where(settled, tally["broke_at"], state["agent"]["counters"]["steps"])
         return state | {
@@ -101,6 +113,11 @@ class Learner:
             notify("This loss ignores 'priority_weight', so nothing corrects for the priorities.")
 
 
+def computed(tally: Nest, updates: Tensor | int) -> Tensor:
+    """In how many of the updates each metric was."""
+    return updates - tally.get("skipped", torch.zeros_like(tally["broke_at"]))
+
+
 def memory_device(state: Nest) -> torch.device:
     return devices.of(state.get("memory", {}), state["steps"].device)
 
@@ -115,7 +132,3 @@ def due_updates(memory: Memory, state: Nest, before: Tensor) -> Tensor:
 
 def _key(state: Nest, stream: int) -> random.Key:
     return random.fold_in(state["keys"][stream], state["agent"]["counters"]["updates"])
-
-
-def _scalars(metrics: TensorDict) -> dict[str, Tensor]:
-    return {name: value for name, value in sorted(metrics.items()) if not value.ndim}

@@ -18,6 +18,7 @@ from trl_agents._settings.config import PURE
 from trl_agents._settings.fields import canonical
 from trl_agents._training import assembly
 from trl_agents._training.footprint import check_footprint
+from trl_agents._training.learning import SUMS, computed
 from trl_agents._training.random_play import play_randomly
 from trl_agents._transforms import loops, tables, tree
 from trl_agents._transforms.jit import jit
@@ -66,9 +67,7 @@ class Training:
 
     def _step(self, whole: State) -> tuple[State, TensorDict]:
         process, before = self._process, tree.as_nest(whole)
-        sums = {
-            n: torch.zeros_like(x) for n, x in before["tally"].items() if n in ("totals", "ended")
-        }
+        sums = {n: torch.zeros_like(x) for n, x in before["tally"].items() if n in SUMS}
         state = before | {"tally": before["tally"] | sums}
         if self.memory.period == 1:
             state = process.advance(state)
@@ -86,7 +85,8 @@ class Training:
             episodes, sums = tally["ended"][0], tally["ended"][1:]
             metrics |= {"episodes": episodes.long(), "env_fault": after["envs"]["faults"].any()}
             metrics |= zip(process.episode_columns, (sums / episodes).float(), strict=True)
-        for name, mean in zip(process.learner.names, tally["totals"] / updates, strict=True):
+        means = tally["totals"] / computed(tally, updates)
+        for name, mean in zip(process.learner.names, means, strict=True):
             metrics[f"{name}_mean" if name in metrics else name] = mean
         return metrics
 
