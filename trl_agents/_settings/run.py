@@ -72,7 +72,10 @@ class RunSettings(Checked):
     precision: Precision = setting("float32", "That of the networks' products and convolutions.")
     device: Word = setting(Word("cpu"), "Where the run lives, such as cpu or cuda.")
     threads: int = setting(
-        0, "Torch's threads (0: chosen by the networks' size).", low=0, high=limits.PROCESSES
+        0,
+        "Threads for the members, or for one's large networks (0: as many as pay).",
+        low=0,
+        high=limits.PROCESSES,
     )
 
     log_every: int = setting(1_000, "Steps between rows of metrics.", low=1)
