@@ -11,8 +11,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torchrl.objectives import SoftUpdate
 
 import trl_agents as ta
+from trl_agents._base.errors import Notice
 from trl_agents._benchmark import (
     baselines3,
     display,
@@ -26,6 +28,7 @@ from trl_agents._benchmark import (
 )
 from trl_agents._benchmark.contenders import Contender, line_up
 from trl_agents._benchmark.workloads import UnsupportedError
+from trl_agents._cli import benchmark as benchmark_command
 from trl_agents._runs.machine import cores
 
 from helpers import TASKS, quick, small
@@ -297,3 +300,24 @@ def test_rltools_races_in_both_ways_and_learns():
     entries = line_up(workload_of(agent, env, batch_size=100, steps=10_000), (), skip, False)
     for peer in ("RLtools", "RLtools, C++"):
         assert speed._score(entries[peer], 0) > -400  # doing nothing scores about -1,200
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "pure/Pendulum-v1"])
+def test_a_standard_workload_has_its_settings_on_either_environment(env):
+    task = benchmark_command._named("ppo", env)
+    assert (task.env, task.settings["rollout"]) == (env, 1_024)
+
+
+def test_the_stock_loop_is_left_out_where_it_would_take_fewer_gradient_steps():
+    policy = ta.networks.q_actor("CartPole-v1", ta.networks.Trunk("CartPole-v1", (8,)))
+    phases = [ta.Phase(None, None, ta.optim.sgd(), repeat=5)]
+    loss = ta.losses.dqn_loss(policy)
+    parts = {"loss": loss, "updater": SoftUpdate(loss, tau=0.1), "phases": phases}
+    agent = ta.compose(env="CartPole-v1", policy=policy, weights="fresh", **parts)
+    with pytest.raises(UnsupportedError, match="epochs only on rollouts"):
+        stock_torchrl.run(workload_of(agent, "CartPole-v1"), 0, lambda _: True)
+
+
+def test_a_setting_that_only_we_get_is_named():
+    with pytest.raises(Notice, match="Only our rows get 'workers'"):
+        ta.benchmark(small("dqn"), "CartPole-v1", envs=2, workers=2)

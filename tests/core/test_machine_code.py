@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import warnings
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.profiler import profile
 import trl_agents as ta
 from trl_agents._base.errors import Notice
 from trl_agents._transforms import compiling, loops
+from trl_agents._transforms.native import building, routines
 from trl_agents._transforms.program import Program
 
 assert_close = functools.partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
@@ -149,3 +151,9 @@ def test_where_loops_cant_be_built_they_run_in_python_and_that_is_said_once(monk
         assert_close(ta.jit(function, "compiled")(x), function(x))
     notices = [str(warning.message) for warning in caught if warning.category is Notice]
     assert notices == ["Loops will run in Python, which is slower: this system can't build them."]
+
+
+def test_a_build_that_was_interrupted_is_tried_again(monkeypatch):
+    (interrupted := Future()).set_exception(RuntimeError("the compiler was killed"))
+    monkeypatch.setitem(building._SHIPPED, "loops", interrupted)
+    assert isinstance(compiling.copies(), routines.Copies)

@@ -10,9 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torchrl.objectives import SoftUpdate
 
 import trl_agents as ta
-from trl_agents._transforms import program
+from trl_agents._agent import skipping
+from trl_agents._base import processes
+from trl_agents._runs import machine
+from trl_agents._transforms import program, trace_cache, tracing
 from trl_agents._transforms.native import routines
 
 from helpers import assert_close, assert_same, metrics_of, small
@@ -47,6 +51,37 @@ def test_each_member_takes_one_call_for_a_row_on_one_of_the_threads(monkeypatch)
     dqn(seeds=4, threads=2, log_every=100)
     assert [times for times, _ in calls] == [50] * 3 * 4
     assert len({thread for _, thread in calls}) == 2
+
+
+@pytest.mark.parametrize(
+    ("weights", "asked", "members", "crew", "each", "stored"),
+    [
+        (5_000, 0, 1, 1, 1, 1),
+        (5_000, 0, 32, 16, 1, 0),
+        (5_000, 8, 2, 2, 1, 8),
+        (2_000_000, 0, 1, 1, 8, 8),
+        (2_000_000, 0, 2, 2, 4, 8),
+        (2_000_000, 3, 32, 3, 1, 3),
+    ],
+)
+def test_threads_on_16_cores(monkeypatch, weights, asked, members, crew, each, stored):
+    monkeypatch.setattr(machine, "cores", lambda: 16)
+    threads = machine.threads_for(weights, asked, members)
+    assert (threads.crew, threads.each, threads.stored) == (crew, each, stored)
+
+
+def test_torch_gets_the_threads_of_a_population_that_falls_back():
+    def branching(state, batch, key):
+        return (state, batch) if batch["next", "reward"].sum() >= 0 else None
+
+    seen, policy = set(), ta.networks.q_actor(ENV, ta.networks.Trunk(ENV, (8,)))
+    loss, phases = ta.losses.dqn_loss(policy), [ta.Phase(None, None, ta.optim.sgd())]
+    parts = {"updater": SoftUpdate(loss, tau=0.1), "phases": [*phases, ta.Stage(branching)]}
+    agent = ta.compose(env=ENV, policy=policy, loss=loss, weights="fresh", **parts)
+    settings = {"steps": 2, "log_every": 1, "eval_every": 0, "seeds": 2, "threads": 2}
+    with pytest.warns(UserWarning, match="eager"):
+        ta.train(agent, ENV, callback=lambda _: seen.add(torch.get_num_threads()), **settings)
+    assert seen == {2}
 
 
 def test_a_nan_in_mid_stretch_is_reported_with_its_step():
@@ -89,7 +124,8 @@ def test_a_stage_that_isnt_due_is_not_computed(backend):
     agent = ta.compose(
         env=ENV,
         policy=parts,
-        loss=ta.losses.dqn_loss(parts),
+        loss=(loss := ta.losses.dqn_loss(parts)),
+        updater=SoftUpdate(loss, tau=0.1),
         weights="fresh",
         phases=[ta.Phase(None, None, ta.optim.sgd()), ta.Stage(fussy, every=4)],
     )
@@ -98,8 +134,6 @@ def test_a_stage_that_isnt_due_is_not_computed(backend):
 
 
 def test_a_delayed_phase_learns_in_a_run_what_it_does_by_update(monkeypatch):
-    from trl_agents._agent import skipping
-
     def trained():
         agent = small("td3", "pure/Pendulum-v1")
         return ta.train(agent, "pure/Pendulum-v1", steps=15, warmup=4, backend="traced").state
@@ -154,3 +188,27 @@ def test_a_program_of_the_users_is_traced_every_time(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     dqn(backend="traced", steps=4)
     assert not list(tmp_path.rglob("*.pickle"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_fork_keeps_no_trace_of_a_module_that_was_edited_before_it(tmp_path, monkeypatch):
+    """As a sweep's job is forked, from a process that imported the module long before."""
+    module = tmp_path / "module.py"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(trace_cache, "_files", lambda: {str(module)})
+    monkeypatch.setattr(trace_cache, "_CLOCKS_AGREE", -1)
+
+    def kept_by_a_fork():
+        def job():
+            with trace_cache.determined_by("facts"):
+                trace_cache.traced("f", lambda: (tracing.trace(lambda x: [-x], [torch.ones(1)]), 0))
+
+        (process := processes.PROCESSES.Process(target=job)).start()
+        process.join()
+        assert process.exitcode == 0
+        return len(list(tmp_path.rglob("trace.pickle")))
+
+    module.write_text("edited")
+    assert kept_by_a_fork() == 0
+    monkeypatch.setattr(processes, "STARTED", time.time())
+    assert kept_by_a_fork() == 1

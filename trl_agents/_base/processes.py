@@ -18,6 +18,8 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 
+STARTED = psutil.Process().create_time()  # a fork inherits it, with all that was imported since
+
 # TorchRL makes "spawn" the default, which takes seconds and runs the user's script again.
 PROCESSES = (
     multiprocessing.get_context("fork")

@@ -10,7 +10,7 @@ from collections.abc import Collection
 import torch
 
 from trl_agents._agent.agent import Agent, check_is_agent
-from trl_agents._base.errors import InputError, RunError, suggestion
+from trl_agents._base.errors import InputError, RunError, notify, suggestion
 from trl_agents._benchmark import turns, whole_process
 from trl_agents._benchmark.contenders import Contender, line_up
 from trl_agents._benchmark.race import race
@@ -53,12 +53,18 @@ def benchmark(
     """
     if "fork" not in multiprocessing.get_all_start_methods():
         raise InputError("The benchmark needs a system with fork, such as Linux or macOS.")
+    if torch.cuda.is_initialized() and str(settings.get("device")).startswith("cuda"):
+        raise InputError(
+            "The benchmark forks, so it must come before this process first uses CUDA."
+        )
     for part in set(skip) - set(PARTS):
         raise InputError(f"Can't skip '{part}'. {suggestion(part, PARTS)}")
     seconds, rounds = checked("seconds", seconds, above=0), checked("rounds", rounds, int, low=1)
     sizes = [checked("populations", size, int, low=2, high=MEMBERS) for size in populations]
     runs = 0 if "score" in skip else checked("score_seeds", score_seeds, int, low=1)
     workload = _workload(agent, env, settings)
+    for name in (x for x in ("workers", "clip_rewards") if getattr(workload.settings, x)):
+        notify(f"Only our rows get '{name}'. The other libraries run without it.")
     entries = line_up(workload, sizes, skip, "log_every" in map(canonical, settings))
     contenders = {name: x for name, x in entries.items() if isinstance(x, Contender)}
 

@@ -46,6 +46,11 @@ def run(
     phases = [runner.phase for runner in learning.phases]
     if learning.stages or any(x.sequences or x.fresh_advantages or x.until for x in phases):
         raise UnsupportedError("the stock loop has no stages, and only plain epochs")
+    epochs = {(x.repeat, x.minibatches) for x in phases}
+    if len(epochs) > 1 or (not workload.on_policy and epochs != {(1, 1)}):
+        raise UnsupportedError(
+            "the stock loop has epochs only on rollouts, and alike for all phases"
+        )
     logging.disable(logging.WARNING)  # TorchRL and the compiler say a lot
     torch.set_flush_denormal(True)
     torch.distributions.Distribution.set_default_validate_args(False)
@@ -147,7 +152,6 @@ def gradient_step(
     grouped, and the whole update is compiled after a first eager call.
     """
     phases = [runner.phase for runner in learning.phases]
-    named = [name for phase in phases for name in phase.objectives]
     clipped, kinds = [], defaultdict(list)
     for runner in learning.phases:
         made = _optimizer(runner)
@@ -159,7 +163,9 @@ def gradient_step(
     def update(batch: TensorDictBase, due: tuple[bool, ...], move_targets: bool) -> None:
         with autocast:
             outputs = learning.loss(batch)
-        names = named or [name for name, _ in outputs.items() if name.startswith("loss")]
+        periods = [every for (every, _), is_due in zip(kinds, due, strict=True) if is_due]
+        names = [name for x in phases if x.every in periods for name in x.objectives]
+        names = names or [name for name, _ in outputs.items() if name.startswith("loss")]
         total: Any = sum(outputs[name].mean() for name in names)
         total.backward()
         for weights, limit in clipped:

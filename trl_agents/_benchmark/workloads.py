@@ -77,7 +77,7 @@ class Workload:
 
     @property
     def precision(self) -> str:
-        return str(self.settings.as_dict().get("precision", "float32"))
+        return self.settings.precision
 
     @property
     def period(self) -> int:

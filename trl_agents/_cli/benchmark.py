@@ -39,11 +39,10 @@ class Task:
 
 _LONG_PARTS = ("score", "process")
 # DQN is plain, as Stable-Baselines3's is. RLtools' PPO doesn't clip gradients.
-_DQN = Task("dqn", "pure/CartPole-v1", {"double": False}, populations=(32,))
 _PPO = {"envs": 4, "rollout": 1_024, "epochs": 2, "minibatches": 16, "max_grad_norm": 0}
 _PONG = {"batch_size": 32, "update_every": 4, "warmup": 100, "buffer_size": 10_000}
 STANDARD = (
-    _DQN,
+    Task("dqn", "pure/CartPole-v1", {"double": False}, populations=(32,)),
     Task("ddpg", "Pendulum-v1"),
     Task("a2c", "pure/CartPole-v1"),
     Task("ppo", "pure/Pendulum-v1", {"activation": "relu", **_PPO}),
@@ -110,21 +109,24 @@ def main(arguments: list[str]) -> None:
         results.append(_measure(task, options, given))
         if not options.json:
             display.print_table(results[-1])
-    text = json.dumps({"workloads": results}, indent=2)
+        if options.save:  # after each, so that one that fails loses no other
+            with replacing(options.save) as file:
+                file.write_text(_as_json(results) + "\n", "utf-8")
     if options.json:
-        print(text)
-    if options.save:
-        with replacing(options.save) as file:
-            file.write_text(text + "\n", "utf-8")
+        print(_as_json(results))
     if options.chart:
         display.draw_chart(results, options.chart)
 
 
+def _as_json(results: list[Result]) -> str:
+    return json.dumps({"workloads": results}, indent=2)
+
+
 def _named(algo: str, env: str) -> Task:
     """With the standard settings, if it has any."""
-    for task in (*STANDARD, replace(_DQN, env="CartPole-v1")):
-        if (task.algo, task.env) == (algo, env):
-            return replace(task, needs=None, skip=())
+    for task in STANDARD:
+        if (task.algo, task.env.removeprefix(PURE)) == (algo, env.removeprefix(PURE)):
+            return replace(task, env=env, needs=None, skip=())
     return Task(algo, env)
 
 

@@ -83,10 +83,10 @@ def evaluate_on(
     if video is not None:
         with recording(source, Path(video).expanduser()) as filmed:
             evaluate_on(agent, state[0] if many else state, filmed, 1, seed, max_steps)
-    with machine.using_threads(machine.threads_for(population.weight_count(agent, stacked), 1), 1):
+    with machine.using_threads(machine.threads_for(population.weight_count(agent, stacked))):
         evaluator = Evaluator(agent, stacked, source, episodes, seed, max_steps, selecting=False)
         with contextlib.closing(evaluator):
-            evaluator.prepare("auto" if evaluator.most_calls >= _WORTH_COMPILING else "traced")
+            evaluator.prepare("auto" if evaluator.likely_calls >= _WORTH_COMPILING else "traced")
             overall, *of_groups = evaluator() if many else evaluator()[:, 0]
     return Returns(overall, dict(zip(agent.traits.groups, of_groups, strict=True)))
 
@@ -144,7 +144,8 @@ class Evaluator:
         self._stepper = stepper(greedy, rest | {"agent": state})
         self._width = population.call_width(agent, state)
         groups, rounds = math.ceil(self._members / self._width), math.ceil(episodes / self._slots)
-        self.most_calls = groups * rounds * self._longest
+        # Without a limit, nothing says that episodes are long.
+        self.likely_calls = groups * rounds * (1 if self._unasked_limit else self._longest)
 
     def prepare(self, backend: Backend) -> None:
         """Only a pure environment's step is compiled: a host's own would take most of the time."""

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -29,22 +30,35 @@ def usable_device(name: str) -> torch.device:
         raise InputError(f"Can't use the device '{name}' ({summary(error)}).") from error
 
 
-def threads_for(weights: int, apart: int) -> int:
-    """As many as suit networks of this size, for so many members that can run `apart`."""
-    if apart > 1:
-        return min(cores(), apart)
-    return min(cores(), _MOST_THREADS) if weights >= _WEIGHTS_WORTH_THREADS else 1
+class Threads(NamedTuple):
+    """How a run shares out its threads."""
+
+    crew: int  # that members are spread over
+    each: int  # torch's, in each of those
+    unspread: int  # torch's, if the members turn out not to be machine code
+    stored: int  # the setting that gives the same results again, on any number of cores
+    large: bool  # whether the networks are worth waking a thread for, even to act
+
+
+def threads_for(weights: int, asked: int = 0, apart: int = 1) -> Threads:
+    """For networks of this size, and so many members that can run `apart`. `asked` may be 0."""
+    large = weights >= _WEIGHTS_WORTH_THREADS
+    alone = asked or (min(cores(), _MOST_THREADS) if large else 1)
+    if apart == 1:
+        return Threads(1, alone, alone, alone, large)
+    total = asked or max(alone, min(cores(), apart))
+    crew = min(total, apart)
+    return Threads(crew, total // crew if large else 1, alone, total if large else asked, large)
 
 
 @contextlib.contextmanager
-def using_threads(threads: int, apart: int) -> Iterator[Crew]:
-    """Members that can run `apart` are spread over the threads. For a lone one, torch has them."""
+def using_threads(threads: Threads) -> Iterator[Crew]:
     threads_before, flushed_before = torch.get_num_threads(), flushes_denormals()
-    torch.set_num_threads(threads if apart == 1 else 1)
+    torch.set_num_threads(threads.each)
     # Adam's moments for a dead unit decay into denormals, which processors handle slowly.
     torch.set_flush_denormal(True)
     try:
-        with contextlib.closing(Crew(min(threads, apart))) as crew:
+        with contextlib.closing(Crew(threads.crew, threads.large)) as crew:
             yield crew
     finally:
         torch.set_num_threads(threads_before)

@@ -1,6 +1,7 @@
 """Runs a pure step for a whole population, in place. All mutation of a run's state is here."""
 
 import functools
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -76,25 +77,30 @@ class HostStepper(Stepper):
         after = Program(absorb, buffers, backend, width, crew)
         # After a fallback there is no point in trying, and failing, once more.
         backend = backend if after.backend == "compiled" else after.backend
-        before = Program(act, buffers, backend, width)  # too short to be worth waking a thread
+        before = Program(act, buffers, backend, width, crew if crew.always_pays else None)
         self.read = {path[1:] for path in before.read | after.read if path[0] == "state"}
         step_envs, action = self._envs.step, buffers["action"].flatten(0, 1).numpy()
         act_once, absorb_once = before.once, after.once
         unchecked = _CHECKED_STACKS if process.shares_frames else 0
+        absorb_and_act = calls.sequence([absorb_once, act_once])
 
-        def step() -> None:
+        def run(steps: int) -> int:
             nonlocal unchecked
+            done, end = 0, time.perf_counter() + MOMENT
             act_once()
-            step_envs(action)
-            if unchecked:
-                unchecked -= 1
-                _check_stacks(
-                    buffers["taken"]["observation"], buffers["outcome"]["next"]["observation"]
-                )
-            absorb_once()
+            while True:
+                step_envs(action)
+                if unchecked:
+                    unchecked -= 1
+                    stacks = buffers["outcome"]["next"]["observation"]
+                    _check_stacks(buffers["taken"]["observation"], stacks)
+                done += 1
+                if done >= steps or time.perf_counter() >= end:
+                    absorb_once()
+                    return done
+                absorb_and_act()
 
-        self.step = step
-        self.run = functools.partial(calls.repeat, step, seconds=MOMENT)
+        self.run, self.step = run, functools.partial(run, 1)
         return before.backend
 
     def start(self) -> None:

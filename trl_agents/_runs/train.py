@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
+import torch
+
 from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource
@@ -114,7 +116,7 @@ class Launch:
         """Train from the start or from `saved`. Nothing is written until all has been checked."""
         loggers.check(self.logger, self.settings.tensorboard, folder)
         with contextlib.ExitStack() as stack:
-            loop = self._loop(stack, folder)
+            loop, threads = self._loop(stack, folder)
             config, trainer = self._config(), loop.trainer
             loop.fixed = _fixed(config, self.memory, self.revise)
             columns = loop.records.own_columns
@@ -123,6 +125,8 @@ class Launch:
             facts = closed_world.facts(config, self.source, trainer.process)
             with progress.compiling_notice(self.progress), trace_cache.determined_by(facts):
                 backend = trainer.prepare(self.settings.backend)
+                if backend != "compiled":
+                    torch.set_num_threads(threads.unspread)
                 if loop.evaluator:
                     loop.evaluator.prepare(backend)
             population.check_all_matter(
@@ -144,7 +148,9 @@ class Launch:
             raise Interrupted(signals[0], run)
         return run
 
-    def _loop(self, stack: contextlib.ExitStack, folder: RunFolder | None) -> Loop:
+    def _loop(
+        self, stack: contextlib.ExitStack, folder: RunFolder | None
+    ) -> tuple[Loop, machine.Threads]:
         s = self.settings
         members = population.members_of(self.agent, s)
         self.agent = population.as_built_for(self.agent, members[0])
@@ -153,11 +159,11 @@ class Launch:
         states = self.warm_start(states) if self.warm_start else states
         weights = population.weight_count(self.agent, states[0])
         apart = len(members) if population.can_run_apart(states[0], s.backend) else 1
-        threads = s.threads or machine.threads_for(weights, apart)
-        crew = stack.enter_context(machine.using_threads(threads, apart))
+        threads = machine.threads_for(weights, s.threads, apart)
+        crew = stack.enter_context(machine.using_threads(threads))
         source, seeds = self.source, tuple(member.seed for member in members)
         s = self.settings = assembly.fitted(
-            self.agent, source, dataclasses.replace(s, threads=threads)
+            self.agent, source, dataclasses.replace(s, threads=threads.stored)
         )
         process = assembly.assemble(self.agent, source, s, self.memory, seeds, states[0])
         if process.envs:
@@ -173,7 +179,7 @@ class Launch:
         subject: dict[str, object] = {"spaces": source.signature, "task": list(Task.of(source))}
         subject["agent"] = origin.recipe.name if origin else None
         subject["env"] = (source.id or self.env_id) if isinstance(source, EnvSource) else None
-        return Loop(trainer, subject, Records(trainer), s, evaluator, folder, self.revise)
+        return Loop(trainer, subject, Records(trainer), s, evaluator, folder, self.revise), threads
 
     def _evaluator(self, stack: contextlib.ExitStack, state: Nest) -> Evaluator | None:
         s, source = self.settings, self.source

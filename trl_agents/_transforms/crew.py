@@ -10,10 +10,14 @@ T = TypeVar("T")
 
 
 class Crew:
-    """The calling thread, and helpers that compute exactly as it did when this was made."""
+    """The calling thread, and helpers that compute exactly as it did when this was made.
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    Attributes:
+        always_pays: Whether even the shortest job, acting, is worth waking a helper for.
+    """
+
+    def __init__(self, size: int, always_pays: bool = False) -> None:
+        self.size, self.always_pays = size, always_pays
         settings = torch.get_num_threads(), flushes_denormals()
         # A pool for each, so that a job finds its data in the same core's cache every time.
         self._helpers = [

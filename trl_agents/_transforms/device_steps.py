@@ -3,7 +3,7 @@
 import collections
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from trl_agents._transforms.plan import Plan
 Capture = Callable[[Call, torch.device], Call]
 
 _MOST_GRAPHS = 8
+_PIECE = 2**22  # numbers
 _MOST_QUEUED = 16  # steps. Ctrl-C has to wait for those.
 
 
@@ -96,16 +97,23 @@ class DeviceSteps(Repeating):
             problem = f"capturing one failed ({summary(error)})"
         else:
             problem = ""
-        replayed = [tensor.to("cpu", copy=True) for tensor in self._changed]
-        for tensor, old in zip(self._changed, before, strict=True):
-            tensor.copy_(old)
+        # Most of a replay stays as it was, and needn't be kept a second time.
+        pieces = [x for pair in zip(self._changed, before, strict=True) for x in _pieces(*pair)]
+        replayed = [old if torch.equal(x := now.cpu(), old) else x.clone() for now, old in pieces]
+        for now, old in pieces:
+            now.copy_(old)
         plainly()
-        if not problem and all(map(_agrees, before, replayed, self._changed)):
+        found = zip(pieces, replayed, strict=True)
+        if not problem and all(_agrees(old, other, now) for (now, old), other in found):
             return replay
         self._capture = None
         problem = problem or "one gave other results than the plain step"
         notify(f"Going on without CUDA graphs, which is slower: {problem}.")
         return None
+
+
+def _pieces(tensor: Tensor, copy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(tensor.view(-1).split(_PIECE), copy.view(-1).split(_PIECE), strict=True)
 
 
 def _agrees(before: Tensor, replayed: Tensor, plain: Tensor) -> bool:

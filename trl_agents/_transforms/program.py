@@ -5,6 +5,8 @@ small network costs.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Callable
 
 from torch import Tensor
@@ -25,11 +27,14 @@ from trl_agents._transforms.calls import Call
 from trl_agents._transforms.crew import Crew
 from trl_agents._transforms.device_steps import DeviceSteps
 from trl_agents._transforms.foresight import Foresight
-from trl_agents._transforms.native.routines import Routine
+from trl_agents._transforms.native import routines
 from trl_agents._transforms.plan import Plan, Workspace
 from trl_agents._transforms.tree import Nest
 
 MOMENT = 0.25  # seconds: the longest that Ctrl-C should wait for
+_STAGED_BYTES = 1_024
+
+Binding = Callable[[range, dict[int, Workspace]], Call]
 
 
 class Program:
@@ -118,14 +123,24 @@ class Program:
                 notify("Each step waits for the device, as its updates depend on more than counts.")
             return plans[size].bound(inputs, rooms[size])[0]
 
-        def share(groups: list[range]) -> list[Call]:
+        def staged(group: range, rooms: dict[int, Workspace]) -> Call:
+            """Members' small tensors share lines of the cache, which threads would fight over."""
+            inputs, pairs = self._inputs(group.start) + graph.constants, []
+            for k in (k for k in replaced if 0 < inputs[k].nbytes <= _STAGED_BYTES):
+                own = rooms[1].buffer(k, tracing.placeholders(graph.module)[k])
+                pairs.append((own, inputs[k]))
+                inputs[k] = own
+            return routines.Staged(plans[1].bound(inputs, rooms[1])[0], pairs)
+
+        def share(groups: list[range], bind: Binding = bound) -> list[Call]:
             rooms = {size: plan.workspace() for size, plan in plans.items()}
-            return [bound(group, rooms) for group in groups]
+            return [bind(group, rooms) for group in groups]
 
         threads = min(self._crew.size, len(groups))
-        if threads == 1 or not isinstance(share(groups[:1])[0], Routine):
+        if threads == 1 or not isinstance(share(groups[:1])[0], routines.Routine):
             return [share(groups)]
-        return [share(groups[k::threads]) for k in range(threads)]
+        cuts = [math.ceil(k * len(groups) / threads) for k in range(threads + 1)]
+        return [share(groups[a:b], staged) for a, b in itertools.pairwise(cuts)]
 
     def _inputs(self, member: int, width: int = 1) -> list[Tensor]:
         rows = member if width == 1 else slice(member, member + width)

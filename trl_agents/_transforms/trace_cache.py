@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
-import psutil
-
+from trl_agents._base import processes
 from trl_agents._transforms import cache, graph_files, tracing
 
 T = TypeVar("T")
@@ -52,17 +51,21 @@ def traced(name: object, trace: Callable[[], tuple[tracing.Graph, T]]) -> tuple[
     if kept is not None:
         stamps, variables, contents, rest = pickle.loads(kept)
         is_current = _files() <= stamps.keys() and stamps == _stamps(stamps.keys())
-        if is_current and variables == _variables():
+        if is_current and _are_older(stamps) and variables == _variables():
             return graph_files.loads(contents), rest
 
     graph, rest = trace()
-    stamps, started = _stamps(_files()), psutil.Process().create_time() - _CLOCKS_AGREE
-    # A file that changed since the start may differ from what was imported.
-    if all(stamp is None or stamp[0] < started * 1e9 for stamp in stamps.values()):
+    if _are_older(stamps := _stamps(_files())):
         with entry.locked():
             file.write_bytes(pickle.dumps((stamps, _variables(), graph_files.dumps(graph), rest)))
             entry.seal([file])
     return graph, rest
+
+
+def _are_older(stamps: Stamps) -> bool:
+    """A file that changed since the start may differ from what was imported."""
+    started = (processes.STARTED - _CLOCKS_AGREE) * 1e9
+    return all(stamp is None or stamp[0] < started for stamp in stamps.values())
 
 
 def _files() -> set[str]:

@@ -26,9 +26,10 @@ def make(name: str, kwargs: dict[str, Any]) -> GymEnv:
 
 def vector_complaints(env: GymEnv | GymVectorEnv) -> list[str]:
     """What to tell a user of ALE's own vector environment. One that can't work is refused."""
-    games: Any = env.unwrapped
-    if not isinstance(games, getattr(sys.modules.get("ale_py.vector_env"), "AtariVectorEnv", ())):
+    kind = getattr(sys.modules.get("ale_py.vector_env"), "AtariVectorEnv", ())
+    if not isinstance(env.unwrapped, kind):
         return []
+    games: Any = env.unwrapped
     if games.batch_size != games.num_envs:
         raise InputError(
             f"With batch_size = {games.batch_size}, ALE steps only some of its {games.num_envs} "

@@ -120,7 +120,9 @@ class HostBatch(Batch):
         space = self.spaces.action
         if self._discrete:
             return list(actions.astype(space.dtype))  # Gymnasium checks these faster than ints
-        if not isinstance(space, Box) or space.dtype == actions.dtype:
+        if space.dtype == actions.dtype:
+            return actions.copy()
+        if not isinstance(space, Box):
             return actions.astype(space.dtype)
         return in_box(actions, space)
 

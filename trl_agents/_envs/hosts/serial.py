@@ -13,6 +13,7 @@ from trl_agents._envs.spaces import Array, GymEnv, Spaces
 
 # An episode that never ends must not fill the memory. Past this length it can't be restored.
 LONGEST_RECORD = 50_000
+_PLAIN = frozenset((float, int, np.float64, np.float32))  # rewards that `float` takes quickly
 
 
 class SerialBatch(HostBatch):
@@ -73,7 +74,9 @@ class SerialBatch(HostBatch):
             for slot in self._active:
                 observation, reward, terminated, truncated, info = envs[slot].step(given[slot])
                 write(slot, observation)
-                rewards[slot] = reward = reward if type(reward) is float else _number(reward)
+                rewards[slot] = reward = (
+                    float(reward) if type(reward) in _PLAIN else _number(reward)
+                )
                 episode = episodes[slot]
                 episode.score += reward
                 episode.length += 1
@@ -154,7 +157,17 @@ class SerialBatch(HostBatch):
                     )
                 array[slot] = value
 
-        return write
+        if len(parts) > 1 or parts[0][0].route:
+            return write
+        _, shape, array = parts[0]
+
+        def write_whole(slot: int, observation: Any) -> None:
+            if type(observation) is np.ndarray and observation.shape == shape:
+                array[slot] = observation
+            else:
+                write(slot, observation)
+
+        return write_whole
 
 
 def _number(reward: Any) -> float:

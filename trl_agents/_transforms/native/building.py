@@ -19,6 +19,7 @@ from trl_agents._transforms import cache
 T = TypeVar("T")
 
 _HERE = Path(__file__).parent
+_SHIPPED: dict[str, Future[ctypes.PyDLL]] = {}
 
 
 def library(identity: object, source: Callable[[], str], prelude: bool) -> Future[ctypes.PyDLL]:
@@ -47,10 +48,12 @@ def library(identity: object, source: Callable[[], str], prelude: bool) -> Futur
     return _in_background(build)
 
 
-@functools.cache
 def shipped(name: str) -> Future[ctypes.PyDLL]:
     """The library of one of the C++ files in this folder."""
-    return library(name, (_HERE / f"{name}.cpp").read_text, prelude=False)
+    known = _SHIPPED.get(name)
+    if known is None or (known.done() and known.exception()):  # Ctrl-C ends a compiler too
+        _SHIPPED[name] = library(name, (_HERE / f"{name}.cpp").read_text, prelude=False)
+    return _SHIPPED[name]
 
 
 def _loaded(entry: cache.Entry, file: Path) -> ctypes.PyDLL | None:

@@ -36,6 +36,27 @@ class Routine(Repeating):
         return self._run(self.address, times, seconds)
 
 
+class Staged(Routine):
+    """A routine on copies, which are made once for all its repeats, and then written back.
+
+    Args:
+        pairs: Each copy, and its original.
+    """
+
+    def __init__(self, body: Callable[[], object], pairs: Pairs) -> None:
+        assert isinstance(body, Routine)
+        self._parts = _copying(pairs), body, _copying([pair[::-1] for pair in pairs])
+        super().__init__(_loop("sequence"), len(self._parts), *self._parts)
+
+    def __call__(self, times: int = 1, seconds: float = math.inf) -> int:
+        load, body, store = self._parts
+        load()
+        try:
+            return body(times, seconds)
+        finally:
+            store()
+
+
 class Stretch:
     """The library that `source_of` is built into."""
 
@@ -54,8 +75,11 @@ class Copies:
     scratch_bytes = 0
 
     def on(self, tensors: Sequence[Tensor], scratch: Tensor) -> Routine:
-        pairs = zip(tensors[::2], tensors[1::2], strict=True)
-        return sequence([Routine(_loop("copy"), *pair, pair[0].nbytes) for pair in pairs])
+        return _copying(list(zip(tensors[::2], tensors[1::2], strict=True)))
+
+
+def _copying(pairs: Pairs) -> Routine:
+    return sequence([Routine(_loop("copy"), *pair, pair[0].nbytes) for pair in pairs])
 
 
 def sequence(routines: Sequence[Routine]) -> Routine:
