@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from trl_agents._transforms.native import products
+
 aten = torch.ops.aten
 
 # How many of each one's first arguments are pictures or filters.
@@ -104,6 +106,7 @@ def _multiply_with_onednn(graph: fx.Graph) -> None:
         if (
             left.dtype == torch.float32
             and math.prod(sides) >= _WORTH_A_SLOWER_CALL
+            and not products.is_small(*sides)
             and min(sides) >= _FEWEST_USES
             and all(x.is_contiguous() or x.T.is_contiguous() for x in (left, right))
         ):

@@ -20,6 +20,11 @@ _CACHED = 2**17  # numbers in a matrix that stays in a core's own cache
 _WORTH_THREADS = 2**23  # multiplications in a product
 
 
+def is_small(rows: int, inner: int, columns: int) -> bool:
+    alone = torch.get_num_threads() == 1 or rows * inner * columns < _WORTH_THREADS
+    return alone and 0 < inner * columns <= _CACHED
+
+
 def with_small_products(recording: Recording) -> Recording:
     """`brgemm` takes matrices in rows, so others are transposed first, once while they last."""
     calls: list[KernelCall | Operation] = []
@@ -56,10 +61,9 @@ def _small_product(call: KernelCall | Operation) -> list[Tensor]:
     left, right, result = (x if x.ndim == 3 else x[None] for x in tensors)
     (batch, rows, inner), columns = left.shape, right.shape[-1]
     suits = (
-        (torch.get_num_threads() == 1 or batch * rows * inner * columns < _WORTH_THREADS)
+        is_small(batch * rows, inner, columns)
         and result.dtype == torch.float32
         and result.numel()
-        and 0 < inner * columns <= _CACHED
         and _row_step(result)
         and all(_row_step(x) or _row_step(x.mT) for x in (left, right))
     )
