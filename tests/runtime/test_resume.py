@@ -115,23 +115,14 @@ def test_twenty_kills(name, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", EVERYTHING)
-def test_twenty_kills_of_the_compiled_command(name, tmp_path):
-    program, out, chance = (
-        [sys.executable, "-m", "trl_agents"],
-        tmp_path / "killed",
-        random.Random(1),
-    )
-    train = [
-        *program,
-        "train",
-        name,
-        TASKS[name],
-        "--checkpoint-every",
-        "300",
-        "--log-every",
-        "100",
-    ]
+@pytest.mark.parametrize(
+    "task",
+    [*(f"{x} {TASKS[x]}" for x in EVERYTHING), "td3 pure/Pendulum-v1 --seeds 3 --hidden 16 16"],
+)
+def test_twenty_kills_of_the_compiled_command(task, tmp_path):
+    program = [sys.executable, "-m", "trl_agents"]
+    out, chance = tmp_path / "killed", random.Random(1)
+    train = [*program, "train", *task.split(), "--checkpoint-every", "300", "--log-every", "100"]
     mid_write = 0
     for number in range(20):
         rows = out / "metrics.csv"
