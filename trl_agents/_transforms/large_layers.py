@@ -84,7 +84,8 @@ def _interleave_while_bytes(node: fx.Node) -> None:
 def _interleaved(stacks: Tensor) -> Tensor:
     a, b, c, d = stacks.to(torch.int32).unbind(1)[:: 1 if sys.byteorder == "little" else -1]
     words = a | b << 8 | c << 16 | d << 24
-    return words.unsqueeze(-1).view(torch.uint8).permute(0, 3, 1, 2)
+    # Flat, as torch 2.11 can't view a last axis of length 1 as bytes.
+    return words.flatten().view(torch.uint8).view(*words.shape, 4).permute(0, 3, 1, 2)
 
 
 def _channels_last(pictures: Tensor) -> Tensor:
