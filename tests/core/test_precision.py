@@ -238,7 +238,7 @@ def test_a_member_on_any_backend_learns_what_it_would_alone_and_eagerly(name, ba
     run = ta.train(agent, env, seeds=2, backend=backend, **settings, **ROUNDED)
     alone = ta.train(agent, env, seed=1, backend="eager", **settings, **ROUNDED)
     plain = ta.train(agent, env, seed=1, backend="eager", **settings)
-    # A compiled kernel keeps in float32 what it would only round and widen again.
+    # Kernels differ in float32's last place, which now and then tips a rounding to bfloat16.
     atol = 1e-6 if backend == "traced" else 3e-3
     assert_close(run.state[1]["params"], alone.state["params"], atol=atol)
     assert plain.metrics[-1]["loss" if name == "dqn" else "loss_qvalue"] != pytest.approx(

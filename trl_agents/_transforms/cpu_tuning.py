@@ -64,13 +64,16 @@ def _tanh(value: Tensor) -> Tensor:
 def _product(left: Tensor, right: Tensor) -> Callable[..., Tensor]:
     """The matrix library pads thin products, such as a first or last layer's, to its blocks."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    library = aten.mm.default if left.ndim == 2 else aten.bmm.default
+    if left.dtype == torch.bfloat16:  # a fused kernel would skip the rounding
+        return library
     if 0 < inner <= _THIN:
         return _unrolled
     if columns <= _THIN:
         return _dot_products if left.stride(-1) == 1 else _sum_of_columns
     if rows <= 2 and inner * columns <= _SMALL:
         return _dot_products if right.stride(-2) == 1 else _sum_of_rows
-    return aten.mm.default if left.ndim == 2 else aten.bmm.default
+    return library
 
 
 def _dot_products(left: Tensor, right: Tensor) -> Tensor:

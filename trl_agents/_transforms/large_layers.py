@@ -16,6 +16,7 @@ aten = torch.ops.aten
 _CONVOLUTIONS = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 _SCALINGS = (aten._to_copy.default, aten.div.Tensor, aten.mul.Tensor, aten.sub.Tensor)
 _WORTH_A_SLOWER_CALL = 2**21  # multiplications
+_WIDE = 2**19  # weights of one layer
 _FEWEST_USES = 8  # of each number. With fewer, memory sets the pace.
 
 
@@ -38,10 +39,14 @@ def keep_onednn_calls(graph: fx.Graph) -> None:
 
 
 def _fuse_single_rows(graph: fx.Graph) -> None:
-    """Acting reads each weight once, so a kernel keeps up, and needs no copy in bfloat16 first."""
+    """Acting reads each weight once, so a kernel keeps up, and needs no copy in bfloat16 first.
+
+    It thus skips their rounding, which only a wide layer is worth.
+    """
     for node in graph.find_nodes(op="call_function", target=aten.mm.default):
         left, right = (operand.meta["val"] for operand in node.args)
-        if len(left) == 1 and right.T.is_contiguous():
+        worth_it = left.dtype != torch.bfloat16 or right.numel() >= _WIDE
+        if len(left) == 1 and right.T.is_contiguous() and worth_it:
             node.target = _row_product
 
 
