@@ -1,7 +1,6 @@
 """Runs a pure step for a whole population, in place. All mutation of a run's state is here."""
 
 import functools
-import time
 from collections.abc import Callable
 
 import numpy as np
@@ -84,21 +83,24 @@ class HostStepper(Stepper):
         unchecked = _CHECKED_STACKS if process.shares_frames else 0
         absorb_and_act = calls.sequence([absorb_once, act_once])
 
-        def run(steps: int) -> int:
+        def step_checked() -> None:
             nonlocal unchecked
-            done, end = 0, time.perf_counter() + MOMENT
+            step_envs(action)
+            if unchecked:
+                unchecked -= 1
+                stacks = buffers["outcome"]["next"]["observation"]
+                _check_stacks(buffers["taken"]["observation"], stacks)
+
+        def one_more() -> None:
+            absorb_and_act()
+            step_checked() if unchecked else step_envs(action)
+
+        def run(steps: int) -> int:
             act_once()
-            while True:
-                step_envs(action)
-                if unchecked:
-                    unchecked -= 1
-                    stacks = buffers["outcome"]["next"]["observation"]
-                    _check_stacks(buffers["taken"]["observation"], stacks)
-                done += 1
-                if done >= steps or time.perf_counter() >= end:
-                    absorb_once()
-                    return done
-                absorb_and_act()
+            step_checked()
+            done = 1 + calls.repeat(one_more, steps - 1, MOMENT)
+            absorb_once()
+            return done
 
         self.run, self.step = run, functools.partial(run, 1)
         return before.backend

@@ -4,9 +4,6 @@ The figures are on the low side, so that no run is refused that would have fitte
 """
 
 import math
-from collections.abc import Iterable
-
-from torch import Tensor
 
 from trl_agents._agent.agent import Agent
 from trl_agents._base.room import check_room
@@ -43,11 +40,11 @@ def check_footprint(
     weights = traits.entries(example, "params").items()
     units = sum(x.numel() for path, x in weights if path[-1].endswith("bias"))
     work, layers = _UNIT * units * on_cpu, f", in layers of {units:,} units,"
-    state = _STATE_COPIES * _bytes(leaves) * on_cpu + _TENSOR * len(leaves)
+    state = _STATE_COPIES * tree.size_in_bytes(example) * on_cpu + _TENSOR * len(leaves)
     needs = {f"The agent's state{each}": members * state}
     if isinstance(source, DataSource):
         rows = memory.batch_size if isinstance(memory, Dataset) else settings.batch_size
-        row = _bytes(tree.by_path(source.rows[0]).values()) * traits.minibatches
+        row = tree.size_in_bytes(source.rows[0]) * traits.minibatches
         return check_room(
             needs | {f"A batch with batch_size {rows:,}{layers}": rows * (row + work)}
         )
@@ -77,7 +74,3 @@ def check_footprint(
         batch = memory.batch_size * (row + work // traits.minibatches)
         needs[f"A batch with batch_size {memory.batch_size:,}{layers}"] = batch
     return check_room(needs)
-
-
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -1,5 +1,8 @@
 """Updates from a memory, and the tally of their metrics."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -13,6 +16,8 @@ from trl_agents._training.streams import SAMPLE, UPDATE
 from trl_agents._transforms import devices, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory
+
+T = TypeVar("T")
 
 SUMS = ("totals", "skipped", "ended")  # the parts of a tally that start anew with each report
 
@@ -45,7 +50,7 @@ class Learner:
         self._skipping = Skipping()
         with self._skipping.applied():
             metrics = self._update(state, batch)[1]
-        self._revised(state, batch, metrics)
+        on_memory(memory.revised, state, batch, metrics)
         self.names = sorted(name for name, value in metrics.items() if not value.ndim)
         if action is not None:
             self._check_additions(state, batch, metrics)
@@ -70,22 +75,13 @@ class Learner:
         broke_at = torch.where(settled, tally["broke_at"], state["agent"]["counters"]["steps"])
         return state | {
             "agent": tree.as_nest(agent),
-            "memory": self._revised(state, batch, metrics),
+            "memory": on_memory(self.memory.revised, state, batch, metrics),
             "tally": tally | {"totals": tally["totals"] + values, "broke_at": broke_at},
         }
 
     def _batch(self, state: Nest) -> TensorDictBase:
-        memory, hyper = state.get("memory", {}), state["agent"].get("hyper", {})
-        device = memory_device(state)
-        key, hyper = _key(state, SAMPLE).to(device), devices.moved(hyper, device)
-        with devices.on(device):
-            return self.memory.sample(memory, key, hyper)
-
-    def _revised(self, state: Nest, batch: TensorDictBase, metrics: TensorDict) -> Nest:
-        device = memory_device(state)
-        metrics = metrics.apply(lambda leaf: leaf.to(device))
-        with devices.on(device):
-            return self.memory.revised(state.get("memory", {}), batch, metrics)
+        hyper = state["agent"].get("hyper", {})
+        return on_memory(self.memory.sample, state, _key(state, SAMPLE), hyper)
 
     def _update(self, state: Nest, batch: TensorDictBase) -> tuple[TensorDict, TensorDict]:
         key = _key(state, UPDATE)
@@ -118,16 +114,23 @@ def computed(tally: Nest, updates: Tensor | int) -> Tensor:
     return updates - tally.get("skipped", torch.zeros_like(tally["broke_at"]))
 
 
-def memory_device(state: Nest) -> torch.device:
-    return devices.of(state.get("memory", {}), state["steps"].device)
+def on_memory(method: Callable[..., T], state: Nest, *arguments: object) -> T:
+    """Call one of a memory's functions on its part of `state`, on the device where that lies."""
+    memory = state.get("memory", {})
+    device = devices.of(memory, state["steps"].device)
+    leaves, structure = tree.flatten(arguments)
+    moved = tree.unflatten([leaf.to(device) for leaf in leaves], structure)
+    with devices.on(device):
+        return method(memory, *moved)
 
 
 def due_updates(memory: Memory, state: Nest, before: Tensor) -> Tensor:
     """How many there are, now that the steps have gone from `before` to those of `state`."""
-    device = memory_device(state)
-    with devices.on(device):
-        steps = before.to(device), state["steps"].to(device)
-        return torch.as_tensor(memory.updates_due(state.get("memory", {}), *steps)).long()
+
+    def due(*arguments: Any) -> Tensor:
+        return torch.as_tensor(memory.updates_due(*arguments)).long()
+
+    return on_memory(due, state, before, state["steps"])
 
 
 def _key(state: Nest, stream: int) -> random.Key:

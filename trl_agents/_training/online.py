@@ -7,7 +7,7 @@ from trl_agents import random
 from trl_agents._agent.agent import Agent
 from trl_agents._envs.batch import REAL, Batch
 from trl_agents._training.collecting import Collecting, returns
-from trl_agents._training.learning import Learner, due_updates, memory_device
+from trl_agents._training.learning import Learner, due_updates, on_memory
 from trl_agents._transforms import devices, loops, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory
@@ -59,10 +59,10 @@ class Online(Collecting):
         return super().start(agent_state, key) | parts
 
     def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
-        before, device = state["steps"], memory_device(state)
-        transitions = self.transitions(*(devices.moved(x, device) for x in (taken, outcome)))
-        with devices.on(device):
-            memory = self.memory.add(state.get("memory", {}), transitions)
+        def add(memory: Nest, taken: Nest, outcome: Nest) -> Nest:
+            return self.memory.add(memory, self.transitions(taken, outcome))
+
+        before, memory = state["steps"], on_memory(add, state, taken, outcome)
         outcome = devices.moved(outcome, before.device)
         after = before + (
             tree.by_path(outcome)[REAL].sum() if self.envs.has_gaps else self.envs.count

@@ -34,8 +34,6 @@ from trl_agents._transforms.tree import Nest
 MOMENT = 0.25  # seconds: the longest that Ctrl-C should wait for
 _STAGED_BYTES = 1_024
 
-Binding = Callable[[range, dict[int, Workspace]], Call]
-
 
 class Program:
     """`step` for every member of a population, with its results written back.
@@ -111,36 +109,29 @@ class Program:
         }
         plans = {size: Plan(x.module, compiled, replaced) for size, x in graphs.items()}
 
-        def bound(group: range, rooms: dict[int, Workspace]) -> Call:
-            size = len(group)
-            inputs = self._inputs(group.start, size) + graphs[size].constants
+        def bound(group: range, room: Workspace, staged: bool) -> Call:
+            plan, graph = plans[len(group)], graphs[len(group)]
+            inputs = self._inputs(group.start, len(group)) + graph.constants
+            if staged:
+                return _staged(plan, graph, inputs, replaced, room)
             if len(devices) == 1 and device_steps.is_far(device := inputs[0].device):
-                foresight = Foresight(graphs[size].module, replaced, inputs)
+                foresight = Foresight(graph.module, replaced, inputs)
                 if foresight.possible:
                     changed = [inputs[position] for position in replaced]
                     capture = device_steps.capture_for(device, compiled)
-                    return DeviceSteps(plans[size], inputs, changed, foresight, capture)
+                    return DeviceSteps(plan, inputs, changed, foresight, capture)
                 notify("Each step waits for the device, as its updates depend on more than counts.")
-            return plans[size].bound(inputs, rooms[size])[0]
+            return plan.bound(inputs, room)[0]
 
-        def staged(group: range, rooms: dict[int, Workspace]) -> Call:
-            """Members' small tensors share lines of the cache, which threads would fight over."""
-            inputs, pairs = self._inputs(group.start) + graph.constants, []
-            for k in (k for k in replaced if 0 < inputs[k].nbytes <= _STAGED_BYTES):
-                own = rooms[1].buffer(k, tracing.placeholders(graph.module)[k])
-                pairs.append((own, inputs[k]))
-                inputs[k] = own
-            return routines.Staged(plans[1].bound(inputs, rooms[1])[0], pairs)
-
-        def share(groups: list[range], bind: Binding = bound) -> list[Call]:
+        def share(groups: list[range], staged: bool = False) -> list[Call]:
             rooms = {size: plan.workspace() for size, plan in plans.items()}
-            return [bind(group, rooms) for group in groups]
+            return [bound(group, rooms[len(group)], staged) for group in groups]
 
         threads = min(self._crew.size, len(groups))
         if threads == 1 or not isinstance(share(groups[:1])[0], routines.Routine):
-            return [share(groups)]
+            return [share(groups)]  # only machine code leaves Python's lock to other threads
         cuts = [math.ceil(k * len(groups) / threads) for k in range(threads + 1)]
-        return [share(groups[a:b], staged) for a, b in itertools.pairwise(cuts)]
+        return [share(groups[a:b], staged=True) for a, b in itertools.pairwise(cuts)]
 
     def _inputs(self, member: int, width: int = 1) -> list[Tensor]:
         rows = member if width == 1 else slice(member, member + width)
@@ -175,3 +166,13 @@ class Program:
         inputs, results = tracing.placeholders(graph.module), tracing.results(graph.module)
         changed = [k for k, result in enumerate(results) if result is not inputs[replaced[k]]]
         return graph.giving(changed), [replaced[k] for k in changed]
+
+
+def _staged(
+    plan: Plan, graph: tracing.Graph, inputs: list[Tensor], replaced: list[int], room: Workspace
+) -> Call:
+    """On copies of a member's small tensors. Neighbours share lines of the cache with them."""
+    nodes = tracing.placeholders(graph.module)
+    own = {k: room.buffer(k, nodes[k]) for k in replaced if 0 < inputs[k].nbytes <= _STAGED_BYTES}
+    call = plan.bound([own.get(k, x) for k, x in enumerate(inputs)], room)[0]
+    return routines.Staged(call, [(x, inputs[k]) for k, x in own.items()])

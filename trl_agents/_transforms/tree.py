@@ -194,5 +194,9 @@ def as_nest(data: Nest | TensorDictBase) -> Nest:
     return from_paths(by_path(data).items())
 
 
+def size_in_bytes(nest: Nest | TensorDictBase) -> int:
+    return sum(leaf.numel() * leaf.element_size() for leaf in by_path(nest).values())
+
+
 def first_row(nest: Nest) -> Nest:
     return map_leaves(lambda leaf: leaf[0], nest)

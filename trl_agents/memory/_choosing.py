@@ -6,11 +6,10 @@ from trl_agents._base import room
 from trl_agents._envs.spaces import Spaces
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.run import RunSettings
-from trl_agents._transforms import devices
+from trl_agents._transforms import devices, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory._frames import FrameReplay
 from trl_agents.memory._interface import Memory
-from trl_agents.memory._placing import size_of
 from trl_agents.memory._replay import Replay
 from trl_agents.memory._rollout import Rollout
 
@@ -26,7 +25,7 @@ def memory_for(experience: Experience, spaces: Spaces, settings: RunSettings) ->
 
 def check_room(memory: Memory, state: Nest, members: int) -> None:
     """`state` is an empty one, which has taken no memory yet."""
-    size = size_of(state) if devices.of(state) == devices.CPU else 0
+    size = tree.size_in_bytes(state) if devices.of(state) == devices.CPU else 0
     # A pool of frames is only ever half used, unless episodes last a step or two.
     size = members * (size // 2 if isinstance(memory, FrameReplay) else size)
     capacity = getattr(memory, "buffer_size", None)

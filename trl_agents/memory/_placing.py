@@ -18,7 +18,7 @@ class Placed:
 
     def __init__(self, tensors: Nest, noun: str, copies: int = 1) -> None:
         self._on, self._noun = {devices.CPU: tensors}, noun
-        self._size = copies * size_of(tensors)
+        self._size = copies * tree.size_in_bytes(tensors)
 
     def beside(self, device: torch.device) -> Nest:
         home = devices.home(device)
@@ -36,7 +36,3 @@ class Placed:
             "It stays in the host's memory, and each batch is copied."
         )
         return False
-
-
-def size_of(tensors: Nest) -> int:
-    return sum(leaf.numel() * leaf.element_size() for leaf in tree.by_path(tensors).values())
