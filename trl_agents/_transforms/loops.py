@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._base.errors import InputError
-from trl_agents._transforms import backends, loop_operator, tables, tracing, tree
+from trl_agents._transforms import backends, loop_gradients, loop_operator, tables, tracing, tree
 from trl_agents._transforms.captures import layers
 from trl_agents._transforms.randomness import KeyedRandomness
 
@@ -30,7 +30,8 @@ def scan(
     As in JAX, `f` is traced once, so it must be pure. It may close over tensors, and contain more
     scans. What it writes into a large tensor of the carry with `index_put`, as a replay does, is
     written in place. Under `ta.jit` it runs on that backend, and otherwise as a traced graph. If it
-    can't be traced, or gradients must pass through it, it runs as a Python loop.
+    can't be traced, it runs as a Python loop. Gradients pass through it: under `ta.jit` and in a
+    loss by a second loop, and elsewhere by running it in Python.
 
     Args:
         init: A nest of tensors and numbers, whose structure, shapes and types `f` must keep.
@@ -41,7 +42,7 @@ def scan(
     length = _length(tree.flatten(xs, numbers=True)[0], length)
     if keyed := KeyedRandomness.active():
         return _with_keyed_draws(f, init, xs, random.split(keyed.next_key(), length), reverse)
-    return _scan(f, init, xs, length, reverse)
+    return unkeyed_scan(f, init, xs, length, reverse)
 
 
 def _with_keyed_draws(
@@ -53,12 +54,13 @@ def _with_keyed_draws(
         with KeyedRandomness(row[1]):
             return f(carry, row[0])
 
-    return _scan(step, init, (xs, keys), len(keys), reverse)
+    return unkeyed_scan(step, init, (xs, keys), len(keys), reverse)
 
 
-def _scan(
-    f: Callable[..., object], init: Carry, xs: object, length: int, reverse: bool
-) -> tuple[Carry, object]:
+def unkeyed_scan(
+    f: Callable[..., object], init: Carry, xs: object, length: int, reverse: bool = False
+) -> tuple[Carry, Any]:
+    """For a function that draws nothing. It takes no key, so later draws are as without it."""
     rows, structure = tree.flatten(xs, numbers=True)
     rows = [leaf.flip(0) for leaf in rows] if reverse else rows
     body = _Body(f, init, structure.resized(lambda size: size[1:]))
@@ -121,13 +123,12 @@ def _run(
     body: _Body, rows: list[Tensor], length: int, count: Tensor | None
 ) -> tuple[Any, list[Tensor]]:
     try:
-        if (graph := _graph(body, rows, length == 0 and count is None)) is not None:
-            results = loop_operator.apply(graph, body.first, rows, length, count)
-        elif count is None:
+        results = _as_graph(body, rows, length, count)
+        if results is None and count is None:
             results = _scan_in_python(body, rows, length)
-        else:
+        elif results is None:
             results = body.first
-            for _ in range(int(count)):
+            for _ in range(int(count)):  # type: ignore[arg-type]
                 results = body(*results)
     except _RetypedError as change:
         body.retype(*change.args)
@@ -135,19 +136,22 @@ def _run(
     return tree.unflatten(results, body.carry), results[len(body.first) :]
 
 
-def _graph(body: _Body, rows: list[Tensor], empty: bool) -> tracing.Graph | None:
+def _as_graph(
+    body: _Body, rows: list[Tensor], length: int, count: Tensor | None
+) -> list[Tensor] | None:
     """None if the loop is to run in Python. One without steps has only a graph to give shapes."""
 
     def trace() -> tracing.Graph:
         row = [leaf.new_empty(leaf.shape[1:]) for leaf in rows]
         return tracing.trace_closure(body, [*body.first, *row])
 
-    if empty:
-        return trace()
+    if length == 0 and count is None:
+        return loop_operator.apply(trace(), body.first, rows, length, count)
     traced, mapped = tracing.in_trace(), tracing.in_transform()
     if backends.current() == "eager" and not (traced or mapped):
         return None
-    if tracing.is_differentiated([*body.first, *rows]):
+    differentiated = tracing.is_differentiated([*body.first, *rows])
+    if differentiated and not loop_gradients.is_possible([]):
         return None
     try:
         graph = trace()
@@ -155,10 +159,20 @@ def _graph(body: _Body, rows: list[Tensor], empty: bool) -> tracing.Graph | None
         if traced and not mapped:  # unrolled, it would fail in the same way
             raise
         return None
+    if mapped and graph.draws:  # each row needs its own
+        return None
     # A trace gives no gradients for the weights of a module that it merely closes over.
     captured = [x for x in graph.constants if not traced or tracing.is_stand_in(layers(x)[-1])]
-    draws_for_each_row = mapped and graph.draws
-    return None if tracing.is_differentiated(captured) or draws_for_each_row else graph
+    if not (differentiated or tracing.is_differentiated(captured)):
+        return loop_operator.apply(graph, body.first, rows, length, count)
+    weights = [x for x in captured if x.requires_grad]
+    if count is not None or not loop_gradients.is_possible(weights):
+        return None
+    outputs = [node.meta["val"] for node in tracing.results(graph.module)]
+    try:
+        return loop_gradients.scan(body, outputs, body.first, rows, weights, length)
+    except tracing.TraceError:  # it has no derivative by some carry, which may not be asked for
+        return None
 
 
 def _scan_in_python(body: _Body, rows: list[Tensor], length: int) -> list[Tensor]:

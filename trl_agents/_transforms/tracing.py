@@ -27,10 +27,18 @@ aten = torch.ops.aten
 FlatFunction = Callable[..., Sequence[Tensor]]
 
 _CAPTURING = ContextVar("capturing", default=False)
+_UNROLLING = ContextVar("unrolling", default=False)
 
 
 class TraceError(InputError):
     """A function does something that a graph can't hold, such as branching on a tensor."""
+
+
+class SecondDerivative(BaseException):
+    """A loop's backward pass has none of its own, so the trace starts again with loops unrolled.
+
+    It is no `Exception`, which the code between the two might catch.
+    """
 
 
 @dataclass(frozen=True)
@@ -109,7 +117,7 @@ def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMod
         with mode:
             fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
             try:
-                module = _record(_made_traceable(function), fakes)
+                module = _record_with_loops(_made_traceable(function), fakes)
                 if any(_mutates(node) for node in module.graph.nodes):
                     constants = _lift_constants(module)
                     module = _record(_without_mutation(Graph(module, constants)), fakes)
@@ -160,6 +168,11 @@ def in_trace() -> bool:
     return _fake_mode() is not None
 
 
+def unrolls() -> bool:
+    """Whether the trace that is under way needs the loops that it differentiates unrolled."""
+    return _UNROLLING.get()
+
+
 def in_transform() -> bool:
     """Whether a `torch.vmap`, or another transform of `torch.func`, is under way."""
     return torch._C._functorch.peek_interpreter_stack() is not None
@@ -205,6 +218,16 @@ def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise control_flow.refusal(node.target)
     return module
+
+
+def _record_with_loops(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
+    with contextlib.suppress(SecondDerivative):
+        return _record(function, fakes)
+    token = _UNROLLING.set(True)
+    try:
+        return _record(function, fakes)
+    finally:
+        _UNROLLING.reset(token)
 
 
 def _made_traceable(function: FlatFunction) -> FlatFunction:

@@ -1,0 +1,128 @@
+"""The backward pass of `scan`, against autograd through a Python loop."""
+
+import pytest
+import torch
+from torch.nn.functional import linear
+
+import trl_agents as ta
+from trl_agents._transforms import tracing
+from trl_agents._transforms.simplify import is_loop
+
+
+def looped(f, carry, xs, reverse=False):
+    ys = []
+    for x in xs.flip(0) if reverse else xs:
+        carry, y = f(carry, x)
+        ys.append(y)
+    return carry, torch.stack(ys[::-1] if reverse else ys)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, slope):
+        return 2 * slope
+
+
+def cell(scan, w, b, h, xs):
+    return scan(lambda h, x: (h := torch.tanh(linear(h, w, b) + x), h * x), h, xs)
+
+
+def backwards(scan, w, b, h, xs):
+    return scan(lambda h, x: (torch.tanh(h @ w + x), h.sum() * b), h, xs, reverse=True)
+
+
+def a_weight_used_twice(scan, w, b, h, xs):
+    return scan(lambda h, x: (torch.tanh(h @ w + linear(x, w)), h), h, xs)
+
+
+def stopped_gradients(scan, w, b, h, xs):
+    def step(h, x):
+        with torch.no_grad():
+            gate = torch.sigmoid(h @ w)
+        return torch.tanh(gate * h.detach() + Doubled.apply(b) * h + x @ Doubled.apply(w)), h
+
+    return scan(step, h, xs)
+
+
+def mixed_carry(scan, w, b, h, xs):
+    def step(carry, x):
+        h, count, fixed, total = carry
+        total = total + h.sum()
+        return (torch.tanh(h @ w + x * count + fixed), count + 1, fixed, total), h.argmax()
+
+    (h, _, fixed, total), _ = scan(step, (h, torch.tensor(0), b, torch.tensor(0.0)), xs)
+    return h + fixed, total
+
+
+def nested(scan, w, b, h, xs):
+    return scan(lambda h, x: cell(scan, w, b, h, torch.stack([x, -x])), h, xs)
+
+
+def one_weight_from_another(scan, w, b, h, xs):
+    other = w.sin()
+    return scan(lambda h, x: (torch.tanh(h @ w + x @ other), h), h, xs)
+
+
+def with_a_gradient_inside(scan, w, b, h, xs):
+    last, ys = cell(scan, w, b, h, xs)
+    return torch.autograd.grad(last.sum(), w, create_graph=True)[0], ys
+
+
+LOOPS = [cell, backwards, a_weight_used_twice, stopped_gradients, mixed_carry, nested]
+UNROLLED = [one_weight_from_another, with_a_gradient_inside]
+
+
+def inputs(length=5, members=()):
+    torch.manual_seed(0)
+    return [torch.randn(*members, *shape) / 2 for shape in ((3, 3), (3,), (2, 3), (length, 2, 3))]
+
+
+def with_gradients(function, scan):
+    def call(*tensors):
+        with torch.enable_grad():
+            tensors = [x.detach().requires_grad_() for x in tensors]
+            total = sum(x.sin().sum() for x in function(scan, *tensors))
+            slopes = torch.autograd.grad(total, tensors, materialize_grads=True)
+        return [total.detach(), *slopes]
+
+    return call
+
+
+@pytest.mark.parametrize("function", LOOPS + UNROLLED)
+def test_gradients_are_those_of_a_python_loop(function):
+    found = ta.jit(with_gradients(function, ta.scan), "traced")(*inputs())
+    torch.testing.assert_close(found, with_gradients(function, looped)(*inputs()))
+
+
+@pytest.mark.parametrize("function", LOOPS)
+def test_the_graph_does_not_grow_with_the_length(function):
+    short, long = (
+        tracing.trace(with_gradients(function, ta.scan), inputs(length)).module.graph.nodes
+        for length in (4, 64)
+    )
+    assert len(short) == len(long)
+    assert sum(map(is_loop, long)) == 2
+
+
+def test_it_compiles_and_vmaps():
+    many, expected = inputs(members=(2,)), with_gradients(cell, looped)
+    compiled = ta.jit(with_gradients(cell, ta.scan), "compiled")
+    together = torch.vmap(ta.jit(with_gradients(cell, ta.scan), "traced"))(*many)
+    for k in range(2):
+        own = [x[k] for x in many]
+        torch.testing.assert_close([x[k] for x in together], expected(*own))
+        torch.testing.assert_close(compiled(*own), expected(*own))
+
+
+def test_both_passes_see_the_same_draws():
+    def noisy(w):
+        with torch.enable_grad():
+            w = w.detach().requires_grad_()
+            _, ys = ta.scan(lambda c, _: (c, w * torch.rand(3)), torch.zeros(()), length=4)
+            return ys.detach().sum(0), torch.autograd.grad(ys.sum(), w)[0]
+
+    torch.testing.assert_close(*ta.jit(noisy, "traced")(torch.ones(3)))
