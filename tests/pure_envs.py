@@ -66,3 +66,21 @@ class Walk(ta.Env):
 
     def render(self, place):
         return np.full((8, 8, 3), 128 + int(120 * place[0]), np.uint8)
+
+
+class Recall(ta.Env):
+    """Shows a sign at first, and pays at the end for the action that matches it."""
+
+    observation_space, action_space = Box(-1, 1, (2,)), Discrete(2)
+
+    def __init__(self, length=4):
+        self.length = length
+
+    def reset(self, key):
+        sign = ta.random.randint(key, (), 0, 2)
+        return (sign, torch.tensor(0)), torch.stack([2.0 * sign - 1, torch.tensor(0.0)])
+
+    def step(self, state, action, key):
+        sign, count = state[0], state[1] + 1
+        seen, last = torch.stack([torch.tensor(0.0), count / self.length]), count == self.length
+        return (sign, count), seen, (last & (action == sign)).float(), last

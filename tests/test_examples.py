@@ -24,6 +24,7 @@ SHORT = {
     "predator_prey": {"steps": 1008, "episodes": 2},
     "own_environment": {"steps": 512, "seeds": 2},
     "pure_run": {"rollouts": 4, "seeds": 2},
+    "memory": {"steps": 512},
     "from_parts": {"steps": 1020},
     "new_loss": {"steps": 1020},
     "collect_gymnasium": {"steps": 40, "warmup": 20},

@@ -16,7 +16,15 @@ from trl_agents._envs.spaces import Spaces
 from trl_agents._settings.fields import Word, setting
 from trl_agents._settings.limits import WIDTH
 
-__all__ = ["ActorCritic", "Common", "NoisyActor", "PolicyGradient", "Reinforcement", "Team"]
+__all__ = [
+    "ActorCritic",
+    "Common",
+    "NoisyActor",
+    "PolicyGradient",
+    "Reinforcement",
+    "Remembering",
+    "Team",
+]
 
 
 def _fraction(default: float, help: str) -> float:
@@ -94,7 +102,28 @@ class Reinforcement(Common):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyGradient(Reinforcement):
+class Remembering(Reinforcement):
+    """For an agent that can be given a memory."""
+
+    recurrent: Literal["none", "gru", "lstm"] = setting(
+        "none", "A recurrent layer after the hidden ones."
+    )
+    recurrent_size: int = setting(64, "Its width.", low=1, high=WIDTH)
+
+    def make_body(
+        self, env: Spaces, name: str = "recurrent"
+    ) -> networks.Trunk | networks.Recurrent:
+        """The trunk, with the recurrent layer if there is one. Each needs a `name` of its own."""
+        trunk = self.make_trunk(env)
+        if self.recurrent != "none":
+            return networks.Recurrent(trunk, self.recurrent, self.recurrent_size, name)
+        if self.recurrent_size != type(self).recurrent_size:
+            notify("recurrent_size has no effect unless recurrent is gru or lstm.")
+        return trunk
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyGradient(Remembering):
     """For a stochastic actor and a state-value critic that learn from rollouts."""
 
     activation: Literal["relu", "tanh", "elu", "silu"] = "tanh"

@@ -1,15 +1,18 @@
 """From an observation to an action: all that happens around the policy."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs.utils import ExplorationType, set_exploration_type
+from torchrl.modules import set_recurrent_mode
 
 from trl_agents import random, schedules
 from trl_agents._agent.batches import UNCLIPPED, checked_observation, explain_missing_keys
+from trl_agents._agent.recurrence import Recurrence
 from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import MASK, Path, Spaces
 from trl_agents._parts.actions import Actions
@@ -30,6 +33,7 @@ class Acting:
     exploration: Exploration | None
     normalizer: Normalizer | None
     keeps_unclipped: bool
+    recurrence: Recurrence | None = None
 
     @property
     def spaces(self) -> Spaces | None:
@@ -50,15 +54,18 @@ class Acting:
         """The changes to `state`, and `observation` with the policy's outputs added."""
         spaces = self.spaces
         step = checked_observation(observation, spaces) if spaces else observation.copy()
+        if self.recurrence:
+            step = self.recurrence.recalled(state, step)
         seen = self.normalizer.apply(state["normalizer"], step) if self.normalizer else step.copy()
         seen = seen.exclude(*(key for key in self.out_keys if key not in self._observed))
         mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
-        with set_exploration_type(mode), explain_missing_keys():
+        single_steps = set_recurrent_mode(False) if self.recurrence else nullcontext()
+        with set_exploration_type(mode), single_steps, explain_missing_keys():
             # Many modules need a batch dimension.
             outputs = run_policy(seen) if seen.ndim else run_policy(seen.unsqueeze(0))[0]
         step.update(outputs.select(*self.out_keys, strict=False).exclude(*self._observed))
 
-        changes: Nest = {}
+        changes: Nest = self.recurrence.after(step) if self.recurrence else {}
         if explore:
             counters = state["counters"]
             changes["counters"] = counters | {"steps": counters["steps"] + step.numel()}

@@ -60,7 +60,7 @@ class Agent(abc.ABC):
         """The next state, and `observation` with "action" and the policy's other outputs added.
 
         An `is_init` entry marks the rows where an episode starts. With `explore=False` the action
-        is greedy, and the state doesn't change.
+        is greedy, and only a recurrent policy's memory changes in the state.
         """
         return self._mappable_act(state, observation, key, explore)
 
@@ -113,6 +113,12 @@ class Agent(abc.ABC):
             _mappable_update=transformable(rounded(self._update)),
         )
         return twin
+
+    def burned_in(
+        self, state: State, batch: TensorDictBase, steps: int, key: Key
+    ) -> TensorDictBase:
+        """Sequences without their first `steps`, which only bring recurrent states up to date."""
+        return batch[:, steps:]
 
     def warm_up_action(self, step: TensorDictBase, key: Key) -> Tensor:
         """What is played before learning starts, in place of the action in `step`."""

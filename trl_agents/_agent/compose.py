@@ -15,10 +15,12 @@ from torchrl.modules import (
     FlowMatchingPolicy,
     OneStepPolicy,
     OrnsteinUhlenbeckProcessModule,
+    set_recurrent_mode,
 )
 from torchrl.modules.models.exploration import ConsistentDropoutModule, gSDEModule
 from torchrl.objectives import HardUpdate, SoftUpdate
 
+from trl_agents._agent import carriers
 from trl_agents._agent.acting import Acting
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.batches import BatchFormat
@@ -26,6 +28,7 @@ from trl_agents._agent.composed import Composed
 from trl_agents._agent.estimating import Estimating
 from trl_agents._agent.learning import Learning
 from trl_agents._agent.phases import Phase, PhaseRunner
+from trl_agents._agent.recurrence import Recurrence
 from trl_agents._agent.stages import Stage, StageRunner
 from trl_agents._agent.weights import Initialization, Initializer, Template
 from trl_agents._base.errors import InputError, summary
@@ -40,7 +43,7 @@ from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.noise import KeptNoise
 from trl_agents.explore import Exploration, Noise
 from trl_agents.losses._stock_facts import advantage_key, takes_one_hot
-from trl_agents.optim import Optimizer
+from trl_agents.optim import Optimizer, Tensors
 
 _STOCK_EXPLORATION = (EGreedyModule, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule)
 _DRAWING_THEIR_INPUT = (FlowMatchingPolicy, OneStepPolicy)  # "noise", where it is missing
@@ -67,7 +70,8 @@ def compose(
 
     Args:
         env: Gives the spaces. None for an agent that learns from data alone.
-        policy: Writes "action": a value of a Box, an index from 0, or a one-hot row.
+        policy: Writes "action": a value of a Box, an index from 0, or a one-hot row. A module in
+            it, or in a critic, may carry a state under "next", as `GRUModule` does.
         loss: Any `LossModule` that holds the policy's weights.
         weights: "fresh" redraws all but the frozen ones through `reset_parameters`, under the key
             of `init`. "keep" takes them as they are now. A function is applied to copies of the
@@ -103,7 +107,10 @@ def compose(
     if isinstance(spaces, TeamSpaces):
         raise InputError("Compose an agent for each of ta.groups(env), and join them with ta.team.")
     trial = Template(policy, inventory).holding(initializer.kept)
-    actions = _actions_of(trial, spaces) if spaces else None
+    recurrence, remembering = (
+        _recurrence(policy, inventory, initializer.kept, spaces) if spaces else (None, [])
+    )
+    actions = _actions_of(trial, spaces, recurrence) if spaces else None
     _check_action_form(loss, policy, actions)
     _check_exploration(explore, actions, policy)
     normalizer = Normalizer(spaces) if spaces and normalize else None
@@ -111,7 +118,10 @@ def compose(
     on_policy = advantage_key(loss) is not None if on_policy is None else on_policy
 
     keeps_unclipped = on_policy and actions is not None and actions.continuous
-    acting = Acting(actions, list(policy.out_keys), explore, normalizer, keeps_unclipped)
+    acted = recurrence if recurrence and recurrence.blanks else None
+    states = [("next", *key) for key in acted.blanks] if acted else []
+    out_keys = list(dict.fromkeys([*policy.out_keys, *states]))
+    acting = Acting(actions, out_keys, explore, normalizer, keeps_unclipped, acted)
     noise = KeptNoise(inventory)
     steps = _runners(phases or [Phase(None, None, optimizer)], loss, inventory, noise)  # type: ignore[arg-type]
     shared = any(
@@ -128,6 +138,8 @@ def compose(
         on_policy=on_policy,
         estimating=None if advantage_key(loss) is None else Estimating(loss, inventory, shared),
         noise=noise,
+        recurrence=recurrence,
+        remembering=remembering,
     )
     greedy_names = _greedy_names(inventory, policy, exploit)
     return Composed(policy, acting, learning, initializer, greedy_names)
@@ -159,15 +171,50 @@ def _runners(
     return runners
 
 
-def _actions_of(policy: nn.Module, spaces: Spaces) -> Actions:
-    """Find the form of the policy's actions, by trying it on two blank observations."""
+def _recurrence(
+    policy: TensorDictModuleBase, inventory: Inventory, values: Tensors, spaces: Spaces
+) -> tuple[Recurrence | None, list[nn.Module]]:
+    """Also gives the networks that acting runs, and makes the modules read time when bound."""
+    critics = [
+        x for x in inventory.networks if x is not policy and carriers.is_recurrent(x, spaces)
+    ]
+    ensembles = [group.network for group in inventory.ensembles]
+    modules: list[TensorDictModuleBase] = []
+    remembering: list[nn.Module] = [policy]
+    recurrence = Recurrence({}, {}, modules)
+    for network in (policy, *critics):
+        if not (new := [x for x in carriers.carriers(network, spaces) if x not in modules]):
+            continue
+        modules += new
+        follows = network not in ensembles and carriers.only_observes(network, spaces)
+        remembering += [network] * (follows and network is not policy)
+        trial = Template(network, inventory).holding(values)
+        blanks = carriers.blank_states(trial, _blank_observations(spaces), spaces)
+        known = recurrence.blanks if follows or network is policy else recurrence.others
+        known |= {key: x for key, x in blanks.items() if key not in recurrence.blanks}
+    if not modules:
+        return None, []
+    carriers.check_keys_differ(modules)
+    inventory.adapted = recurrence.reading_time
+    return recurrence, remembering
+
+
+def _blank_observations(spaces: Spaces) -> TensorDict:
     blank = {field.key: torch.ones(2, *field.shape, dtype=field.dtype) for field in spaces.fields}
     for field in spaces.fields:
         if hasattr(field.space, "start"):
             blank[field.key] = blank[field.key] * torch.as_tensor(field.space.start)
+    return TensorDict(blank, [2])
+
+
+def _actions_of(policy: nn.Module, spaces: Spaces, recurrence: Recurrence | None) -> Actions:
+    """Find the form of the policy's actions, by trying it on two blank observations."""
+    blank = _blank_observations(spaces)
+    if recurrence and recurrence.blanks:
+        blank = recurrence.recalled({}, blank)
     flows = [x for x in policy.modules() if isinstance(x, _DRAWING_THEIR_INPUT)]
     drawn = [key for flow in flows for key in flow.in_keys[1:]]
-    if unknown := [k for k in policy.in_keys if k not in drawn and k not in TensorDict(blank, [2])]:  # type: ignore[union-attr]
+    if unknown := [k for k in policy.in_keys if k not in drawn and k not in blank]:  # type: ignore[union-attr]
         for module in (x for x in policy.modules() if isinstance(x, _NOISE_FROM_THE_ENV)):
             raise InputError(
                 f"{type(module).__name__} reads noise that a TorchRL environment keeps for each "
@@ -177,9 +224,9 @@ def _actions_of(policy: nn.Module, spaces: Spaces) -> Actions:
         offered = [field.key for field in spaces.fields] if spaces.masked else spaces.keys
         raise InputError(f"The policy reads {unknown}, but this environment gives {offered}.")
     mode = set_exploration_type(ExplorationType.DETERMINISTIC)
-    with torch.random.fork_rng([]), torch.no_grad(), mode:
+    with torch.random.fork_rng([]), torch.no_grad(), mode, set_recurrent_mode(False):
         try:
-            outputs = policy.eval()(TensorDict(blank, [2]))
+            outputs = policy.eval()(blank)
         except Exception as error:
             cause = summary(error.__cause__ or error)
             raise InputError(

@@ -1,5 +1,6 @@
 """The agent that `compose` returns: one policy, and one loss."""
 
+import dataclasses
 import math
 from contextlib import nullcontext
 
@@ -17,8 +18,10 @@ from trl_agents._agent.learning import Learning
 from trl_agents._agent.phases import module_tensors
 from trl_agents._agent.plain import PlainPolicy
 from trl_agents._agent.policy import Policy
+from trl_agents._agent.recurrence import RECURRENT, Recurrence
 from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError
+from trl_agents._parts.unrolling import state_keys
 from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS
 from trl_agents._transforms import tree
 from trl_agents._transforms.binding import bound, evaluating
@@ -47,7 +50,7 @@ class Composed(Agent):
         nest = self.unpacked(state)
         online = self._template.holding(module_tensors(nest))
         greedy = self._template.holding(self._greedy_tensors(nest)) if self._greedy_names else None
-        return Policy(online, greedy, self.acting, nest)
+        return Policy(online, greedy, self._acting_alone, nest)
 
     def write_back(self, state: State) -> None:
         weights.write_back(self.learning.inventory, module_tensors(self.unpacked(state)))
@@ -55,7 +58,30 @@ class Composed(Agent):
     def as_plain(self, state: State) -> PlainPolicy:
         actions = self.traits.actions
         assert actions is not None
-        return PlainPolicy(self.policy(state), actions.spaces.fields, [("action",)], actions)
+        recurrence = self._acting_alone.recurrence
+        states = recurrence.blanks if recurrence else {}
+        return PlainPolicy(
+            self.policy(state), actions.spaces.fields, [("action",)], actions, states
+        )
+
+    def burned_in(
+        self, state: State, batch: TensorDictBase, steps: int, key: Key
+    ) -> TensorDictBase:
+        with torch.no_grad():
+            return self.learning.burned_in(self.unpacked(state), batch, steps, key)
+
+    @property
+    def _acting_alone(self) -> Acting:
+        """For the policy without the critics."""
+        if self.acting.recurrence is None:
+            return self.acting
+        own = set(state_keys(self.policy_module))
+        blanks = {key: x for key, x in self.acting.recurrence.blanks.items() if key in own}
+        return dataclasses.replace(
+            self.acting,
+            out_keys=list(self.policy_module.out_keys),
+            recurrence=Recurrence(blanks, {}) if blanks else None,
+        )
 
     def _init(self, key: Key) -> State:
         acting = self.acting
@@ -66,6 +92,9 @@ class Composed(Agent):
                 state.setdefault("hyper", {})[name] = torch.tensor(float(number))
         if acting.remembers_noise and acting.actions is not None:
             state["noise"] = torch.zeros(acting.actions.shape)
+        if acting.recurrence:
+            blanks = tree.from_paths(acting.recurrence.blanks.items())
+            state[RECURRENT] = tree.map_leaves(torch.clone, blanks)
         return TensorDict(tree.map_leaves(lambda x: x.to(key.device), state), [])
 
     def _act(
@@ -83,7 +112,11 @@ class Composed(Agent):
                 noise.switched_on() if explore else nullcontext(),
                 KeyedRandomness(key),
             ):
-                return self.policy_module(seen.clone())
+                seen = seen.clone()
+                for network in self.learning.remembering[1:]:  # so that their states keep up
+                    with evaluating(network):
+                        seen.update(network(seen.copy()).select("next"))
+                return self.policy_module(seen)
 
         with torch.no_grad():
             changes, step = self.acting(run_policy, nest, observation, key, explore)
@@ -113,15 +146,23 @@ class Composed(Agent):
 def _traits(policy: TensorDictModuleBase, acting: Acting, learning: Learning) -> Traits:
     of_sampling = [UNCLIPPED, *getattr(policy, "log_prob_keys", ()), *_distribution_keys(policy)]
     phases = [runner.phase for runner in learning.phases]
+    recurrence = acting.recurrence
+    blanks = {(RECURRENT, *key): x for key, x in recurrence.blanks.items()} if recurrence else {}
+    stored = [
+        *(of_sampling if learning.on_policy else ()),
+        *(recurrence.stored if recurrence else ()),
+    ]
     return Traits(
         name=type(learning.loss).__name__,
         actions=acting.actions,
         experience=ROLLOUTS if learning.on_policy else REPLAY if acting.actions else DATA,
         objectives=frozenset(name for phase in phases for name in phase.objectives),
-        stored=("action", *(of_sampling if learning.on_policy else ())),
+        stored=("action", *stored),
         minibatches=math.lcm(*(phase.minibatches for phase in phases)),
         time_axis=time_axis(learning.loss),
-        carried=(("noise",),) if acting.remembers_noise else (),
+        carried=(*[("noise",)] * acting.remembers_noise, *blanks),
+        recurrent=blanks,
+        in_sequences=learning.recurrence is not None,
         samples=not (policy.in_keys or acting.actions),
     )
 

@@ -1,19 +1,16 @@
 """A rollout's advantages, estimated once for all the minibatches that are cut from it."""
 
-import contextlib
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, nn
 
 from trl_agents import random
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.phases import module_tensors, with_values
 from trl_agents._parts import advantages
-from trl_agents._transforms.binding import Changes, bound
+from trl_agents._transforms.binding import Changes, bound, in_place_of_forward
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.torchrl_internals import is_altered
@@ -107,7 +104,7 @@ class Estimating:
             buffers = Changes({n: lent[n] for n in self.inventory.mutable})
             with bound(self.inventory, lent, copy_buffers=False) as read_buffers:
                 try:
-                    with _in_place_of_forward(estimator, watched), KeyedRandomness(key):
+                    with in_place_of_forward(estimator, watched), KeyedRandomness(key):
                         self.loss(rollout)
                 except Exception:  # a fault that isn't the missing advantages shows in the phases
                     seen.failed = True
@@ -119,14 +116,3 @@ class Estimating:
     def _written(self) -> list[NestedKey]:
         estimator = self.loss.value_estimator
         return [*estimator.out_keys, estimator.tensor_keys.value, "shifted_valid"]
-
-
-@contextlib.contextmanager
-def _in_place_of_forward(module: nn.Module, function: Callable[..., Tensor]) -> Iterator[None]:
-    before = {name: x for name, x in vars(module).items() if name == "forward"}
-    vars(module)["forward"] = function
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        vars(module).update(before)

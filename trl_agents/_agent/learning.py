@@ -1,6 +1,6 @@
 """One update: prepare the batch, run the phases and stages in order, move the targets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,12 +11,14 @@ from trl_agents import random, schedules
 from trl_agents._agent import timing
 from trl_agents._agent.batches import BatchFormat, tensors_of
 from trl_agents._agent.estimating import Estimating
-from trl_agents._agent.phases import PhaseRunner, Prepared, priority_key
+from trl_agents._agent.phases import PhaseRunner, Prepared, module_tensors, priority_key
+from trl_agents._agent.recurrence import Recurrence
 from trl_agents._agent.skipping import when_due
 from trl_agents._agent.stages import StageRunner
 from trl_agents._base.errors import InputError
 from trl_agents._parts.normalization import Normalizer
 from trl_agents._parts.targets import TargetUpdate
+from trl_agents._transforms.binding import bound, evaluating
 from trl_agents._transforms.inventory import Inventory, Role
 from trl_agents._transforms.noise import KeptNoise
 from trl_agents._transforms.randomness import KeyedRandomness
@@ -41,6 +43,8 @@ class Learning:
     on_policy: bool
     estimating: Estimating | None
     noise: KeptNoise
+    recurrence: Recurrence | None = None
+    remembering: Sequence[nn.Module] = ()  # the policy, then the networks that acting also runs
 
     @property
     def phases(self) -> list[PhaseRunner]:
@@ -110,6 +114,28 @@ class Learning:
             prepared, metrics = prepared._replace(batch=batch), _joined(metrics, found)
         return state, prepared, metrics
 
+    def burned_in(
+        self, state: Nest, batch: TensorDictBase, steps: int, key: random.Key
+    ) -> TensorDictBase:
+        if self.recurrence is None or not self.recurrence.blanks:
+            return batch[:, steps:]
+        start = self.recurrence.marked(batch[:, : steps + 1])
+        start = self.normalizer.apply(state["normalizer"], start) if self.normalizer else start
+        fresh, rest = self._refreshed(state, start, key), batch[:, steps:]
+        for name in self.recurrence.stored[1:]:
+            if name in rest and not (name[0] == "next" and "steps_to_next_obs" in rest):
+                rest[name] = torch.cat([fresh[name][:, steps:], rest[name][:, 1:]], 1)
+        return rest
+
+    def _refreshed(self, state: Nest, batch: TensorDictBase, key: random.Key) -> TensorDictBase:
+        assert self.recurrence is not None
+        with (
+            bound(self.inventory, module_tensors(state)),
+            evaluating(nn.ModuleList(self.remembering)),
+            KeyedRandomness(random.fold_in(key, -5)),
+        ):
+            return self.recurrence.refreshed(batch, self.remembering)
+
     def _phase(
         self, runner: PhaseRunner, state: Nest, prepared: Prepared, key: random.Key, known: Tensors
     ) -> tuple[Nest, Tensors]:
@@ -137,8 +163,13 @@ class Learning:
             state, batch = state | {"normalizer": updated}, self.normalizer.apply(statistics, batch)
             if "next" in batch and not given:
                 batch["next"] = self.normalizer.apply(statistics, batch["next"])
+        recurrent = self.recurrence is not None
+        if self.recurrence is not None:
+            batch = self.recurrence.marked(batch)
+            if self.recurrence.lacks_states(batch):
+                batch = self._refreshed(state, batch, key).update(batch)
         if given:
-            return state, Prepared(batch)
+            return state, Prepared(batch, recurrent=recurrent)
         phases = [runner.phase for runner in self.phases]
         if not self.on_policy:
             timing.check_has_time(time_axis(self.loss), batch, sampled=False)
@@ -151,10 +182,10 @@ class Learning:
                 return fresh[1]
 
             timing.check_sequences(self.loss, batch, phases)
-            return found[0], Prepared(found[1], again)
+            return found[0], Prepared(found[1], again, recurrent=recurrent)
         in_time = timing.reads_time(self.loss, batch, self.on_policy)
         timing.check_minibatches(self.loss, batch, phases)
-        return state, Prepared(batch, None, in_time)
+        return state, Prepared(batch, None, in_time, recurrent)
 
     def _moves_statistics(self, runner: PhaseRunner) -> bool:
         """Whether its changes to buffers are kept: it is the first of those that run most often."""

@@ -37,11 +37,13 @@ class Prepared(NamedTuple):
     Attributes:
         estimate: What gave it its advantages, if we did.
         in_time: Whether the loss may read its last dimension as time.
+        recurrent: Whether its networks do.
     """
 
     batch: TensorDictBase
     estimate: Estimate | None = None
     in_time: bool = False
+    recurrent: bool = False
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class PhaseRunner:
 
         def refreshed(state: Nest) -> TensorDictBase:
             assert estimate is not None
-            return self.arranged(Prepared(estimate(state, prepared.batch), estimate))
+            return self.arranged(prepared._replace(batch=estimate(state, prepared.batch)))
 
         refresh = refreshed if phase.fresh_advantages else None
         once = phase.repeat == phase.minibatches == 1 and not (refresh or phase.until)
@@ -158,6 +160,9 @@ class PhaseRunner:
             if batch.ndim < 2:
                 raise InputError("sequences needs rollouts, as [environments, time].")
             batch, noun = batch.reshape(-1, batch.shape[-1]), "{} sequences"
+        elif prepared.recurrent:
+            single = self.phase.sequences is False or batch.numel() % parts
+            batch = batch.reshape(-1, 1) if single else _in_stretches(batch, parts)
         elif self._guesses_time(prepared):
             batch = batch.reshape(-1) if batch.numel() % parts else _in_stretches(batch, parts)
         elif prepared.estimate is not None or parts > 1:
@@ -172,7 +177,7 @@ class PhaseRunner:
     def _guesses_time(self, prepared: Prepared) -> bool:
         """Whether sequences are kept whole though the phase didn't ask."""
         unsaid = self.phase.sequences is None and not self.needs_rows
-        return unsaid and prepared.in_time and self.phase.minibatches > 1
+        return unsaid and prepared.in_time and not prepared.recurrent and self.phase.minibatches > 1
 
     def gradients(
         self, state: Nest, batch: TensorDictBase, draws: KeyedRandomness

@@ -6,13 +6,15 @@ from torch import Tensor, nn
 
 from trl_agents._envs.spaces import Field
 from trl_agents._parts.actions import Actions
+from trl_agents._parts.unrolling import IS_INIT, is_blank
 from trl_agents._transforms import tree
 
 
 class PlainPolicy(nn.Module):
     """Takes a batch for each of `fields`, and gives the entries `outputs`.
 
-    With `actions` there is one output, and it is as Gymnasium takes it.
+    With `actions` there is one output, and it is as Gymnasium takes it. Recurrent `states` follow
+    the inputs, and their next values follow the outputs.
     """
 
     def __init__(
@@ -21,16 +23,22 @@ class PlainPolicy(nn.Module):
         fields: list[Field],
         outputs: list[tree.Path],
         actions: Actions | None = None,
+        states: dict[tree.Path, Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.policy = policy.requires_grad_(False)
         self.fields, self.outputs, self.actions = fields, outputs, actions
+        self.states = states or {}
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        seen = tree.from_paths(zip((field.key for field in self.fields), inputs, strict=True))
-        step = self.policy(TensorDict(seen, inputs[0].shape[:1]))
+        keys, rows = [*(field.key for field in self.fields), *self.states], inputs[0].shape[:1]
+        seen = TensorDict(tree.from_paths(zip(keys, inputs, strict=True)), rows)
+        if self.states:
+            seen[IS_INIT] = is_blank([seen[key] for key in self.states], rows)
+        step = self.policy(seen)
         if self.actions is None:
             return tuple(step[key] for key in self.outputs)
         action = self.actions.playable(step["action"])
         whole = np.issubdtype(self.actions.spaces.action.dtype, np.integer)
-        return action.round().long() if whole and self.actions.continuous else action
+        action = action.round().long() if whole and self.actions.continuous else action
+        return (action, *(step["next", *key] for key in self.states)) if self.states else action

@@ -159,6 +159,8 @@ def player(name: str, group: Group, choice: Choice) -> Player:
 def _learner(name: str, group: Group, agent: Agent) -> Learner:
     if agent.traits.experience.on_policy:
         raise InputError(f"A team learns from replay, and the agent for '{name}' is on-policy.")
+    if agent.traits.in_sequences:
+        raise InputError(f"A team has no recurrent members, and the agent for '{name}' is one.")
     made_for = agent.traits.spaces.signature() if agent.traits.spaces else []
     if made_for == group.signature():
         return Learner(group, agent)

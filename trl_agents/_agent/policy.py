@@ -32,6 +32,7 @@ class Policy(TensorDictModule):  # type: ignore[misc]
     ) -> None:
         spaces = acting.spaces
         in_keys = [field.key for field in spaces.fields] if spaces else online.in_keys
+        in_keys = [*in_keys, *(("is_init", *acting.recurrence.blanks) if acting.recurrence else ())]
         out_keys = [key for key in acting.out_keys if not (spaces and key in spaces.keys)]
         super().__init__(online, in_keys, out_keys + [UNCLIPPED] * acting.keeps_unclipped)
         self.greedy, self.acting = greedy, acting
@@ -63,6 +64,11 @@ class Policy(TensorDictModule):  # type: ignore[misc]
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self.acting.recurrence and "is_init" not in tensordict:
+            raise InputError(
+                "A recurrent policy needs 'is_init', to forget an episode when it ends. Add "
+                "TorchRL's InitTracker transform to the environment."
+            )
         explore = exploration_type() is ExplorationType.RANDOM
         state = tree.from_paths(zip(self.paths, self.buffers(recurse=False), strict=True))
         counters = state["counters"]

@@ -53,6 +53,8 @@ class Traits:
         time_axis: The batch dimension that its value estimator sums over, if it does.
         carried: The entries of its state that belong to an episode. A run keeps one of each for
             every environment, and `act` resets it where `is_init` is set.
+        recurrent: Those of them that greedy play needs too, each with its first value.
+        in_sequences: Whether it must learn from [sequences, time].
         learners: Where its state holds weights, optimizers and hyperparameters.
         groups: The groups whose returns are reported apart.
         judged: Those of them whose mean return is the agent's.
@@ -69,6 +71,8 @@ class Traits:
     minibatches: int = 1
     time_axis: int | None = None
     carried: tuple[Path, ...] = ()
+    recurrent: Mapping[Path, Tensor] = field(default_factory=dict)
+    in_sequences: bool = False
     learners: tuple[Path, ...] = ((),)
     groups: tuple[str, ...] = ()
     judged: tuple[str, ...] = ()

@@ -42,7 +42,7 @@ def can_estimate(estimator: GAE, rollout: TensorDictBase) -> bool:
         all(n in _HARMLESS or (n in _OFF and x is _OFF[n]) for n, x in options.items())
         and all(name in _KEYS or key is None for name, key in keys.items())
         and not any(key in rollout for key in (keys["steps_to_next_obs"], "shifted_valid"))
-        and "is_init" not in estimator.value_network.in_keys
+        and ("is_init" not in estimator.value_network.in_keys or ("next", "is_init") in rollout)
     )
 
 

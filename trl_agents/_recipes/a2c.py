@@ -13,9 +13,9 @@ class Settings(ta.settings.PolicyGradient):
 @ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts")
 def a2c(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Advantage actor-critic on TorchRL's `A2CLoss`: one gradient step for each rollout."""
-    trunk = s.make_trunk(env)
-    actor = ta.networks.stochastic_actor(env, trunk)
-    critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
+    body = s.make_body(env)
+    actor = ta.networks.stochastic_actor(env, body)
+    critic = ta.networks.value_critic(env, body if s.shared else s.make_body(env, "critic"))
     loss = ta.losses.a2c_loss(
         actor,
         critic,

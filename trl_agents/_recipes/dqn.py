@@ -12,7 +12,7 @@ fraction = functools.partial(ta.setting, low=0, high=1, vary=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ta.settings.Reinforcement):
+class Settings(ta.settings.Remembering):
     lr: float = ta.setting(1e-3, "The learning rate.", low=0, vary=True)
     double: bool = ta.setting(True, "Choose the next action with the online network.")
     dueling: bool = ta.setting(False, "Use separate value and advantage heads.")
@@ -33,7 +33,7 @@ class Settings(ta.settings.Reinforcement):
 @ta.recipe(actions=[Discrete], learns_from="replay")
 def dqn(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Deep Q-learning (plain, double or dueling) on TorchRL's `DQNLoss`."""
-    policy = ta.networks.q_actor(env, s.make_trunk(env), s.dueling)
+    policy = ta.networks.q_actor(env, s.make_body(env), s.dueling)
     loss = ta.losses.dqn_loss(policy, gamma=s.gamma, double=s.double, distance=s.loss)
     if s.tau:
         updater = SoftUpdate(loss, tau=s.tau)

@@ -19,9 +19,9 @@ class Settings(ta.settings.PolicyGradient):
 @ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts", run={"rollout": 64})
 def ppo(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Proximal policy optimisation on TorchRL's `ClipPPOLoss`: epochs of minibatches."""
-    trunk = s.make_trunk(env)
-    actor = ta.networks.stochastic_actor(env, trunk)
-    critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
+    body = s.make_body(env)
+    actor = ta.networks.stochastic_actor(env, body)
+    critic = ta.networks.value_critic(env, body if s.shared else s.make_body(env, "critic"))
     loss = ta.losses.ppo_loss(
         actor,
         critic,

@@ -12,7 +12,7 @@ fraction = functools.partial(ta.setting, low=0, high=1, vary=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ta.settings.Reinforcement):
+class Settings(ta.settings.Remembering):
     layer_norm: bool = True
     max_grad_norm: float = 10.0
     lr: float = ta.setting(5e-4, "The learning rate.", low=0, vary=True)
@@ -27,7 +27,7 @@ class Settings(ta.settings.Reinforcement):
 @ta.recipe(actions=[Discrete], learns_from="rollouts", run={"rollout": 32})
 def pqn(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Parallelised Q-learning (Gallici et al., 2025): Q(lambda) with no replay and no target."""
-    policy = ta.networks.q_actor(env, s.make_trunk(env))
+    policy = ta.networks.q_actor(env, s.make_body(env))
     loss = DQNLoss(policy, delay_value=False, action_space=policy.action_space)
     loss.make_value_estimator(gamma=s.gamma)
 

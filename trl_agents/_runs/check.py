@@ -324,7 +324,7 @@ class _Trial:
                 raise RunError(f"{error}.") from error
         batch = torch.stack(keeping.steps, 1)
         state = TensorDict(tree.first_row(with_carry(playing.state)), [])
-        if not traits.experience.on_policy:
+        if not (traits.experience.on_policy or traits.in_sequences):
             return state, batch.reshape(-1)
         return state, batch.reshape(len(batch) * pieces, -1)
 

@@ -21,6 +21,7 @@ def export(agent: Agent, state: State, path: str | Path) -> None:
 
     It takes a batch of any size for each entry of the observation, in the order of their keys, and
     gives "action" as Gymnasium takes it. A team gives one action for each group that learns.
+    A recurrent policy also takes its states, zeros at an episode's start, and gives the next ones.
     """
     path = Path(path).expanduser()
     if (kind := path.suffix.lower()) not in (".onnx", ".pt2"):
@@ -34,9 +35,10 @@ def export(agent: Agent, state: State, path: str | Path) -> None:
     ):
         raise InputError("This policy has diverged. The best checkpoint may hold a sound one.")
     module = agent.as_plain(state.cpu()).eval()
-    fields, outputs = module.fields, module.outputs
-    examples = tuple(torch.ones(2, *field.shape, dtype=field.dtype) for field in fields)
-    rows = tuple({0: torch.export.Dim.DYNAMIC} for _ in fields)
+    inputs = {field.key: torch.ones(2, *field.shape, dtype=field.dtype) for field in module.fields}
+    inputs |= {key: torch.stack([blank] * 2) for key, blank in module.states.items()}
+    outputs = [*module.outputs, *(("next", *key) for key in module.states)]
+    examples, rows = tuple(inputs.values()), tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs)
     with (
         _quiet(),
         branch_free(),
@@ -49,7 +51,7 @@ def export(agent: Agent, state: State, path: str | Path) -> None:
             if kind == ".onnx":
                 converted = torch.onnx.export(
                     program,
-                    input_names=[".".join(field.key) for field in fields],
+                    input_names=[".".join(key) for key in inputs],
                     output_names=[".".join(key) for key in outputs],
                     verbose=False,
                 )

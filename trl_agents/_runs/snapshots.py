@@ -17,7 +17,7 @@ from trl_agents.memory._frames import frames_of
 from trl_agents.memory._priorities import restore_sums
 
 _TALLIES = ("totals", "broke_at", "skipped")  # the tally of episodes is among the records
-_TABLES = ("rows", "successor", "priority")
+_TABLES = ("rows", "successor", "later", "priority")
 _REPLAY_FACTS = ("cursor", "size", "open")
 _FROM_SETTINGS = ("priority_alpha", "priority_beta")
 

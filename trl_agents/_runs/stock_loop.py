@@ -13,6 +13,7 @@ from trl_agents._agent.learning import Learning
 from trl_agents._agent.phases import PhaseRunner, module_tensors
 from trl_agents._agent.stages import StageRunner
 from trl_agents._base.errors import notify, summary
+from trl_agents._transforms import backends
 from trl_agents._transforms.binding import written_in
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
@@ -83,17 +84,22 @@ def _stock_call(
     learning: Learning, values: Tensors, batch: TensorDictBase, key: Key, estimate_first: bool
 ) -> _Call:
     loss, weights, draws = learning.loss, learning.inventory.originals, KeyedRandomness(key)
+    recurrence = learning.recurrence
     batch, objectives, gradients = _in_declared_form(learning, batch.clone()), [], []
     with (
         written_in(learning.inventory, learning.noise.redrawn(values, key)) as read_buffers,
         learning.noise.switched_on(),
+        # Stock recurrent mode pads the next states with zeros, from which a Q target would start.
+        recurrence.reading_time(as_written=True) if recurrence else contextlib.nullcontext(),
+        backends.using("eager"),
         _refusing_draws(learning, draws),
         torch.enable_grad(),
         draws,
     ):
         if estimate_first:
             with torch.no_grad():
-                batch = estimators(loss)[0](batch).reshape(-1)
+                batch = estimators(loss)[0](batch)
+                batch = batch if recurrence else batch.reshape(-1)
         outputs = loss(batch)
         for runner in learning.phases:
             objectives.append(runner.objectives(outputs))

@@ -37,6 +37,8 @@ _FOR_REPLAY = (
     "update_every",
     "updates",
     "n_step",
+    "sequence_length",
+    "burn_in",
     "prioritized",
     "priority_alpha",
     "priority_beta",

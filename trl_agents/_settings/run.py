@@ -62,6 +62,18 @@ class RunSettings(Checked):
     update_every: int = setting(1, "Environment steps between rounds of updates.", low=1)
     updates: int = setting(1, "Updates in each round.", low=1, high=limits.STEPS_IN_A_ROW)
     n_step: int = setting(1, "Rewards to add up before bootstrapping.", low=1, high=limits.N_STEP)
+    sequence_length: int = setting(
+        0,
+        "Learn from batch_size sequences of so many steps (0: from single ones).",
+        low=0,
+        high=limits.N_STEP,
+    )
+    burn_in: int = setting(
+        0,
+        "Steps before each sequence that only update a recurrent state.",
+        low=0,
+        high=limits.N_STEP,
+    )
     prioritized: bool = setting(False, "Replay transitions with large errors more often.")
     priority_alpha: float = setting(0.6, "How strongly priorities count.", low=0, vary=True)
     priority_beta: float = setting(

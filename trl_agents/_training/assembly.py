@@ -25,6 +25,8 @@ from trl_agents.memory import Dataset, Memory, _choosing
 Source = EnvSource | DataSource
 Process = Online | Offline
 
+_SEQUENCES = {"sequence_length": 16, "burn_in": 4}  # a recurrent agent's defaults
+
 
 def run_settings(
     agent: Agent, given: Mapping[str, object], memory: Memory | None, **defaults: int
@@ -33,6 +35,8 @@ def run_settings(
     traits, names = agent.traits, [canonical(name) for name in given]
     if misplaced := [n for n in names if traits.origin and n in traits.origin.recipe.schema.names]:
         raise InputError(f"'{misplaced[0]}' is a setting of the agent: pass it where that is made.")
+    if traits.in_sequences and not traits.experience.on_policy:
+        defaults = {n: x for n, x in _SEQUENCES.items() if n not in traits.run_defaults} | defaults
     settings = RunSettings.for_agent(traits.experience, {**traits.run_defaults, **defaults}, given)
     if memory is not None:
         if not isinstance(memory, Memory):

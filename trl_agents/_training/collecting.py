@@ -43,8 +43,10 @@ class Collecting(abc.ABC):
 
     def start(self, agent_state: Nest, key: Key) -> Nest:
         keys, leaves = streams(key), tree.by_path(agent_state)
-        carried = self.agent.traits.carried if self.explores else ()
-        carry = ((path, torch.stack([leaves[path]] * self.envs.count)) for path in carried)
+        traits = self.agent.traits
+        first = {path: leaves[path] for path in traits.carried} if self.explores else {}
+        first |= {path: blank.to(key.device) for path, blank in traits.recurrent.items()}
+        carry = ((path, torch.stack([x] * self.envs.count)) for path, x in first.items())
         home = devices.home(key.device)
         return {
             "agent": agent_state,
@@ -90,7 +92,8 @@ class Collecting(abc.ABC):
 
     def transitions(self, taken: Nest, outcome: Nest) -> TensorDict:
         after = {name: outcome[name] for name in ("next", "collector") if name in outcome}
-        return TensorDict(tree.as_nest(taken | after), [self.envs.count])
+        leaves = tree.by_path(taken) | tree.by_path(after)  # both may have a "next"
+        return TensorDict(tree.from_paths(sorted(leaves.items())), [self.envs.count])
 
 
 def with_carry(state: Nest) -> Nest:

@@ -53,6 +53,7 @@ def check_footprint(
     memory = memory or _choosing.memory_for(traits.experience, spaces, settings)
     seen = sum(math.prod(field.shape) * field.dtype.itemsize for field in spaces.fields)
     rest = math.prod(spaces.action.shape or ()) * (4 if spaces.action.shape else 8) + _OUTCOME
+    rest += 2 * sum(blank.nbytes for blank in traits.recurrent.values())
     row = 2 * seen + rest
     # A vector environment may keep all of its own in a few arrays.
     env = row + (_HOST_ENV if isinstance(source, HostSource) and not source.num_envs else _PURE_ENV)
@@ -71,6 +72,8 @@ def check_footprint(
         stored = seen // spaces.fields[0].shape[0] + rest if is_pool else row
         noun = f"A replay with buffer_size {memory.buffer_size:,}{each}"
         needs[noun] = members * memory.buffer_size * stored * on_cpu
-        batch = memory.batch_size * (row + work // traits.minibatches)
-        needs[f"A batch with batch_size {memory.batch_size:,}{layers}"] = batch
+        steps = max(1, memory.sequence_length + memory.burn_in)
+        batch = memory.batch_size * steps * (row + work // traits.minibatches)
+        length = f" and sequences of {steps:,} steps" if memory.sequence_length else ""
+        needs[f"A batch with batch_size {memory.batch_size:,}{length}{layers}"] = batch
     return check_room(needs)

@@ -42,6 +42,10 @@ class Learner:
                 f"This agent learns from rollouts, as [environments, time], and a "
                 f"{type(memory).__name__} gives it single rows."
             )
+        if agent.traits.in_sequences and batch.ndim < 2:
+            raise InputError(
+                f"A recurrent agent learns from sequences, and {memory!r} gives it single rows."
+            )
         timing.check_has_time(agent.traits.time_axis, batch, sampled=True)
         if batch.ndim > 1:
             timing.check_time_is_last(agent.traits.time_axis, batch, "A run's batches")
@@ -86,7 +90,10 @@ class Learner:
     def _update(self, state: Nest, batch: TensorDictBase) -> tuple[TensorDict, TensorDict]:
         key = _key(state, UPDATE)
         on_device = batch.exclude("index").apply(lambda leaf: leaf.to(key.device))
-        return self.agent.update(TensorDict(state["agent"], []), on_device, key)
+        agent = TensorDict(state["agent"], [])
+        if self.memory.burn_in:
+            on_device = self.agent.burned_in(agent, on_device, self.memory.burn_in, key)
+        return self.agent.update(agent, on_device, key)
 
     def _check_additions(self, state: Nest, batch: TensorDictBase, metrics: TensorDict) -> None:
         """A loss that ignores what a replay adds to a batch would learn something else, unseen."""

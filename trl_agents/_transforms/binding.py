@@ -40,7 +40,7 @@ def bound(
 
     # A trace can leak into what was made since the inventory, too.
     holders = holdings.holders(inventory.modules) if tracing.in_trace() else inventory.holders
-    with LOCK, branch_free(), holdings.restored(holders):
+    with LOCK, branch_free(), inventory.adapted(), holdings.restored(holders):
         for slot in inventory.slots:
             owner = slot.owner
             table: Any = (
@@ -127,6 +127,17 @@ class Changes:
     def _mark(tensor: Tensor) -> tuple[int, int]:
         with torch._C.DisableTorchFunction():
             return tensor.untyped_storage()._cdata, tensor._version
+
+
+@contextlib.contextmanager
+def in_place_of_forward(module: nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+    before = {name: x for name, x in vars(module).items() if name == "forward"}
+    vars(module)["forward"] = function
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update(before)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Finds every tensor of a loss and its policy, names each once, and notes where it is used."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -52,7 +52,13 @@ class Group:
 
 
 class Inventory:
-    """The tensors of `loss` and `policy`. Two that share memory are one, and stay tied."""
+    """The tensors of `loss` and `policy`. Two that share memory are one, and stay tied.
+
+    Attributes:
+        adapted: What else is changed about the modules while they are bound.
+    """
+
+    adapted: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def __init__(self, loss: nn.Module, policy: nn.Module) -> None:
         if isinstance(loss, LossModule) and loss.default_value_estimator is not None:

@@ -22,10 +22,13 @@ class Memory(abc.ABC):
     Attributes:
         warmup: The first steps, in which the actions are random.
         period: The steps of each environment in one `training.step`.
+        burn_in: The first steps of each sequence that `sample` gives, which only bring an agent's
+            recurrent state up to date.
     """
 
     warmup: int = 0
     period: int = 1
+    burn_in: int = 0
 
     def __repr__(self) -> str:
         """A resume must be given a memory that reads the same."""

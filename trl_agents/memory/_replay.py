@@ -16,6 +16,7 @@ from trl_agents._transforms import devices, tables, tree
 from trl_agents._transforms.torchrl_internals import set_filled
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import _priorities as priorities
+from trl_agents.memory import _sequences as sequences
 from trl_agents.memory._interface import Hyper, Memory
 from trl_agents.memory._n_step import looking_ahead
 from trl_agents.random import Key
@@ -28,7 +29,7 @@ class Replay(Memory):
     """The newest `buffer_size` transitions. Its arguments are the settings of the same names.
 
     `state["rows"]` is the storage of a `TensorDictReplayBuffer`, which `as_buffer` gives. Rows are
-    one-step transitions, and longer returns follow each row's link to the next.
+    one-step transitions, and longer returns and sequences follow each row's link to the next.
     """
 
     buffer_size: int = _DEFAULTS.buffer_size
@@ -37,6 +38,8 @@ class Replay(Memory):
     update_every: int = _DEFAULTS.update_every
     updates: int = _DEFAULTS.updates
     n_step: int = _DEFAULTS.n_step
+    sequence_length: int = _DEFAULTS.sequence_length
+    burn_in: int = _DEFAULTS.burn_in
     prioritized: bool = _DEFAULTS.prioritized
     priority_alpha: float = _DEFAULTS.priority_alpha
     priority_beta: float = _DEFAULTS.priority_beta
@@ -46,10 +49,12 @@ class Replay(Memory):
             setattr(
                 self, field.name, RunSettings.schema().read(field.name, getattr(self, field.name))
             )
+        if self.burn_in and not self.sequence_length:
+            raise InputError("burn_in needs a sequence_length.")
 
     def init(self, example: TensorDictBase) -> Nest:
         capacity, envs = self.buffer_size, len(example)
-        if capacity < envs * (2 if self.n_step > 1 else 1):
+        if capacity < envs * max(2 if self.n_step > 1 or self._span else 1, self._span):
             raise InputError(f"buffer_size {capacity} is too small for {envs} environments.")
         rows = tree.as_nest(example.exclude(REAL))
         state = {
@@ -65,6 +70,9 @@ class Replay(Memory):
         }
         if self.n_step > 1:
             state["successor"] = tables.blank((capacity,), torch.int64)
+        if self._span:  # these links go on past an episode's end
+            state["later"] = tables.blank((capacity,), torch.int64)
+            state["newest"] = torch.full((envs,), -1)
         if self.prioritized:
             state |= priorities.blank(capacity)
         return devices.moved(state, devices.of(rows))
@@ -94,12 +102,19 @@ class Replay(Memory):
         if self.prioritized:
             highest = unless_unreal(state["priority"], state["highest"].expand(envs))
             changes |= priorities.written(state, index, highest)
-        if self.n_step > 1:  # a row points at itself until the next one of its episode arrives
-            previous = torch.where(state["open"] >= 0, state["open"], index)
-            links = unless_unreal(state["successor"], index).repeat(2)
-            changes["successor"] = tables.put(
-                state["successor"], (torch.cat([previous, index]),), links
-            )
+
+        def linked(table: Tensor, last: Tensor) -> Tensor:
+            """A row points at itself until the one after it arrives."""
+            previous = torch.where(last >= 0, last, index)
+            links = unless_unreal(table, index).repeat(2)
+            return tables.put(table, (torch.cat([previous, index]),), links)
+
+        if self.n_step > 1:
+            changes["successor"] = linked(state["successor"], state["open"])
+        if self._span:
+            waiting = state["newest"] if real is None else torch.where(real, state["newest"], -1)
+            changes["later"] = linked(state["later"], waiting)
+            changes["newest"] = index if real is None else torch.where(real, index, state["newest"])
         if self._follows_episodes:
             changes["open"] = torch.where(transitions[DONE][:, 0], -1, index)
         return state | changes
@@ -110,12 +125,17 @@ class Replay(Memory):
             index, extra["priority_weight"] = priorities.draw(state, count, key)
         else:
             index = random.randint(key, (count,), 0, state["size"].clamp(min=1))
+        if self._span:
+            spare = random.randint(random.fold_in(key, 1), (count,), 0, state["size"].clamp(min=1))
+            index, jumped = sequences.following(state["later"], index, spare, self._span)
+            extra = {name: x[:, None].expand_as(index) for name, x in extra.items()}
         rows = tree.map_leaves(lambda leaf: leaf[index], state["rows"])
+        rows = sequences.marked(rows, jumped) if self._span else rows
         if self.n_step > 1:
             if "gamma" not in hyper:
                 raise InputError("n_step needs a single agent, whose loss has a value estimator.")
             rows |= looking_ahead(state, index, self.n_step, hyper["gamma"].to(index.device))
-        return TensorDict(rows | extra | {"index": index}, [count])
+        return TensorDict(rows | extra | {"index": index}, index.shape)
 
     def updates_due(self, state: Nest, before: Tensor, after: Tensor) -> Tensor:
         rounds = after // self.update_every - before.clamp(min=self.warmup) // self.update_every
@@ -126,15 +146,19 @@ class Replay(Memory):
             return state
         if PRIORITY not in metrics:
             raise InputError(f"Prioritized replay needs a loss that writes '{PRIORITY}'.")
-        if metrics[PRIORITY].shape != batch["index"].shape:
+        index = batch["index"]
+        errors = metrics[PRIORITY].to(index.device)
+        if errors.shape != index[..., self.burn_in :].shape:
             raise InputError(
                 "Prioritized replay needs an error for each row, so no stage may drop any."
             )
-        index = batch["index"]
-        return state | priorities.from_errors(state, index, metrics[PRIORITY].to(index.device))
+        if self._span:  # a row's priority is that of the sequence which starts there
+            index, errors = index[:, 0], sequences.squared_error(errors)
+        return state | priorities.from_errors(state, index, errors)
 
     def cut(self, state: Nest, envs: Tensor) -> Nest:
-        return state | {"open": torch.where(envs, -1, state["open"])}
+        ends = [name for name in ("open", "newest") if name in state]
+        return state | {name: torch.where(envs, -1, state[name]) for name in ends}
 
     def as_buffer(self, state: Nest, seed: int = 0) -> TensorDictReplayBuffer:
         """The same memory behind TorchRL's interface. A population's is [time, members]."""
@@ -146,6 +170,11 @@ class Replay(Memory):
         )
         follow(buffer, state)
         return buffer
+
+    @property
+    def _span(self) -> int:
+        """The steps in a sequence. 0 if it gives single transitions."""
+        return self.burn_in + self.sequence_length
 
     @property
     def _follows_episodes(self) -> bool:

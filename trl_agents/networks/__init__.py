@@ -8,6 +8,7 @@ from trl_agents.networks._off_policy import (
     squashed_gaussian_actor,
 )
 from trl_agents.networks._on_policy import stochastic_actor, value_critic
+from trl_agents.networks._recurrent import Recurrent
 from trl_agents.networks._teams import Independent, team_actor, team_critic
 from trl_agents.networks._trunk import OwnNetwork, Trunk
 
@@ -17,6 +18,7 @@ __all__ = [
     "Dueling",
     "Independent",
     "OwnNetwork",
+    "Recurrent",
     "Trunk",
     "deterministic_actor",
     "hidden_layers",

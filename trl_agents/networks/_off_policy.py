@@ -11,17 +11,18 @@ from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents._parts.fixed_entries import PartlyFixedTanhNormal
 from trl_agents.networks._layers import Bounds, Dueling
+from trl_agents.networks._recurrent import Recurrent, with_head
 from trl_agents.networks._trunk import Network, Trunk
 
 
-def q_actor(env: EnvLike | Spaces, trunk: Trunk, dueling: bool = False) -> QValueActor:
+def q_actor(env: EnvLike | Spaces, trunk: Trunk | Recurrent, dueling: bool = False) -> QValueActor:
     """Writes each action's "action_value", and the best "action" that a mask allows."""
     env = spaces_of(env)
     if not isinstance(env.action, Discrete):
         raise InputError(f"q_actor needs Discrete actions, not {env.action}.")
     head = (Dueling if dueling else nn.Linear)(trunk.features, int(env.action.n))
     return QValueActor(
-        TensorDictModule(Network(trunk, head), env.keys, ["action_value"]),
+        with_head(env, trunk, head, ["action_value"]),
         action_space="one_hot" if env.one_hot else "categorical",
         action_mask_key=MASK if env.masked else None,
     )

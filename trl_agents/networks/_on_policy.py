@@ -2,7 +2,7 @@
 
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 from torchrl.modules import MaskedCategorical, OneHotCategorical, ProbabilisticActor
@@ -11,19 +11,20 @@ from torchrl.modules.distributions import MaskedOneHotCategorical
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents.networks._layers import Bounds
-from trl_agents.networks._trunk import Network, Trunk
+from trl_agents.networks._recurrent import Recurrent, with_head
+from trl_agents.networks._trunk import Trunk
 
 _IMPOSSIBLE = -1e9  # a logit; finite, so that its entropy has a gradient
 
 
-def stochastic_actor(env: EnvLike | Spaces, trunk: Trunk) -> ProbabilisticActor:
+def stochastic_actor(env: EnvLike | Spaces, trunk: Trunk | Recurrent) -> ProbabilisticActor:
     """Draws an "action", with its log probability: categorical, or Gaussian in a Box."""
     env = spaces_of(env)
     head, outputs, distribution = _policy_head(env, trunk.features)
     discrete = isinstance(env.action, Discrete)
     keys = {name: env.unused_key(name) for name in outputs}
     return ProbabilisticActor(
-        TensorDictModule(Network(trunk, head), env.keys, list(keys.values())),
+        with_head(env, trunk, head, list(keys.values())),
         in_keys=keys | ({"mask": MASK} if env.masked else {}),
         distribution_class=distribution,
         distribution_kwargs={} if discrete else {"axes": len(env.action.shape or ())},
@@ -31,11 +32,9 @@ def stochastic_actor(env: EnvLike | Spaces, trunk: Trunk) -> ProbabilisticActor:
     )
 
 
-def value_critic(env: EnvLike | Spaces, trunk: Trunk) -> TensorDictModule:
+def value_critic(env: EnvLike | Spaces, trunk: Trunk | Recurrent) -> TensorDictModuleBase:
     """Writes "state_value"."""
-    env = spaces_of(env)
-    value = Network(trunk, Head(trunk.features, 1, gain=1.0))
-    return TensorDictModule(value, env.keys, ["state_value"])
+    return with_head(spaces_of(env), trunk, Head(trunk.features, 1, gain=1.0), ["state_value"])
 
 
 class Head(nn.Linear):
