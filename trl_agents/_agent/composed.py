@@ -1,6 +1,7 @@
 """The agent that `compose` returns: one policy, and one loss."""
 
 import dataclasses
+import itertools
 import math
 from contextlib import nullcontext
 
@@ -14,6 +15,7 @@ from trl_agents._agent import weights
 from trl_agents._agent.acting import Acting
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.batches import UNCLIPPED
+from trl_agents._agent.carriers import carriers
 from trl_agents._agent.learning import Learning
 from trl_agents._agent.phases import module_tensors
 from trl_agents._agent.plain import PlainPolicy
@@ -58,11 +60,11 @@ class Composed(Agent):
     def as_plain(self, state: State) -> PlainPolicy:
         actions = self.traits.actions
         assert actions is not None
-        recurrence = self._acting_alone.recurrence
-        states = recurrence.blanks if recurrence else {}
-        return PlainPolicy(
-            self.policy(state), actions.spaces.fields, [("action",)], actions, states
-        )
+        policy, recurrence = self.policy(state), self._acting_alone.recurrence
+        if recurrence:
+            found = [carriers(x, actions.spaces) for x in policy.children()]
+            recurrence = dataclasses.replace(recurrence, modules=list(itertools.chain(*found)))
+        return PlainPolicy(policy, actions.spaces.fields, [("action",)], actions, recurrence)
 
     def burned_in(
         self, state: State, batch: TensorDictBase, steps: int, key: Key

@@ -4,6 +4,7 @@ import numpy as np
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from trl_agents._agent.recurrence import Recurrence
 from trl_agents._envs.spaces import Field
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.unrolling import IS_INIT, is_blank
@@ -23,19 +24,21 @@ class PlainPolicy(nn.Module):
         fields: list[Field],
         outputs: list[tree.Path],
         actions: Actions | None = None,
-        states: dict[tree.Path, Tensor] | None = None,
+        recurrence: Recurrence | None = None,
     ) -> None:
         super().__init__()
         self.policy = policy.requires_grad_(False)
         self.fields, self.outputs, self.actions = fields, outputs, actions
-        self.states = states or {}
+        self._recurrence = recurrence or Recurrence({}, {})
+        self.states = self._recurrence.blanks
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         keys, rows = [*(field.key for field in self.fields), *self.states], inputs[0].shape[:1]
         seen = TensorDict(tree.from_paths(zip(keys, inputs, strict=True)), rows)
         if self.states:
             seen[IS_INIT] = is_blank([seen[key] for key in self.states], rows)
-        step = self.policy(seen)
+        with self._recurrence.reading_time():  # a stock module would fix the batch's size
+            step = self.policy(seen)
         if self.actions is None:
             return tuple(step[key] for key in self.outputs)
         action = self.actions.playable(step["action"])

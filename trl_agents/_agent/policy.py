@@ -11,6 +11,7 @@ from torchrl.envs.utils import ExplorationType, exploration_type
 
 from trl_agents._agent.acting import Acting
 from trl_agents._agent.batches import UNCLIPPED
+from trl_agents._agent.recurrence import RECURRENT
 from trl_agents._base.errors import InputError
 from trl_agents._transforms import tree
 from trl_agents._transforms.noise import is_noisy
@@ -32,7 +33,8 @@ class Policy(TensorDictModule):  # type: ignore[misc]
     ) -> None:
         spaces = acting.spaces
         in_keys = [field.key for field in spaces.fields] if spaces else online.in_keys
-        in_keys = [*in_keys, *(("is_init", *acting.recurrence.blanks) if acting.recurrence else ())]
+        if acting.recurrence:
+            in_keys = [*in_keys, ("is_init",), *acting.recurrence.blanks]
         out_keys = [key for key in acting.out_keys if not (spaces and key in spaces.keys)]
         super().__init__(online, in_keys, out_keys + [UNCLIPPED] * acting.keeps_unclipped)
         self.greedy, self.acting = greedy, acting
@@ -45,6 +47,7 @@ class Policy(TensorDictModule):  # type: ignore[misc]
             self.register_buffer(f"state_{number}", value.clone())
         # Not buffers: each copy in a collector has its own, which weight updates must leave alone.
         self.noise: Tensor | None = None
+        self.recalled: Nest = {}  # for an environment with no primer, which drops the states
         self.steps = 0
         self.eval()
 
@@ -81,11 +84,15 @@ class Policy(TensorDictModule):  # type: ignore[misc]
                 layer.reset_noise()  # type: ignore[operator]
         changes, step = self.acting(
             network,
-            state | {"noise": self.noise},
+            state | {"noise": self.noise, RECURRENT: self.recalled},
             self._observation(tensordict),
             key.random_() if explore else key,
             explore,
         )
+        if (recurrence := self.acting.recurrence) and any(
+            key not in tensordict for key in recurrence.blanks
+        ):
+            self.recalled = tree.map_leaves(Tensor.detach, changes[RECURRENT])
         if explore:
             self.noise = changes["noise"].detach() if "noise" in changes else None
             self.steps += step.numel()

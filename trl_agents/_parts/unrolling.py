@@ -79,7 +79,7 @@ def _step_by_step(
     step: Step, keys: TensorDictModuleBase, scan: Callable[..., Any], rows: TensorDictBase
 ) -> Nest:
     """The outputs of a module that takes one step. It sees "is_init" only with a blank state."""
-    names, count = state_keys(keys), len(rows)
+    names, count = state_keys(keys), rows.shape[0]
 
     def advance(carried: list[Tensor], row: TensorDictBase) -> tuple[list[Tensor], Nest]:
         states = _restarted(carried, [row[name] for name in names], row[IS_INIT])

@@ -16,7 +16,7 @@ def following(later: Tensor, starts: Tensor, spare: Tensor, length: int) -> tupl
     A sequence that reaches its environment's newest row goes on at its `spare` one.
     """
 
-    def step(at: tuple[Tensor, Tensor], _: None) -> tuple[object, object]:
+    def step(at: tuple[Tensor, Tensor], _: None) -> tuple[tuple[Tensor, Tensor], object]:
         next_row = later[at[0]]
         jumps = next_row == at[0]
         return (torch.where(jumps, spare, next_row), jumps), at
