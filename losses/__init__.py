@@ -1,6 +1,13 @@
 """Stock TorchRL losses with the defaults that the papers use, and losses that TorchRL lacks."""
 
-from trl_agents.losses._off_policy import ddpg_loss, dqn_loss, sac_loss, td3_loss
+from trl_agents.losses._off_policy import (
+    ddpg_loss,
+    dqn_loss,
+    iql_loss,
+    sac_loss,
+    td3_bc_loss,
+    td3_loss,
+)
 from trl_agents.losses._on_policy import a2c_loss, ppo_loss
 from trl_agents.losses._rewriting import RewriteLoss
 from trl_agents.losses._teams import TeamDDPGLoss
@@ -13,7 +20,9 @@ __all__ = [
     "a2c_loss",
     "ddpg_loss",
     "dqn_loss",
+    "iql_loss",
     "ppo_loss",
     "sac_loss",
+    "td3_bc_loss",
     "td3_loss",
 ]

@@ -2,7 +2,7 @@
 
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.objectives import DDPGLoss, DQNLoss, SACLoss, TD3Loss
+from torchrl.objectives import DDPGLoss, DQNLoss, IQLLoss, SACLoss, TD3BCLoss, TD3Loss
 
 
 def dqn_loss(
@@ -47,10 +47,47 @@ def td3_loss(
     """`TD3Loss` with twin critics, and with target noise in units of half the action range."""
     loss = TD3Loss(actor, critic, bounds=bounds, loss_function=distance)
     loss.make_value_estimator(gamma=gamma)
-    radius = (bounds[1] - bounds[0]) / 2
-    for name, value in (("policy_noise", noise), ("noise_clip", noise_clip)):
-        delattr(loss, name)
-        loss.register_buffer(name, value * radius)  # in the state, so members may differ in it
+    _scale_noise(loss, bounds, noise, noise_clip)
+    return loss
+
+
+def td3_bc_loss(
+    actor: TensorDictModuleBase,
+    critic: TensorDictModuleBase,
+    bounds: tuple[Tensor, Tensor],
+    *,
+    gamma: float = 0.99,
+    distance: str = "l2",
+    noise: float = 0.2,
+    noise_clip: float = 0.5,
+    alpha: float = 2.5,
+) -> TD3BCLoss:
+    """`TD3BCLoss`, with noise as in `td3_loss`. With an `alpha` of 0, the actor only clones.
+
+    `alpha` weighs the value against the squared error of actions that lie in [-1, 1].
+    """
+    weight = alpha * float(((bounds[1] - bounds[0]) / 2).square().mean())
+    loss = TD3BCLoss(actor, critic, bounds=bounds, loss_function=distance, alpha=weight)
+    loss.make_value_estimator(gamma=gamma)
+    _scale_noise(loss, bounds, noise, noise_clip)
+    return loss
+
+
+def iql_loss(
+    actor: TensorDictModuleBase,
+    critic: TensorDictModuleBase,
+    value: TensorDictModuleBase,
+    *,
+    gamma: float = 0.99,
+    distance: str = "l2",
+    expectile: float = 0.7,
+    temperature: float = 3.0,
+) -> IQLLoss:
+    """`IQLLoss` with twin critics, for a stochastic actor and a state-value network."""
+    loss = IQLLoss(
+        actor, critic, value, loss_function=distance, expectile=expectile, temperature=temperature
+    )
+    loss.make_value_estimator(gamma=gamma)
     return loss
 
 
@@ -73,3 +110,12 @@ def sac_loss(
     loss = SACLoss(actor, critic, loss_function=distance, alpha_init=alpha, target_entropy=entropy)
     loss.make_value_estimator(gamma=gamma)
     return loss
+
+
+def _scale_noise(
+    loss: TD3Loss | TD3BCLoss, bounds: tuple[Tensor, Tensor], noise: float, noise_clip: float
+) -> None:
+    radius = (bounds[1] - bounds[0]) / 2
+    for name, value in (("policy_noise", noise), ("noise_clip", noise_clip)):
+        delattr(loss, name)
+        loss.register_buffer(name, value * radius)  # in the state, so members may differ in it

@@ -41,11 +41,13 @@ if TYPE_CHECKING:
     from trl_agents._recipes.ddpg import ddpg as ddpg
     from trl_agents._recipes.dqn import dqn as dqn
     from trl_agents._recipes.iddpg import iddpg as iddpg
+    from trl_agents._recipes.iql import iql as iql
     from trl_agents._recipes.maddpg import maddpg as maddpg
     from trl_agents._recipes.ppo import ppo as ppo
     from trl_agents._recipes.pqn import pqn as pqn
     from trl_agents._recipes.sac import sac as sac
     from trl_agents._recipes.td3 import td3 as td3
+    from trl_agents._recipes.td3_bc import td3_bc as td3_bc
     from trl_agents._recipes.wgan import wgan as wgan
     from trl_agents._runs.check import check
     from trl_agents._runs.evaluation import evaluate

@@ -182,10 +182,8 @@ def test_an_export_takes_the_state_and_gives_the_next(suffix, tmp_path):
 def test_popgym_trains_from_the_command_line(cli):
     pytest.importorskip("popgym")
     command = "train ppo popgym:popgym-RepeatPreviousEasy-v0 --recurrent gru --out run --steps 256"
-    assert (
-        cli(command, *["--envs", "4", "--rollout", "16", "--epochs", "1", "--minibatches", "2", "--backend", "eager"])[0]
-        == 0
-    )
+    brief = "--envs 4 --rollout 16 --epochs 1 --minibatches 2 --backend eager"
+    assert cli(f"{command} {brief}")[0] == 0
     assert "mean return" in cli("eval run --episodes 2")[1]
     assert "recurrent_state" in str(ta.load("run").keys(True, True))
 

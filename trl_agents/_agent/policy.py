@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, dispatch
 from torch import Tensor, nn
 from torchrl.data import OneHot
@@ -32,7 +32,9 @@ class Policy(TensorDictModule):  # type: ignore[misc]
         self, online: nn.Module, greedy: nn.Module | None, acting: Acting, state: Nest
     ) -> None:
         spaces = acting.spaces
-        in_keys = [field.key for field in spaces.fields] if spaces else online.in_keys
+        in_keys: list[NestedKey] = (
+            [field.key for field in spaces.fields] if spaces else online.in_keys
+        )
         if acting.recurrence:
             in_keys = [*in_keys, ("is_init",), *acting.recurrence.blanks]
         out_keys = [key for key in acting.out_keys if not (spaces and key in spaces.keys)]

@@ -41,7 +41,10 @@ class Options:
 
 def main(arguments: list[str]) -> None:
     options, given = parse(
-        Options, "eval", arguments, flags_for(RunSettings.schema(), ["env_kwargs"])
+        Options,
+        "eval",
+        arguments,
+        flags_for(RunSettings.schema(), ["env_kwargs", "info"], {"info": "the run's own"}),
     )
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
         from trl_agents._runs.scoring import score
@@ -56,13 +59,14 @@ def main(arguments: list[str]) -> None:
             options.video,
             options.env,
             given.get("env_kwargs"),
+            RunSettings.schema().read("info", given.get("info", ())),
         )
     if options.json:
         print(json.dumps(result))
         return
     for member in result["members"]:
         returns, steps = member.pop("returns"), member.pop("steps")
-        groups = member.pop("groups", {})
+        groups, info = member.pop("groups", {}), member.pop("info", {})
         print(
             f"{member_label(member)}: mean return {statistics.fmean(returns):.1f} "
             f"(deviation {statistics.pstdev(returns):.1f}) over {len(returns)} episodes, "
@@ -70,3 +74,5 @@ def main(arguments: list[str]) -> None:
         )
         for name, of_group in groups.items():
             print(f"  {name}: {statistics.fmean(of_group):.1f} for each agent")
+        for name, values in info.items():
+            print(f"  {name}: {statistics.fmean(values):.3g}")

@@ -17,6 +17,7 @@ COMMANDS = {
     "sweep": "FILE       search over agents, environments, settings and seeds",
     "plot": "DIR...     draw learning curves",
     "export": "DIR        write a policy as .onnx or .pt2",
+    "collect": "DIR        record a policy's episodes as a Minari data set",
     "benchmark": "[ALGO ENV] compare speed with stock TorchRL",
 }
 

@@ -35,12 +35,15 @@ def member_label(member: Mapping[str, object]) -> str:
 def _result(run: "Run", index: int, rows: "list[Row]") -> str:
     if index in run.diverged:
         return f"diverged. {run.diverged[index]}"
-    if "return" not in rows[-1]:  # it learned from data
-        named = ("step", "member", "seed", *run.members[index].settings)
-        return member_label({name: x for name, x in rows[-1].items() if name not in named})
     last_scores = run.checkpoint.facts["last_scores"]
     greedy = last_scores[index] if last_scores else rows[-1].get("eval_return")
     if greedy is not None:
-        return f"greedy return {greedy:.1f}"
+        info = [(name, x) for name, x in rows[-1].items() if name.startswith("eval_info/")]
+        more = (f", {name.partition('/')[2]} {x:.3g}" for name, x in info if x is not None)
+        return f"greedy return {greedy:.1f}{''.join(more)}"
+    if "return" not in rows[-1]:  # it learned from data
+        named = ("step", "member", "seed", *run.members[index].settings)
+        shown = {n: x for n, x in rows[-1].items() if n not in named and x is not None}
+        return member_label(shown)
     training = next((row["return"] for row in reversed(rows) if row["return"] is not None), None)
     return "no episode finished" if training is None else f"training return {training:.1f}"

@@ -29,7 +29,7 @@ class Seeds:
 
     members: tuple[int, ...]
     per_member: int
-    purpose: Literal["train", "select", "evaluate"] = "train"
+    purpose: Literal["train", "select", "evaluate", "collect"] = "train"
 
     def __len__(self) -> int:
         return len(self.members) * self.per_member
@@ -45,7 +45,7 @@ class Batch(abc.ABC):
 
     Their part of a run's state has the "observation" to act on, and "is_init". A step gives an
     outcome: under "next" the final observation, the reward and the flags, as in TorchRL, and the
-    "score" and "length" of each episode that it ended. Elsewhere the length is 0.
+    "score", "length" and any "info" of each episode that it ended. Elsewhere the length is 0.
     """
 
     has_gaps = False  # whether outcomes have `REAL`
@@ -70,6 +70,7 @@ class Batch(abc.ABC):
         layout[REWARD] = (1,), torch.float32
         layout |= dict.fromkeys((DONE, TERMINATED, TRUNCATED), ((1,), torch.bool))
         layout |= {("score",): ((), torch.float64), ("length",): ((), torch.int64)}
+        layout |= {("info", name): ((), torch.float64) for name in self.spaces.info}
         layout |= {REAL: ((), torch.bool)} if self.has_gaps else {}
         return tree.from_paths(
             (key, torch.zeros(self.count, *shape, dtype=dtype))

@@ -1,6 +1,7 @@
 """`Env`: an environment as two pure functions."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -51,6 +52,10 @@ class Env(abc.ABC, Generic[EnvState]):
 
         A fifth value may say that the episode is truncated.
         """
+
+    def info(self, state: EnvState) -> Mapping[str, object]:
+        """Numbers about an episode's last state, for the setting `info`. It is traced too."""
+        return {}
 
     def render(self, state: EnvState) -> Frame:
         """A picture of `state` for videos, as [height, width, 3] bytes. It needn't be pure."""

@@ -93,6 +93,7 @@ class PureBatch(Batch):
             "length": torch.where(done, length, 0),
             "state": after.state,
         }
+        outcome |= {"info": self.rules.info(after.state)} if self.spaces.info else {}
         chosen = tree.map_leaves(
             lambda a, b: a if a is b else torch.where(done, a, b), fresh, going_on
         )

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._base.errors import InputError, location, summary
+from trl_agents._envs.batch import EnvError
 from trl_agents._envs.fingerprints import outside_state
+from trl_agents._envs.info import entry
 from trl_agents._envs.pure import Env
 from trl_agents._envs.spaces import Field, Spaces
 from trl_agents._transforms import tracing, tree
@@ -69,6 +71,15 @@ class Rules:
         names = ("reward", "terminated", "truncated")
         reward, *flags = map(self._number, names, (*result[2:], False))
         return self._moment(*result[:2]), reward.float(), flags[0].bool(), flags[1].bool()
+
+    def info(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The numbers that were asked for."""
+        found = self.env.info(self.whole(state)) if self.spaces.info else {}
+        try:
+            values = {name: entry(found, name) for name in self.spaces.info}
+        except EnvError as error:
+            raise InputError(f"{error}. They come from {self.name}.info(state).") from None
+        return {name: self._number(name, value).double() for name, value in values.items()}
 
     def whole(self, state: dict[str, Tensor]) -> object:
         """A state as the environment has it."""

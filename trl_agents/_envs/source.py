@@ -1,5 +1,6 @@
 """From whatever the user calls an environment to a source of them."""
 
+import dataclasses
 import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -60,6 +61,13 @@ def source_of(
     if mask_from_info:
         raise InputError("A pure environment has no info. Put 'action_mask' in its observation.")
     return PureSource(first, env if isinstance(env, str) else None, limit)
+
+
+def reporting(source: EnvSource, info: Sequence[str]) -> EnvSource:
+    """A new `source`, whose batches are to give these numbers of each episode's last info."""
+    if info:
+        source.spaces = dataclasses.replace(source.spaces, info=tuple(dict.fromkeys(info)))
+    return source
 
 
 def spaces_of(env: EnvLike | Spaces) -> Spaces:

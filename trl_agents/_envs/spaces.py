@@ -27,8 +27,8 @@ Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 MASK = "action_mask"
 OF_A_STEP = {"action", "next", "reward", "done", "terminated", "truncated", "is_init", "collector"}
 # What replay, the estimators and the losses put beside an observation.
-_OF_A_BATCH = {"index", "td_error", "priority_weight", "steps_to_next_obs", "unclipped_action"}
-_OF_A_BATCH |= {"advantage", "value_target", "state_value", "action_log_prob"}
+OF_A_BATCH = {"index", "td_error", "priority_weight", "steps_to_next_obs", "unclipped_action"}
+OF_A_BATCH |= {"advantage", "value_target", "state_value", "action_log_prob"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class Spaces:
     action: Box | Discrete | MultiDiscrete
     one_hot: bool = False  # a TorchRL environment wants its Discrete actions one-hot
     stacked: bool = False  # an observation is the last few frames, and starts as one repeated
+    info: tuple[str, ...] = ()  # the numbers of an episode's last info that a run asks for
 
     def __post_init__(self) -> None:
         _check_action(self.action)
@@ -107,7 +108,7 @@ class Spaces:
 
     def _key_of(self, name: str) -> str:
         """A Dict's entry makes way where TorchRL uses its name for something else."""
-        if name and name not in OF_A_STEP | _OF_A_BATCH:
+        if name and name not in OF_A_STEP | OF_A_BATCH:
             return name
         assert isinstance(self.observation, Dict)
         while name in self.observation.spaces:

@@ -75,6 +75,13 @@ class Actions:
             return action.long().argmax(-1) + int(space.start)
         return action.squeeze(-1) if self.shape else action
 
+    def from_gymnasium(self, action: Tensor) -> Tensor:
+        """Rows of actions that an environment took, as the agent gives them out."""
+        space = self.spaces.action
+        if isinstance(space, Discrete) and self.one_hot:
+            action = action[:, None] - int(space.start) == torch.arange(int(space.n))
+        return action.reshape(len(action), *self.shape).to(self.dtype)
+
     def playable(self, action: Tensor) -> Tensor:
         """As an environment gets it. A member that has diverged must not crash one with NaN."""
         if self.continuous:

@@ -47,7 +47,8 @@ class Task(NamedTuple):
 
 def fixed_settings(settings: SettingValues) -> SettingValues:
     """Those that decide what a run learns, as JSON values."""
-    fixed = {name: x for name, x in settings.items() if name not in ADJUSTABLE + REPORTING}
+    free = (*ADJUSTABLE, *REPORTING, "data")  # data is known by its checksum, and may move
+    fixed = {name: x for name, x in settings.items() if name not in free}
     result: SettingValues = json.loads(json.dumps(fixed, default=str))
     return result
 

@@ -11,18 +11,18 @@ import torch
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_state
-from trl_agents._base.errors import RunError, notify
+from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.hosts.base import HostBatch
-from trl_agents._envs.source import EnvLike
-from trl_agents._envs.spaces import Array
+from trl_agents._envs.source import EnvLike, reporting
+from trl_agents._envs.spaces import Array, Spaces
 from trl_agents._runs import machine, population
 from trl_agents._runs.steppers import stepper
 from trl_agents._runs.video import recording
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import EPISODES
 from trl_agents._training.assembly import source_for
-from trl_agents._training.collecting import Collecting, check_fit, returns
+from trl_agents._training.collecting import Collecting, check_fit, scores
 from trl_agents._training.streams import ENVS
 from trl_agents._transforms import devices, tree
 from trl_agents._transforms.backends import Backend
@@ -31,7 +31,7 @@ from trl_agents._transforms.tracing import TraceError
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
-_LONGEST_WITHOUT_LIMIT = 27_000  # the usual limit of an Atari game
+LONGEST_WITHOUT_LIMIT = 27_000  # the usual limit of an Atari game
 _WORTH_COMPILING = 10_000  # calls of a traced step, which take about as long as that
 
 
@@ -46,6 +46,7 @@ def evaluate(
     env_kwargs: Mapping[str, object] | None = None,
     video: str | Path | None = None,
     wrappers: Sequence[str | type] | None = None,
+    info: str | None = None,
 ) -> Any:
     """The greedy policy's return in each episode: [episodes], or [members, episodes].
 
@@ -53,15 +54,20 @@ def evaluate(
     `max_steps`: by default the environment's own limit, or 27,000 if it declares none.
     A group's return is the mean over its agents. For several groups, a dict gives each one's.
     `video` is a .gif or .mp4 file for the first episode, of the first member.
+    `info` names a number of each episode's last info, which is given in place of the return.
     """
+    if not isinstance(info, str | None):
+        raise InputError(f"info is the name of one number, such as 'is_success', not {info!r}.")
     source = source_for(agent, env, env_kwargs=env_kwargs, wrappers=wrappers)
+    source = source if info is None else reporting(source, [info])
     found = evaluate_on(agent, state, source, episodes, seed, max_steps, video)
-    return found.groups or found.overall
+    return (found.groups or found.overall) if info is None else found.info[info]
 
 
 class Returns(NamedTuple):
     overall: Array
     groups: dict[str, Array]  # empty unless there are several
+    info: dict[str, Array]
 
 
 def evaluate_on(
@@ -87,8 +93,13 @@ def evaluate_on(
         evaluator = Evaluator(agent, stacked, source, episodes, seed, max_steps, selecting=False)
         with contextlib.closing(evaluator):
             evaluator.prepare("auto" if evaluator.likely_calls >= _WORTH_COMPILING else "traced")
-            overall, *of_groups = evaluator() if many else evaluator()[:, 0]
-    return Returns(overall, dict(zip(agent.traits.groups, of_groups, strict=True)))
+            columns = iter(evaluator() if many else evaluator()[:, 0])
+    overall, groups = next(columns), {name: next(columns) for name in agent.traits.groups}
+    return Returns(overall, groups, dict(zip(source.spaces.info, columns, strict=True)))
+
+
+def evaluation_columns(spaces: Spaces) -> list[str]:
+    return ["eval_return", *(f"eval_info/{name}" for name in spaces.info)]
 
 
 class _Greedy(Collecting):
@@ -112,7 +123,8 @@ class _Greedy(Collecting):
         return state | {"steps": state["steps"] + 1, "ended": self._ended(outcome)}
 
     def _ended(self, outcome: Nest) -> Nest:
-        return {"length": outcome["length"], "returns": returns(self.agent.traits, outcome)}
+        found = scores(self.agent.traits, self.envs.spaces, outcome)
+        return {"length": outcome["length"], "returns": found}
 
 
 class Evaluator:
@@ -135,7 +147,7 @@ class Evaluator:
         clock = state["counters"]["steps"]
         self._members, self._episodes, self._slots = len(clock), episodes, source.at_once(episodes)
         self._unasked_limit = not (max_steps or source.time_limit)
-        self._longest = max_steps or source.time_limit or _LONGEST_WITHOUT_LIMIT
+        self._longest = max_steps or source.time_limit or LONGEST_WITHOUT_LIMIT
         seeds = Seeds((seed,) * self._members, self._slots, "select" if selecting else "evaluate")
         self._envs = source.open(seeds, borrow=not selecting, longest=self._longest)
         greedy = _Greedy(agent, self._envs, selecting)
@@ -146,6 +158,12 @@ class Evaluator:
         groups, rounds = math.ceil(self._members / self._width), math.ceil(episodes / self._slots)
         # Without a limit, nothing says that episodes are long.
         self.likely_calls = groups * rounds * (1 if self._unasked_limit else self._longest)
+
+    def means(self) -> dict[str, Array]:
+        """Plays, and gives each member's mean for each of the `evaluation_columns`."""
+        overall, *rest = self().mean(2)
+        info = rest[len(rest) - len(self._envs.spaces.info) :]
+        return dict(zip(evaluation_columns(self._envs.spaces), [overall, *info], strict=True))
 
     def prepare(self, backend: Backend) -> None:
         """Only a pure environment's step is compiled: a host's own would take most of the time."""
@@ -170,8 +188,8 @@ class Evaluator:
     def _play(self) -> Array:
         envs, slots, state = self._envs, self._slots, self._stepper.state
         views = [state["ended"][x].flatten(0, 1) for x in ("length", "returns")]
-        lengths, scores = (x.cpu().numpy() for x in views)
-        found = np.zeros((scores.shape[1], self._members, self._episodes))
+        lengths, totals = (x.cpu().numpy() for x in views)
+        found = np.zeros((totals.shape[1], self._members, self._episodes))
         # Each slot plays a fixed share. Taking the first to finish would favour short episodes.
         upcoming = {s: s % slots for s in range(len(lengths)) if s % slots < self._episodes}
         waiting = set[int]()
@@ -182,13 +200,13 @@ class Evaluator:
         while upcoming:
             self._stepper.step()
             if not views[0].is_cpu:
-                lengths, scores = (x.cpu().numpy() for x in views)
+                lengths, totals = (x.cpu().numpy() for x in views)
             ended = np.flatnonzero(lengths).tolist()
             for slot in (slot for slot in ended if slot in upcoming and slot not in waiting):
                 if lengths[slot] == self._longest and self._unasked_limit:
                     self._unasked_limit = False
                     notify(f"An episode didn't end, and was cut off after {self._longest:,} steps.")
-                found[:, slot // slots, upcoming[slot]] = scores[slot]
+                found[:, slot // slots, upcoming[slot]] = totals[slot]
                 upcoming[slot] += slots
                 if upcoming[slot] >= self._episodes:
                     del upcoming[slot]

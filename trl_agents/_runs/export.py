@@ -12,7 +12,7 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError, require, summary
 from trl_agents._runs.storage.files import replacing
-from trl_agents._runs.stored import StoredRun, chosen_members, stored_state
+from trl_agents._runs.stored import StoredRun, one_member
 from trl_agents._transforms.torchrl_internals import branch_free
 
 
@@ -68,11 +68,7 @@ def export(agent: Agent, state: State, path: str | Path) -> None:
 
 def export_run(folder: Path, path: Path, checkpoint: str, member: int | None) -> None:
     stored = StoredRun.open(folder)
-    states = stored_state(stored.folder, checkpoint)[0].reshape(-1)
-    index, *others = chosen_members(member, len(states))
-    if others:
-        raise InputError(f"{folder} has {len(states)} members. Choose one with --member.")
-    export(stored.agent, states[index], path)
+    export(stored.agent, one_member(stored.folder, checkpoint, member), path)
 
 
 @contextlib.contextmanager

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 from trl_agents._base.errors import InputError, RunError
 from trl_agents._envs.batch import EnvError
-from trl_agents._envs.spaces import Array
 from trl_agents._runs import snapshots
 from trl_agents._runs.evaluation import Evaluator
-from trl_agents._runs.records import Records
+from trl_agents._runs.records import Records, Scores
 from trl_agents._runs.revising import Revise, revise_members
 from trl_agents._runs.run import Callback
 from trl_agents._runs.samples import draw_samples
@@ -58,10 +57,14 @@ class Loop:
             raise RunError(f"{error}, at step {step:,}.") from error
 
     def _restore(self, saved: Checkpoint, rows: list[Row]) -> None:
-        for name in saved.facts["settings"].keys() & {"memory", "revise"} - self.fixed.keys():
+        for name in (
+            saved.facts["settings"].keys() & {"memory", "replay", "revise"} - self.fixed.keys()
+        ):
             made = saved.facts["settings"][name]
             raise InputError(f"The run's {made} was made in code. Pass it again, as `{name}`.")
         self.unrevised = saved.facts.get("unrevised")
+        if "replay" in self.fixed.keys() - saved.facts["settings"].keys():
+            raise InputError("The run has a replay already, and a resume can't change it.")
         for name, value in saved.facts["settings"].items():
             if self.fixed.get(name, value) != value:
                 raise InputError(
@@ -73,7 +76,7 @@ class Loop:
         self.records.restore(records, rows)
         for row in self.records.rows if saved.facts["last_scores"] else ():
             if row["step"] == self.trainer.steps:  # that evaluation was off the schedule
-                row["eval_return"] = None
+                row |= self.records.evaluation(None, row["member"])
         saved.tensors.clear()  # they map the file, which could then not be removed
 
     def _until_next_event(self, signals: list[int]) -> None:
@@ -124,13 +127,13 @@ class Loop:
             self._publish(rows)
         elif scores is not None:
             for row in rows:
-                row["eval_return"] = float(scores[row["member"]])
+                row |= records.evaluation(scores, row["member"])
             if self.folder:
                 write_metrics(self.folder.metrics_file, records.columns, records.rows)
         return checkpoint
 
-    def _scores(self) -> Array | None:
-        return self.evaluator()[0].mean(1) if self.evaluator else None
+    def _scores(self) -> Scores | None:
+        return self.evaluator.means() if self.evaluator else None
 
     def _publish(self, rows: list[Row]) -> None:
         if self.folder:
@@ -142,7 +145,7 @@ class Loop:
             if answer is True or str(getattr(answer, "dtype", "")).endswith("bool"):
                 self.stopped |= bool(answer)
 
-    def save(self, last_scores: Array | None) -> Checkpoint:
+    def save(self, last_scores: Scores | None) -> Checkpoint:
         self.records.check_health(weights_too=True)
         trainer, records = snapshots.snapshot(self.trainer), self.records.saved()
         facts = {

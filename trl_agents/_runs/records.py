@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -15,10 +16,12 @@ from trl_agents._training.learning import SUMS, computed
 from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest
 
+Scores = Mapping[str, Array]  # an evaluation: each member's mean, for each of its columns
+
 
 class Records:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, count = trainer, len(trainer.members)
+    def __init__(self, trainer: Trainer, evaluated: Sequence[str]) -> None:
+        self._trainer, self._evaluated, count = trainer, evaluated, len(trainer.members)
         self._tally = trainer.state["tally"]
         self.rows: list[Row] = []
         self.diverged: dict[int, str] = {}
@@ -42,7 +45,7 @@ class Records:
             self.rows[-1].get("seconds") or 0 if self.rows else 0
         )
 
-    def current_rows(self, scores: Array | None) -> list[Row]:
+    def current_rows(self, scores: Scores | None) -> list[Row]:
         """A row for each member, of averages since the last rows."""
         trainer, rows = self._trainer, []
         counts = trainer.agent_state["counters"]["updates"].tolist()
@@ -56,7 +59,7 @@ class Records:
             if trainer.process.envs:
                 row |= {"episodes": episodes[index], "updates": counts[index]}
                 row |= self._episode_means(*ended[index])
-                row["eval_return"] = None if scores is None else float(scores[index])
+            row |= self.evaluation(scores, index)
             names = trainer.process.learner.names
             for name, total, count in zip(names, totals, fresh[index], strict=True):
                 # A loss's output may be named like a setting, as SAC's alpha is.
@@ -65,7 +68,7 @@ class Records:
             rows.append(row | {"seconds": seconds})
         return rows
 
-    def close_window(self, scores: Array | None) -> list[Row]:
+    def close_window(self, scores: Scores | None) -> list[Row]:
         rows = self.current_rows(scores)
         self.rows += rows
         self.last_row_step, self._updates_at_last_row = self._trainer.steps, self._updates()
@@ -77,8 +80,12 @@ class Records:
             self._best_scores = _higher(self._best_scores, usable)
         return rows
 
-    def usable(self, scores: Array) -> list[float | None]:
-        return [None if k in self.diverged else x for k, x in enumerate(scores.tolist())]
+    def evaluation(self, scores: Scores | None, member: int) -> Row:
+        return {x: None if scores is None else float(scores[x][member]) for x in self._evaluated}
+
+    def usable(self, scores: Scores) -> list[float | None]:
+        returns = scores["eval_return"].tolist()
+        return [None if k in self.diverged else x for k, x in enumerate(returns)]
 
     def check_health(self, weights_too: bool) -> None:
         """Report each member that has newly diverged. Raises once none is left."""

@@ -1,8 +1,10 @@
 """Evaluating what a run folder holds."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from trl_agents._envs.source import reporting
 from trl_agents._runs.evaluation import evaluate_on
 from trl_agents._runs.stored import StoredRun, chosen_members, stored_state
 from trl_agents._settings.fields import SettingValues
@@ -18,6 +20,7 @@ def score(
     video: Path | None = None,
     env: str | None = None,
     env_kwargs: SettingValues | None = None,
+    info: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Each member's returns, in the form that `eval --json` prints. `env` replaces the run's."""
     stored = StoredRun.open(path, env=env, env_kwargs=env_kwargs)
@@ -27,9 +30,8 @@ def score(
     state, members = state.reshape(-1), saved.facts["members"]
     diverged = saved.facts["records"]["diverged"]
     chosen = chosen_members(member, len(members))
-    returns = evaluate_on(
-        stored.agent, state[chosen], stored.env_source(), episodes, seed, max_steps, video
-    )
+    source = reporting(stored.env_source(), info)
+    returns = evaluate_on(stored.agent, state[chosen], source, episodes, seed, max_steps, video)
     # Each member's best policy is from a step of its own.
     steps = state["counters", "steps"].clamp(max=saved.facts["steps"]).tolist()
     results = [
@@ -38,6 +40,7 @@ def score(
         | {"steps": steps[index], "returns": returns.overall[row].tolist()}
         for row, index in enumerate(chosen)
     ]
-    for row, result in enumerate(results if returns.groups else []):
-        result["groups"] = {name: x[row].tolist() for name, x in returns.groups.items()}
+    for part, columns in (("groups", returns.groups), ("info", returns.info)):
+        for row, result in enumerate(results if columns else []):
+            result[part] = {name: x[row].tolist() for name, x in columns.items()}
     return {"steps": max(result["steps"] for result in results), "members": results}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
+from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_agent, check_is_state
@@ -18,6 +19,7 @@ from trl_agents._envs.images import load_as_first_released
 from trl_agents._envs.source import EnvLike
 from trl_agents._runs import as_trained, population
 from trl_agents._runs.edits import checkpoint_of
+from trl_agents._runs.launch import Given, Launch
 from trl_agents._runs.loggers import Logger
 from trl_agents._runs.records import best_state
 from trl_agents._runs.renamed_entries import rename_entries
@@ -26,11 +28,12 @@ from trl_agents._runs.run import Callback, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import RunFolder
 from trl_agents._runs.storage.metrics import write_metrics
-from trl_agents._runs.train import Launch
 from trl_agents._settings.config import Config, layered
 from trl_agents._settings.fields import SettingValues, by_proper_name
 from trl_agents._settings.run import ADJUSTABLE, RunSettings
+from trl_agents._training import stored_data
 from trl_agents._training.assembly import Source, make_agent, open_source
+from trl_agents._training.stored_data import Stored
 from trl_agents._transforms import tree
 from trl_agents.memory import Memory
 
@@ -86,6 +89,8 @@ def resume(
     logger: Logger | None = None,
     progress: bool = True,
     memory: Memory | None = None,
+    data: Stored | None = None,
+    replay: TensorDictReplayBuffer | None = None,
     revise: Revise | None = None,
     **settings: Any,
 ) -> Run:
@@ -94,7 +99,8 @@ def resume(
     Args:
         agent: Needed if it was composed in code.
         env: Needed if it has no id.
-        memory, revise: Needed if `train` was given one.
+        memory, replay, revise: Needed if `train` was given one.
+        data: Needed if it was made in code, or has moved.
         checkpoint: "latest", "step:N" or "episode:N". An older one needs `out`.
         out: Continue in this new folder, and leave the old one as it is.
         settings: `steps`, `backend`, `device`, `threads`, `workers`, `checkpoint_every`, `keep`,
@@ -115,6 +121,9 @@ def resume(
     with target.locked():
         if out is not None:
             target.check_unused()
+        if data is not None and not stored.settings.data:
+            raise InputError("The run had no data. To go on with some, use `state=` in ta.train.")
+        changes |= {} if data is None else {"data": stored_data.as_setting(data)}
         chosen = dataclasses.replace(stored.settings, **changes)
         saved, same_task, metrics = None, False, stored.folder.read_metrics()
         if stored.folder.saved() or checkpoint != "latest":
@@ -131,9 +140,8 @@ def resume(
                 )
         elif rows := metrics.rows(()):
             _check_nothing_is_lost(stored, chosen, rows[-1]["step"])
-        launch = Launch(
-            stored.agent, stored.source, chosen, callback, logger, progress, memory, revise
-        )
+        given = Given(memory, data, replay, revise)
+        launch = Launch(stored.agent, stored.source, chosen, callback, logger, progress, given)
         launch.env_id = stored.config.env if same_task else None
         return launch.run(target, saved, metrics)
 
@@ -250,6 +258,14 @@ def state_to_go_on_from(path: Path, agent: Agent, choice: str, member: int | Non
     leaves = {name: x for name, x in tree.by_path(chosen).items() if name not in old}
     leaves |= {name: x.expand(shape) for name, x in new.items()}
     return TensorDict(tree.from_paths(leaves.items()), shape)
+
+
+def one_member(folder: RunFolder, checkpoint: str, member: int | None) -> State:
+    states = stored_state(folder, checkpoint)[0].reshape(-1)
+    index, *others = chosen_members(member, len(states))
+    if others:
+        raise InputError(f"{folder.path} has {len(states)} members. Choose one with --member.")
+    return states[index]
 
 
 def chosen_members(member: int | None, count: int) -> list[int]:

@@ -5,14 +5,17 @@ from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents import random
 from trl_agents._runs import population
+from trl_agents._runs.lent_stepper import LentStepper
 from trl_agents._runs.population import Member
 from trl_agents._runs.steppers import stepper
 from trl_agents._training.assembly import Process
 from trl_agents._training.collecting import with_carry
+from trl_agents._training.online import Online
 from trl_agents._transforms import tables, tree
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.crew import Crew
 from trl_agents._transforms.tree import Nest
+from trl_agents.memory._lent import Lent
 from trl_agents.memory._replay import Replay, follow
 
 
@@ -34,6 +37,8 @@ class Trainer:
             key = random.key(member.seed, agent_state["counters"]["steps"].device)
             states.append(population.with_run_values(process.start(agent_state, key), member))
         self.stepper = stepper(process, tree.map_leaves(tables.stacked, *states))
+        if isinstance(process, Online) and isinstance(process.memory, Lent):
+            self.stepper = LentStepper(process, process.memory, self.stepper)
         self.state = self.stepper.state
         self.agent_state = with_carry(self.state)
         memory = self.state["memory"]

@@ -27,6 +27,7 @@ _FOR_ENVS = (
     "wrappers",
     "mask_from_info",
     "clip_rewards",
+    "info",
     "eval_every",
     "eval_episodes",
     "checkpoint_episodes",
@@ -49,8 +50,16 @@ ROLLOUTS = Experience(
     "rollouts",
     on_policy=True,
     needs_env=True,
-    unused=("batch_size", *_FOR_REPLAY),
+    unused=("batch_size", "data", "online", *_FOR_REPLAY),
     defaults={"envs": 8},
+)
+# What takes the place of replay in a run that is given data. Its environment only evaluates.
+OFFLINE = Experience(
+    "stored transitions",
+    on_policy=False,
+    needs_env=True,
+    unused=("rollout", "envs", "workers", "checkpoint_episodes", *_FOR_REPLAY),
+    defaults={},
 )
 # What a recipe that doesn't say learns from, until it has made its agent.
 UNKNOWN = Experience("an environment", on_policy=False, needs_env=True, unused=(), defaults={})
@@ -58,6 +67,6 @@ DATA = Experience(
     "data",
     on_policy=False,
     needs_env=False,
-    unused=("rollout", *_FOR_REPLAY, *_FOR_ENVS),
+    unused=("rollout", "data", "online", *_FOR_REPLAY, *_FOR_ENVS),
     defaults={"steps": 5_000, "log_every": 500, "checkpoint_every": 2_500},
 )

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from trl_agents._base.errors import InputError, notify
 from trl_agents._base.naming import name_of
 from trl_agents._settings import limits
-from trl_agents._settings.experience import Experience
+from trl_agents._settings.experience import OFFLINE, Experience
 from trl_agents._settings.fields import (
     SettingValues,
     Table,
@@ -32,6 +32,8 @@ ADJUSTABLE = (
     "keep",
     "tensorboard",
 )
+_FOR_DATA = ("data", "online")
+IN_CODE = "<made in code>"  # stands in `data` for what has no path
 REPORTING = ("log_every", "eval_every", "eval_episodes", "checkpoint_episodes")
 
 
@@ -52,6 +54,13 @@ class RunSettings(Checked):
     )
     mask_from_info: bool = setting(False, "Allow only the actions in info['action_mask'].")
     clip_rewards: bool = setting(False, "Learn from rewards clipped to [-1, 1].")
+    info: tuple[str, ...] = setting(
+        (), "Numbers in the info at an episode's end to log and evaluate, such as is_success."
+    )
+    data: tuple[str, ...] = setting(
+        (), "Learn offline from these Minari data sets: folders, or local ids. A step is an update."
+    )
+    online: bool = setting(False, "Act in the environment too, with the data in the replay.")
 
     rollout: int = setting(5, "Steps of each environment for one update.", low=1, high=limits.ROWS)
     batch_size: int = setting(
@@ -124,6 +133,18 @@ class RunSettings(Checked):
         cls, experience: Experience, defaults: Mapping[str, object], given: Mapping[str, object]
     ) -> Self:
         given = by_proper_name(given, cls.names())
+        asked = {**defaults, **given}
+        asked_for = cls.of({name: asked[name] for name in _FOR_DATA if name in asked})
+        if asked_for.data and "data" in experience.unused:
+            raise InputError(
+                f"data needs an agent that learns from replay, such as iql or td3_bc. This one "
+                f"learns from {experience.noun}{'' if experience.needs_env else ', given as env'}."
+            )
+        if asked_for.online and not asked_for.data:
+            raise InputError("online puts data in the replay, so it needs data.")
+        experience = OFFLINE if asked_for.offline else experience
+        if asked_for.online:  # the data is there to learn from at once
+            defaults = {**defaults, "warmup": 0}
         if idle := ", ".join(name for name in experience.unused if name in given):
             notify(
                 f"This agent learns from {experience.noun}, "
@@ -132,8 +153,13 @@ class RunSettings(Checked):
         used = {name: value for name, value in given.items() if name not in experience.unused}
         return cls.of({**experience.defaults, **defaults, **used})
 
+    @property
+    def offline(self) -> bool:
+        return bool(self.data) and not self.online
+
     def used_for(self, experience: Experience) -> SettingValues:
-        return {name: x for name, x in self.as_dict().items() if name not in experience.unused}
+        unused = (OFFLINE if self.offline else experience).unused
+        return {name: x for name, x in self.as_dict().items() if name not in unused}
 
 
 def _wrapper_name(wrapper: object) -> str:

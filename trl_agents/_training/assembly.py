@@ -11,7 +11,7 @@ from trl_agents._agent.recipe import Recipe
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
 from trl_agents._envs.datasets import DataSource
-from trl_agents._envs.source import EnvLike, source_of
+from trl_agents._envs.source import EnvLike, reporting, source_of
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import SettingValues, canonical
 from trl_agents._settings.run import Precision, RunSettings
@@ -20,7 +20,7 @@ from trl_agents._training.offline import Offline
 from trl_agents._training.online import Online
 from trl_agents._transforms.precision import has_bfloat16_instructions
 from trl_agents._transforms.tree import Nest
-from trl_agents.memory import Dataset, Memory, _choosing
+from trl_agents.memory import Dataset, Memory, Replay, _choosing
 
 Source = EnvSource | DataSource
 Process = Online | Offline
@@ -29,7 +29,7 @@ _SEQUENCES = {"sequence_length": 16, "burn_in": 4}  # a recurrent agent's defaul
 
 
 def run_settings(
-    agent: Agent, given: Mapping[str, object], memory: Memory | None, **defaults: int
+    agent: Agent, given: Mapping[str, object], memory: Memory | None, **defaults: object
 ) -> RunSettings:
     check_is_agent(agent)
     traits, names = agent.traits, [canonical(name) for name in given]
@@ -37,10 +37,13 @@ def run_settings(
         raise InputError(f"'{misplaced[0]}' is a setting of the agent: pass it where that is made.")
     if traits.in_sequences and not traits.experience.on_policy:
         defaults = {n: x for n, x in _SEQUENCES.items() if n not in traits.run_defaults} | defaults
-    settings = RunSettings.for_agent(traits.experience, {**traits.run_defaults, **defaults}, given)
+    defaults = {**traits.run_defaults, **defaults}
+    settings = RunSettings.for_agent(traits.experience, defaults, given)
     if memory is not None:
         if not isinstance(memory, Memory):
             raise InputError(f"memory must be a ta.memory.Memory, not {type(memory).__name__}.")
+        if settings.data and not (settings.online and type(memory) is Replay):
+            raise InputError("data takes the place of a memory, or goes online into a Replay.")
         if idle := ", ".join(name for name in names if name in _choosing.SETTINGS):
             notify(f"The memory that was given decides these, so they have no effect: {idle}.")
     return settings
@@ -49,7 +52,8 @@ def run_settings(
 def open_source(experience: Experience, env: Any, settings: RunSettings) -> Source:
     if not experience.needs_env:
         return DataSource(env, settings.env_kwargs)
-    return source_of(env, settings.env_kwargs, settings.mask_from_info, settings.wrappers)
+    source = source_of(env, settings.env_kwargs, settings.mask_from_info, settings.wrappers)
+    return reporting(source, settings.info)
 
 
 def fitted(agent: Agent, source: Source, settings: RunSettings) -> RunSettings:
@@ -57,7 +61,8 @@ def fitted(agent: Agent, source: Source, settings: RunSettings) -> RunSettings:
     if isinstance(source, DataSource):
         return settings
     check_fit(agent, source)
-    return dataclasses.replace(settings, envs=source.num_envs or settings.envs)
+    envs = 1 if settings.offline else source.num_envs or settings.envs
+    return dataclasses.replace(settings, envs=envs)
 
 
 def assemble(
@@ -67,9 +72,11 @@ def assemble(
     memory: Memory | None,
     seeds: tuple[int, ...],
     example: Nest,
+    data: DataSource | None = None,
 ) -> Process:
     """For members with these `seeds`, whose states are like `example`. Close its `envs` after."""
     agent = _in_precision(agent, settings.precision, example["counters"]["steps"].device)
+    source = data if data and settings.offline else source
     if isinstance(source, DataSource):
         # Every minibatch of a phase gets `batch_size` fresh rows.
         rows = settings.batch_size * agent.traits.minibatches
@@ -77,7 +84,8 @@ def assemble(
     memory = memory or _choosing.memory_for(agent.traits.experience, source.spaces, settings)
     envs = source.open(Seeds(seeds, settings.envs), workers=settings.workers)
     try:
-        process = Online(agent, envs, memory, settings.clip_rewards, example, len(seeds))
+        stored = data.rows if data else None
+        process = Online(agent, envs, memory, settings.clip_rewards, example, len(seeds), stored)
         _choosing.check_room(memory, process.blank_memory, len(seeds))
     except BaseException:
         envs.close()

@@ -13,6 +13,7 @@ from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import Batch, EnvSource
 from trl_agents._envs.pure_batch import PureBatch
+from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import EPISODE_REWARD
 from trl_agents._training.streams import ACT, ENVS, WARM_UP, streams
 from trl_agents._transforms import devices, tree
@@ -112,17 +113,24 @@ def _with_carry_apart(state: Nest, leaves: dict[tree.Path, Tensor]) -> Nest:
     }
 
 
-def returns(traits: Traits, outcome: Nest) -> Tensor:
-    """Where an episode ended, its return and then that of each group: [environments, 1 + groups].
+def score_names(traits: Traits, spaces: Spaces) -> list[str]:
+    """Of the columns of `scores`."""
+    of_groups = (f"return/{name}" for name in traits.groups)
+    return ["return", *of_groups, *(f"info/{name}" for name in spaces.info)]
 
-    A group's is the mean over its agents.
+
+def scores(traits: Traits, spaces: Spaces, outcome: Nest) -> Tensor:
+    """Where an episode ended, its return, that of each group, and its info: [environments, scores].
+
+    A group's return is the mean over its agents.
     """
+    info = [outcome["info"][name] for name in spaces.info]
     if not traits.groups:
-        return outcome["score"][:, None]
+        return torch.stack([outcome["score"], *info], 1)
     totals = {name: outcome["next"][name][EPISODE_REWARD] for name in traits.groups}
     means = {name: total.flatten(1).mean(1).double() for name, total in totals.items()}
     judged = torch.stack([means[name] for name in traits.judged]).mean(0)
-    return torch.stack([judged, *means.values()], 1)
+    return torch.stack([judged, *means.values(), *info], 1)
 
 
 def check_fit(agent: Agent, source: EnvSource) -> None:

@@ -62,7 +62,10 @@ def check_footprint(
         episodes = settings.eval_episodes
         evaluation = source.at_once(episodes) * env + 8 * episodes
         needs[f"Evaluating eval_episodes = {episodes:,}{each}"] = members * evaluation
-    if isinstance(memory, Rollout):
+    if settings.offline:
+        batch = settings.batch_size * (row * traits.minibatches + work)
+        needs[f"A batch with batch_size {settings.batch_size:,}{layers}"] = batch
+    elif isinstance(memory, Rollout):
         noun = f"A rollout of {memory.period:,} steps with envs = {envs:,}{each}"
         needs[noun] = (
             memory.period * envs * (members * row * on_cpu + work // min(4, traits.minibatches))

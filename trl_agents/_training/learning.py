@@ -66,7 +66,11 @@ class Learner:
 
     def learn(self, state: Nest) -> Nest:
         """One update."""
-        batch, tally = self._batch(state), state["tally"]
+        return self.learn_from(state, self._batch(state))[0]
+
+    def learn_from(self, state: Nest, batch: TensorDictBase) -> tuple[Nest, TensorDict]:
+        """The state after an update on `batch`, and the update's metrics."""
+        tally = state["tally"]
         with self._skipping.applied():
             agent, metrics = self._update(state, batch)
         if pairs := {name: metrics[name] for name in self.names if metrics[name].ndim}:
@@ -81,7 +85,7 @@ class Learner:
             "agent": tree.as_nest(agent),
             "memory": on_memory(self.memory.revised, state, batch, metrics),
             "tally": tally | {"totals": tally["totals"] + values, "broke_at": broke_at},
-        }
+        }, metrics
 
     def _batch(self, state: Nest) -> TensorDictBase:
         hyper = state["agent"].get("hyper", {})

@@ -1,18 +1,20 @@
 """Training in environments: act, remember, and run the updates that are due."""
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
 from trl_agents._envs.batch import REAL, Batch
-from trl_agents._training.collecting import Collecting, returns
+from trl_agents._training.collecting import Collecting, score_names, scores
 from trl_agents._training.learning import Learner, due_updates, on_memory
 from trl_agents._transforms import devices, loops, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory
 from trl_agents.memory._frames import FrameReplay
+from trl_agents.memory._lent import Lent
 from trl_agents.memory._placing import Placed
+from trl_agents.memory._preloading import holding
 from trl_agents.random import Key
 
 
@@ -25,6 +27,7 @@ class Online(Collecting):
     Args:
         example: A state of the agent, for a trial step.
         members: How many states there will be, whose memories must find room together.
+        data: What a replay holds from the start.
     """
 
     def __init__(
@@ -35,16 +38,18 @@ class Online(Collecting):
         clip_rewards: bool,
         example: Nest,
         members: int = 1,
+        data: TensorDictBase | None = None,
     ) -> None:
         super().__init__(agent, envs)
         self.memory, self.warmup, self._clip_rewards = memory, memory.warmup, clip_rewards
         self.shares_frames = isinstance(memory, FrameReplay)
-        self.episode_columns = ["length", "return", *(f"return/{x}" for x in agent.traits.groups)]
+        self.episode_columns = ["length", *score_names(agent.traits, envs.spaces)]
         device = example["counters"]["steps"].device
         state = super().start(example, random.key(0, device))
         taken = self.act(state).taken
         transitions = self.transitions(devices.moved(taken, devices.CPU), envs.blank_outcome())
-        self._blank = Placed(tree.as_nest(memory.init(transitions)), "The memory", members)
+        blank = tree.as_nest(memory.init(transitions))
+        self._blank = Placed(blank if data is None else holding(blank, data), "The memory", members)
         self.blank_memory = self._blank.beside(device)
         self.learner = Learner(
             agent, memory, state | {"memory": self.blank_memory}, taken["action"][0]
@@ -72,6 +77,8 @@ class Online(Collecting):
             "steps": after,
             "tally": self._counted(state["tally"], outcome),
         }
+        if isinstance(self.memory, Lent):  # its batches come from Python
+            return state
         return loops.repeat(self.learner.learn, state, due_updates(self.memory, state, before))
 
     def transitions(self, taken: Nest, outcome: Nest) -> TensorDict:
@@ -83,9 +90,8 @@ class Online(Collecting):
     def _counted(self, tally: Nest, outcome: Nest) -> Nest:
         length = outcome["length"][:, None]
         ended = length > 0
-        columns = torch.cat(
-            [ended.double(), length.double(), returns(self.agent.traits, outcome)], 1
-        )
+        found = scores(self.agent.traits, self.envs.spaces, outcome)
+        columns = torch.cat([ended.double(), length.double(), found], 1)
         return tally | {
             "episodes": tally["episodes"] + ended.sum(),
             "ended": tally["ended"] + torch.where(ended, columns, 0.0).sum(0),

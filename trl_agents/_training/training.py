@@ -13,20 +13,29 @@ from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.pure import Env
 from trl_agents._envs.pure_batch import PureSource
 from trl_agents._envs.shipped import SHIPPED
-from trl_agents._envs.source import EnvLike
+from trl_agents._envs.source import EnvLike, reporting
 from trl_agents._settings.config import PURE
 from trl_agents._settings.fields import canonical
-from trl_agents._training import assembly
+from trl_agents._training import assembly, stored_data
 from trl_agents._training.footprint import check_footprint
 from trl_agents._training.learning import SUMS, computed
 from trl_agents._training.random_play import play_randomly
+from trl_agents._training.stored_data import Stored
 from trl_agents._transforms import loops, tables, tree
 from trl_agents._transforms.jit import jit
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory, _choosing
 from trl_agents.random import Key
 
-_SHAPE_A_STEP = ("envs", "env_kwargs", "clip_rewards", "precision", *_choosing.SETTINGS)
+_SHAPE_A_STEP = (
+    "envs",
+    "env_kwargs",
+    "clip_rewards",
+    "info",
+    "online",
+    "precision",
+    *_choosing.SETTINGS,
+)
 _TRIAL_STEPS = 200
 
 
@@ -92,7 +101,12 @@ class Training:
 
 
 def training(
-    agent: Agent, env: EnvLike | DataLike, *, memory: Memory | None = None, **settings: object
+    agent: Agent,
+    env: EnvLike | DataLike,
+    *,
+    memory: Memory | None = None,
+    data: Stored | None = None,
+    **settings: object,
 ) -> Training:
     """The run that `ta.train` would make, as pure functions.
 
@@ -100,22 +114,26 @@ def training(
         env: A `ta.Env` or its id, or a stateless TorchRL environment. For an agent that was made
             without one, its data.
         memory: Takes the place of the one that the settings describe.
+        data: Transitions to learn from. Unless `online` is set, `env` only gives the spaces.
         settings: Those of `ta.train` that shape a step, such as `envs`, `rollout` and `warmup`.
     """
-    chosen = assembly.run_settings(agent, settings, memory, eval_every=0)
+    named = {} if data is None else {"data": stored_data.as_setting(data)}
+    chosen = assembly.run_settings(agent, settings | named, memory, eval_every=0)
     if others := [name for name in settings if canonical(name) not in _SHAPE_A_STEP]:
         raise InputError(
             f"'{others[0]}' is a setting of ta.train, and doesn't shape a step. ta.training takes: "
             f"{', '.join(_SHAPE_A_STEP)}."
         )
     source = assembly.open_source(agent.traits.experience, env, chosen)
-    source = _made_pure(source) if isinstance(source, HostSource) else source
+    if isinstance(source, HostSource) and not chosen.offline:
+        source = reporting(_made_pure(source), chosen.info)
     chosen = assembly.fitted(agent, source, chosen)
     if isinstance(source, PureSource):
         play_randomly(source, _TRIAL_STEPS)  # later, nothing can raise
     example = tree.as_nest(agent.init(random.key(0)))
     check_footprint(agent, source, chosen, memory, 1, example)
-    return Training(assembly.assemble(agent, source, chosen, memory, (0,), example))
+    rows = stored_data.loaded(data, agent, chosen)
+    return Training(assembly.assemble(agent, source, chosen, memory, (0,), example, rows))
 
 
 def _made_pure(source: HostSource) -> PureSource:

@@ -19,7 +19,7 @@ SETTINGS = ("rollout", *(field.name for field in fields(Replay)))
 def memory_for(experience: Experience, spaces: Spaces, settings: RunSettings) -> Memory:
     if experience.on_policy:
         return Rollout(settings.rollout)
-    kind = FrameReplay if spaces.stacked else Replay
+    kind = FrameReplay if spaces.stacked and not settings.data else Replay
     return kind(**{field.name: getattr(settings, field.name) for field in fields(Replay)})
 
 

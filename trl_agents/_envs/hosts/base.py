@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._envs.batch import Batch, EnvError
+from trl_agents._envs.info import number
 from trl_agents._envs.spaces import Array, Path, Spaces, in_box
 from trl_agents._envs.teams import EPISODE_REWARD
 from trl_agents._transforms import tree
@@ -125,6 +126,10 @@ class HostBatch(Batch):
         if not isinstance(space, Box):
             return actions.astype(space.dtype)
         return in_box(actions, space)
+
+    def _note_info(self, slot: int, info: object, row: int | None = None) -> None:
+        for name in self.spaces.info:
+            self.outcome["info", name][slot] = number(info, name, row)
 
     def _check_outcome(self) -> None:
         for key, numbers in self._floats:

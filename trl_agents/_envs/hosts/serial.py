@@ -90,6 +90,7 @@ class SerialBatch(HostBatch):
                         self._score(slot, info),
                         episode.length,
                     )
+                    self._note_info(slot, info)
                     finished.append(slot)
         self._check_outcome()
         for current, after in self._follows:

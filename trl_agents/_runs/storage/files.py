@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from trl_agents._base.errors import RunError
+from trl_agents._base.errors import InputError, RunError
 
 
 @contextlib.contextmanager
@@ -35,6 +36,24 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which gets the name `path` once it is safely on disk."""
+    with writing(path):
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path} is already there. Name a new folder.")
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent) as scratch:
+            (partial := Path(scratch, "folder")).mkdir()
+            yield partial
+            for file in filter(Path.is_file, partial.rglob("*")):
+                sync(file)
+            if path.exists():
+                path.rmdir()
+            partial.rename(path)
 
 
 def sync(path: Path) -> None:

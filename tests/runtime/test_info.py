@@ -1,0 +1,106 @@
+"""Numbers in the info at an episode's end."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from torchrl.envs import GymWrapper, StepCounter, TransformedEnv
+
+import trl_agents as ta
+
+from helpers import metrics_of, small
+from pure_envs import Count
+
+RUN = {"steps": 24, "warmup": 8, "batch_size": 4, "log_every": 12, "backend": "traced"}
+
+
+class Reporting(gym.Env):
+    """Three steps long. Only the last step's numbers are 3 and 30."""
+
+    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, **more):
+        self.more = more
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return np.zeros(1, np.float32), {"count": 0}
+
+    def step(self, action):
+        self.count += 1
+        info = {"count": self.count, "deep": {"tens": 10.0 * self.count}} | self.more
+        return np.full(1, self.count, np.float32), 1.0, self.count == 3, False, info
+
+
+class PureReporting(Count):
+    def info(self, count):
+        return {"count": count, "deep": {"tens": 10.0 * count}}
+
+
+def vector(mode):
+    return lambda: SyncVectorEnv([Reporting] * 2, autoreset_mode=mode)
+
+
+KINDS = {
+    "serial": (Reporting, {"envs": 2}),
+    "workers": (Reporting, {"envs": 2, "workers": 2}),
+    "population": (Reporting, {"seeds": 2}),
+    "pure": (PureReporting(), {"envs": 2, "seeds": 2}),
+} | {mode.name: (vector(mode), {}) for mode in AutoresetMode}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_they_are_logged_and_evaluated(kind):
+    env, settings = KINDS[kind]
+    agent = small("dqn", env)
+    run = ta.train(agent, env, info=["count", "deep.tens"], eval_every=24, **RUN | settings)
+    names = ("info/count", "info/deep.tens", "eval_info/count", "eval_info/deep.tens")
+    assert [run.metrics[-1][name] for name in names] == [3, 30, 3, 30]
+    assert (ta.evaluate(agent, run.state, env, episodes=3, info="deep.tens") == 30).all()
+
+
+def test_a_torchrl_environment_reports_its_entries():
+    def env():
+        return TransformedEnv(GymWrapper(Reporting()), StepCounter())
+
+    run = ta.train(small("dqn", env), env, info=["step_count"], **RUN)
+    assert run.metrics[-1]["info/step_count"] == 3
+
+
+def test_asking_for_them_changes_nothing_that_is_learned():
+    agent = small("dqn", Reporting)
+    plain, asked = (ta.train(agent, Reporting, info=x, **RUN).state for x in ([], ["count"]))
+    assert (plain == asked).all()
+
+
+@pytest.mark.parametrize(
+    ("more", "name", "message"),
+    [
+        ({}, "cuont", "no 'cuont'. Did you mean.*count"),
+        ({"note": "good"}, "note", "'note' is 'good', not one finite number"),
+        ({"note": np.ones(2)}, "note", "not one finite number"),
+        ({"note": torch.nan}, "note", "'note' is nan"),
+    ],
+)
+def test_one_that_is_missing_or_no_number_is_named(more, name, message):
+    env = functools.partial(Reporting, **more)
+    with pytest.raises(ta.RunError, match=message):
+        ta.train(small("dqn", env), env, info=[name], **RUN)
+
+
+def test_a_pure_environment_without_one_is_told_where_they_come_from():
+    with pytest.raises(ta.InputError, match=r"no 'count'.*Count.info\(state\)"):
+        ta.train(small("dqn", Count()), Count(), info=["count"], **RUN)
+
+
+def test_the_command_line_logs_resumes_and_evaluates_them(cli, tmp_path):
+    train = "train dqn Taxi-v4 --env-kwargs max_episode_steps=5 --info prob --backend eager"
+    assert cli(f"{train} --steps 10 --eval-every 10 --eval-episodes 1 --out run")[0] == 0
+    assert cli("resume run --steps 20")[0] == 0
+    rows = metrics_of(tmp_path / "run")
+    assert {(row["info/prob"], row["eval_info/prob"]) for row in rows} == {("1.0", "1.0")}
+    assert "prob" in cli("eval run --episodes 2")[1]

@@ -1,0 +1,98 @@
+"""Steps a run whose replay is the user's own: Python stores each step, and draws each batch."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import PrioritizedSampler
+
+from trl_agents._agent.epochs import PRIORITY
+from trl_agents._base.errors import InputError, RunError, location, summary
+from trl_agents._runs.steppers import Stepper
+from trl_agents._training.online import Online
+from trl_agents._transforms import calls, tree
+from trl_agents._transforms.backends import Backend
+from trl_agents._transforms.crew import Crew
+from trl_agents._transforms.program import MOMENT, Program
+from trl_agents._transforms.tree import Nest
+from trl_agents.memory._lent import Lent
+
+Update = Callable[[Nest], Tensor]  # from a batch to each row's error
+
+
+class LentStepper(Stepper):
+    """For one member. `inner` acts, and steps the environments."""
+
+    _process: Online
+
+    def __init__(self, process: Online, memory: Lent, inner: Stepper) -> None:
+        super().__init__(process, inner.state)
+        self._memory, self._inner = memory, inner
+        self._prioritized = isinstance(memory.buffer.sampler, PrioritizedSampler)
+        self._updates: dict[object, Update] = {}  # one for each form of batch
+
+    def prepare(self, backend: Backend, width: int, crew: Crew) -> Backend:
+        self._backend = self._inner.prepare(backend, width, crew)
+        self.step, self.read = self._step, self._inner.read
+        self.run = functools.partial(calls.repeat, self._step, seconds=MOMENT)
+        return self._backend
+
+    def start(self) -> None:
+        self._inner.start()
+
+    def _step(self) -> None:
+        memory, steps = self._memory, self.state["steps"]
+        before = steps[0].clone()
+        self._inner.step()
+        last = tree.map_leaves(lambda leaf: leaf[0].clone(), self.state["memory"]["last"])
+        _blamed(memory.store, TensorDict(last, [self._process.envs.count]))
+        due = int(memory.updates_due({}, before, steps[0]))
+        for _ in range(due if len(memory.buffer) else 0):
+            self._learn(_blamed(memory.buffer.sample, memory.batch_size))
+
+    def _learn(self, batch: TensorDictBase) -> None:
+        leaves = {key: x for key, x in batch.items(True, True) if isinstance(x, Tensor)}
+        form = (batch.shape, *((key, x.shape, x.dtype) for key, x in leaves.items()))
+        rows = tree.as_nest(batch.select(*leaves))
+        if form not in self._updates:
+            self._updates[form] = self._update_for(rows, batch.shape)
+        errors = self._updates[form](rows)
+        if self._prioritized:
+            buffer = self._memory.buffer
+            batch[buffer.priority_key] = errors.to(batch["index"].device, copy=True)
+            _blamed(buffer.update_tensordict_priority, batch)
+
+    def _update_for(self, example: Nest, shape: torch.Size) -> Update:
+        device = self.state["keys"].device
+        batch = tree.map_leaves(lambda leaf: leaf[None].to(device, copy=True).contiguous(), example)
+        errors = torch.zeros(1, *shape, device=device)
+
+        def learn(member: Nest) -> Nest:
+            rows = TensorDict(member["batch"], shape)
+            state, metrics = self._process.learner.learn_from(member["state"], rows)
+            if not self._prioritized:
+                return {"state": state}
+            if PRIORITY not in metrics or metrics[PRIORITY].shape != shape:
+                raise InputError(f"Priorities need a loss that writes '{PRIORITY}' for each row.")
+            return {"state": state, "errors": metrics[PRIORITY].float()}
+
+        buffers = {"state": self.state, "batch": batch, "errors": errors}
+        program = Program(learn, buffers, self._backend)
+
+        def update(rows: Nest) -> Tensor:
+            tree.map_leaves(Tensor.copy_, batch, rows)
+            program.once()
+            return errors[0]
+
+        return update
+
+
+def _blamed(method: Callable[..., TensorDictBase], argument: object) -> TensorDictBase:
+    try:
+        return method(argument)
+    except Exception as error:
+        raise RunError(
+            f"The replay buffer raised {summary(error)}, in {location(error)}."
+        ) from error

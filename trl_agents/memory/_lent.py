@@ -1,0 +1,90 @@
+"""A user's TorchRL replay buffer, which is filled and sampled between compiled steps."""
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import TensorDictReplayBuffer
+
+from trl_agents._base.errors import InputError, notify
+from trl_agents._envs.batch import DONE, REAL, TRUNCATED
+from trl_agents._settings.run import RunSettings
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+from trl_agents.memory import _choosing
+from trl_agents.memory._interface import Hyper, Memory
+from trl_agents.memory._replay import Replay
+from trl_agents.random import Key
+
+SETTINGS = ("batch_size", "warmup", "update_every", "updates")  # the others are the buffer's
+_LONGEST_WAIT = 1_000  # steps, after which an episode that goes on is stored as truncated
+
+
+class Lent(Memory):
+    """Its state holds only the "last" step of each environment, for `store`."""
+
+    def __init__(self, buffer: TensorDictReplayBuffer, settings: RunSettings) -> None:
+        if not isinstance(buffer, TensorDictReplayBuffer):
+            raise InputError(f"replay is a TensorDictReplayBuffer, not {type(buffer).__name__}.")
+        self.buffer, self.warmup = buffer, settings.warmup
+        self.batch_size = buffer.batch_size or settings.batch_size
+        self._schedule = Replay(**{name: getattr(settings, name) for name in SETTINGS})
+        self._waiting: dict[int, list[TensorDictBase]] = {}
+
+    def __repr__(self) -> str:
+        return type(self.buffer).__name__
+
+    def init(self, example: TensorDictBase) -> Nest:
+        return {"last": tree.map_leaves(torch.zeros_like, tree.as_nest(example))}
+
+    def add(self, state: Nest, transitions: TensorDictBase) -> Nest:
+        return {"last": tree.as_nest(transitions)}
+
+    def sample(self, state: Nest, key: Key, hyper: Hyper) -> TensorDictBase:
+        """Only the form of a batch, for a trial update."""
+        index = torch.zeros(self.batch_size, dtype=torch.int64)
+        rows = tree.map_leaves(lambda leaf: leaf[index], state["last"])
+        return TensorDict(rows, [self.batch_size]).exclude(REAL)
+
+    def updates_due(self, state: Nest, before: Tensor, after: Tensor) -> Tensor:
+        return self._schedule.updates_due(state, before, after)
+
+    def as_buffer(self, state: Nest, seed: int = 0) -> TensorDictReplayBuffer:
+        return self.buffer
+
+    def store(self, step: TensorDictBase) -> None:
+        """Samplers read neighbouring rows as one episode, so environments mustn't interleave."""
+        if self.buffer.storage.ndim > 1:  # [environments, time]
+            self.buffer.extend(step.unsqueeze(1) if self.buffer.dim_extend else step.unsqueeze(0))
+            return
+        real = step[REAL].tolist() if REAL in step else [True] * len(step)
+        rows = step.exclude(REAL[0])
+        if len(real) == 1:
+            if real[0]:
+                self.buffer.extend(rows)
+            return
+        for env, (row, done) in enumerate(zip(rows.unbind(0), rows[DONE].tolist(), strict=True)):
+            if real[env]:
+                self._waiting.setdefault(env, []).append(row)
+                if done[0] or len(self._waiting[env]) == _LONGEST_WAIT:
+                    self._flush(env)
+
+    def flush(self) -> None:
+        """Store the episodes that are under way."""
+        for env in list(self._waiting):
+            self._flush(env)
+
+    def _flush(self, env: int) -> None:
+        episode = TensorDict.stack(self._waiting.pop(env))
+        if not episode[DONE][-1]:
+            episode[DONE][-1] = episode[TRUNCATED][-1] = True
+        self.buffer.extend(episode)
+
+
+def check_settings(buffer: TensorDictReplayBuffer, settings: RunSettings, given: list[str]) -> None:
+    """Say which of the `given` settings the buffer overrules."""
+    own = Lent(buffer, settings).batch_size
+    idle = [name for name in given if name in _choosing.SETTINGS and name not in SETTINGS]
+    if idle := idle + ["batch_size"] * ("batch_size" in given and own != settings.batch_size):
+        notify(
+            f"The replay that was given decides these, so they have no effect: {', '.join(idle)}."
+        )
