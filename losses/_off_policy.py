@@ -1,7 +1,8 @@
 """Losses that learn from replay. Each has targets for all its networks, and takes `gamma`."""
 
+import torch
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.objectives import DDPGLoss, DQNLoss, IQLLoss, SACLoss, TD3BCLoss, TD3Loss
 
 
@@ -68,6 +69,7 @@ def td3_bc_loss(
     """
     weight = alpha * float(((bounds[1] - bounds[0]) / 2).square().mean())
     loss = TD3BCLoss(actor, critic, bounds=bounds, loss_function=distance, alpha=weight)
+    _keep_in_state(loss, alpha=weight)
     loss.make_value_estimator(gamma=gamma)
     _scale_noise(loss, bounds, noise, noise_clip)
     return loss
@@ -87,6 +89,7 @@ def iql_loss(
     loss = IQLLoss(
         actor, critic, value, loss_function=distance, expectile=expectile, temperature=temperature
     )
+    _keep_in_state(loss, expectile=expectile, temperature=temperature)
     loss.make_value_estimator(gamma=gamma)
     return loss
 
@@ -116,6 +119,11 @@ def _scale_noise(
     loss: TD3Loss | TD3BCLoss, bounds: tuple[Tensor, Tensor], noise: float, noise_clip: float
 ) -> None:
     radius = (bounds[1] - bounds[0]) / 2
-    for name, value in (("policy_noise", noise), ("noise_clip", noise_clip)):
+    _keep_in_state(loss, policy_noise=noise * radius, noise_clip=noise_clip * radius)
+
+
+def _keep_in_state(loss: nn.Module, **values: float | Tensor) -> None:
+    """As buffers, so that members may differ in them."""
+    for name, value in values.items():
         delattr(loss, name)
-        loss.register_buffer(name, value * radius)  # in the state, so members may differ in it
+        loss.register_buffer(name, torch.as_tensor(value, dtype=torch.float32))

@@ -25,6 +25,7 @@ SHORT = {
     "own_environment": {"steps": 512, "seeds": 2},
     "pure_run": {"rollouts": 4, "seeds": 2},
     "memory": {"steps": 512},
+    "hindsight": {"steps": 1024},
     "from_parts": {"steps": 1020},
     "new_loss": {"steps": 1020},
     "collect_gymnasium": {"steps": 40, "warmup": 20},

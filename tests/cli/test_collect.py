@@ -85,14 +85,19 @@ def test_an_offline_run_is_evaluated_resumed_and_exported(cli, recorded, tmp_pat
     assert ta.load(tmp_path / "on")["counters", "updates"] == 10
 
 
-def test_a_data_set_that_minari_recorded_is_read_by_its_id(tmp_path, monkeypatch):
+def test_a_data_set_that_minari_wrote_is_read_by_its_id(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    env = minari.DataCollector(gym.make("Pendulum-v1", **SHORT))
-    env.reset(seed=0)
-    rewards = [env.step(env.action_space.sample())[1] for _ in range(6)]
-    env.create_dataset("group/swing-v0")
-    run = ta.train(small("td3_bc", env), env.env, data="group/swing-v0", online=True, steps=1)
-    assert stored(run)["next", "reward"][:6, 0].tolist() == pytest.approx(rewards)
+    env, rewards = gym.make("Pendulum-v1"), [1.0, 2.0, 3.0]
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=np.zeros((4, 3), np.float32),
+        actions=np.zeros((3, 1), np.float32),
+        rewards=rewards,
+        terminations=[False] * 3,
+        truncations=[False, False, True],
+    )
+    minari.create_dataset_from_buffers("group/swing-v0", [episode], env)
+    run = ta.train(small("td3"), env, data="group/swing-v0", online=True, steps=1, backend="eager")
+    assert stored(run)["next", "reward"][:3, 0].tolist() == rewards
 
 
 def cut_file(folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 import trl_agents as ta
 from trl_agents._base.naming import SHIPPED_RECIPES
@@ -16,22 +17,26 @@ from toy_envs import counted_episodes, named_entries
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 WGAN_DATA = torch.arange(24.0).reshape(12, 2)
+SEEN = torch.arange(36.0).reshape(12, 3) / 64
+IQL_DATA = TensorDict({"observation": SEEN, "action": SEEN[:, :1]}, [12])
+IQL_DATA["next"] = {"observation": -SEEN, "reward": SEEN[:, 1:2], "terminated": SEEN[:, :1] > 0.5}
 
 
-@pytest.mark.parametrize("name", [*SHIPPED_RECIPES, "frames", "pure", "pure-team"])
+@pytest.mark.parametrize("name", [*SHIPPED_RECIPES, "frames", "pure", "pure-team", "recurrent"])
 def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     out = Path(shutil.copytree(FORMAT_1 / name, tmp_path / name))
     data = WGAN_DATA if name == "wgan" else None
     if "mpe2" in (out / "config.toml").read_text():
         pytest.importorskip("mpe2")
+    given = {"env": data, "data": IQL_DATA if name == "iql" else None}
     steps, old_rows = int(ta.load(out)["counters", "steps"].max()), metrics_of(out)
     if data is None:
         assert ta.load(out, ta.load_agent(out), "best").shape == ta.load(out).shape
-    resumed = ta.resume(out, env=data, steps=steps + 8)
+    resumed = ta.resume(out, steps=steps + 8, **given)
     assert metrics_of(out)[: len(old_rows)] == old_rows
     shutil.rmtree(out / "checkpoints")
     (out / "metrics.csv").unlink()
-    assert_close(resumed.state, ta.resume(out, env=data).state, atol=2e-4)  # as from the start
+    assert_close(resumed.state, ta.resume(out, **given).state, atol=2e-4)  # as from the start
 
 
 # What the release that wrote them gave, for two episodes of at most 30 steps.

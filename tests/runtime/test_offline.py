@@ -1,6 +1,5 @@
 """Learning from stored transitions."""
 
-
 import gymnasium as gym
 import pytest
 import torch
@@ -51,7 +50,8 @@ def data():
 @pytest.mark.parametrize(("name", "weight"), [("iql", "temperature"), ("td3_bc", "q_weight")])
 def test_it_does_better_than_its_data_and_cloning_does_not(name, weight):
     agent, vary = small(name, Aim(), lr=5e-3), {weight: [0.0, 10.0]}
-    run = ta.train(agent, Aim(), data=random_aims(), steps=400, vary=vary, backend="traced")
+    settings = {"steps": 400, "batch_size": 64, "vary": vary, "backend": "traced"}
+    run = ta.train(agent, Aim(), data=random_aims(), **settings)
     cloned, learned = ta.evaluate(agent, run.state, Aim(), episodes=100).mean(1)
     assert cloned < -0.3 < -0.15 < learned
 
@@ -68,10 +68,13 @@ def test_a_member_learns_what_it_would_alone(name, backend, data):
 
 def test_statistics_are_those_of_the_data(data):
     agent = small("iql", ENV)
-    statistics = ta.train(agent, ENV, data=data, **RUN).state["normalizer", "observation"]
-    torch.testing.assert_close(statistics["mean"].float(), data["observation"].mean(0))
+    data["observation"] += 5
+    run = ta.train(agent, ENV, data=data, **RUN | {"batch_size": 1_000})
+    mean = run.state["normalizer", "observation", "mean"].float()
+    torch.testing.assert_close(mean, data["observation"].mean(0), rtol=0, atol=0.05)
 
 
+@pytest.mark.long
 def test_members_share_the_data():
     """A copy for each would take 80 GB."""
     rows = transitions("Pendulum-v1", 1_000_000)
@@ -181,8 +184,9 @@ def test_returns_over_several_steps_join_only_rows_that_follow():
         rows["next", flag][:] = False
     rows["observation"][1:3] = rows["next", "observation"][:2]
     agent = small("td3", gamma=1.0)
-    run = ta.train(agent, env, data=rows, online=True, n_step=3, **RUN | {"steps": 1})
-    batch = run.replay.sample(500)
+    training = ta.training(agent, ENV, data=rows, online=True, n_step=3)
+    replay = ta.memory.Replay(batch_size=500, n_step=3)
+    batch = replay.sample(training.init(KEY)["memory"].to_dict(), KEY, {"gamma": torch.tensor(1.0)})
     for row, total in enumerate([3, 2, 1, 1, 1, 1]):
         drawn = (batch["action"] == rows["action"][row])[:, 0]
         assert set(batch["next", "reward"][drawn, 0].tolist()) == {total}

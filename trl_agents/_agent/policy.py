@@ -1,6 +1,6 @@
 """A trained policy as an ordinary module, for TorchRL's collectors and `env.rollout`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -32,9 +32,8 @@ class Policy(TensorDictModule):  # type: ignore[misc]
         self, online: nn.Module, greedy: nn.Module | None, acting: Acting, state: Nest
     ) -> None:
         spaces = acting.spaces
-        in_keys: list[NestedKey] = (
-            [field.key for field in spaces.fields] if spaces else online.in_keys
-        )
+        own = cast(TensorDictModule, online).in_keys
+        in_keys: list[NestedKey] = [field.key for field in spaces.fields] if spaces else own
         if acting.recurrence:
             in_keys = [*in_keys, ("is_init",), *acting.recurrence.blanks]
         out_keys = [key for key in acting.out_keys if not (spaces and key in spaces.keys)]

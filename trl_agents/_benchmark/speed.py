@@ -93,6 +93,8 @@ def _workload(agent: Agent, env: EnvLike, given: SettingValues) -> Workload:
     workload = Workload.of(agent, env, settings)
     if workload.source.num_envs is not None:
         raise InputError("Benchmark one environment, and give the number to run with `envs`.")
+    if settings.data:
+        raise InputError("A benchmark measures steps of an environment, so it takes no data.")
     if settings.seeds > 1 or settings.vary or not settings.threads:
         raise InputError("A benchmark takes `populations`, not seeds or vary, and a thread count.")
     return workload

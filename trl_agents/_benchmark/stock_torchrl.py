@@ -14,7 +14,13 @@ from torchrl import compile_with_warmup
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import EnvBase, GymWrapper, InitTracker, TransformedEnv
-from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
+from torchrl.modules import (
+    AdditiveGaussianModule,
+    EGreedyModule,
+    OrnsteinUhlenbeckProcessModule,
+    get_primers_from_module,
+    set_recurrent_mode,
+)
 from torchrl.objectives import HardUpdate, SoftUpdate, group_optimizers
 from torchrl.objectives.value import ValueEstimatorBase
 
@@ -51,6 +57,8 @@ def run(
         raise UnsupportedError(
             "the stock loop has epochs only on rollouts, and alike for all phases"
         )
+    if learning.recurrence and not workload.on_policy:
+        raise UnsupportedError("the stock loop has recurrent networks only on rollouts")
     logging.disable(logging.WARNING)  # TorchRL and the compiler say a lot
     torch.set_flush_denormal(True)
     torch.distributions.Distribution.set_default_validate_args(False)
@@ -60,11 +68,12 @@ def run(
     updater = _updater(learning)  # first, as making one overwrites the targets
     agent.write_back(state)
     env, exploration = _env_and_exploration(workload, agent.acting, seed)
-    policy = (
-        TensorDictSequential(agent.policy_module, exploration.to(device))
-        if exploration
-        else agent.policy_module
-    )
+    # A recurrent critic's state must keep up too.
+    after = [*learning.remembering[1:], *([exploration.to(device)] if exploration else [])]
+    policy = TensorDictSequential(agent.policy_module, *after) if after else agent.policy_module
+    if learning.recurrence:
+        env = TransformedEnv(env, InitTracker())
+        env.append_transform(get_primers_from_module(policy))
     frames = s.envs * (s.rollout if workload.on_policy else max(1, _FRAMES_AT_A_TIME // s.envs))
     collector = Collector(
         env,
@@ -82,7 +91,8 @@ def run(
     else:
         learn = _from_replay(workload, step)
     for number, batch in enumerate(collector, 1):
-        learn(batch, (number - 1) * frames, number * frames)
+        with set_recurrent_mode(learning.recurrence is not None):
+            learn(batch.reshape(s.envs, -1), (number - 1) * frames, number * frames)
         if exploration:
             exploration.step(frames)
         if tick(number * frames):
@@ -129,11 +139,14 @@ def _from_replay(workload: Workload, step: Step) -> Learn:
 def _from_rollouts(learning: Learning, step: Step, compiled: bool) -> Learn:
     phase = learning.phases[0].phase
     estimator: ValueEstimatorBase = learning.loss.value_estimator
+    if learning.recurrence:  # which vmap can't take. This form has one call in place of two.
+        estimator.shifted, estimator.deactivate_vmap = True, True
     estimator = torch.compile(estimator) if compiled else estimator
 
     def learn(batch: TensorDictBase, before: int, after: int) -> None:
         with torch.no_grad():
-            batch = estimator(batch).reshape(-1)
+            batch = estimator(batch)
+        batch = batch if learning.recurrence else batch.reshape(-1)
         for _ in range(phase.repeat):
             shuffled = batch[torch.randperm(len(batch))] if phase.minibatches > 1 else batch
             for part in shuffled.chunk(phase.minibatches):

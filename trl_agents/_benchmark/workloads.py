@@ -47,7 +47,7 @@ class Workload:
     @property
     def name(self) -> str:
         task = (self.source.id or "on your environment").removeprefix(PURE)
-        return f"{self.agent.traits.name} {task}"
+        return f"{'recurrent ' * self.agent.traits.in_sequences}{self.agent.traits.name} {task}"
 
     @property
     def is_pure(self) -> bool:
@@ -122,6 +122,8 @@ class Workload:
             raise UnsupportedError(f"it has no {origin.recipe.name}")
         if extras := [name for name in _OUR_NETWORKS if origin.values.get(name)]:
             raise UnsupportedError(f"it has no '{extras[0]}'")
+        if self.agent.traits.in_sequences:
+            raise UnsupportedError("it has no recurrent networks")
         if self.settings.prioritized:
             raise UnsupportedError("it has no priorities")
         if self.has_images or self.source.spaces.keys != ["observation"]:

@@ -26,6 +26,7 @@ class Task:
         preset: Start from the shipped settings, and not from the defaults.
         needs: A module without which a run of all the standard tasks passes it over.
         skip: The parts that such a run leaves out.
+        by_name: Whether a command that names this agent and environment gets these settings.
     """
 
     algo: str
@@ -35,6 +36,7 @@ class Task:
     preset: bool = False
     needs: str | None = None
     skip: tuple[str, ...] = ()
+    by_name: bool = True
 
 
 _LONG_PARTS = ("score", "process")
@@ -46,6 +48,7 @@ STANDARD = (
     Task("ddpg", "Pendulum-v1"),
     Task("a2c", "pure/CartPole-v1"),
     Task("ppo", "pure/Pendulum-v1", {"activation": "relu", **_PPO}),
+    Task("ppo", "pure/CartPole-v1", {"recurrent": "gru"}, skip=_LONG_PARTS, by_name=False),
     Task("sac", "pure/Pendulum-v1", {"hidden": (64, 64), "batch_size": 100}),
     Task("bicnet", "pure/simple_spread_v4", preset=True, needs="mpe2", skip=_LONG_PARTS),
     Task(
@@ -124,7 +127,7 @@ def _as_json(results: list[Result]) -> str:
 
 def _named(algo: str, env: str) -> Task:
     """With the standard settings, if it has any."""
-    for task in STANDARD:
+    for task in (task for task in STANDARD if task.by_name):
         if (task.algo, task.env.removeprefix(PURE)) == (algo, env.removeprefix(PURE)):
             return replace(task, env=env, needs=None, skip=())
     return Task(algo, env)

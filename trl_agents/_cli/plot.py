@@ -22,8 +22,8 @@ class Options:
     """A .png, .svg or .pdf file."""
     x: Literal["steps", "time"] = "steps"
     """The horizontal axis."""
-    y: str = "return"
-    """A column of metrics.csv, such as eval_return."""
+    y: str | None = None
+    """A column of metrics.csv. By default return or, if a run is offline, eval_return."""
 
 
 def main(arguments: list[str]) -> None:
@@ -31,15 +31,16 @@ def main(arguments: list[str]) -> None:
     if not options.dirs:
         raise InputError("Give at least one run folder.")
 
-    from trl_agents._runs.curves import read_curves
+    from trl_agents._runs.curves import read_curves, usual_column
     from trl_agents._runs.plot import check_figure, draw_curves
 
     check_figure(options.out)
     x = "step" if options.x == "steps" else "seconds"
-    curves = [(curve, curve.band()) for curve in read_curves(options.dirs, x, options.y)]
-    draw_curves(curves, x, options.y, options.out)
+    y = options.y or usual_column(options.dirs)
+    curves = [(curve, curve.band()) for curve in read_curves(options.dirs, x, y)]
+    draw_curves(curves, x, y, options.out)
     print_table(
-        ["environment", "run", "seeds", x, f"final {options.y}", "95% interval"],
+        ["environment", "run", "seeds", x, f"final {y}", "95% interval"],
         [
             [
                 curve.env,

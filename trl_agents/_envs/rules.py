@@ -79,7 +79,7 @@ class Rules:
             values = {name: entry(found, name) for name in self.spaces.info}
         except EnvError as error:
             raise InputError(f"{error}. They come from {self.name}.info(state).") from None
-        return {name: self._number(name, value).double() for name, value in values.items()}
+        return {name: self._number(name, x, "info").double() for name, x in values.items()}
 
     def whole(self, state: dict[str, Tensor]) -> object:
         """A state as the environment has it."""
@@ -173,14 +173,14 @@ class Rules:
             raise InputError(f"The {noun} is {value.dtype}, and {field.space} has whole numbers.")
         return value
 
-    def _number(self, name: str, value: object) -> Tensor:
+    def _number(self, name: str, value: object, method: str = "step") -> Tensor:
         leaves, structure = tree.flatten(value, numbers=True)
-        noun = f"'{name}' of {self.name}.step"
+        noun = f"'{name}' of {self.name}.{method}"
         if structure.kind is not Tensor:
             raise InputError(f"{noun} must be a tensor or a number, not a {type(value).__name__}.")
         if leaves[0].numel() != 1:
             raise InputError(f"{noun} must be one value, not of shape {list(leaves[0].shape)}.")
-        if name != "reward" and leaves[0].is_floating_point():
+        if method == "step" and name != "reward" and leaves[0].is_floating_point():
             raise InputError(f"{noun} must be true or false, not {leaves[0].dtype}.")
         return leaves[0].reshape(())
 

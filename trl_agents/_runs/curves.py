@@ -73,6 +73,13 @@ def _margin(values: Array) -> Array:
     return np.asarray(require("scipy.stats", "plot").t.ppf(0.975, kept - 1) * error)
 
 
+def usual_column(paths: Sequence[Path]) -> str:
+    """An offline run plays only when it is evaluated."""
+    settings = [folder.read_config().settings for folder in _run_folders(paths)]
+    offline = any(x.get("data") and not x.get("online") for x in settings)
+    return "eval_return" if offline else "return"
+
+
 def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
     """A curve for each experiment in these run folders, or in folders of them."""
     curves: list[Curve] = []

@@ -153,7 +153,7 @@ class Launch:
             raise InputError("replay takes the place of memory and data. Put the data in it.")
         if s.seeds > 1 or s.vary:
             raise InputError("A replay of your own serves one agent, so seeds and vary can't.")
-        return Lent(replay, s)
+        return Lent(replay, s, self.agent.traits.in_sequences)
 
     def _evaluator(self, stack: contextlib.ExitStack, state: Nest) -> Evaluator | None:
         s, source = self.settings, self.source

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import PrioritizedSampler
 
 from trl_agents._agent.epochs import PRIORITY
 from trl_agents._base.errors import InputError, RunError, location, summary
@@ -19,6 +19,7 @@ from trl_agents._transforms.program import MOMENT, Program
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory._lent import Lent
 
+T = TypeVar("T")
 Update = Callable[[Nest], Tensor]  # from a batch to each row's error
 
 
@@ -30,7 +31,6 @@ class LentStepper(Stepper):
     def __init__(self, process: Online, memory: Lent, inner: Stepper) -> None:
         super().__init__(process, inner.state)
         self._memory, self._inner = memory, inner
-        self._prioritized = isinstance(memory.buffer.sampler, PrioritizedSampler)
         self._updates: dict[object, Update] = {}  # one for each form of batch
 
     def prepare(self, backend: Backend, width: int, crew: Crew) -> Backend:
@@ -50,7 +50,7 @@ class LentStepper(Stepper):
         _blamed(memory.store, TensorDict(last, [self._process.envs.count]))
         due = int(memory.updates_due({}, before, steps[0]))
         for _ in range(due if len(memory.buffer) else 0):
-            self._learn(_blamed(memory.buffer.sample, memory.batch_size))
+            self._learn(_blamed(memory.draw))
 
     def _learn(self, batch: TensorDictBase) -> None:
         leaves = {key: x for key, x in batch.items(True, True) if isinstance(x, Tensor)}
@@ -59,10 +59,8 @@ class LentStepper(Stepper):
         if form not in self._updates:
             self._updates[form] = self._update_for(rows, batch.shape)
         errors = self._updates[form](rows)
-        if self._prioritized:
-            buffer = self._memory.buffer
-            batch[buffer.priority_key] = errors.to(batch["index"].device, copy=True)
-            _blamed(buffer.update_tensordict_priority, batch)
+        if self._memory.prioritized:
+            _blamed(self._memory.revise, batch, errors)
 
     def _update_for(self, example: Nest, shape: torch.Size) -> Update:
         device = self.state["keys"].device
@@ -72,7 +70,7 @@ class LentStepper(Stepper):
         def learn(member: Nest) -> Nest:
             rows = TensorDict(member["batch"], shape)
             state, metrics = self._process.learner.learn_from(member["state"], rows)
-            if not self._prioritized:
+            if not self._memory.prioritized:
                 return {"state": state}
             if PRIORITY not in metrics or metrics[PRIORITY].shape != shape:
                 raise InputError(f"Priorities need a loss that writes '{PRIORITY}' for each row.")
@@ -89,9 +87,9 @@ class LentStepper(Stepper):
         return update
 
 
-def _blamed(method: Callable[..., TensorDictBase], argument: object) -> TensorDictBase:
+def _blamed(method: Callable[..., T], *arguments: object) -> T:
     try:
-        return method(argument)
+        return method(*arguments)
     except Exception as error:
         raise RunError(
             f"The replay buffer raised {summary(error)}, in {location(error)}."

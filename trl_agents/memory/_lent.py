@@ -3,7 +3,8 @@
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import TensorDictReplayBuffer
+from torchrl.data import PrioritizedSampler, SliceSampler, TensorDictReplayBuffer
+from torchrl.data.replay_buffers import Sampler
 
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import DONE, REAL, TRUNCATED
@@ -22,13 +23,23 @@ _LONGEST_WAIT = 1_000  # steps, after which an episode that goes on is stored as
 class Lent(Memory):
     """Its state holds only the "last" step of each environment, for `store`."""
 
-    def __init__(self, buffer: TensorDictReplayBuffer, settings: RunSettings) -> None:
+    def __init__(
+        self, buffer: TensorDictReplayBuffer, settings: RunSettings, in_sequences: bool = False
+    ) -> None:
         if not isinstance(buffer, TensorDictReplayBuffer):
             raise InputError(f"replay is a TensorDictReplayBuffer, not {type(buffer).__name__}.")
         self.buffer, self.warmup = buffer, settings.warmup
         self.batch_size = buffer.batch_size or settings.batch_size
         self._schedule = Replay(**{name: getattr(settings, name) for name in SETTINGS})
-        self._waiting: dict[int, list[TensorDictBase]] = {}
+        self._waiting: dict[int, list[TensorDictBase]] = {}  # of each environment
+        self._columns: list[TensorDictBase] = []  # of all, for a storage of two dimensions
+        sampler, self._shape = buffer.sampler, [self.batch_size]
+        self.prioritized = type(sampler).update_priority is not Sampler.update_priority
+        if in_sequences:
+            if not (isinstance(sampler, SliceSampler) and sampler.strict_length):
+                raise InputError("A recurrent agent's replay needs a SliceSampler of one length.")
+            length = sampler.slice_len or self.batch_size // sampler.num_slices
+            self._shape = [self.batch_size // length, length]
 
     def __repr__(self) -> str:
         return type(self.buffer).__name__
@@ -41,9 +52,9 @@ class Lent(Memory):
 
     def sample(self, state: Nest, key: Key, hyper: Hyper) -> TensorDictBase:
         """Only the form of a batch, for a trial update."""
-        index = torch.zeros(self.batch_size, dtype=torch.int64)
+        index = torch.zeros(self._shape, dtype=torch.int64)
         rows = tree.map_leaves(lambda leaf: leaf[index], state["last"])
-        return TensorDict(rows, [self.batch_size]).exclude(REAL)
+        return TensorDict(rows, self._shape).exclude(REAL)
 
     def updates_due(self, state: Nest, before: Tensor, after: Tensor) -> Tensor:
         return self._schedule.updates_due(state, before, after)
@@ -51,10 +62,24 @@ class Lent(Memory):
     def as_buffer(self, state: Nest, seed: int = 0) -> TensorDictReplayBuffer:
         return self.buffer
 
+    def draw(self) -> TensorDictBase:
+        batch: TensorDictBase = self.buffer.sample(self.batch_size)
+        return batch.reshape(-1, self._shape[-1]) if len(self._shape) > batch.ndim else batch
+
+    def revise(self, batch: TensorDictBase, errors: Tensor) -> None:
+        buffer, rows = self.buffer, batch.reshape(-1)
+        priority = errors.reshape(-1).to(rows["index"].device, copy=True)
+        if isinstance(buffer.sampler, PrioritizedSampler):
+            buffer.update_tensordict_priority(rows.set(buffer.priority_key, priority))
+        else:  # which that would pass over
+            buffer.update_priority(rows["index"], priority)
+
     def store(self, step: TensorDictBase) -> None:
         """Samplers read neighbouring rows as one episode, so environments mustn't interleave."""
-        if self.buffer.storage.ndim > 1:  # [environments, time]
-            self.buffer.extend(step.unsqueeze(1) if self.buffer.dim_extend else step.unsqueeze(0))
+        if self.buffer.storage.ndim > 1:
+            self._columns.append(step)
+            if len(self._columns) == 4:  # TorchRL fails on a single step, so two are kept back
+                self._flush_columns(2)
             return
         real = step[REAL].tolist() if REAL in step else [True] * len(step)
         rows = step.exclude(REAL[0])
@@ -72,6 +97,12 @@ class Lent(Memory):
         """Store the episodes that are under way."""
         for env in list(self._waiting):
             self._flush(env)
+        if len(self._columns) > 1:
+            self._flush_columns(len(self._columns))
+
+    def _flush_columns(self, count: int) -> None:
+        steps, self._columns = self._columns[:count], self._columns[count:]
+        self.buffer.extend(TensorDict.stack(steps, self.buffer.dim_extend))
 
     def _flush(self, env: int) -> None:
         episode = TensorDict.stack(self._waiting.pop(env))

@@ -107,13 +107,14 @@ class TeamEnv(GymEnv):
             for agent, row in zip(agents, rows, strict=True):
                 if agent in acting:
                     actions[agent] = _played(row, self._agent_spaces[name][1], self._seen[agent])
-        self._seen, rewards, terminated, truncated, _ = self._env.step(actions)
+        self._seen, rewards, terminated, truncated, infos = self._env.step(actions)
         rewards = {agent: float(rewards.get(agent, 0)) for agent in self._returns}
         for agent, reward in rewards.items():
             self._returns[agent] += reward
         over, cut = not self._env.agents, any(truncated.values())
         reward = sum(rewards.values()) / len(self._returns)
-        return self._observation(rewards, terminated), reward, over and not cut, over and cut, {}
+        info = {str(agent): found for agent, found in infos.items()} if over else {}
+        return self._observation(rewards, terminated), reward, over and not cut, over and cut, info
 
     def render(self) -> Any:
         return self._env.render()
