@@ -81,6 +81,13 @@ def test_benchmark_runs_every_agent_in_every_library(name):
     assert {row.get("skipped") for row in result["contenders"].values()} == {None}
 
 
+def test_a_recurrent_agent_races_stock_torchrl():
+    agent, skip = small("ppo", recurrent="gru"), (*ONLY_TURNS, "rltools")
+    result = ta.benchmark(agent, "CartPole-v1", skip=skip, **BRIEFLY, **quick("ppo"))
+    assert result["workload"] == "recurrent ppo CartPole-v1"
+    assert result["contenders"]["trl-agents"]["times_torchrl"] > 0
+
+
 def test_a_pure_environment_races_its_original_and_the_peers_on_that(cli):
     status, out, _ = cli(
         "benchmark a2c pure/CartPole-v1 --seconds 0.02 --rounds 3 --backend traced --hidden 8 "

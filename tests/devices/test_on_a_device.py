@@ -18,7 +18,7 @@ from trl_agents._training import assembly
 from trl_agents._transforms import devices, tracing, tree
 from trl_agents._transforms.loop_operator import BODIES
 
-from helpers import KEY, assert_close, assert_same, small, stored
+from helpers import KEY, assert_close, assert_same, small, stored, transitions
 from pure_envs import Cards, Count, Walk
 from toy_envs import Counter
 
@@ -146,6 +146,24 @@ def stays_and_agrees(training, device, steps):
 )
 def test_a_step_of_each_agent_has_nothing_on_the_host(device, name, env, settings):
     stays_and_agrees(ta.training(small(name, env), env, **settings), device, 4)
+
+
+@long
+@pytest.mark.parametrize(
+    ("name", "settings"), [("ppo", ROLLOUT), ("dqn", REPLAY | {"sequence_length": 2, "burn_in": 1})]
+)
+def test_a_recurrent_step_has_nothing_on_the_host(device, name, settings):
+    agent = small(name, Walk(), recurrent="lstm", recurrent_size=4)
+    stays_and_agrees(ta.training(agent, Walk(), **settings), device, 4)
+
+
+@long
+@pytest.mark.parametrize("name", ["iql", "td3_bc"])
+@pytest.mark.parametrize("online", [False, True])
+def test_stored_transitions_live_on_the_device(device, name, online):
+    env, data = "pure/Pendulum-v1", transitions("Pendulum-v1", 9)
+    training = ta.training(small(name, env), env, data=data, online=online, batch_size=4)
+    stays_and_agrees(training, device, 2)
 
 
 def test_a_users_environment_and_a_prioritized_replay_need_no_host(device):

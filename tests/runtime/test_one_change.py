@@ -18,6 +18,7 @@ from trl_agents._base.naming import SHIPPED_RECIPES
 from helpers import KEY, assert_same, batch_for
 
 DATA = torch.rand(8, 3)
+NETWORKS = {"dqn": 1, "pqn": 1, "iql": 3}  # the others have two
 
 
 class Own(nn.Module):
@@ -49,7 +50,7 @@ def test_an_own_network_is_drawn_for_each_seed_and_trained(name):
     agent, state = trained(name, network=Own)
     first, other = agent.init(KEY), agent.init(ta.random.key(1))
     own = weights(state, "own.") | weights(state, "scale.weight")
-    assert len(own) == (2 if name in ("dqn", "pqn", "wgan") else 4)
+    assert len(own) == 2 * (NETWORKS | {"wgan": 1}).get(name, 2)
     for key, value in own.items():
         assert (first[key] != value).any()
         assert (first[key] != other[key]).any()
@@ -60,7 +61,7 @@ def test_layer_norm_is_in_every_network(name):
     agent, state = trained(name, hidden=(6,), layer_norm=True)
     learner = agent._learners["agent"].agent if hasattr(agent, "_learners") else agent
     norms = {m for m in learner.learning.inventory.modules if isinstance(m, nn.LayerNorm)}
-    assert len(norms) == (1 if name in ("dqn", "pqn") else 2)
+    assert len(norms) == NETWORKS.get(name, 2)
     assert all(x.isfinite().all() for x in weights(state, "").values())
 
 

@@ -10,6 +10,8 @@ from trl_agents._base.errors import Notice
 
 from helpers import KEY, TASKS, assert_close, assert_same, batch_for, quick, small
 
+LIKE = {"iql": "sac", "td3_bc": "td3", "crossq": "sac"}  # whose task and batches serve
+
 
 def train(name, agent=None, updates=50, **settings):
     steps = updates * 8 if name in ("a2c", "ppo") else 10 + updates
@@ -41,7 +43,7 @@ def test_each_varied_value_goes_with_every_seed():
     )
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", [*TASKS, *LIKE])
 def test_every_sweepable_setting_lives_in_the_state(name):
     """If one were frozen into the trace, its members would silently be alike.
 
@@ -49,14 +51,15 @@ def test_every_sweepable_setting_lives_in_the_state(name):
     """
     schema = getattr(ta, name).schema
     varying = [setting for setting in schema.declarations if schema.can_vary(setting)]
-    noisy = {"noise": "ou"} if name in ("ddpg", "td3") else {}
+    noisy = {"noise": "ou"} if name in ("ddpg", "td3", "td3_bc") else {}
+    like = LIKE.get(name, name)
 
     def agent(whole, share, **changes):
         values = {x: whole if schema.kind(x) is int else share for x in varying}
-        return small(name, **noisy | values | changes)
+        return small(name, TASKS[like], **noisy | values | changes)
 
     def play(act, update, state):
-        batch, actions = batch_for(name), []
+        batch, actions = batch_for(like), []
         for key in ta.random.split(KEY, 4):
             state, step = act(state, batch.select("observation").reshape(-1), key)
             state = update(state, batch, key)[0]
