@@ -15,14 +15,18 @@ def without_velocities() -> gym.Env:
     return gym.wrappers.TransformObservation(env, lambda state: state[::2], space)
 
 
+SETTINGS = {"hidden": (32,), "normalize": True, "gamma": 0.98, "clip": 0.1, "entropy_coeff": 0.02}
+SETTINGS |= {"lr": 2e-3, "lr_decay_updates": 23_440}  # to zero in 300,000 steps
+
+
 def main(steps: int = 300_000, seeds: int = 1, seed: int = 0, backend: str = "auto") -> None:
-    for recurrent in ("gru", "none"):
-        agent = ta.ppo(without_velocities, recurrent=recurrent, normalize=True)
+    for name, memory in (("with", {"recurrent": "gru", "recurrent_size": 32}), ("without", {})):
+        agent = ta.ppo(without_velocities, **SETTINGS, **memory)
         run = ta.train(
             agent, without_velocities, steps=steps, seeds=seeds, seed=seed, backend=backend
         )
         returns = ta.evaluate(agent, run.state, without_velocities, episodes=20)
-        print(f"Mean return with recurrent={recurrent}: {returns.mean(-1).round(1)}")
+        print(f"Mean return {name} memory: {returns.mean(-1).round(1)}")
 
 
 if __name__ == "__main__":

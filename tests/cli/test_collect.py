@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from torchrl.envs import GymEnv
 
 import trl_agents as ta
 
@@ -37,9 +38,12 @@ def episodes_in(folder):
     return list(minari.MinariDataset(folder / "data").iterate_episodes())
 
 
-def test_minari_opens_it_and_the_environment_agrees(recorded, trained, tmp_path, monkeypatch):
+def test_minari_opens_it_and_the_environment_agrees(cli, trained, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    data = minari.load_dataset("set")
+    assert "name-v0" in cli("collect --out set", trained)[2]
+    assert cli("collect --episodes 3 --out group/set-v1", trained)[0] == 0
+    assert list(minari.list_local_datasets()) == ["group/set-v1"]
+    data = minari.load_dataset("group/set-v1")
     env, policy = data.recover_environment(), ta.load_agent(trained).policy(ta.load(trained))
     assert (data.total_episodes, data.total_steps) == (3, 18)
     for episode in data:
@@ -98,6 +102,20 @@ def test_a_data_set_that_minari_wrote_is_read_by_its_id(tmp_path, monkeypatch):
     minari.create_dataset_from_buffers("group/swing-v0", [episode], env)
     run = ta.train(small("td3"), env, data="group/swing-v0", online=True, steps=1, backend="eager")
     assert stored(run)["next", "reward"][:3, 0].tolist() == rewards
+
+
+def test_an_opened_data_set_gives_its_chosen_episodes_to_a_torchrl_environment(recorded):
+    data = minari.MinariDataset(recorded / "data").filter_episodes(lambda x: x.id == 1)
+    env = GymEnv("Pendulum-v1")
+    run = ta.train(small("td3", env), env, data=data, online=True, steps=1, backend="eager")
+    assert stored(run)["action"][:-1].tolist() == episodes_in(recorded)[1].actions.tolist()
+
+
+def test_a_preset_does_not_make_an_online_run_wait(cli, recorded, tmp_path, monkeypatch):
+    monkeypatch.setattr(ta.td3, "preset", lambda env: {"warmup": 500, "n_step": 2})
+    assert cli(f"train td3 Pendulum-v1 --data set --out off {OFFLINE}")[2] == ""
+    assert cli(f"train td3 Pendulum-v1 --data set --online --out on {OFFLINE}")[0] == 0
+    assert ta.load(tmp_path / "on")["counters", "updates"] == 4
 
 
 def cut_file(folder):

@@ -1,6 +1,7 @@
 """Numbers in the info at an episode's end."""
 
 import functools
+import itertools
 
 import gymnasium as gym
 import numpy as np
@@ -71,6 +72,32 @@ def test_a_torchrl_environment_reports_its_entries():
     assert run.metrics[-1]["info/step_count"] == 3
 
 
+def test_what_a_vector_wrapper_adds_is_found_in_same_step_mode():
+    def env():
+        return gym.wrappers.vector.RecordEpisodeStatistics(vector(AutoresetMode.SAME_STEP)())
+
+    row = ta.train(small("dqn", env), env, info=["episode.l", "count"], **RUN).metrics[-1]
+    assert (row["info/episode.l"], row["info/count"]) == (row["length"], 3)
+
+
+def test_a_team_reports_for_each_agent():
+    spread = pytest.importorskip("mpe2.simple_spread_v4")
+
+    def env():
+        game = spread.parallel_env(max_cycles=3)
+        step, steps = game.step, itertools.count()
+
+        def first_reports_early(actions):
+            early = next(steps) % 3 == 0
+            return *step(actions)[:4], {"agent_0": {"won": 1}} if early else {}
+
+        game.step = first_reports_early
+        return game
+
+    run = ta.train(small("iddpg", env), env, info=["agent_0.won"], **RUN)
+    assert run.metrics[-1]["info/agent_0.won"] == 1
+
+
 def test_asking_for_them_changes_nothing_that_is_learned():
     agent = small("dqn", Reporting)
     plain, asked = (ta.train(agent, Reporting, info=x, **RUN).state for x in ([], ["count"]))
@@ -81,6 +108,7 @@ def test_asking_for_them_changes_nothing_that_is_learned():
     ("more", "name", "message"),
     [
         ({}, "cuont", "no 'cuont'. Did you mean.*count"),
+        ({}, "count.x", "'count' is no dict"),
         ({"note": "good"}, "note", "'note' is 'good', not one finite number"),
         ({"note": np.ones(2)}, "note", "not one finite number"),
         ({"note": torch.nan}, "note", "'note' is nan"),

@@ -19,6 +19,7 @@ from helpers import (
     stored,
     transitions,
 )
+from pure_envs import Cards
 
 ENV = "pure/Pendulum-v1"
 RUN = {"steps": 6, "batch_size": 8, "backend": "eager"}
@@ -128,6 +129,9 @@ def spoiled(key, row, value):
         (lambda x: transitions("CartPole-v1", 5), r"'observation' of shape \[4\], from row 0"),
         (lambda x: [x, spoiled("action", 1, 9.0)(x.clone())], "Part 1 .*'action' in row 1"),
         (lambda x: x[:0], "no rows"),
+        (lambda x: [], "empty list"),
+        (lambda x: x.set("steps_to_next_obs", torch.zeros(40)), "'steps_to_next_obs' in row 0"),
+        (lambda x: x.set("steps_to_next_obs", torch.full((40,), 3)), "loss that raises gamma"),
         (lambda x: x.to_dict(), "not dict"),
         (lambda x: "nowhere", "no Minari data set in nowhere"),
     ],
@@ -142,6 +146,17 @@ def test_an_action_that_a_discrete_space_lacks_is_named():
     rows = spoiled("action", 2, 2)(transitions("CartPole-v1", 5))
     with pytest.raises(ta.InputError, match=r"2 for 'action' in row 2, which isn't in Discrete"):
         ta.train(small("dqn"), "CartPole-v1", data=rows, **RUN)
+
+
+def test_an_action_against_its_mask_is_named():
+    rows = stored(ta.train(agent := small("dqn", Cards()), Cards(), steps=4, backend="eager"))
+    ta.train(agent, Cards(), data=rows, **RUN)
+    rows["next", "action_mask"][1] = False
+    with pytest.raises(ta.InputError, match=r"'next.action_mask' in row 1, which allows no action"):
+        ta.train(agent, Cards(), data=rows, **RUN)
+    rows["action"][2] = rows["action_mask"][2].long().argmin()
+    with pytest.raises(ta.InputError, match="'action' in row 2, which its mask forbids"):
+        ta.train(agent, Cards(), data=rows, **RUN)
 
 
 def test_agents_that_can_not_use_data_say_so():

@@ -70,6 +70,11 @@ def test_the_episodes_of_several_environments_stay_whole():
     assert stored(run)["next", "truncated"][:, 0].tolist() == [False] * 24 + [True] * 4
 
 
+def test_learning_starts_after_warmup_though_no_episode_has_ended():
+    run = ta.train(small("dqn", Count(99)), Count(99), replay=buffer(), envs=2, **RUN)
+    assert run.state["counters", "updates"] == 12
+
+
 def test_a_storage_of_two_dimensions_gets_a_row_for_each_environment():
     own = buffer(storage=LazyTensorStorage(100, ndim=2))
     run = ta.train(small("dqn", Count()), Count(), replay=own, envs=4, **RUN)
@@ -83,9 +88,10 @@ def test_a_recurrent_agent_learns_from_slices():
     assert ta.train(agent, Recall(), replay=own, **RUN).state["counters", "updates"] == 12
 
 
-def test_a_recurrent_agent_refuses_single_rows():
+@pytest.mark.parametrize("sampler", [None, SliceSampler(slice_len=3), SliceSampler(num_slices=16)])
+def test_a_recurrent_agent_refuses_batches_that_make_no_sequences(sampler):
     with pytest.raises(ta.InputError, match="SliceSampler"):
-        ta.train(small("dqn", recurrent="gru"), "CartPole-v1", replay=buffer(), **RUN)
+        ta.train(small("dqn", recurrent="gru"), "CartPole-v1", replay=buffer(sampler=sampler))
 
 
 def test_resume_needs_it_again(tmp_path):

@@ -284,7 +284,7 @@ def _in_stretches(batch: TensorDictBase, parts: int) -> TensorDictBase:
         notify(
             f"{sequences} sequences don't make {parts} minibatches, so each is cut into stretches "
             f"of {length // pieces} steps. Use a multiple of {parts} environments, or "
-            "sequences=False if the loss doesn't read time."
+            "sequences=False if nothing in the loss reads time or is recurrent."
         )
     return batch.reshape(-1, length // pieces)
 

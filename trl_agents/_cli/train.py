@@ -12,6 +12,7 @@ from trl_agents._base.naming import refuse_code_inside
 from trl_agents._cli.flags import Algo, Env, named_recipe, parse, recipe_named, setting_flags
 from trl_agents._cli.report import report
 from trl_agents._settings.config import Config, layered
+from trl_agents._settings.experience import OFFLINE
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 
@@ -51,14 +52,13 @@ class Options:
 def main(arguments: list[str]) -> None:
     options, given = parse(Options, "train", arguments, setting_flags(named_recipe(arguments)))
     recipe = recipe_named(options.algo)
-    agent_settings, settings = layered(
-        recipe.schema,
-        recipe.run_defaults,
-        recipe.preset(options.env) if options.preset else {},
-        _origin_settings(options, recipe),
-        _config_file(options, recipe.name),
-        given,
-    )
+    preset = recipe.preset(options.env) if options.preset else {}
+    chosen = [_origin_settings(options, recipe), _config_file(options, recipe.name), given]
+    asked = layered(recipe.schema, *chosen)[1]
+    if asked.get("data"):  # which a preset knows nothing of
+        idle = ("warmup",) if asked.get("online") else OFFLINE.unused
+        preset = {name: value for name, value in preset.items() if name not in idle}
+    agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset, *chosen)
     recipe.schema.check_not_overruled(given.get("vary", {}), given)
 
     from trl_agents._runs.stored import state_to_go_on_from

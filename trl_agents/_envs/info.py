@@ -21,6 +21,8 @@ def entry(info: Any, name: str, slot: int | None = None) -> Any:
         known = [str(x) for x in info if x != first and not str(x).startswith("_")]
         advice = f". {suggestion(first, known)[:-1]}" if known else ""
         raise EnvError(f"The info at an episode's end has no '{first}'{advice}")
+    if rest and not isinstance(info[first], Mapping):
+        raise EnvError(f"The info's '{first}' is no dict, so it has no '{rest}'")
     if rest:
         return entry(info[first], rest, slot)
     return info[first] if slot is None else info[first][slot]
@@ -30,7 +32,9 @@ def number(info: Any, name: str, slot: int | None = None) -> float:
     if slot is not None and isinstance(info, list):  # from DictInfoToList
         info, slot = info[slot], None
     final = info.get("final_info") if isinstance(info, Mapping) else None  # in same-step mode
-    value = entry(final or info, name, slot)
+    # The rest is of the next episode's reset, but for what a vector wrapper has added.
+    added = final and name not in final and name.partition(".")[0] in info.keys() - final.keys()
+    value = entry(final if final and not added else info, name, slot)
     array = np.asarray(value.numpy(force=True) if hasattr(value, "detach") else value)
     if array.size != 1 or array.dtype.kind not in "biuf" or not math.isfinite(array.item()):
         raise EnvError(f"The info's '{name}' is {value!r}, not one finite number")

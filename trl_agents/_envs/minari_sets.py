@@ -1,9 +1,10 @@
 """Reading and writing Minari's data sets. Nothing is ever downloaded."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,44 +26,58 @@ _COLUMNS |= {TERMINATED: "terminations", TRUNCATED: "truncations"}
 
 def folder_of(name: str | Path) -> Path:
     """A data set's own folder, from its id, or the path of that folder or of what is in it."""
-    root = Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
-    path = Path(name).expanduser().resolve()
+    root, path = _root(), Path(name).expanduser().resolve()
     for folder in (path, *(path.parents[:2] if path.exists() else ()), root / name):
         if (folder / "data" / _METADATA).is_file():
             return folder.resolve()
     raise InputError(
         f"There is no Minari data set in {name}, and none with that id in {root}. "
-        "`trl-agents collect` makes one, and `minari download` fetches one."
+        "`trl-agents collect` makes one, and `minari download` fetches one. A run whose data has "
+        "moved goes on with ta.resume(folder, data=...)."
     )
+
+
+def id_for(out: Path) -> str:
+    """Under its root, Minari lists only a data set whose id is its path, with a version."""
+    out, root = out.resolve(), _root()
+    if not out.is_relative_to(root):
+        name = re.sub(r"[^\w-]", "_", out.name)
+        return name if re.search(r"-v\d+$", name) else f"{name}-v0"
+    if not re.fullmatch(r"([\w-]+/)*[\w-]+-v\d+", name := out.relative_to(root).as_posix()):
+        raise InputError(f"In {root}, Minari needs a name such as group/name-v0, not {name}.")
+    return name
 
 
 def read(folder: Path, spaces: Spaces) -> TensorDict:
     minari, noun = require("minari", "minari"), f"The data set {folder}"
-    try:
+    with _reading(noun):
         facts = json.loads((folder / "data" / _METADATA).read_bytes())
         # Without its spaces, Minari would make whatever environment the file names.
         for name in ("dataset_id", "observation_space", "action_space", "total_steps"):
             if name not in facts:
                 raise InputError(f"{noun} is incomplete: its {_METADATA} has no '{name}'.")
         stored = minari.MinariDataset(folder / "data")
-        found = Spaces(stored.observation_space, stored.action_space).signature()
-        if found != spaces.signature():
+    rows = transitions_of(stored, spaces, noun)
+    if len(rows) != facts["total_steps"]:
+        raise InputError(
+            f"{noun} is incomplete: it has {len(rows):,} of {facts['total_steps']:,} steps."
+        )
+    return rows
+
+
+def transitions_of(stored: Any, spaces: Spaces, noun: str) -> TensorDict:
+    """Those of a `MinariDataset`."""
+    with _reading(noun):
+        own = Spaces(stored.observation_space, stored.action_space)
+        if own.signature() != spaces.signature():
             raise InputError(
-                f"{noun} has {'; '.join(found)}, from row 0 on. This environment has "
+                f"{noun} has {'; '.join(own.signature())}, from row 0 on. This environment has "
                 f"{'; '.join(spaces.signature())}."
             )
         episodes, count = [], 0
         for episode in stored.iterate_episodes():
-            episodes.append(_rows(episode, spaces, noun, count))
+            episodes.append(_rows(episode, own, noun, count))
             count += len(episode.rewards)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{noun} is damaged or incomplete: {summary(error)}") from error
-    if count != facts["total_steps"]:
-        raise InputError(
-            f"{noun} is incomplete: it has {count:,} of {facts['total_steps']:,} steps."
-        )
     if not count:
         raise InputError(f"{noun} has no rows.")
     columns = (
@@ -102,10 +117,24 @@ def write(
         storage.update_episodes(
             [EpisodeBuffer(id=number, observations=observations, actions=actions, **outcome)]
         )
-    versioned = re.search(r"-v\d+$", name := re.sub(r"[^\w-]", "_", name))
-    facts = {"dataset_id": name if versioned else f"{name}-v0", "algorithm_name": about}
+    facts = {"dataset_id": name, "algorithm_name": about}
     storage.update_metadata(facts | {"minari_version": minari.__version__})
     return storage.total_steps
+
+
+def _root() -> Path:
+    given = os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets"
+    return Path(given).expanduser().resolve()
+
+
+@contextlib.contextmanager
+def _reading(noun: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{noun} is damaged or incomplete: {summary(error)}") from error
 
 
 def _rows(episode: Any, spaces: Spaces, noun: str, first_row: int) -> dict[tree.Path, Array]:

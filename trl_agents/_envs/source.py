@@ -65,7 +65,7 @@ def source_of(
 
 def reporting(source: EnvSource, info: Sequence[str]) -> EnvSource:
     """A new `source`, whose batches are to give these numbers of each episode's last info."""
-    if info:
+    if info or source.spaces.info:
         source.spaces = dataclasses.replace(source.spaces, info=tuple(dict.fromkeys(info)))
     return source
 

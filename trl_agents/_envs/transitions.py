@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import DONE, REAL, REWARD, TERMINATED, TRUNCATED
-from trl_agents._envs.spaces import OF_A_BATCH, Field, Leaf, Path, Spaces
+from trl_agents._envs.spaces import MASK, OF_A_BATCH, Field, Leaf, Path, Spaces
 from trl_agents._transforms import tree
 
 STEPS = "steps_to_next_obs"
@@ -34,7 +34,10 @@ def checked_transitions(data: TensorDictBase, spaces: Spaces, noun: str) -> Tens
     found[REWARD] = rows.shaped(REWARD, (1,)).float()
     found |= rows.flags()
     if (STEPS,) in found:
-        found[STEPS,] = rows.shaped((STEPS,), (1,)).long()
+        found[STEPS,] = steps = rows.shaped((STEPS,), (1,)).long()
+        rows.refuse((STEPS,), steps < 1, steps, "is below 1")
+    if (MASK,) in found and isinstance(spaces.action, Discrete):
+        _check_masks(rows, found, int(spaces.action.start))
     for key, leaf in found.items():
         if leaf.is_floating_point():
             rows.refuse(key, ~leaf.isfinite(), leaf, "isn't a finite number")
@@ -133,3 +136,11 @@ class _Rows:
             key, (whole != leaf) | (whole < low) | (whole >= high), leaf, f"isn't in {space}"
         )
         return whole
+
+
+def _check_masks(rows: _Rows, found: dict[Path, Tensor], start: int) -> None:
+    actions, mask, after = found["action",], found[MASK,].bool(), found["next", MASK].bool()
+    index = (actions - start).clamp(0, mask.shape[1] - 1)  # padding may hold anything
+    rows.refuse(("action",), ~mask.gather(1, index[:, None])[:, 0], actions, "its mask forbids")
+    stuck = ~after.any(1) & ~found[DONE][:, 0]
+    rows.refuse(("next", MASK), stuck, after, "allows no action, though the episode goes on")

@@ -49,6 +49,8 @@ class LentStepper(Stepper):
         last = tree.map_leaves(lambda leaf: leaf[0].clone(), self.state["memory"]["last"])
         _blamed(memory.store, TensorDict(last, [self._process.envs.count]))
         due = int(memory.updates_due({}, before, steps[0]))
+        if due and not len(memory.buffer):  # no episode has ended yet
+            _blamed(memory.flush)
         for _ in range(due if len(memory.buffer) else 0):
             self._learn(_blamed(memory.draw))
 

@@ -12,9 +12,10 @@ from tensordict import TensorDict
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
-from trl_agents._base.errors import InputError, RunError
+from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._envs import minari_sets
 from trl_agents._envs.batch import Batch, EnvError, Seeds
+from trl_agents._envs.source import reporting
 from trl_agents._envs.teams import TeamSpaces
 from trl_agents._runs import machine, population
 from trl_agents._runs.evaluation import LONGEST_WITHOUT_LIMIT
@@ -48,17 +49,20 @@ def record(
     seed = checked("seed", seed, int, low=0)
     max_steps = max_steps if max_steps is None else checked("max_steps", max_steps, int, low=1)
     stored = StoredRun.open(folder)
-    agent, source = stored.agent, stored.env_source()
+    agent, source = stored.agent, reporting(stored.env_source(), ())
+    name = minari_sets.id_for(out := out.expanduser())
     if isinstance(source.spaces, TeamSpaces) or source.num_envs:
         raise InputError("A Minari data set is of one agent, in single environments.")
     if policy == "random":
+        if member is not None or checkpoint != "latest":
+            notify("A random policy has no use for --member or --checkpoint.")
         state = tree.as_nest(agent.init(random.key(seed)))
     else:
         state = tree.as_nest(one_member(stored.folder, checkpoint, member))
     longest = max_steps or source.time_limit or LONGEST_WITHOUT_LIMIT
     seeds, returns = Seeds((seed,), source.at_once(episodes), "collect"), list[float]()
     with (
-        new_folder(out := out.expanduser()) as partial,
+        new_folder(out) as partial,
         contextlib.closing(source.open(seeds, longest=longest)) as envs,
         machine.using_threads(machine.threads_for(population.weight_count(agent, state))),
     ):
@@ -67,7 +71,7 @@ def record(
         player.prepare("traced" if envs.traceable else "eager", 1, Crew(1))
         played, about = _episodes(player, envs, episodes, returns), f"{agent.traits.name}, {policy}"
         try:
-            steps = minari_sets.write(partial, out.name, played, source, about)
+            steps = minari_sets.write(partial, name, played, source, about)
         except EnvError as error:
             raise RunError(f"{error}, after {len(returns):,} episodes.") from error
     return returns, steps

@@ -30,7 +30,7 @@ def score(
     state, members = state.reshape(-1), saved.facts["members"]
     diverged = saved.facts["records"]["diverged"]
     chosen = chosen_members(member, len(members))
-    source = reporting(stored.env_source(), info)
+    source = reporting(stored.env_source(), info or stored.settings.info)
     returns = evaluate_on(stored.agent, state[chosen], source, episodes, seed, max_steps, video)
     # Each member's best policy is from a step of its own.
     steps = state["counters", "steps"].clamp(max=saved.facts["steps"]).tolist()

@@ -75,10 +75,12 @@ def canonical(name: str) -> str:
 
 
 def described(settings: Mapping[str, object]) -> str:
-    return " ".join(
-        f"{name}={value:.5g}" if isinstance(value, float) else f"{name}={value}".replace(" ", "")
-        for name, value in settings.items()
-    )
+    def text(value: object) -> str:
+        if isinstance(value, list | tuple | Mapping):
+            return str(value).replace(", ", ",").replace(": ", ":")
+        return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+    return " ".join(f"{name}={text(value)}" for name, value in settings.items())
 
 
 def by_proper_name(values: Mapping[str, T], known: Iterable[str]) -> dict[str, T]:

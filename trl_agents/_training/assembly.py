@@ -39,6 +39,12 @@ def run_settings(
         defaults = {n: x for n, x in _SEQUENCES.items() if n not in traits.run_defaults} | defaults
     defaults = {**traits.run_defaults, **defaults}
     settings = RunSettings.for_agent(traits.experience, defaults, given)
+    single_steps = not (traits.experience.on_policy or settings.sequence_length or settings.data)
+    if traits.in_sequences and single_steps and memory is None:
+        raise InputError(
+            "A recurrent agent learns from sequences, and sequence_length is 0. Give one, such as "
+            "16 with a burn_in of 4."
+        )
     if memory is not None:
         if not isinstance(memory, Memory):
             raise InputError(f"memory must be a ta.memory.Memory, not {type(memory).__name__}.")

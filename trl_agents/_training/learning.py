@@ -56,7 +56,7 @@ class Learner:
             metrics = self._update(state, batch)[1]
         on_memory(memory.revised, state, batch, metrics)
         self.names = sorted(name for name, value in metrics.items() if not value.ndim)
-        if action is not None:
+        if action is not None or "steps_to_next_obs" in batch:
             self._check_additions(state, batch, metrics)
 
     def blank_tally(self, device: torch.device) -> Nest:
@@ -114,7 +114,7 @@ class Learner:
         if state["agent"].get("hyper", {}).get("gamma") != 1 and ignores("steps_to_next_obs"):
             raise InputError(
                 "n_step needs a loss that raises gamma to the batch's 'steps_to_next_obs', and "
-                "this one doesn't."
+                "this one doesn't. So does data that has that entry."
             )
         if ignores("priority_weight"):
             notify("This loss ignores 'priority_weight', so nothing corrects for the priorities.")

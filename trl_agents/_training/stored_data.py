@@ -14,6 +14,7 @@ from trl_agents._base.errors import InputError, summary
 from trl_agents._envs import minari_sets
 from trl_agents._envs.batch import REWARD
 from trl_agents._envs.datasets import DataSource
+from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import TeamSpaces
 from trl_agents._envs.transitions import STEPS, checked_transitions
 from trl_agents._settings.run import IN_CODE, RunSettings
@@ -25,8 +26,12 @@ Stored: TypeAlias = _Part | Sequence[_Part]
 
 def as_setting(data: object) -> list[str]:
     """What a run's configuration says of it."""
+    if not _parts(data):
+        raise InputError("data is an empty list. Leave it out to learn online.")
     return [
-        str(minari_sets.folder_of(part)) if isinstance(part, str | Path) else IN_CODE
+        str(minari_sets.folder_of(part))
+        if isinstance(part, str | Path) and part != IN_CODE
+        else IN_CODE
         for part in _parts(data)
     ]
 
@@ -40,16 +45,11 @@ def loaded(data: Stored | None, agent: Agent, settings: RunSettings) -> DataSour
     if isinstance(actions.spaces, TeamSpaces) or agent.traits.in_sequences:
         kind = "A recurrent agent" if agent.traits.in_sequences else "A team"
         raise InputError(f"{kind} can't learn from data, which is single rows of one agent.")
-    if data is None and IN_CODE in settings.data:
-        raise InputError("The run's data was made in code. Pass it again, as `data`.")
     parts = _parts(settings.data if data is None else data)
+    if any(isinstance(part, str) and part == IN_CODE for part in parts):
+        raise InputError("The run's data was made in code. Pass it again in Python, as `data`.")
     nouns = [f"Part {k} of the data" for k in range(len(parts))] if parts[1:] else ["The data"]
-    found = [
-        minari_sets.read(minari_sets.folder_of(part), actions.spaces)
-        if isinstance(part, str | Path)
-        else checked_transitions(_rows_of(part), actions.spaces, noun)
-        for part, noun in zip(parts, nouns, strict=True)
-    ]
+    found = [_read(part, actions.spaces, noun) for part, noun in zip(parts, nouns, strict=True)]
     rows = _joined(found)
     rows["action"] = actions.from_gymnasium(rows["action"])
     if settings.clip_rewards:
@@ -66,6 +66,14 @@ def _parts(data: object) -> list[object]:
     return list(data) if isinstance(data, list | tuple) else [data]
 
 
+def _read(part: object, spaces: Spaces, noun: str) -> TensorDictBase:
+    if isinstance(part, str | Path):
+        return minari_sets.read(minari_sets.folder_of(part), spaces)
+    if hasattr(part, "iterate_episodes"):  # Minari's, perhaps with only some of its episodes
+        return minari_sets.transitions_of(part, spaces, noun)
+    return checked_transitions(_rows_of(part), spaces, noun)
+
+
 def _rows_of(part: object) -> TensorDictBase:
     if isinstance(part, ReplayBuffer):
         if not len(part):
@@ -76,8 +84,8 @@ def _rows_of(part: object) -> TensorDictBase:
             raise InputError(f"Can't read the whole replay buffer: {summary(error)}") from error
     if not isinstance(part, TensorDictBase):
         raise InputError(
-            "data is a TensorDict of transitions, a TorchRL replay buffer of them, or the path "
-            f"or id of a Minari data set, not {type(part).__name__}."
+            "data is a TensorDict of transitions, a TorchRL replay buffer of them, or a Minari "
+            f"data set or its path or id, not {type(part).__name__}."
         )
     return part
 

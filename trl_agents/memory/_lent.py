@@ -33,13 +33,12 @@ class Lent(Memory):
         self._schedule = Replay(**{name: getattr(settings, name) for name in SETTINGS})
         self._waiting: dict[int, list[TensorDictBase]] = {}  # of each environment
         self._columns: list[TensorDictBase] = []  # of all, for a storage of two dimensions
-        sampler, self._shape = buffer.sampler, [self.batch_size]
-        self.prioritized = type(sampler).update_priority is not Sampler.update_priority
-        if in_sequences:
-            if not (isinstance(sampler, SliceSampler) and sampler.strict_length):
-                raise InputError("A recurrent agent's replay needs a SliceSampler of one length.")
-            length = sampler.slice_len or self.batch_size // sampler.num_slices
-            self._shape = [self.batch_size // length, length]
+        self.prioritized = type(buffer.sampler).update_priority is not Sampler.update_priority
+        self._shape = (
+            _slices(buffer.sampler, self.batch_size) if in_sequences else [self.batch_size]
+        )
+        if buffer.storage.ndim > 2:
+            raise InputError("A replay's storage has rows, or environments and time, and no more.")
 
     def __repr__(self) -> str:
         return type(self.buffer).__name__
@@ -119,3 +118,15 @@ def check_settings(buffer: TensorDictReplayBuffer, settings: RunSettings, given:
         notify(
             f"The replay that was given decides these, so they have no effect: {', '.join(idle)}."
         )
+
+
+def _slices(sampler: Sampler, rows: int) -> list[int]:
+    """A batch's shape as [sequences, time]."""
+    if not (isinstance(sampler, SliceSampler) and sampler.strict_length):
+        raise InputError("A recurrent agent's replay needs a SliceSampler of one length.")
+    if rows % (unit := sampler.slice_len or sampler.num_slices):
+        raise InputError(
+            f"The batch_size of a SliceSampler counts steps, so it must be a multiple of {unit}, "
+            f"not {rows}."
+        )
+    return [rows // unit, unit] if sampler.slice_len else [unit, rows // unit]

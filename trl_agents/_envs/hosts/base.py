@@ -127,9 +127,14 @@ class HostBatch(Batch):
             return actions.astype(space.dtype)
         return in_box(actions, space)
 
-    def _note_info(self, slot: int, info: object, row: int | None = None) -> None:
-        for name in self.spaces.info:
-            self.outcome["info", name][slot] = number(info, name, row)
+    def _note_info(self, slot: int, info: object, ended: bool, row: int | None = None) -> None:
+        try:
+            for name in self.spaces.info:
+                self.outcome["info", name][slot] = number(info, name, row)
+        except EnvError as error:
+            if ended:
+                raise
+            raise EnvError(f"{error}. The episode was cut off by max_steps") from None
 
     def _check_outcome(self) -> None:
         for key, numbers in self._floats:

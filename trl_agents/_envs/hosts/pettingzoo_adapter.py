@@ -33,7 +33,11 @@ class ParallelEnv(Protocol):
     def step(
         self, actions: Mapping[AgentId, object]
     ) -> tuple[
-        dict[AgentId, Any], dict[AgentId, float], dict[AgentId, bool], dict[AgentId, bool], object
+        dict[AgentId, Any],
+        dict[AgentId, float],
+        dict[AgentId, bool],
+        dict[AgentId, bool],
+        dict[AgentId, Info],
     ]: ...
     def render(self) -> Array | None: ...
     def close(self) -> None: ...
@@ -98,6 +102,7 @@ class TeamEnv(GymEnv):
     ) -> tuple[Observation, Info]:
         self._seen, _ = self._env.reset(seed=seed, options=options)
         self._returns = dict.fromkeys(self._env.possible_agents, 0.0)
+        self._last_infos: Info = {}  # an agent may finish before the others
         return self._observation({}, {}), {}
 
     def step(self, action: Array) -> tuple[Observation, float, bool, bool, Info]:
@@ -113,7 +118,8 @@ class TeamEnv(GymEnv):
             self._returns[agent] += reward
         over, cut = not self._env.agents, any(truncated.values())
         reward = sum(rewards.values()) / len(self._returns)
-        info = {str(agent): found for agent, found in infos.items()} if over else {}
+        self._last_infos |= {str(agent): found for agent, found in (infos or {}).items()}
+        info = self._last_infos if over else {}
         return self._observation(rewards, terminated), reward, over and not cut, over and cut, info
 
     def render(self) -> Any:

@@ -90,7 +90,7 @@ class SerialBatch(HostBatch):
                         self._score(slot, info),
                         episode.length,
                     )
-                    self._note_info(slot, info)
+                    self._note_info(slot, info, terminated or truncated)
                     finished.append(slot)
         self._check_outcome()
         for current, after in self._follows:

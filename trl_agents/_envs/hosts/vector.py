@@ -98,7 +98,7 @@ class VectorBatch(HostBatch):
             if done[slot] or episode.length == self._longest:
                 scores[slot] = self._reported.of(episode, info, slot)
                 lengths[slot] = episode.length
-                self._note_info(slot, info, slot)
+                self._note_info(slot, info, done[slot], slot)
                 self._episodes[slot] = Episode(episode.number + 1)
 
 

@@ -25,12 +25,13 @@ Wrap = Callable[[Any], GymEnv]
 Step = tuple[object, SupportsFloat, bool, bool, Info]
 
 
-class MaskFromInfo(GymWrapper):
+class MaskFromInfo(GymWrapper, gym.utils.RecordConstructorArgs):
     """Moves `info["action_mask"]` into the observation, where agents look for it."""
 
     def __init__(self, env: GymEnv) -> None:
         if not isinstance(env, gym.Env) or not isinstance(env.action_space, gym.spaces.Discrete):
             raise InputError("Masks from info need a single environment with Discrete actions.")
+        gym.utils.RecordConstructorArgs.__init__(self)  # so that a spec can make it again
         super().__init__(env)
         mask = MultiBinary(int(env.action_space.n))
         self.observation_space = Dict({"observation": env.observation_space, MASK: mask})
