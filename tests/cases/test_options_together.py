@@ -87,6 +87,7 @@ def reasons_to_refuse(case):
         "action_mask' needs a Discrete": case.mask == "observed" and case.action != "discrete",
         "Masks from info need": case.mask == "info" and (team or case.action != "discrete"),
         "n_step needs a single agent": team and "n_step" in REPLAYS[case.replay],
+        "n_step needs a loss": case.agent == "iql" and "n_step" in REPLAYS[case.replay],
     }
     return [words for words, applies in rules.items() if applies]
 

@@ -211,7 +211,7 @@ def test_evaluation_is_seeded_and_cuts_off_an_endless_episode(monkeypatch):
     one_by_one = ta.evaluate(agent, state, gym.make("Pendulum-v1"), episodes=2, max_steps=10)
     np.testing.assert_allclose(one_by_one, returns[:2], rtol=1e-5)
 
-    monkeypatch.setattr("trl_agents._runs.evaluation._LONGEST_WITHOUT_LIMIT", 20)
+    monkeypatch.setattr("trl_agents._runs.evaluation.LONGEST_WITHOUT_LIMIT", 20)
     endless = small("dqn", Constant(-1))
     with pytest.warns(Notice, match="didn't end"):
         assert ta.evaluate(endless, endless.init(KEY), Constant(-1), episodes=2).tolist() == [

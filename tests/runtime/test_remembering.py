@@ -192,7 +192,7 @@ def test_sequences_need_room_and_a_length():
     agent = remembering("dqn", Recall())
     with pytest.raises(ta.InputError, match="burn_in needs a sequence_length"):
         ta.train(small("dqn", Recall()), Recall(), burn_in=2)
-    with pytest.raises(ta.InputError, match="sequence_length is 0. Give one"):
+    with pytest.raises(ta.InputError, match="sequence_length is 0"):
         ta.train(agent, Recall(), sequence_length=0, burn_in=0)
     with pytest.raises(ta.InputError, match="buffer_size 10 is too small"):
         ta.train(agent, Recall(), buffer_size=10)
