@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from trl_agents._cli.main import run
 
+import toy_envs  # noqa: F401  (registers their ids, so that a test file also passes alone)
+
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded",

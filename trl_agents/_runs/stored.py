@@ -121,9 +121,9 @@ def resume(
     with target.locked():
         if out is not None:
             target.check_unused()
-        if data is not None and not stored.settings.data:
+        changes |= stored_data.as_settings(data)
+        if "data" in changes and not stored.settings.data:
             raise InputError("The run had no data. To go on with some, use `state=` in ta.train.")
-        changes |= {} if data is None else {"data": stored_data.as_setting(data)}
         chosen = dataclasses.replace(stored.settings, **changes)
         saved, same_task, metrics = None, False, stored.folder.read_metrics()
         if stored.folder.saved() or checkpoint != "latest":

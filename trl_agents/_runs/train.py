@@ -62,7 +62,7 @@ def train(
     Raises:
         KeyboardInterrupt: After saving, on Ctrl-C or SIGTERM. Its `run` is the run so far.
     """
-    settings |= {} if data is None else {"data": stored_data.as_setting(data)}
+    settings |= stored_data.as_settings(data)
     chosen = assembly.run_settings(agent, settings, memory, **({} if out else {"eval_every": 0}))
     if replay is not None:
         _lent.check_settings(replay, chosen, [canonical(name) for name in settings])

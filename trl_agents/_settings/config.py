@@ -128,4 +128,6 @@ def layered(agent: Schema, *layers: Mapping[str, object]) -> tuple[SettingValues
         for table in set(TABLES) & set(values):
             values[table] = merged.get(table, {}) | RunSettings.schema().read(table, values[table])
         merged |= values
+    if merged.get("data") == []:  # how a file says "none", which in Python is likely a mistake
+        del merged["data"]
     return {name: merged.pop(name) for name in agent.declarations if name in merged}, merged

@@ -24,16 +24,19 @@ _Part: TypeAlias = TensorDictBase | ReplayBuffer | str | Path
 Stored: TypeAlias = _Part | Sequence[_Part]
 
 
-def as_setting(data: object) -> list[str]:
-    """What a run's configuration says of it."""
+def as_settings(data: object) -> dict[str, list[str]]:
+    """What a run's configuration says of it: nothing, for None and for the setting's default."""
+    if data is None or (isinstance(data, tuple) and not data):
+        return {}
     if not _parts(data):
         raise InputError("data is an empty list. Leave it out to learn online.")
-    return [
+    names = [
         str(minari_sets.folder_of(part))
         if isinstance(part, str | Path) and part != IN_CODE
         else IN_CODE
         for part in _parts(data)
     ]
+    return {"data": names}
 
 
 def loaded(data: Stored | None, agent: Agent, settings: RunSettings) -> DataSource | None:
@@ -45,7 +48,7 @@ def loaded(data: Stored | None, agent: Agent, settings: RunSettings) -> DataSour
     if isinstance(actions.spaces, TeamSpaces) or agent.traits.in_sequences:
         kind = "A recurrent agent" if agent.traits.in_sequences else "A team"
         raise InputError(f"{kind} can't learn from data, which is single rows of one agent.")
-    parts = _parts(settings.data if data is None else data)
+    parts = _parts(data) if as_settings(data) else list(settings.data)
     if any(isinstance(part, str) and part == IN_CODE for part in parts):
         raise InputError("The run's data was made in code. Pass it again in Python, as `data`.")
     nouns = [f"Part {k} of the data" for k in range(len(parts))] if parts[1:] else ["The data"]

@@ -117,7 +117,7 @@ def training(
         data: Transitions to learn from. Unless `online` is set, `env` only gives the spaces.
         settings: Those of `ta.train` that shape a step, such as `envs`, `rollout` and `warmup`.
     """
-    named = {} if data is None else {"data": stored_data.as_setting(data)}
+    named = stored_data.as_settings(data)
     chosen = assembly.run_settings(agent, settings | named, memory, eval_every=0)
     if others := [name for name in settings if canonical(name) not in _SHAPE_A_STEP]:
         raise InputError(
