@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.envs import GymEnv, InitTracker, TransformedEnv
 from torchrl.envs.utils import ExplorationType
+from torchrl.objectives import ClipPPOLoss
 
 import trl_agents as ta
 from trl_agents._transforms.tree import size_in_bytes
@@ -186,6 +187,19 @@ def test_popgym_trains_from_the_command_line(cli):
     assert cli(f"{command} {brief}")[0] == 0
     assert "mean return" in cli("eval run --episodes 2")[1]
     assert "recurrent_state" in str(ta.load("run").keys(True, True))
+
+
+def test_making_a_run_computes_the_loss_no_more_often_for_more_epochs(monkeypatch):
+    calls, real = [], ClipPPOLoss.loss_critic
+    monkeypatch.setattr(ClipPPOLoss, "loss_critic", lambda *a: calls.append(1) or real(*a))
+
+    def count(**settings):
+        agent = remembering("ppo", Recall(), **settings)
+        calls.clear()
+        ta.training(agent, Recall(), envs=4, rollout=4)
+        return len(calls)
+
+    assert count(epochs=5, minibatches=4) == count(epochs=1, minibatches=1) == 1
 
 
 def test_sequences_need_room_and_a_length():

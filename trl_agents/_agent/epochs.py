@@ -1,6 +1,8 @@
 """Several gradient steps on one batch: passes over it, in shuffled minibatches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from trl_agents import random
 from trl_agents._base.errors import InputError
 from trl_agents._base.room import check_room
-from trl_agents._transforms import loops, tree
+from trl_agents._transforms import loops, tracing, tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.optim import Tensors
 from trl_agents.random import Key
@@ -19,6 +21,22 @@ PRIORITY = "td_error"
 
 Step = Callable[[Nest, TensorDictBase, Key], tuple[Nest, Tensors]]
 Until = Callable[[TensorDict, TensorDict], Tensor]
+
+_rehearsing = ContextVar("rehearsing", default=False)
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """An update takes only its first step, which shows its metrics and whether the batch fits."""
+    token = _rehearsing.set(True)
+    try:
+        yield
+    finally:
+        _rehearsing.reset(token)
+
+
+def _is_rehearsal() -> bool:
+    return _rehearsing.get() and not tracing.in_trace()  # a trace may be kept, and run again
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,8 @@ class Epochs:
             check_room({noun: 24 * self.passes * len(batch)})  # the draws, sorted, and their order
             orders = random.bits(random.fold_in(key, -1), (self.passes, len(batch))).argsort(-1)
             rows["indices"] = orders.reshape(self.passes, self.parts, -1)
+        if _is_rehearsal():
+            rows = {name: x[:1] for name, x in rows.items()}
         if self.refresh is None and self.until is None:  # then one loop will do
             return self._steps(state, batch, rows)
 
@@ -74,7 +94,11 @@ class Epochs:
         def step(state: Nest, row: Tensors) -> tuple[Nest, Tensors]:
             return self.step(state, batch[row["indices"]] if self.parts > 1 else batch, row["key"])
 
-        state, history = loops.scan(step, state, {n: x.flatten(0, 1) for n, x in rows.items()})
+        if _is_rehearsal():
+            state, first = step(state, {name: x[0, 0] for name, x in rows.items()})
+            history = {name: x.expand(self.parts, *x.shape) for name, x in first.items()}
+        else:
+            state, history = loops.scan(step, state, {n: x.flatten(0, 1) for n, x in rows.items()})
         metrics = {name: values.float().mean(0) for name, values in history.items()}
         if self.parts > 1 and PRIORITY in metrics:  # from the last pass, back in the batch's order
             order = rows["indices"][-1].flatten()

@@ -10,6 +10,7 @@ from torch import Tensor
 from trl_agents import random
 from trl_agents._agent import timing
 from trl_agents._agent.agent import Agent
+from trl_agents._agent.epochs import rehearsal
 from trl_agents._agent.skipping import Skipping
 from trl_agents._base.errors import InputError, notify
 from trl_agents._training.streams import SAMPLE, UPDATE
@@ -52,12 +53,13 @@ class Learner:
         if action is not None:
             batch["action"] = action.to(batch["action"].device).expand_as(batch["action"])
         self._skipping = Skipping()
-        with self._skipping.applied():
+        with self._skipping.applied(), rehearsal():
             metrics = self._update(state, batch)[1]
         on_memory(memory.revised, state, batch, metrics)
         self.names = sorted(name for name, value in metrics.items() if not value.ndim)
         if action is not None or "steps_to_next_obs" in batch:
-            self._check_additions(state, batch, metrics)
+            with rehearsal():
+                self._check_additions(state, batch, metrics)
 
     def blank_tally(self, device: torch.device) -> Nest:
         totals = torch.zeros(len(self.names), device=device)
