@@ -33,10 +33,16 @@ def ppo_loss(
     entropy_coeff: float = 0.001,
     normalize_advantage: bool = True,
     clip: float = 0.2,
+    value_clip: float = 0.0,
 ) -> ClipPPOLoss:
-    """`ClipPPOLoss`. The actor needs `return_log_prob=True`."""
+    """`ClipPPOLoss`. The actor needs `return_log_prob=True`. A `value_clip` of 0 is none."""
     loss = ClipPPOLoss(
-        actor, critic, loss_critic_type="l2", critic_coeff=value_coeff, clip_epsilon=clip
+        actor,
+        critic,
+        loss_critic_type="l2",
+        critic_coeff=value_coeff,
+        clip_epsilon=clip,
+        clip_value=value_clip or None,
     )
     return _finished(loss, gamma, gae_lambda, entropy_coeff, normalize_advantage)
 

@@ -134,6 +134,10 @@ class PolicyGradient(Remembering):
     value_coeff: float = _amount(0.5, "The weight of the value's squared error.")
     entropy_coeff: float = _amount(0.001, "The weight of the entropy bonus.")
     normalize_advantage: bool = setting(False, "Standardise each rollout's advantages.")
+    normalize_returns: bool = setting(False, "Divide rewards by the deviation of the returns.")
+    sigma: float = setting(
+        1.0, "The first deviation of actions in a Box, in half ranges.", above=0, vary=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from trl_agents._runs.sweep.jobs import pack
+from trl_agents._runs.sweep.packing import pack
 from trl_agents._runs.sweep.search import read_sweep
 
 from helpers import last_checkpoint
@@ -40,8 +40,8 @@ lr = [0.001, 0.1]
 
 def plan(text, tmp_path):
     (tmp_path / "sweep.toml").write_text(text)
-    sweep, trials = read_sweep(tmp_path / "sweep.toml")
-    return pack(trials, sweep, tmp_path)
+    search = read_sweep(tmp_path / "sweep.toml")
+    return pack(search.trials, search.settings, tmp_path)
 
 
 def ranking(folder):

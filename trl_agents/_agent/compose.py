@@ -36,7 +36,7 @@ from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import TeamSpaces
 from trl_agents._parts.actions import Actions
-from trl_agents._parts.normalization import Normalizer
+from trl_agents._parts.normalization import Normalizer, ReturnScale
 from trl_agents._parts.targets import TargetUpdate
 from trl_agents._settings.fields import checked
 from trl_agents._transforms.inventory import Inventory
@@ -61,6 +61,7 @@ def compose(
     phases: Sequence[Phase | Stage] | None = None,
     explore: Exploration | None = None,
     normalize: bool = False,
+    normalize_returns: bool = False,
     exploit: Literal["online", "target"] = "online",
     updater_every: int = 1,
     on_policy: bool | None = None,
@@ -81,6 +82,8 @@ def compose(
         phases: The steps of an update, in order: each a `Phase` or a `Stage`.
         explore: One from `ta.explore`. A stochastic policy needs none.
         normalize: Standardise observations by the statistics of the batches seen so far.
+        normalize_returns: Divide rewards by the deviation of the value targets seen so far. For a
+            loss that reads advantages.
         exploit: Whether greedy actions come from the policy or from its target.
         updater_every: Step the updater only on each `updater_every`-th update.
         on_policy: Whether `train` gives it fresh rollouts in place of replay. By default it does
@@ -124,7 +127,7 @@ def compose(
     acting = Acting(actions, out_keys, explore, normalizer, keeps_unclipped, acted)
     noise = KeptNoise(inventory)
     steps = _runners(phases or [Phase(None, None, optimizer)], loss, inventory, noise)  # type: ignore[arg-type]
-    shared = any(
+    shared = normalize_returns or any(
         isinstance(x, Stage) or x.minibatches > 1 or x.fresh_advantages for x in phases or ()
     )
     learning = Learning(
@@ -140,9 +143,20 @@ def compose(
         noise=noise,
         recurrence=recurrence,
         remembering=remembering,
+        return_scale=_return_scale(loss) if normalize_returns else None,
     )
     greedy_names = _greedy_names(inventory, policy, exploit)
     return Composed(policy, acting, learning, initializer, greedy_names)
+
+
+def _return_scale(loss: nn.Module) -> ReturnScale:
+    if advantage_key(loss) is None:
+        raise InputError(
+            "normalize_returns needs a loss that reads advantages, such as ClipPPOLoss, not "
+            f"{type(loss).__name__}."
+        )
+    keys = loss.value_estimator.tensor_keys  # type: ignore[union-attr]
+    return ReturnScale(keys.reward, keys.value_target)  # type: ignore[union-attr, arg-type]
 
 
 def _runners(

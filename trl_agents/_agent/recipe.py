@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
+from gymnasium.spaces import Box
 
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.budget import WeightBudget
@@ -19,12 +20,13 @@ from trl_agents._agent.traits import Origin
 from trl_agents._base.errors import InputError, notify, suggestion
 from trl_agents._base.naming import RECIPES, SHIPPED_RECIPES, agent_name, imported, name_of
 from trl_agents._envs.datasets import DataLike, DataSource, SampleForm
-from trl_agents._envs.source import EnvLike, source_of
+from trl_agents._envs.source import EnvLike, source_of, spaces_of
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import Group, TeamSpaces
-from trl_agents._settings import config
+from trl_agents._settings import config, presets
 from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS, UNKNOWN
 from trl_agents._settings.fields import SettingValues, by_proper_name
+from trl_agents._settings.presets import Preset, Presets
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
 
@@ -89,8 +91,8 @@ class Recipe:
         self._build, self.for_groups = build, for_groups
         self._actions = (actions,) if isinstance(actions, type) else tuple(actions)
         file = Path(inspect.getfile(build))
-        presets = file.parent / "presets" / f"{build.__name__}.toml"
-        self._presets = presets if file.is_file() and presets.is_file() else None
+        beside = file.parent / "presets" / f"{build.__name__}.toml"
+        self._presets_file = beside if file.is_file() and beside.is_file() else None
         hashed = file.is_file() and not self.is_shipped
         self.sha256 = hashlib.sha256(file.read_bytes()).hexdigest() if hashed else None
         functools.update_wrapper(self, build, updated=())
@@ -109,29 +111,46 @@ class Recipe:
     def __reduce__(self) -> str:
         return self._build.__qualname__
 
-    def preset(self, env: str) -> SettingValues:
-        """The settings of the agent and of the run that suit a task."""
-        return config.preset(self._presets, env)
+    def preset(self, task: str | None, spaces: Callable[[], Spaces] | None = None) -> Preset:
+        """The one for a task or its family. Failing that, the one for the actions of `spaces`."""
+        known = Presets(self._presets_file)
+        found = known.for_task(task) if task else Preset()
+        has_general = not {presets.CONTINUOUS, presets.DISCRETE}.isdisjoint(known.names)
+        if found.name or not (spaces and has_general and self.experience.needs_env):
+            return found
+        return known.for_actions(isinstance(spaces().action, Box))
 
-    def settings(self, given: Mapping[str, object]) -> object:
-        return self.Settings(**self.schema.complete(given))
+    def values(self, given: Mapping[str, object], run: RunSettings | None = None) -> SettingValues:
+        """Every setting, checked. What a preset leaves open is fitted to `run`."""
+        given = self.schema.expand(by_proper_name(given, self.schema.names))
+        unfitted = presets.unfitted(given)
+        values = self.schema.complete({n: x for n, x in given.items() if n not in unfitted})
+        if not unfitted:
+            return values
+        run = run or self._default_run({})
+        return self.schema.complete(presets.fitted(values | unfitted, run, self.experience))
 
     def made(
         self, subject: Spaces | SampleForm, given: SettingValues, of_run: Mapping[str, object]
     ) -> Agent:
         """The agent for these spaces. `of_run` adds to its defaults for a run."""
-        settings = self.settings(given)
-        budget = WeightBudget(self.name, self.schema, self.schema.complete(given))
+        unfitted = presets.unfitted(given)
+        values = self.values(given, self._default_run(of_run) if unfitted else None)
+        settings = self.Settings(**values)
+        budget = WeightBudget(self.name, self.schema, values)
         # Building a layer draws weights, which `init` replaces.
         with torch.random.fork_rng([]), budget:
             agent = self._fitted(subject, settings)
         agent.traits = dataclasses.replace(
             agent.traits,
             name=self.name,
-            origin=Origin(self, subject, self.schema.complete(given), settings, of_run),
+            origin=Origin(self, subject, values, settings, of_run, unfitted),
             run_defaults={**agent.traits.run_defaults, **self.run_defaults, **of_run},
         )
         return agent
+
+    def _default_run(self, of_run: Mapping[str, object]) -> RunSettings:
+        return RunSettings.of({**self.experience.defaults, **self.run_defaults, **of_run})
 
     def _subject(self, env: Any, of_run: SettingValues) -> Spaces | SampleForm:
         """The spaces that a run of its agent will meet."""
@@ -148,12 +167,16 @@ class Recipe:
         task = asked if isinstance(asked, str) else env if isinstance(env, str) else None
         if task is None and self.experience.needs_env and not isinstance(env, Spaces):
             task = source_of(env).id
-        if task is None:
+        if (found := self.preset(task)).name:
+            return found.settings
+        found = self.preset(None, lambda: spaces_of(env))
+        if task is None and not found.name:
             raise InputError("This environment has no id. Name its task: preset='CartPole-v1'.")
-        if not (found := self.preset(task)):
-            known = ", ".join(config.read_toml(self._presets)) if self._presets else "none"
-            notify(f"{self.name} has no preset for {task}, so its defaults hold. It has: {known}.")
-        return found
+        known = ", ".join(Presets(self._presets_file).names) or "none"
+        instead = f"the one for {found.name} holds" if found.name else "its defaults hold"
+        missing = task or "an environment without an id"
+        notify(f"{self.name} has no preset for {missing}, so {instead}. It has: {known}.")
+        return found.settings
 
     def _fitted(self, subject: Spaces | SampleForm, settings: object) -> Agent:
         if isinstance(subject, SampleForm):

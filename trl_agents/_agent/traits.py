@@ -27,6 +27,7 @@ class Origin:
         values: The recipe's settings, by name.
         settings: The same, as its dataclass.
         of_run: What a preset gave as defaults for a run.
+        unfitted: What a preset left to the run, such as the length of a schedule.
     """
 
     recipe: "Recipe"
@@ -34,6 +35,7 @@ class Origin:
     values: SettingValues
     settings: Any
     of_run: Mapping[str, object]
+    unfitted: SettingValues
 
     def remade(self, **changes: float) -> "Agent":
         values = self.values | self.recipe.schema.expand(changes)

@@ -47,7 +47,8 @@ def run(
     if not isinstance(agent, Composed):
         raise UnsupportedError("the stock loop has no teams")
     learning = agent.learning
-    if learning.normalizer or (not workload.on_policy and (s.prioritized or s.n_step > 1)):
+    normalises = learning.normalizer or learning.return_scale
+    if normalises or (not workload.on_policy and (s.prioritized or s.n_step > 1)):
         raise UnsupportedError("the stock loop has no normalisation, priorities or n-step returns")
     phases = [runner.phase for runner in learning.phases]
     if learning.stages or any(x.sequences or x.fresh_advantages or x.until for x in phases):

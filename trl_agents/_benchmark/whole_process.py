@@ -54,10 +54,11 @@ def with_preset(workload: Workload) -> Workload:
     """What `trl-agents train` makes of the workload's agent and environment, with no flags."""
     origin = workload.agent.traits.origin
     assert origin is not None
-    recipe, preset = origin.recipe, origin.recipe.preset(str(workload.source.id))
+    recipe, preset = origin.recipe, origin.recipe.preset(str(workload.source.id)).settings
     agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset, {"threads": 1})
-    agent = recipe.made(origin.subject, agent_settings, {})
-    return Workload.of(agent, workload.env, RunSettings.of(settings))
+    run = RunSettings.of(settings)
+    agent = recipe.made(origin.subject, recipe.values(agent_settings, run), {})
+    return Workload.of(agent, workload.env, run)
 
 
 def _described(workload: Workload, settings: str) -> WholeProcess:

@@ -23,8 +23,11 @@ Tick = Callable[[int], bool]
 # Greedy returns of the policy that a contender trained, for a number of episodes.
 Play = Callable[[int], list[float]]
 
-# Agents' settings that make networks which only TorchRL can be given.
-_OUR_NETWORKS = ("normalize", "dueling", "shared", "layer_norm", "network")
+# Agents' settings that a library with agents of its own isn't given.
+_ONLY_OURS = (
+    *("normalize", "dueling", "shared", "layer_norm", "network"),
+    *("normalize_returns", "fresh_advantages", "value_clip", "max_kl"),
+)
 
 
 class UnsupportedError(Exception):
@@ -120,8 +123,10 @@ class Workload:
             raise UnsupportedError("it can't run a composed agent")
         if origin.recipe.name not in recipes:
             raise UnsupportedError(f"it has no {origin.recipe.name}")
-        if extras := [name for name in _OUR_NETWORKS if origin.values.get(name)]:
+        if extras := [name for name in _ONLY_OURS if origin.values.get(name)]:
             raise UnsupportedError(f"it has no '{extras[0]}'")
+        if self.on_policy and origin.values["sigma"] != 1:
+            raise UnsupportedError("it has no 'sigma'")
         if self.agent.traits.in_sequences:
             raise UnsupportedError("it has no recurrent networks")
         if self.settings.prioritized:

@@ -138,17 +138,16 @@ def _measure(task: Task, options: Options, given: SettingValues) -> Result:
     from trl_agents._training.assembly import make_agent, open_source
 
     recipe = recipe_named(task.algo)
-    preset = recipe.preset(task.env) if task.preset else {}
+    preset = recipe.preset(task.env).settings if task.preset else {}
     agent_settings, settings = layered(recipe.schema, preset, task.settings, given)
-    source = open_source(
-        recipe.experience, task.env, RunSettings.of(recipe.run_defaults | settings)
-    )
+    run = RunSettings.of(recipe.run_defaults | settings)
+    source = open_source(recipe.experience, task.env, run)
     skip = options.skip + task.skip
     if options.brief:
         is_dqn = (task.algo, task.env.removeprefix(PURE)) == ("dqn", "CartPole-v1")
         skip += ("score",) if is_dqn else _LONG_PARTS
     return benchmark(
-        make_agent(recipe, source, agent_settings),
+        make_agent(recipe, source, recipe.values(agent_settings, run)),
         task.env,
         seconds=options.seconds,
         rounds=options.rounds,

@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 
 @dataclass
 class Options:
-    """Run a grid or a random search, and rank the results. Started again, it skips what is
-    finished and resumes the rest."""
+    """Search a grid, at random or with Optuna, and rank the results. Started again, it skips what
+    is finished and resumes the rest."""
 
     file: tyro.conf.Positional[Path]
-    """A TOML file with agent, env, fixed settings, and a table named grid or random."""
+    """A TOML file with agent, env, fixed settings, and a table named grid, random or optuna."""
     out: Path | None = None
     """The folder for the runs. By default runs/ and the file's name."""
     jobs: int | None = None
@@ -35,21 +35,20 @@ class Options:
 
 def main(arguments: list[str]) -> None:
     options, _ = parse(Options, "sweep", arguments)
-    sweep, trials = read_sweep(options.file)
+    search = read_sweep(options.file)
 
-    from trl_agents._runs.sweep.jobs import pack
-    from trl_agents._runs.sweep.run import run_jobs
+    from trl_agents._runs.sweep.run import Sweep
 
     at_once = (
         None if options.jobs is None else checked("jobs", options.jobs, int, low=1, high=PROCESSES)
     )
     out = (options.out or Path("runs", options.file.stem)).expanduser().resolve()
-    jobs = pack(trials, sweep, out)
-    rows, failures = run_jobs(jobs, out, at_once, options.ray, _say)
-    if rows:
+    sweep = Sweep(search, out, at_once, options.ray, _say)
+    sweep.run()
+    if rows := sweep.rows:
         print_table(list(rows[0]), [_cells(row) for row in rows])
-    if failures:
-        raise RunError("\n".join([f"{len(failures)} of {len(jobs)} runs failed.", *failures]))
+    if failures := sorted(f"{name}: {cause}" for name, cause in sweep.failures.items()):
+        raise RunError("\n".join([f"{len(failures)} of {len(sweep.jobs)} runs failed.", *failures]))
 
 
 def _cells(row: "RankedTrial") -> list[object]:

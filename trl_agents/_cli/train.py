@@ -1,6 +1,7 @@
 """`trl-agents train`"""
 
 import itertools
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,8 +13,8 @@ from trl_agents._base.naming import refuse_code_inside
 from trl_agents._cli.flags import Algo, Env, named_recipe, parse, recipe_named, setting_flags
 from trl_agents._cli.report import report
 from trl_agents._settings.config import Config, layered
-from trl_agents._settings.experience import OFFLINE
 from trl_agents._settings.fields import SettingValues
+from trl_agents._settings.presets import Preset
 from trl_agents._settings.run import RunSettings
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Options:
     config: Path | None = None
     """A TOML file of settings, such as a run's own config.toml."""
     preset: bool = True
-    """Start from the shipped settings for this agent and environment, if there are any."""
+    """Start from the settings that suit this environment, its family or its kind of actions."""
     origin: Annotated[Path | None, tyro.conf.arg(name="from", metavar="DIR")] = None
     """Start from the agent's state in this run folder."""
     from_checkpoint: str | None = None
@@ -52,25 +53,27 @@ class Options:
 def main(arguments: list[str]) -> None:
     options, given = parse(Options, "train", arguments, setting_flags(named_recipe(arguments)))
     recipe = recipe_named(options.algo)
-    preset = recipe.preset(options.env) if options.preset else {}
-    chosen = [_origin_settings(options, recipe), _config_file(options, recipe.name), given]
+    config = _config_file(options, recipe.name)
+    chosen = [_origin_settings(options, recipe), config.settings, given]
     asked = layered(recipe.schema, *chosen)[1]
-    if asked.get("data"):  # which a preset knows nothing of
-        idle = ("warmup",) if asked.get("online") else OFFLINE.unused
-        preset = {name: value for name, value in preset.items() if name not in idle}
-    agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset, *chosen)
     recipe.schema.check_not_overruled(given.get("vary", {}), given)
 
     from trl_agents._runs.stored import state_to_go_on_from
     from trl_agents._runs.train import train
-    from trl_agents._training.assembly import make_agent, open_source
+    from trl_agents._training.assembly import make_agent, open_source, preset_for
 
+    uses_preset = options.preset and not config.is_a_runs
+    preset = preset_for(recipe, options.env, asked) if uses_preset else Preset()
+    agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset.settings, *chosen)
     source = open_source(recipe.experience, options.env, RunSettings.of(settings))
     agent = make_agent(recipe, source, agent_settings)
     if options.origin is not None:
         choice = options.from_checkpoint or "latest", options.from_member
         settings["state"] = state_to_go_on_from(options.origin, agent, *choice)
     out = options.out or _new_folder(recipe.name, options.env)
+    if uses_preset:
+        used = f"the preset for {preset.name}" if preset.name else "no preset, as none fits"
+        print(f"Training {recipe.name} with {used}.", file=sys.stderr)
     report(train(agent, options.env, out=out, weights_only=options.weights_only, **settings))
 
 
@@ -91,12 +94,18 @@ def _origin_settings(options: Options, recipe: "Recipe") -> SettingValues:
     maker = recipe if config.agent == recipe.name else None
     config = trained_config(RunFolder(options.origin), config, maker)
     known = set(recipe.schema.names) - set(recipe.schema.in_code)
-    return {name: value for name, value in config.settings.items() if name in known}
+    stored = {name: value for name, value in config.settings.items() if name in known}
+    if maker is None:
+        return stored
+    # A setting that is newer than the run was off in it, whatever a preset says now.
+    return {n: x for n, x in recipe.schema.defaults.items() if n in known} | recipe.schema.expand(
+        stored
+    )
 
 
-def _config_file(options: Options, algo: str) -> SettingValues:
+def _config_file(options: Options, algo: str) -> Config:
     if options.config is None:
-        return {}
+        return Config(None, None, {})
     from trl_agents._runs.storage.folder import RunFolder
 
     config = Config.read(options.config)
@@ -107,7 +116,7 @@ def _config_file(options: Options, algo: str) -> SettingValues:
     if (folder := RunFolder(options.config.parent)).saved():
         for wrapper in RunSettings.of({"wrappers": config.settings.get("wrappers", ())}).wrappers:
             refuse_code_inside(folder.path, wrapper, "wrapper")
-    return config.settings
+    return config
 
 
 def _new_folder(algo: str, env: str) -> Path:

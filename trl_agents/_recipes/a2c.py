@@ -14,7 +14,7 @@ class Settings(ta.settings.PolicyGradient):
 def a2c(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Advantage actor-critic on TorchRL's `A2CLoss`: one gradient step for each rollout."""
     body = s.make_body(env)
-    actor = ta.networks.stochastic_actor(env, body)
+    actor = ta.networks.stochastic_actor(env, body, sigma=s.sigma)
     critic = ta.networks.value_critic(env, body if s.shared else s.make_body(env, "critic"))
     loss = ta.losses.a2c_loss(
         actor,
@@ -31,5 +31,6 @@ def a2c(env: ta.Spaces, s: Settings) -> ta.Agent:
         loss=loss,
         optimizer=s.make_optimizer(s.lr),
         normalize=s.normalize,
+        normalize_returns=s.normalize_returns,
         weights=ta.networks.orthogonal,
     )

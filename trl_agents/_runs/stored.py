@@ -182,8 +182,11 @@ class StoredRun:
             )
         else:
             check_is_agent(agent)
-            if agent.traits.origin:
-                check_recipe(folder, config, agent.traits.origin.recipe)
+            if origin := agent.traits.origin:
+                check_recipe(folder, config, origin.recipe)
+                # Its preset's schedules were fitted to the run when that began.
+                fitted = {n: x for n, x in config.settings.items() if n in origin.unfitted}
+                agent = origin.remade(**fitted) if fitted else agent
             rest, experience = config.run_settings(), agent.traits.experience
         settings = RunSettings.of(rest if env_kwargs is None else rest | {"env_kwargs": env_kwargs})
         if env is None and experience.needs_env:

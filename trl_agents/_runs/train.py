@@ -1,5 +1,6 @@
 """`train`: from its arguments to a run."""
 
+import dataclasses
 from pathlib import Path
 
 from torchrl.data import TensorDictReplayBuffer
@@ -72,6 +73,8 @@ def train(
         raise InputError(f"envs is {chosen.envs}, but the vector environment has {count}.")
     if weights_only and state is None:
         raise InputError("weights_only needs a `state` to take them from.")
+    envs = count or chosen.envs
+    agent = assembly.with_preset_fitted(agent, dataclasses.replace(chosen, envs=envs))
     start = None if state is None else WarmStart(agent, state, weights_only, bool(chosen.vary))
     given = Given(memory, data, replay, revise)
     launch = Launch(agent, source, chosen, callback, logger, progress, given, start)

@@ -11,7 +11,7 @@ from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest, Path
 
 # Weights mean what they did only with these statistics.
-_WEIGHTS = ("params", "targets", "buffers", "normalizer")
+_WEIGHTS = ("params", "targets", "buffers", "normalizer", "returns")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Configuration files and presets, and how they are layered."""
+"""Configuration files, and how settings are layered."""
 
 import re
 import tomllib
@@ -13,7 +13,6 @@ from trl_agents._base.errors import InputError
 from trl_agents._base.naming import agent_name
 from trl_agents._base.text import read_text
 from trl_agents._settings.fields import SettingValues, by_proper_name, canonical, checked
-from trl_agents._settings.ids import is_atari, with_version
 from trl_agents._settings.limits import check_nesting, too_deep
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
@@ -49,6 +48,11 @@ class Config:
         env, digest = (str(header[x]).strip() if x in header else None for x in HEADER[2:])
         return cls(agent, env, values, digest)
 
+    @property
+    def is_a_runs(self) -> bool:
+        """Whether a run wrote it. Then it lacks only settings that didn't exist yet."""
+        return set(map(canonical, self.settings)) >= _IN_EVERY_RUN
+
     def run_settings(self) -> SettingValues:
         """Those of the settings that aren't the recipe's."""
         names = RunSettings.names()
@@ -69,6 +73,7 @@ class Config:
 
 
 HEADER = ("format", "agent", "env", "recipe_sha256")
+_IN_EVERY_RUN = {"steps", "seed", "seeds", "vary", "paired", "backend", "device", "threads", "keep"}
 _TUPLE = "__tuple__"  # TOML has only lists, and an environment may insist on a tuple
 
 
@@ -102,17 +107,6 @@ def read_toml(path: Path) -> dict[str, object]:
         ) from error
     check_nesting(str(path), values)
     return values
-
-
-def preset(file: Path | None, env: str) -> SettingValues:
-    """The settings for a task in a file of presets: those for every Atari game, then its own."""
-    presets: SettingValues = read_toml(file) if file else {}
-    for task, values in presets.items():
-        if not isinstance(values, dict):
-            raise InputError(f"In {file}, '{task}' must stand under a task, such as [CartPole-v1].")
-    common = presets.get("ALE/*", {}) if is_atari(env) else {}
-    task = env.removeprefix(PURE).rpartition(":")[2]
-    return common | presets.get(task if task in presets else with_version(env), {})
 
 
 def layered(agent: Schema, *layers: Mapping[str, object]) -> tuple[SettingValues, SettingValues]:

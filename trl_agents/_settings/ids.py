@@ -23,6 +23,18 @@ def is_atari(env: str) -> bool:
     )
 
 
+def is_minatar(env: str) -> bool:
+    return env.rpartition(":")[2].startswith("MinAtar/")
+
+
+def is_mujoco(env: str) -> bool:
+    """Whether it is one of Gymnasium's own."""
+    from gymnasium import registry
+
+    spec = registry.get(with_version(env))
+    return spec is not None and str(spec.entry_point).startswith("gymnasium.envs.mujoco")
+
+
 def with_version(env: str) -> str:
     """The id that `gymnasium.make` takes `env` for: the latest version, if it names none."""
     module, _, name = env.rpartition(":")

@@ -12,8 +12,10 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
 from trl_agents._envs.datasets import DataSource
 from trl_agents._envs.source import EnvLike, reporting, source_of
-from trl_agents._settings.experience import Experience
+from trl_agents._envs.spaces import Spaces
+from trl_agents._settings.experience import OFFLINE, Experience
 from trl_agents._settings.fields import SettingValues, canonical
+from trl_agents._settings.presets import Preset
 from trl_agents._settings.run import Precision, RunSettings
 from trl_agents._training.collecting import check_fit
 from trl_agents._training.offline import Offline
@@ -114,6 +116,30 @@ def make_agent(recipe: Recipe, source: Source, settings: SettingValues) -> Agent
     return recipe.made(
         source.form if isinstance(source, DataSource) else source.spaces, settings, {}
     )
+
+
+def preset_for(recipe: Recipe, env: str, given: Mapping[str, object]) -> Preset:
+    """The one that suits `env`, as the run's settings in `given` make it."""
+
+    def spaces() -> Spaces:
+        s = RunSettings.of({**recipe.run_defaults, **given})
+        return source_of(env, s.env_kwargs, s.mask_from_info, s.wrappers).spaces
+
+    preset = recipe.preset(env, spaces)
+    if not given.get("data"):
+        return preset
+    idle = ("warmup",) if given.get("online") else OFFLINE.unused  # a preset knows of no data
+    return Preset(preset.name, {n: x for n, x in preset.settings.items() if n not in idle})
+
+
+def with_preset_fitted(agent: Agent, settings: RunSettings) -> Agent:
+    """The agent with its preset's schedules as long as this run needs."""
+    origin = agent.traits.origin
+    if origin is None or not origin.unfitted:
+        return agent
+    values = origin.recipe.values(origin.values | origin.unfitted, settings)
+    changes = {name: values[name] for name in origin.unfitted}
+    return agent if changes.items() <= origin.values.items() else origin.remade(**changes)
 
 
 def source_for(agent: Agent, env: EnvLike, **given: object) -> EnvSource:

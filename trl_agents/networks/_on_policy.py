@@ -1,5 +1,7 @@
 """The stochastic actor and the state-value critic of an agent that learns from rollouts."""
 
+import math
+
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from tensordict.nn import TensorDictModuleBase
@@ -8,8 +10,10 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from torchrl.modules import MaskedCategorical, OneHotCategorical, ProbabilisticActor
 from torchrl.modules.distributions import MaskedOneHotCategorical
 
+from trl_agents._base.errors import notify
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import MASK, Spaces
+from trl_agents._settings.fields import checked
 from trl_agents.networks._layers import Bounds
 from trl_agents.networks._recurrent import Recurrent, with_head
 from trl_agents.networks._trunk import Trunk
@@ -17,10 +21,17 @@ from trl_agents.networks._trunk import Trunk
 _IMPOSSIBLE = -1e9  # a logit; finite, so that its entropy has a gradient
 
 
-def stochastic_actor(env: EnvLike | Spaces, trunk: Trunk | Recurrent) -> ProbabilisticActor:
-    """Draws an "action", with its log probability: categorical, or Gaussian in a Box."""
-    env = spaces_of(env)
-    head, outputs, distribution = _policy_head(env, trunk.features)
+def stochastic_actor(
+    env: EnvLike | Spaces, trunk: Trunk | Recurrent, *, sigma: float = 1.0
+) -> ProbabilisticActor:
+    """Draws an "action", with its log probability: categorical, or Gaussian in a Box.
+
+    The Gaussian's deviation is learned, and starts at `sigma` half action ranges.
+    """
+    env, sigma = spaces_of(env), checked("sigma", sigma, above=0)
+    if sigma != 1 and not isinstance(env.action, Box):
+        notify(f"sigma has no effect: it is for actions in a Box, not in {env.action}.")
+    head, outputs, distribution = _policy_head(env, trunk.features, sigma)
     discrete = isinstance(env.action, Discrete)
     keys = {name: env.unused_key(name) for name in outputs}
     return ProbabilisticActor(
@@ -46,11 +57,11 @@ class Head(nn.Linear):
 class GaussianHead(nn.Module):
     """A mean and a learned deviation, both in the units of the actions."""
 
-    def __init__(self, features: int, spaces: Spaces) -> None:
+    def __init__(self, features: int, spaces: Spaces, sigma: float) -> None:
         super().__init__()
         self.bounds = Bounds(spaces)
         self.mean = Head(features, self.bounds.features)
-        self.log_scale = nn.Parameter(torch.zeros_like(self.bounds.radius))
+        self.log_scale = nn.Parameter(torch.full_like(self.bounds.radius, math.log(sigma)))
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         loc = self.bounds(self.mean(features))
@@ -89,10 +100,12 @@ class MultiCategorical(_WithMode):
         super().__init__(Categorical(logits=logits), axes)
 
 
-def _policy_head(spaces: Spaces, features: int) -> tuple[nn.Module, list[str], type[Distribution]]:
+def _policy_head(
+    spaces: Spaces, features: int, sigma: float
+) -> tuple[nn.Module, list[str], type[Distribution]]:
     space = spaces.action
     if isinstance(space, Box):
-        return GaussianHead(features, spaces), ["loc", "scale"], DiagonalGaussian
+        return GaussianHead(features, spaces, sigma), ["loc", "scale"], DiagonalGaussian
     if isinstance(space, MultiDiscrete):
         return MultiCategoricalHead(features, space), ["logits"], MultiCategorical
     plain, one_hot = (Categorical, OneHotCategorical)

@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TypedDict
@@ -24,8 +24,13 @@ class _Node(TypedDict):
     Resources: dict[str, float]
 
 
-def run_on_ray(jobs: list[Job], address: str, out: Path) -> Iterator[tuple[Job, Outcome]]:
-    """Yields each job as it ends. Ray starts a killed one again, and it resumes."""
+def run_on_ray(
+    jobs: list[Job], address: str, out: Path, starting: Callable[[], None]
+) -> Iterator[tuple[Job, Outcome]]:
+    """Yields each job as it ends. Ray starts a killed one again, and it resumes.
+
+    `starting` is called once the nodes have been checked.
+    """
     if address.strip() in ("", "local"):  # with these, Ray would start a cluster
         raise InputError("--ray takes the address of a running cluster, such as HOST:6379 or auto.")
     ray = require("ray", "ray")
@@ -36,6 +41,7 @@ def run_on_ray(jobs: list[Job], address: str, out: Path) -> Iterator[tuple[Job, 
     try:
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         _check_nodes(ray, nodes, out)
+        starting()
         running = {}
         for job in jobs:
             needs = {"num_cpus": max(1, job.settings["threads"])}

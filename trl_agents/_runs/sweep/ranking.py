@@ -3,13 +3,14 @@
 import csv
 import json
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypedDict
 
 from trl_agents._base.text import as_cell
 from trl_agents._runs.storage.files import replacing
 from trl_agents._runs.sweep.jobs import Job, JobResult
+from trl_agents._runs.sweep.search import RankBy
 
 
 class RankedTrial(TypedDict):
@@ -27,29 +28,31 @@ class RankedTrial(TypedDict):
     first_member: int
 
 
-def ranked(results: list[tuple[Job, JobResult]]) -> list[RankedTrial]:
-    """For each environment, by the median over seeds. A trial with a diverged seed comes last."""
-    rows: list[RankedTrial] = []
-    for job, result in results:
-        seeds = len(result["members"]) // len(job.trials)
-        for number, trial in enumerate(job.trials):
-            members = result["members"][number * seeds : (number + 1) * seeds]
-            scores = [statistics.fmean(member["returns"]) for member in members]
-            rows.append(
-                RankedTrial(
-                    env=trial.env,
-                    rank=0,
-                    agent=trial.agent,
-                    settings=trial.searched,
-                    median=statistics.median(scores),
-                    worst=min(scores),
-                    best=max(scores),
-                    diverged=sum("diverged" in member for member in members),
-                    folder=job.folder.name,
-                    first_member=number * seeds,
-                )
-            )
-    rows.sort(key=lambda row: (row["env"], row["diverged"] > 0, -row["median"], -row["worst"]))
+def rows_of(job: Job, result: JobResult) -> Iterator[RankedTrial]:
+    """One for each of its trials, not ranked yet."""
+    seeds = len(result["members"]) // len(job.trials)
+    for number, trial in enumerate(job.trials):
+        members = result["members"][number * seeds : (number + 1) * seeds]
+        scores = [statistics.fmean(member["returns"]) for member in members]
+        yield RankedTrial(
+            env=trial.env,
+            rank=0,
+            agent=trial.agent,
+            settings=trial.searched,
+            median=statistics.median(scores),
+            worst=min(scores),
+            best=max(scores),
+            diverged=sum("diverged" in member for member in members),
+            folder=job.folder.name,
+            first_member=number * seeds,
+        )
+
+
+def ranked(rows: list[RankedTrial], by: RankBy) -> list[RankedTrial]:
+    """For each environment. A trial with a diverged seed comes last."""
+    rows = sorted(
+        rows, key=lambda x: (x["env"], x["diverged"] > 0, -x[by], -x["median"], -x["worst"])
+    )
     for before, row in zip([None, *rows], rows, strict=False):
         row["rank"] = before["rank"] + 1 if before and before["env"] == row["env"] else 1
     return rows
