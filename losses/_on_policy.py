@@ -37,13 +37,11 @@ def ppo_loss(
 ) -> ClipPPOLoss:
     """`ClipPPOLoss`. The actor needs `return_log_prob=True`. A `value_clip` of 0 is none."""
     loss = ClipPPOLoss(
-        actor,
-        critic,
-        loss_critic_type="l2",
-        critic_coeff=value_coeff,
-        clip_epsilon=clip,
-        clip_value=value_clip or None,
+        actor, critic, loss_critic_type="l2", critic_coeff=value_coeff, clip_epsilon=clip
     )
+    if value_clip:  # as a plain number: the loss branches on it, which no trace can do on a buffer
+        del loss.clip_value
+        loss.clip_value = float(value_clip)
     return _finished(loss, gamma, gae_lambda, entropy_coeff, normalize_advantage)
 
 

@@ -11,6 +11,7 @@ import torch
 from torchrl.envs import GymEnv
 
 import trl_agents as ta
+from trl_agents._settings.presets import Preset
 
 from helpers import small, stored
 
@@ -112,7 +113,8 @@ def test_an_opened_data_set_gives_its_chosen_episodes_to_a_torchrl_environment(r
 
 
 def test_a_preset_does_not_make_an_online_run_wait(cli, recorded, tmp_path, monkeypatch):
-    monkeypatch.setattr(ta.td3, "preset", lambda env: {"warmup": 500, "n_step": 2})
+    preset = Preset("Pendulum-v1", {"warmup": 500, "n_step": 2})
+    monkeypatch.setattr(ta.td3, "preset", lambda *task: preset)
     assert cli(f"train td3 Pendulum-v1 --data set --out off {OFFLINE}")[2] == ""
     assert cli(f"train td3 Pendulum-v1 --data set --online --out on {OFFLINE}")[0] == 0
     assert ta.load(tmp_path / "on")["counters", "updates"] == 4

@@ -2,15 +2,11 @@ import json
 import subprocess
 import sys
 import tomllib
-from importlib import resources
 from pathlib import Path
 
 import pytest
 
 import trl_agents as ta
-from trl_agents._base.naming import SHIPPED_RECIPES
-from trl_agents._settings.config import layered
-from trl_agents._settings.run import RunSettings
 
 from helpers import assert_same, metrics_of
 
@@ -52,7 +48,7 @@ def test_settings_are_layered(cli):
         0.2,
         0.1,
     ]
-    assert config["hidden"] == ta.ddpg.preset("Pendulum-v1")["hidden"] != [256, 128]
+    assert config["hidden"] == ta.ddpg.preset("Pendulum-v1").settings["hidden"] != [256, 128]
     cli(f"train ddpg Pendulum-v1 {SHORT} --no-preset --out b")
     assert config_of("b")["hidden"] == [256, 128]
 
@@ -152,19 +148,6 @@ def test_help_does_not_import_torch(command):
         text=True,
     )
     assert (done.returncode, "usage" in done.stdout, " torch" in done.stderr) == (0, True, False)
-
-
-@pytest.mark.parametrize("name", [name for name in SHIPPED_RECIPES if name != "wgan"])
-def test_every_preset_is_valid(name):
-    presets = tomllib.loads(
-        resources.files("trl_agents._recipes.presets").joinpath(f"{name}.toml").read_text()
-    )
-    assert presets
-    recipe = getattr(ta, name)
-    for task, values in presets.items():
-        own, settings = layered(recipe.schema, recipe.preset(task))
-        recipe.settings(own)
-        assert RunSettings.for_agent(recipe.experience, {}, settings).steps == values["steps"]
 
 
 def test_a_terminal_gets_a_progress_bar(cli, monkeypatch):

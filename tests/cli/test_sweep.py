@@ -1,9 +1,11 @@
 import csv
 import importlib.util
 import json
+import math
 import os
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,8 +15,11 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+import trl_agents as ta
 from trl_agents._runs.sweep.packing import pack
+from trl_agents._runs.sweep.ranking import ranked
 from trl_agents._runs.sweep.search import read_sweep
+from trl_agents._runs.sweep.studies import Study
 
 from helpers import last_checkpoint
 
@@ -32,6 +37,8 @@ eval_every = 0
 checkpoint_every = 20
 episodes = 3
 hidden = [8]
+lr_decay_updates = 100
+epsilon_steps = 50
 
 [grid]
 lr = [0.001, 0.1]
@@ -120,6 +127,116 @@ def test_a_sweep_survives_a_kill_and_a_failure_and_skips_what_is_finished(cli, m
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
 
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in Path(folder).glob("*-*/**/*")}
+
+
+def test_adding_a_trial_trains_only_that_one(cli):
+    text = SWEEP.replace('["dqn", "a2c"]', '"dqn"')
+    Path("s.toml").write_text(text)
+    cli("sweep s.toml")
+    before, written = ranking("runs/s"), stamps("runs/s")
+    Path("s.toml").write_text(text.replace("[0.001, 0.1]", "[0.01, 0.1]"))
+    assert "2 trials in 2 runs, 1 finished" in cli("sweep s.toml")[2]
+    assert stamps("runs/s").items() >= written.items()
+    rows = {json.loads(row["settings"])["lr"]: row | {"rank": 0} for row in ranking("runs/s")}
+    assert set(rows) == {0.01, 0.1}
+    assert rows[0.1] in [row | {"rank": 0} for row in before]
+    assert ta.load(Path("runs/s", rows[0.01]["folder"])).shape == (2,)
+
+
+def test_ranking_by_the_worst_seed():
+    scores = {"steady": (5, 4), "erratic": (9, 1), "diverged": (9, 9)}
+    rows = [
+        {"env": "a", "agent": name, "median": median, "worst": worst, "diverged": worst == 9}
+        for name, (median, worst) in scores.items()
+    ]
+    assert [row["agent"] for row in ranked(rows, "median")] == ["erratic", "steady", "diverged"]
+    assert [row["agent"] for row in ranked(rows, "worst")] == ["steady", "erratic", "diverged"]
+
+
+OPTUNA = """
+agent = "a2c"
+env = "CartPole-v1"
+seeds = 2
+steps = 120
+envs = 2
+hidden = [8]
+backend = "eager"
+eval_every = 0
+checkpoint_every = 20
+episodes = 3
+trials = 6
+ask = 2
+rank_by = "worst"
+
+[optuna]
+lr = { low = 1e-3, high = 0.3, log = true }
+gamma = [0.5, 0.99]
+"""
+
+
+def test_an_optuna_sweep_that_is_killed_loses_and_repeats_no_finished_trial(cli):
+    pytest.importorskip("optuna")
+    Path("s.toml").write_text(OPTUNA)
+    assert cli("sweep s.toml --out whole")[0] == 0
+    process = subprocess.Popen([sys.executable, "-m", "trl_agents", "sweep", "s.toml"])
+    while len(list(Path("runs/s").glob("*/metrics.csv"))) < 2:
+        assert process.poll() is None
+        time.sleep(0.02)
+    process.kill()
+    process.wait()
+    for folder in Path("runs/s").glob("*-*"):
+        with FileLock(folder / ".lock", timeout=60):
+            pass
+    finished = [result.parent for result in Path("runs/s").glob("*/result.json")]
+    assert 1 <= len(finished) < 3
+    written = {path: x for path, x in stamps("runs/s").items() if path.parents[-4] in finished}
+
+    assert cli("sweep s.toml")[0] == 0
+    assert stamps("runs/s").items() >= written.items() != set()
+    assert (len(ranking("runs/s")), len(list(Path("runs/s").glob("*-*")))) == (6, 3)
+    assert_same_sweeps("whole", "runs/s")
+
+    written = stamps("runs/s")
+    Path("s.toml").write_text(OPTUNA.replace("trials = 6", "trials = 7"))
+    assert cli("sweep s.toml")[0] == 0
+    assert (stamps("runs/s").items() >= written.items(), len(ranking("runs/s"))) == (True, 7)
+
+
+def test_optuna_learns_from_the_scores(tmp_path):
+    pytest.importorskip("optuna")
+    (tmp_path / "s.toml").write_text(OPTUNA.replace("trials = 6", "trials = 60"))
+    search = read_sweep(tmp_path / "s.toml")
+
+    def distance(trial):
+        return abs(math.log10(trial.searched["lr"] / 0.003))
+
+    def score(trial):
+        return None if trial.searched["lr"] > 0.2 else -distance(trial)
+
+    # Each round starts from the folder alone, as after a kill.
+    while (study := Study(*search.trials, search.asked, search.settings, tmp_path)).ask(score):
+        pass
+    assert len(study.trials) == 60
+    assert statistics.median(map(distance, study.trials[30:])) < 0.3  # by chance: 0.76
+
+
+def test_an_optuna_sweep_stops_where_nothing_can_run(cli):
+    pytest.importorskip("optuna")
+    Path("s.toml").write_text(OPTUNA.replace("a2c", "ddpg"))
+    status, _, errors = cli("sweep s.toml")
+    assert (status, "1 of 1 runs failed" in errors) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(TESTS.parent.glob("examples/sweeps/*")), ids=lambda x: x.stem
+)
+def test_the_example_sweeps_are_valid(path, tmp_path):
+    search = read_sweep(path)
+    assert pack(search.extremes() or search.trials, search.settings, tmp_path)
+
+
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_every_run_is_saved_and_stopped_with_the_sweep(stop, tmp_path):
     (tmp_path / "s.toml").write_text(SWEEP.replace("120", "1e9").replace("every = 20", "every = 0"))
@@ -147,6 +264,11 @@ def test_every_run_is_saved_and_stopped_with_the_sweep(stop, tmp_path):
         ("lr = 0.1\n[grid]\nlr = [0.1]", "given twice"),
         ("[random]\nlr = { low = 0, high = 1, log = true }", "low for lr must be above 0"),
         ("[random]\nlr = { min = 0, max = 1 }", "low = A, high = B"),
+        ("[optuna]\ngamma = { low = 0.5, high = 1.5 }", "at most 1, not 1.5"),
+        ("[optuna]\nlr = [0.1]\n[random]\ngamma = [0.5]", "not both"),
+        ("[optuna]\nclip = [0.1]", "No agent of this sweep has the setting 'clip'"),
+        ("ask = 2\n[grid]\nlr = [0.1]", "`ask` is for a sweep with [optuna]"),
+        ('rank_by = "best"', "median, worst"),
     ],
 )
 def test_mistakes_are_found_before_anything_runs(cli, text, words):

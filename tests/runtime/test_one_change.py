@@ -128,7 +128,7 @@ def test_a_preset_from_python_is_the_command_lines(cli):
     with pytest.warns(Notice, match="no preset for MountainCar-v0"):
         ta.dqn("MountainCar-v0", preset=True)
     with pytest.raises(ta.InputError, match="has no id"):
-        ta.dqn(TimeLimit(gym.make("CartPole-v1"), 3), preset=True)
+        ta.iql(TimeLimit(gym.make("Pendulum-v1"), 3), preset=True)
 
 
 def test_wrappers_are_those_of_a_factory_in_training_evaluation_and_resume(cli):

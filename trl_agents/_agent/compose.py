@@ -36,7 +36,7 @@ from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import TeamSpaces
 from trl_agents._parts.actions import Actions
-from trl_agents._parts.normalization import Normalizer, ReturnScale
+from trl_agents._parts.normalization import Normalizer
 from trl_agents._parts.targets import TargetUpdate
 from trl_agents._settings.fields import checked
 from trl_agents._transforms.inventory import Inventory
@@ -82,8 +82,8 @@ def compose(
         phases: The steps of an update, in order: each a `Phase` or a `Stage`.
         explore: One from `ta.explore`. A stochastic policy needs none.
         normalize: Standardise observations by the statistics of the batches seen so far.
-        normalize_returns: Divide rewards by the deviation of the value targets seen so far. For a
-            loss that reads advantages.
+        normalize_returns: Divide rewards by the deviation of the discounted returns so far. For
+            an agent that learns from rollouts.
         exploit: Whether greedy actions come from the policy or from its target.
         updater_every: Step the updater only on each `updater_every`-th update.
         on_policy: Whether `train` gives it fresh rollouts in place of replay. By default it does
@@ -119,6 +119,11 @@ def compose(
     normalizer = Normalizer(spaces) if spaces and normalize else None
     normalizer = normalizer if normalizer and normalizer.fields else None
     on_policy = advantage_key(loss) is not None if on_policy is None else on_policy
+    if normalize_returns and not (on_policy and hasattr(loss, "value_estimator")):
+        raise InputError(
+            "normalize_returns needs an agent that learns from rollouts, and a loss whose value "
+            "estimator has the discount."
+        )
 
     keeps_unclipped = on_policy and actions is not None and actions.continuous
     acted = recurrence if recurrence and recurrence.blanks else None
@@ -127,7 +132,7 @@ def compose(
     acting = Acting(actions, out_keys, explore, normalizer, keeps_unclipped, acted)
     noise = KeptNoise(inventory)
     steps = _runners(phases or [Phase(None, None, optimizer)], loss, inventory, noise)  # type: ignore[arg-type]
-    shared = normalize_returns or any(
+    shared = any(
         isinstance(x, Stage) or x.minibatches > 1 or x.fresh_advantages for x in phases or ()
     )
     learning = Learning(
@@ -143,20 +148,10 @@ def compose(
         noise=noise,
         recurrence=recurrence,
         remembering=remembering,
-        return_scale=_return_scale(loss) if normalize_returns else None,
+        scales_returns=normalize_returns,
     )
     greedy_names = _greedy_names(inventory, policy, exploit)
     return Composed(policy, acting, learning, initializer, greedy_names)
-
-
-def _return_scale(loss: nn.Module) -> ReturnScale:
-    if advantage_key(loss) is None:
-        raise InputError(
-            "normalize_returns needs a loss that reads advantages, such as ClipPPOLoss, not "
-            f"{type(loss).__name__}."
-        )
-    keys = loss.value_estimator.tensor_keys  # type: ignore[union-attr]
-    return ReturnScale(keys.reward, keys.value_target)  # type: ignore[union-attr, arg-type]
 
 
 def _runners(

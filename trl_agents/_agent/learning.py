@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -16,7 +17,8 @@ from trl_agents._agent.recurrence import Recurrence
 from trl_agents._agent.skipping import when_due
 from trl_agents._agent.stages import StageRunner
 from trl_agents._base.errors import InputError
-from trl_agents._parts.normalization import Normalizer, ReturnScale
+from trl_agents._parts import return_scale
+from trl_agents._parts.normalization import Normalizer
 from trl_agents._parts.targets import TargetUpdate
 from trl_agents._transforms.binding import bound, evaluating
 from trl_agents._transforms.inventory import Inventory, Role
@@ -45,7 +47,7 @@ class Learning:
     noise: KeptNoise
     recurrence: Recurrence | None = None
     remembering: Sequence[nn.Module] = ()  # the policy, then the networks that acting also runs
-    return_scale: ReturnScale | None = None
+    scales_returns: bool = False
 
     @property
     def phases(self) -> list[PhaseRunner]:
@@ -73,7 +75,7 @@ class Learning:
         state["hyper"] |= {name: torch.tensor(float(value)) for name, value in numbers.items()}
         state["counters"] = {name: torch.tensor(0) for name in ("steps", "updates")}
         state["normalizer"] = self.normalizer.init() if self.normalizer else {}
-        state["returns"] = self.return_scale.init() if self.return_scale else {}
+        state["returns"] = return_scale.init() if self.scales_returns else {}
         return {name: group for name, group in state.items() if group}
 
     def __call__(
@@ -170,11 +172,12 @@ class Learning:
             batch = self.recurrence.marked(batch)
             if self.recurrence.lacks_states(batch):
                 batch = self._refreshed(state, batch, key).update(batch)
+        if self.scales_returns:
+            if given:
+                raise InputError("normalize_returns can't scale a batch that has its advantages.")
+            state, batch = self._scaled(state, batch)
         if given:
-            self._refuse_return_scale("this batch comes with its own")
             return state, Prepared(batch, recurrent=recurrent)
-        if self.return_scale:
-            batch = self.return_scale.apply(state["returns"], batch)
         phases = [runner.phase for runner in self.phases]
         if not self.on_policy:
             timing.check_has_time(time_axis(self.loss), batch, sampled=False)
@@ -187,20 +190,19 @@ class Learning:
                 return fresh[1]
 
             timing.check_sequences(self.loss, batch, phases)
-            state, batch = found
-            if self.return_scale:
-                state = state | {"returns": self.return_scale.update(state["returns"], batch)}
-            return state, Prepared(batch, again, recurrent=recurrent)
-        self._refuse_return_scale(
-            "this loss keeps them to itself, as one with a target critic does"
-        )
+            return found[0], Prepared(found[1], again, recurrent=recurrent)
         in_time = timing.reads_time(self.loss, batch, self.on_policy)
         timing.check_minibatches(self.loss, batch, phases)
         return state, Prepared(batch, None, in_time, recurrent)
 
-    def _refuse_return_scale(self, reason: str) -> None:
-        if self.return_scale:
-            raise InputError(f"normalize_returns needs to estimate the advantages, and {reason}.")
+    def _scaled(self, state: Nest, rollout: TensorDictBase) -> tuple[Nest, TensorDictBase]:
+        estimator: Any = self.loss.value_estimator
+        gamma = module_tensors(state).get(self.inventory.name_of(estimator.gamma) or "")
+        keys, gamma = estimator.tensor_keys, estimator.gamma if gamma is None else gamma
+        statistics, rollout = return_scale.scaled(
+            state["returns"], rollout, keys.reward, keys.done, gamma
+        )
+        return state | {"returns": statistics}, rollout
 
     def _moves_statistics(self, runner: PhaseRunner) -> bool:
         """Whether its changes to buffers are kept: it is the first of those that run most often."""

@@ -47,7 +47,7 @@ def run(
     if not isinstance(agent, Composed):
         raise UnsupportedError("the stock loop has no teams")
     learning = agent.learning
-    normalises = learning.normalizer or learning.return_scale
+    normalises = learning.normalizer or learning.scales_returns
     if normalises or (not workload.on_policy and (s.prioritized or s.n_step > 1)):
         raise UnsupportedError("the stock loop has no normalisation, priorities or n-step returns")
     phases = [runner.phase for runner in learning.phases]

@@ -1,7 +1,6 @@
 """`trl-agents train`"""
 
 import itertools
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -73,7 +72,7 @@ def main(arguments: list[str]) -> None:
     out = options.out or _new_folder(recipe.name, options.env)
     if uses_preset:
         used = f"the preset for {preset.name}" if preset.name else "no preset, as none fits"
-        print(f"Training {recipe.name} with {used}.", file=sys.stderr)
+        print(f"Training {recipe.name} with {used}.", flush=True)
     report(train(agent, options.env, out=out, weights_only=options.weights_only, **settings))
 
 

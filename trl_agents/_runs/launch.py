@@ -70,6 +70,8 @@ class Launch:
             columns = loop.records.own_columns
             rows = history.earlier_rows(metrics, columns, trainer.members) if metrics else []
             loop.start(saved, rows)
+            if trainer.steps < self.settings.steps:
+                population.warn_if_rates_have_run_out(self.agent, trainer.agent_state)
             if isinstance(memory := trainer.process.memory, Lent):
                 stack.callback(memory.flush)
                 if trainer.steps and not len(memory.buffer):

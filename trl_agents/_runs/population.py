@@ -61,6 +61,21 @@ def check_all_matter(
             notify(f"Varying {name} has no effect, as the replay isn't prioritized.")
 
 
+def warn_if_rates_have_run_out(agent: Agent, state: Nest) -> None:
+    hyper = agent.traits.entries(state, "hyper")
+    for path, count in agent.traits.entries(state, "optimizers").items():
+        group, (phase, entry) = path[:-3], path[-2:]
+        end, steps = (hyper.get((*group, "hyper", f"{phase}.lr_{x}")) for x in ("end", "steps"))
+        if entry != "count" or end is None or steps is None:
+            continue
+        if ((end == 0) & (count >= steps)).all():
+            notify(
+                "A learning rate has fallen to 0, so more steps teach nothing. To start its "
+                "schedule again, use `train --from` with --weights-only."
+            )
+            return
+
+
 def check_room(
     agent: Agent,
     source: Source,

@@ -110,5 +110,5 @@ def _updates(run: RunSettings, experience: Experience) -> int:
     if run.offline or not experience.needs_env:
         return run.steps
     if experience.on_policy:
-        return math.ceil(run.steps / (run.envs * run.rollout))
+        return math.ceil(run.steps / run.envs) // run.rollout
     return (run.steps // run.update_every - run.warmup // run.update_every) * run.updates

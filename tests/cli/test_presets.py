@@ -1,0 +1,124 @@
+import shutil
+import tomllib
+from importlib import resources
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+from gymnasium.wrappers import TimeLimit
+
+import trl_agents as ta
+from trl_agents._base.errors import Notice
+from trl_agents._base.naming import SHIPPED_RECIPES
+from trl_agents._settings.config import layered
+from trl_agents._settings.presets import Presets
+from trl_agents._settings.run import RunSettings
+
+from helpers import assert_same
+
+EAGER = "--backend eager --eval-every 0"
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+def config_of(folder):
+    return tomllib.loads(Path(folder, "config.toml").read_text())
+
+
+@pytest.mark.parametrize("name", [name for name in SHIPPED_RECIPES if name != "wgan"])
+def test_every_preset_is_valid(name):
+    recipe = getattr(ta, name)
+    tasks = Presets(resources.files("trl_agents._recipes.presets") / f"{name}.toml").names
+    assert tasks
+    for task in tasks:
+        own, of_run = layered(recipe.schema, recipe.preset(task).settings)
+        run = RunSettings.for_agent(recipe.experience, recipe.run_defaults, of_run)
+        values = recipe.values(own, run)
+        assert values["hidden"] == recipe.Settings(**values).hidden
+        if "minibatches" in own:  # it divides the preset's own rollout
+            assert values["minibatches"] == own["minibatches"].most
+
+
+@pytest.mark.parametrize(
+    ("names", "env", "preset", "needs"),
+    [
+        ("ppo sac td3 ddpg crossq", "Hopper-v5", "MuJoCo", "mujoco"),
+        ("dqn pqn ppo", "MinAtar/Breakout-v1", "MinAtar/*", "minatar"),
+        ("dqn pqn a2c ppo", "pure/MountainCar-v0", "discrete actions", "torch"),
+        ("a2c ppo sac td3 crossq", "MountainCarContinuous-v0", "continuous actions", "torch"),
+        ("ppo", "pure/Pendulum-v1", "Pendulum-v1", "torch"),
+    ],
+)
+def test_the_command_says_which_preset_it_used(cli, names, env, preset, needs):
+    pytest.importorskip(needs)
+    for name in names.split():
+        status, out, _ = cli(f"train {name} {env} --steps 16 {EAGER} --out {name}")
+        assert (status, out.splitlines()[0]) == (
+            0,
+            f"Training {name} with the preset for {preset}.",
+        )
+        assert config_of(name)["lr_decay_updates"] > 0
+
+
+def test_without_a_preset_the_defaults_hold(cli):
+    out = cli(f"train iql MountainCarContinuous-v0 --steps 4 {EAGER}")[1]
+    assert "with no preset" in out
+    assert "preset" not in cli(f"train ppo MountainCar-v0 --steps 8 {EAGER} --no-preset --out a")[1]
+    for settings in (config_of("a"), ta.ppo("MountainCar-v0").traits.origin.values):
+        assert (settings["normalize_returns"], settings["lr_decay_updates"]) == (False, 0)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "dqn CartPole-v1 --steps 50 --warmup 11 --update-every 4 --updates 2",
+        "dqn MountainCar-v0 --steps 24 --warmup 8 --envs 4",
+        "a2c CartPole-v1 --steps 70 --envs 3",
+        "ppo Pendulum-v1 --steps 36 --envs 2 --rollout 6 --epochs 2",  # no multiple of its 8
+    ],
+)
+def test_a_presets_rate_runs_out_with_the_run(cli, flags):
+    assert cli(f"train {flags} {EAGER} --out run")[0] == 0
+    assert config_of("run")["lr_decay_updates"] == ta.load("run")["optimizers", "loss", "count"]
+
+
+def test_schedules_are_stored_as_numbers_and_flags_win(cli):
+    cli(f"train dqn CartPole-v1 --steps 50 --lr-decay-updates 7 {EAGER} --out run")
+    assert cli("resume run --steps 100")[0] == 0
+    assert [config_of("run")[name] for name in ("epsilon_steps", "lr_decay_updates")] == [8, 7]
+
+
+def test_extending_a_run_whose_rate_has_run_out_gets_a_warning(cli):
+    cli(f"train a2c CartPole-v1 --steps 160 --checkpoint-every 40 --keep 0 {EAGER} --out run")
+    assert cli("resume run --checkpoint step:40 --out again")[2] == ""
+    assert "has fallen to 0" in cli("resume run --steps 240")[2]
+    again = f"train a2c CartPole-v1 --from run --steps 40 {EAGER}"
+    assert ["has fallen to 0" in cli(again, *x)[2] for x in ([], ["--weights-only"])] == [
+        True,
+        False,
+    ]
+
+
+def test_an_agent_from_python_is_fitted_to_its_run_and_resumes(tmp_path):
+    agent = ta.a2c("CartPole-v1", preset=True)
+    assert agent.traits.origin.values["lr_decay_updates"] == 500_000 / (8 * 5)
+    settings = {"steps": 80, "backend": "eager", "checkpoint_every": 40, "eval_every": 0}
+    whole = ta.train(agent, "CartPole-v1", out=tmp_path / "run", **settings)
+    assert config_of(tmp_path / "run")["lr_decay_updates"] == 2
+    again = ta.resume(tmp_path / "run", agent, checkpoint="step:40", out=tmp_path / "again")
+    assert_same(again.state, whole.state)
+
+
+def test_python_says_when_it_takes_the_general_preset():
+    for env in ("MountainCar-v0", TimeLimit(gym.make("CartPole-v1"), 3)):
+        with pytest.warns(Notice, match="so the one for discrete actions holds"):
+            assert ta.ppo(env, preset=True).traits.origin.values["normalize_returns"]
+    assert ta.ppo("Pendulum-v1", preset="MuJoCo").traits.origin.values["fresh_advantages"]
+
+
+def test_a_run_from_before_a_preset_keeps_its_meaning(cli):
+    shutil.copytree(FORMAT_1 / "ppo", "old")
+    assert cli("train ppo Pendulum-v1 --config old/config.toml --out same")[0] == 0
+    assert cli(f"train ppo Pendulum-v1 --from old --steps 8 {EAGER} --out further")[0] == 0
+    assert config_of("same").items() >= config_of("old").items()
+    for folder in ("same", "further"):
+        assert (config_of(folder)["normalize_returns"], config_of(folder)["sigma"]) == (False, 1)
