@@ -15,7 +15,7 @@ def chase(observation: torch.Tensor) -> torch.Tensor:
 
 
 def main(
-    steps: int = 60_000,
+    steps: int = 120_000,
     seed: int = 0,
     scripted_predators: bool = False,
     episodes: int = 100,
@@ -23,11 +23,13 @@ def main(
     backend: str = "auto",
 ) -> None:
     groups = ta.groups(ENV)
-    shared = {"hidden": (64, 64), "gamma": 0.95, "tau": 0.01, "noise": "ou", "sigma": 0.2}
-    prey = ta.ddpg(groups["agent"], noise_steps=steps, actor_lr=3e-4, **shared)
+    shared = {"hidden": (64, 64), "gamma": 0.95, "tau": 0.01, "noise": "gaussian", "sigma": 0.4}
+    shared |= {"noise_steps": steps, "noise_end": 0.3}
+    # The prey learns more slowly. Otherwise it escapes before the predators know what a catch is.
+    prey = ta.ddpg(groups["agent"], actor_lr=1e-4, **shared)
     predators = chase if scripted_predators else ta.bicnet(groups["adversary"], **shared)
     team = ta.team(ENV, {"adversary": predators, "agent": prey})
-    settings = {"envs": 4, "update_every": 4, "batch_size": 128, "log_every": 5_000}
+    settings = {"envs": 8, "update_every": 8, "warmup": min(5_000, steps - 16), "log_every": 5_000}
     run = ta.train(
         team, ENV, steps=steps, seed=seed, eval_every=0, out=out, backend=backend, **settings
     )
@@ -38,6 +40,7 @@ def main(
         ("trained predators, random prey", predators, "random"),
         ("scripted predators, trained prey", chase, prey),
         ("scripted predators, random prey", chase, "random"),
+        ("random predators, random prey", "random", "random"),
     )[2 * scripted_predators :]:
         match = ta.team(ENV, {"adversary": hunters, "agent": hunted})
         returns = ta.evaluate(match, run.state, ENV, episodes)

@@ -50,11 +50,11 @@ def code_of(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page",
-    list(filter(code_of, [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))])),
-    ids=lambda p: p.stem,
-)
+# The tutorial runs as a notebook.
+PAGES = [ROOT / "README.md", *(x for x in sorted(ROOT.glob("docs/*.md")) if x.stem != "tutorial")]
+
+
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.stem)
 def test_the_code_in_a_page(page, tmp_path, monkeypatch):
     """Runs are cut short and nothing is compiled. The rest is as it is written."""
     monkeypatch.chdir(tmp_path)

@@ -35,23 +35,24 @@ if TYPE_CHECKING:
     from trl_agents._envs.pure import Env
     from trl_agents._envs.spaces import Spaces
     from trl_agents._envs.teams import Group
-    from trl_agents._recipes.a2c import a2c as a2c
-    from trl_agents._recipes.bicnet import bicnet as bicnet
-    from trl_agents._recipes.crossq import crossq as crossq
-    from trl_agents._recipes.ddpg import ddpg as ddpg
-    from trl_agents._recipes.dqn import dqn as dqn
-    from trl_agents._recipes.iddpg import iddpg as iddpg
-    from trl_agents._recipes.iql import iql as iql
-    from trl_agents._recipes.maddpg import maddpg as maddpg
-    from trl_agents._recipes.ppo import ppo as ppo
-    from trl_agents._recipes.pqn import pqn as pqn
-    from trl_agents._recipes.sac import sac as sac
-    from trl_agents._recipes.td3 import td3 as td3
-    from trl_agents._recipes.td3_bc import td3_bc as td3_bc
-    from trl_agents._recipes.wgan import wgan as wgan
+    from trl_agents._recipes.a2c import a2c
+    from trl_agents._recipes.bicnet import bicnet
+    from trl_agents._recipes.crossq import crossq
+    from trl_agents._recipes.ddpg import ddpg
+    from trl_agents._recipes.dqn import dqn
+    from trl_agents._recipes.iddpg import iddpg
+    from trl_agents._recipes.iql import iql
+    from trl_agents._recipes.maddpg import maddpg
+    from trl_agents._recipes.ppo import ppo
+    from trl_agents._recipes.pqn import pqn
+    from trl_agents._recipes.sac import sac
+    from trl_agents._recipes.td3 import td3
+    from trl_agents._recipes.td3_bc import td3_bc
+    from trl_agents._recipes.wgan import wgan
     from trl_agents._runs.check import check
     from trl_agents._runs.evaluation import evaluate
     from trl_agents._runs.export import export
+    from trl_agents._runs.plot import plot
     from trl_agents._runs.run import Run
     from trl_agents._runs.stored import load, load_agent, resume, save
     from trl_agents._runs.train import train
@@ -78,35 +79,49 @@ __all__ = [
     "Stage",
     "State",
     "Training",
+    "a2c",
     "benchmark",
+    "bicnet",
     "check",
     "compose",
+    "crossq",
     "data",
+    "ddpg",
+    "dqn",
     "evaluate",
     "explore",
     "export",
     "groups",
+    "iddpg",
+    "iql",
     "jit",
     "load",
     "load_agent",
     "losses",
+    "maddpg",
     "memory",
     "networks",
     "optim",
+    "plot",
+    "ppo",
+    "pqn",
     "random",
     "recipe",
     "resume",
     "returns",
+    "sac",
     "save",
     "scan",
     "schedules",
     "setting",
     "settings",
+    "td3",
+    "td3_bc",
     "team",
     "train",
     "training",
+    "wgan",
 ]
-__all__ += _SHIPPED
 
 # Names load on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
@@ -124,6 +139,7 @@ _HOMES = {
     "compose": "_agent.compose",
     "evaluate": "_runs.evaluation",
     "export": "_runs.export",
+    "plot": "_runs.plot",
     "jit": "_transforms.jit",
     "scan": "_transforms.loops",
     "recipe": "_agent.recipe",

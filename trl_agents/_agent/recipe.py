@@ -53,11 +53,11 @@ def recipe(build: Build | None = None, /, **options: Unpack[Options]) -> object:
     `Settings` is a dataclass, whose fields become keyword arguments, flags and entries of
     `config.toml`. The function gets the environment's `Spaces`, and an instance of it.
 
-    Args:
-        actions: The kinds of action space that it can act in, such as `[Discrete]`.
-        learns_from: "replay", "rollouts" or "data". A recipe for data gets its `SampleForm`.
-        run: Its defaults for the settings of a run, such as `{"batch_size": 256}`.
-        for_groups: It gets each `Group` of a team in turn, and their agents are joined.
+    Keyword Args:
+        actions (Sequence[type]): The kinds of action space that it can act in, such as `[Discrete]`.
+        learns_from (str): "replay", "rollouts" or "data". One for data gets its `SampleForm`.
+        run (Mapping): Its defaults for the settings of a run, such as `{"batch_size": 256}`.
+        for_groups (bool): It gets each `Group` of a team in turn, and their agents are joined.
     """
     return functools.partial(Recipe, **options) if build is None else Recipe(build, **options)
 

@@ -11,7 +11,7 @@ import tyro
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import agent_name
 from trl_agents._benchmark.results import Result
-from trl_agents._cli.flags import named_recipe, parse, recipe_named, setting_flags
+from trl_agents._cli.flags import parse_with_settings, recipe_named
 from trl_agents._settings.config import PURE, layered
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
@@ -93,7 +93,7 @@ class Options:
 
 
 def main(arguments: list[str]) -> None:
-    options, given = parse(Options, "benchmark", arguments, setting_flags(named_recipe(arguments)))
+    options, given = parse_with_settings(Options, "benchmark", arguments)
     if options.algo and not options.env:
         raise InputError("Give an environment after the agent, such as CartPole-v1.")
 

@@ -15,7 +15,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._base.naming import SHIPPED_RECIPES, agent_name
 from trl_agents._settings.fields import SettingValues, as_stored, choices, is_list, without_none
 from trl_agents._settings.limits import too_deep
-from trl_agents._settings.run import RunSettings
+from trl_agents._settings.run import GROUPS, RunSettings
 from trl_agents._settings.schema import Schema
 
 if TYPE_CHECKING:
@@ -51,6 +51,42 @@ def parse(
     for name in set(_TABLE_EXAMPLES) & set(given):
         given[name] = _table(name, given[name]) or None
     return options, {name: value for name, value in given.items() if value is not None}
+
+
+def parse_with_settings(
+    kind: type[T], command: str, arguments: Sequence[str]
+) -> tuple[T, SettingValues]:
+    """For a command that takes the settings of a run, and of the recipe that it names."""
+    recipe = named_recipe(arguments)
+    flags = setting_flags(recipe)
+    wants_help = not {"-h", "--help"}.isdisjoint(arguments)
+    return parse(
+        kind,
+        command,
+        ["--help"] if wants_help else arguments,
+        _in_groups(flags, recipe) if wants_help else flags,
+    )
+
+
+def _in_groups(flags: list[Flag], recipe: "Recipe | None") -> list[Flag]:
+    """For help alone, without the flags that would have no effect."""
+    groups: dict[str, list[Flag]] = {"agent": [], **{title: [] for title in GROUPS}}
+    for flag in flags:
+        if not (recipe and flag[0] in recipe.experience.unused):
+            groups[next((x for x in GROUPS if flag[0] in GROUPS[x]), "agent")].append(flag)
+    kinds = {
+        x: dataclasses.make_dataclass(x, groups[x], namespace={"__doc__": " "})
+        for x in groups
+        if groups[x]
+    }
+    return [
+        (
+            title,
+            tyro.conf.OmitArgPrefixes[kind],
+            dataclasses.field(default_factory=kind),
+        )  # type: ignore[misc]
+        for title, kind in kinds.items()
+    ]
 
 
 def named_recipe(arguments: Sequence[str]) -> "Recipe | None":

@@ -25,7 +25,12 @@ COMMANDS = {
 def main() -> int:
     # Torch makes a million objects. Scanning them, at import and at exit, would take seconds.
     gc.set_threshold(100_000)
-    status = run(sys.argv[1:])
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # its reader has seen enough, as `head` soon has
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141  # as for SIGPIPE
     if "triton" not in sys.modules:  # it would list its frozen objects as leaks
         gc.freeze()
     return status

@@ -32,10 +32,10 @@ def main(arguments: list[str]) -> None:
         raise InputError("Give at least one run folder.")
 
     from trl_agents._runs.curves import read_curves, usual_column
-    from trl_agents._runs.plot import check_figure, draw_curves
+    from trl_agents._runs.plot import X_COLUMNS, check_figure, draw_curves
 
     check_figure(options.out)
-    x = "step" if options.x == "steps" else "seconds"
+    x = X_COLUMNS[options.x]
     y = options.y or usual_column(options.dirs)
     curves = [(curve, curve.band()) for curve in read_curves(options.dirs, x, y)]
     draw_curves(curves, x, y, options.out)

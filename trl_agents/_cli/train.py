@@ -9,7 +9,7 @@ import tyro
 
 from trl_agents._base.errors import InputError, notify
 from trl_agents._base.naming import refuse_code_inside
-from trl_agents._cli.flags import Algo, Env, named_recipe, parse, recipe_named, setting_flags
+from trl_agents._cli.flags import Algo, Env, parse_with_settings, recipe_named
 from trl_agents._cli.report import report
 from trl_agents._settings.config import Config, layered
 from trl_agents._settings.fields import SettingValues
@@ -50,7 +50,7 @@ class Options:
 
 
 def main(arguments: list[str]) -> None:
-    options, given = parse(Options, "train", arguments, setting_flags(named_recipe(arguments)))
+    options, given = parse_with_settings(Options, "train", arguments)
     recipe = recipe_named(options.algo)
     config = _config_file(options, recipe.name)
     chosen = [_origin_settings(options, recipe), config.settings, given]

@@ -1,7 +1,8 @@
-"""Learning curves from run folders: the interquartile mean over seeds, with a confidence band."""
+"""Learning curves from runs: the interquartile mean over seeds, with a confidence band."""
 
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +13,13 @@ from trl_agents._base.errors import InputError, notify, require, suggestion
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.spaces import Array
 from trl_agents._runs.as_trained import trained_config
+from trl_agents._runs.run import Run
 from trl_agents._runs.storage.folder import Row, RunFolder
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import described
 from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
 
+_COUNTS = ("step", "episodes", "updates", "seconds")  # the columns that are no means
 _POINTS, _RESAMPLES = 200, 2_000
 ENOUGH_SEEDS = 10  # below it a bootstrap is far too narrow, and any interval is rough
 # Runs that differ only in these are seeds of one experiment.
@@ -35,7 +38,7 @@ class Curve:
     env: str
     agent: str
     settings: dict[str, object]
-    folder: Path  # the first that it was read from
+    source: str  # the first run that it was read from
     seeds: dict[int, Array] = field(default_factory=dict)  # each one's rows of x and y
     label: str = ""
 
@@ -73,50 +76,74 @@ def _margin(values: Array) -> Array:
     return np.asarray(require("scipy.stats", "plot").t.ppf(0.975, kept - 1) * error)
 
 
-def usual_column(paths: Sequence[Path]) -> str:
+@dataclass(frozen=True)
+class _Log:
+    """What one run has logged. `place` names where, and `run` the run."""
+
+    run: str
+    place: str
+    config: Config
+    rows: list[Row]
+
+
+def usual_column(runs: Sequence[Run | Path]) -> str:
     """An offline run plays only when it is evaluated."""
-    settings = [folder.read_config().settings for folder in _run_folders(paths)]
-    offline = any(x.get("data") and not x.get("online") for x in settings)
+    configs = [x.config if isinstance(x, Run) else x.read_config() for x in _each_run(runs)]
+    offline = any(x.settings.get("data") and not x.settings.get("online") for x in configs)
     return "eval_return" if offline else "return"
 
 
-def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
-    """A curve for each experiment in these run folders, or in folders of them."""
+def _varied(config: Config) -> list[str]:
+    return list(RunSettings.of({"vary": config.settings.get("vary", {})}).vary)
+
+
+def _logs(runs: Sequence[Run | Path], x: str, y: str) -> Iterator[_Log]:
+    for number, run in enumerate(_each_run(runs), 1):
+        if isinstance(run, Run):
+            name = str(run.out or f"run {number}")
+            as_in_a_file = json.loads(json.dumps(run.config.settings, default=str))
+            yield _Log(name, name, replace(run.config, settings=as_in_a_file), run.metrics)
+        else:
+            config, metrics = trained_config(run, run.read_config()), run.read_metrics()
+            rows = metrics.rows([y], needed=["member", "seed", x, *_varied(config)])
+            yield _Log(str(run.path), str(metrics.path), config, rows)
+
+
+def read_curves(runs: Sequence[Run | Path], x: str, y: str) -> list[Curve]:
+    """A curve for each experiment in these runs, run folders, or folders of them."""
     curves: list[Curve] = []
     columns: set[str] = set()
     blank = []
-    for folder in _run_folders(paths):
-        config = trained_config(folder, folder.read_config())
-        varied = RunSettings.of({"vary": config.settings.get("vary", {})}).vary
-        metrics = folder.read_metrics()
-        losses = [name for name in metrics.columns if name.startswith("loss")]
-        rows = metrics.rows([y], needed=["member", "seed", x, *varied])
+    for log in _logs(runs, x, y):
+        config, rows, varied = log.config, log.rows, _varied(log.config)
         columns |= {name for row in rows for name, value in row.items() if value is not None}
         known = (config.env or "An environment made in code", config.agent or "")
         if not (config.env and config.agent):  # nothing says which such runs are alike
-            known = (known[0], f"{known[1]} ({folder.path})".strip())
+            known = (known[0], f"{known[1]} ({log.run})".strip())
         members: dict[int, list[Row]] = {}
         for row in rows:
             if row.get(y) is not None and np.isfinite(row[y]):
                 members.setdefault(row["member"], []).append(row)
-        blank += [] if members else [str(folder.path)]
+        blank += [] if members else [log.run]
         for history in members.values():
             first, last = history[0], history[-1]
             for name in ("seed", *varied):
                 if len(found := {row[name] for row in history}) > 1:
                     raise InputError(
-                        f"In {metrics.path}, member {first['member']} has more than one {name}: "
+                        f"In {log.place}, member {first['member']} has more than one {name}: "
                         f"{', '.join(sorted(map(str, found)))}. Mend it, or move it away."
                     )
             settings = _settings_of(config, {name: first[name] for name in varied})
-            if any(str(last[name]).lower() == "nan" for name in losses):
-                notify(f"Member {first['member']} of {folder.path} diverged, and is still counted.")
+            if any(str(last[name]).lower() == "nan" for name in last if name.startswith("loss")):
+                notify(f"Member {first['member']} of {log.run} diverged, and is still counted.")
             alike = (c for c in curves if (c.env, c.agent, c.settings) == (*known, settings))
             curve = next((c for c in alike if first["seed"] not in c.seeds), None)
             if curve is None:
-                curves.append(curve := Curve(*known, settings, folder.path))
+                curves.append(curve := Curve(*known, settings, log.run))
             points = np.array([[row[x], row[y]] for row in history], float)
             points[:, 0] = np.maximum.accumulate(points[:, 0])  # a kill may cut the last time short
+            if not y.startswith("eval_"):  # an evaluation is as long at the end as anywhere
+                points[-1, 1] = _last_value(history, y)
             curve.seeds[first["seed"]] = points
     if not curves:
         advice = suggestion(y, columns) if columns else "They have logged nothing yet."
@@ -125,6 +152,15 @@ def read_curves(paths: Sequence[Path], x: str, y: str) -> list[Curve]:
         notify(f"Left out, as they have no values of '{y}': {', '.join(blank)}.")
     _label(curves)
     return curves
+
+
+def _last_value(history: list[Row], y: str) -> float:
+    """A last row that covers few steps is pooled with the one before it."""
+    steps = [0, *(row.get("step") for row in history[-3:])][-3:]
+    if y in _COUNTS or len(steps) < 3 or not all(isinstance(step, int | float) for step in steps):
+        return history[-1][y]
+    spans, values = np.diff(steps), [row[y] for row in history[-2:]]
+    return float(np.average(values, weights=spans)) if 0 < 2 * spans[1] < spans[0] else values[1]
 
 
 def _settings_of(config: Config, varied: dict[str, object]) -> dict[str, object]:
@@ -139,9 +175,12 @@ def _settings_of(config: Config, varied: dict[str, object]) -> dict[str, object]
     return defaults | common | schema.expand(varied)
 
 
-def _run_folders(paths: Sequence[Path]) -> Iterator[RunFolder]:
+def _each_run(runs: Sequence[Run | Path]) -> Iterator[Run | RunFolder]:
     seen: set[Path] = set()
-    for path in paths:
+    for path in runs:
+        if isinstance(path, Run):
+            yield path
+            continue
         found = sorted(file.parent for file in path.expanduser().rglob("metrics.csv"))
         found = [folder for folder in found if (folder / "config.toml").is_file()]
         if not found:
@@ -160,5 +199,5 @@ def _label(curves: list[Curve]) -> None:
             if any(rival.settings.get(name, value) != value for rival in rivals)
         }
         twins = sum(rival.settings == curve.settings for rival in rivals) > 1
-        source = [f"({curve.folder})"] if twins else []
+        source = [f"({curve.source})"] if twins else []
         curve.label = " ".join(filter(None, [curve.agent, described(distinctive), *source]))

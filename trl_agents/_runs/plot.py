@@ -1,22 +1,64 @@
 """Drawing learning curves: a panel for each environment."""
 
 import contextlib
+import functools
+import io
 import math
+import os
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from trl_agents._base.errors import InputError, notify, require
 from trl_agents._base.text import printable
-from trl_agents._runs.curves import ENOUGH_SEEDS, Band, Curve
+from trl_agents._runs.curves import ENOUGH_SEEDS, Band, Curve, read_curves, usual_column
+from trl_agents._runs.run import Run
 from trl_agents._runs.storage.files import replacing
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+X_COLUMNS = {"steps": "step", "time": "seconds"}
 _AXES = {"step": "Steps", "seconds": "Seconds of training"}
 _NAMES = {"return": "Training return", "eval_return": "Greedy return"}
 _COLUMNS, _MOST_IN_A_PANEL = 3, 8
 _ROUGH = f"Below {ENOUGH_SEEDS} seeds the interval is rough: it assumes a normal spread."
+
+
+def plot(
+    *runs: Run | str | Path, x: Literal["steps", "time"] = "steps", y: str | None = None
+) -> "Figure":
+    """Learning curves as a Matplotlib figure: the interquartile mean over seeds, with an interval.
+
+    Runs that differ only in their seeds make one curve, and each environment gets a panel.
+
+    Args:
+        runs: What `train` gave, run folders, or folders that hold some.
+        x: The horizontal axis.
+        y: A column of the metrics. By default "return" or, if a run is offline, "eval_return".
+    """
+    if not runs or not all(isinstance(run, Run | str | os.PathLike) for run in runs):
+        raise InputError("plot takes runs or their folders, each as an argument of its own.")
+    if x not in X_COLUMNS:
+        raise InputError(f"x is 'steps' or 'time', not {x!r}.")
+    require("matplotlib", "plot")
+    given = [run if isinstance(run, Run) else Path(run) for run in runs]
+    y = y or usual_column(given)
+    curves = [(curve, curve.band()) for curve in read_curves(given, X_COLUMNS[x], y)]
+    with plain_text():
+        figure = _figure(curves, X_COLUMNS[x], y)
+    # A notebook draws a figure only once pyplot has made one, unless the figure can draw itself.
+    figure._repr_png_ = functools.partial(_as_png, figure)
+    return figure
+
+
+def _as_png(figure: "Figure") -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png")
+    return file.getvalue()
 
 
 def check_figure(path: Path) -> None:
@@ -33,8 +75,14 @@ def plain_text() -> Iterator[None]:
         yield
 
 
-@plain_text()
 def draw_curves(curves: list[tuple[Curve, Band]], x: str, y: str, path: Path) -> None:
+    with plain_text():
+        figure = _figure(curves, x, y)
+        with replacing(path) as partial:
+            figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
+
+
+def _figure(curves: list[tuple[Curve, Band]], x: str, y: str) -> "Figure":
     envs = list(dict.fromkeys(curve.env for curve, _ in curves))
     panels = {env: [entry for entry in curves if entry[0].env == env] for env in envs}
     titles = {env: printable(env) for env in envs}
@@ -69,8 +117,7 @@ def draw_curves(curves: list[tuple[Curve, Band]], x: str, y: str, path: Path) ->
         caption += f"\n{_ROUGH}"
         notify(f"{_ROUGH} For more, train with --seeds {ENOUGH_SEEDS}.")
     figure.supxlabel(caption, fontsize="small", color="0.35")
-    with replacing(path) as partial:
-        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
+    return figure
 
 
 def _limits(panel: list[tuple[Curve, Band]]) -> tuple[float | None, float | None]:

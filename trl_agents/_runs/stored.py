@@ -99,7 +99,7 @@ def resume(
     Args:
         agent: Needed if it was composed in code.
         env: Needed if it has no id.
-        memory, replay, revise: Needed if `train` was given one.
+        memory: Needed if `train` was given one, as are `replay` and `revise`.
         data: Needed if it was made in code, or has moved.
         checkpoint: "latest", "step:N" or "episode:N". An older one needs `out`.
         out: Continue in this new folder, and leave the old one as it is.

@@ -49,7 +49,7 @@ def train(
         callback: Gets a row of metrics for each member whenever they are logged. Returning True
             ends the run there.
         logger: A TorchRL `Logger`, which gets each metric too. It is left open.
-        progress: Show a progress bar, if standard error is a terminal.
+        progress: Show a bar in a terminal or a notebook, and otherwise a line every half minute.
         memory: Takes the place of the replay or rollout that the settings describe.
         data: Transitions to learn from, offline unless `online` is set: a TensorDict, a TorchRL
             replay buffer, the path or id of a local Minari data set, or a list of those.

@@ -35,6 +35,21 @@ ADJUSTABLE = (
 _FOR_DATA = ("data", "online")
 IN_CODE = "<made in code>"  # stands in `data` for what has no path
 REPORTING = ("log_every", "eval_every", "eval_episodes", "checkpoint_episodes")
+# How `--help` arranges the settings.
+GROUPS = {
+    "run": ("steps", "seed", "seeds", "vary", "paired"),
+    "environment": (
+        *("env_kwargs", "wrappers", "envs", "workers"),
+        *("mask_from_info", "clip_rewards", "info"),
+    ),
+    "experience": (
+        *("rollout", "batch_size", "buffer_size", "warmup", "update_every", "updates", "n_step"),
+        *("sequence_length", "burn_in", "prioritized", "priority_alpha", "priority_beta"),
+        *_FOR_DATA,
+    ),
+    "machine": ("backend", "precision", "device", "threads"),
+    "logging": (*REPORTING, "tensorboard", "checkpoint_every", "keep"),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

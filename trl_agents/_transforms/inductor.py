@@ -1,5 +1,6 @@
 """The one call of Inductor."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,11 @@ from trl_agents._transforms import aliasing, tracing
 # Compute a value once if it is used twice. Otherwise the keys' hash, which uses every intermediate
 # twice, is written out exponentially often.
 _FOR_HASHES = {"realize_reads_threshold": 0}
+
+# A CUDA build of torch says this when Inductor loads on a machine without a GPU.
+logging.getLogger("torch.utils.cpp_extension").addFilter(
+    lambda record: not record.getMessage().startswith("No CUDA runtime is found")
+)
 
 
 def compiled(

@@ -1,0 +1,60 @@
+site_name: trl-agents
+site_dir: build/site
+strict: true
+hooks: [.ci/site_pages.py]
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+theme:
+  name: readthedocs
+
+markdown_extensions:
+  - toc: { permalink: true, toc_depth: 2 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            filters: ["!^_"]
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            docstring_section_style: list
+
+nav:
+  - Overview: index.md
+  - tutorial.md
+  - Running:
+      - training.md
+      - command-line.md
+      - settings.md
+      - presets.md
+      - devices.md
+  - Building:
+      - composing.md
+      - recipes.md
+      - stages.md
+      - own-parts.md
+      - pure-environments.md
+      - pure-runs.md
+  - Kinds of agent:
+      - recurrent.md
+      - offline.md
+      - teams.md
+      - data.md
+  - Look-up:
+      - reference.md
+      - figures.md
+      - limits.md
+      - run-folder.md
+      - compile-cache.md
+  - The project:
+      - architecture.md
+      - contributing.md
