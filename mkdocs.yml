@@ -20,7 +20,12 @@ plugins:
         python:
           paths: [.]
           options:
-            filters: ["!^_"]
+            # What the manual doesn't name is for the library's other layers.
+            filters:
+              - "!^_"
+              - "!^(as_plain|burned_in|in_bfloat16|unpacked|warm_up_action)$"
+              - "!^(Rulewise|Schedule|as_numbers|current)$"
+              - "!^(observed|inputs|outcome_shape|signature|unused_key)$"
             separate_signature: true
             show_bases: false
             show_root_full_path: false

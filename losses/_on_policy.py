@@ -5,6 +5,8 @@ from typing import TypeVar
 from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import A2CLoss, ClipPPOLoss, ValueEstimators
 
+from trl_agents._base.errors import InputError
+
 Loss = TypeVar("Loss", A2CLoss, ClipPPOLoss)
 
 
@@ -39,6 +41,8 @@ def ppo_loss(
     loss = ClipPPOLoss(
         actor, critic, loss_critic_type="l2", critic_coeff=value_coeff, clip_epsilon=clip
     )
+    if value_clip < 0:
+        raise InputError(f"value_clip must be at least 0, not {value_clip}.")
     if value_clip:  # as a plain number: the loss branches on it, which no trace can do on a buffer
         del loss.clip_value
         loss.clip_value = float(value_clip)

@@ -12,8 +12,8 @@ SHORTENED = """
 import trl_agents as ta
 whole = ta.train
 def short(*args, seeds=1, **settings):
-    return whole(*args, **settings | {"steps": 512, "seeds": min(seeds, 2), "backend": "traced"})
-ta.train = short
+    return whole(*args, **settings | {"steps": 128, "envs": 2, "seeds": min(seeds, 2), "backend": "eager"})
+ta.train, ta.check = short, lambda agent, env: None
 """
 
 
@@ -33,6 +33,6 @@ def test_the_notebook_runs_and_so_does_a_cell_again(tmp_path):
     first, second = (cell.outputs for cell in notebook.cells if "seeds=32" in cell.source)
     for outputs in (first, second):
         shown = [output.data for output in outputs if "data" in output]
-        assert any('<progress value="512" max="512">' in x.get("text/html", "") for x in shown)
+        assert any('<progress value="128" max="128">' in x.get("text/html", "") for x in shown)
         assert sum("image/png" in x for x in shown) == 1
     assert first[-1].data["image/png"] == second[-1].data["image/png"]

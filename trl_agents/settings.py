@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from trl_agents import explore, networks, optim, schedules
@@ -135,9 +136,16 @@ class PolicyGradient(Remembering):
     entropy_coeff: float = _amount(0.001, "The weight of the entropy bonus.")
     normalize_advantage: bool = setting(False, "Standardise each rollout's advantages.")
     normalize_returns: bool = setting(False, "Divide rewards by the deviation of the returns.")
-    sigma: float = setting(
+    first_sigma: float = setting(
         1.0, "The first deviation of actions in a Box, in half ranges.", above=0, vary=True
     )
+
+    def make_networks(self, env: Spaces) -> tuple[TensorDictModuleBase, TensorDictModuleBase]:
+        """The actor and the critic that these settings describe."""
+        body = self.make_body(env)
+        actor = networks.stochastic_actor(env, body, first_sigma=self.first_sigma)
+        critics = body if self.shared else self.make_body(env, "critic")
+        return actor, networks.value_critic(env, critics)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,22 +49,17 @@ class Settings(ta.ppo.Settings):
 def ppo_rnd(env: ta.Spaces, s: Settings) -> ta.Agent:
     if env.keys != ["observation"] or len(env.observation_space.shape or ()) != 1:
         raise ta.InputError("The bonus reads one vector. Wrap this in FlattenObservation.")
-    trunk = s.make_trunk(env)
-    actor = ta.networks.stochastic_actor(env, trunk)
-    critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
-    terms = {"value_coeff": s.value_coeff, "entropy_coeff": s.entropy_coeff}
-    advantages = {"gae_lambda": s.gae_lambda, "normalize_advantage": s.normalize_advantage}
+    actor, critic = s.make_networks(env)
     return ta.compose(
         env=env,
         policy=actor,
-        loss=ta.losses.ppo_loss(actor, critic, gamma=s.gamma, clip=s.clip, **terms, **advantages),
+        loss=s.make_loss(actor, critic),
         phases=[
             curiosity(*env.observation_space.shape, s.bonus, s.student_lr),
-            ta.Phase(
-                None, None, s.make_optimizer(s.lr), repeat=s.epochs, minibatches=s.minibatches
-            ),
+            s.make_epochs(s.make_optimizer(s.lr)),
         ],
         normalize=s.normalize,
+        normalize_returns=s.normalize_returns,
         weights=ta.networks.orthogonal,
     )
 

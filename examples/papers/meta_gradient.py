@@ -27,9 +27,7 @@ class Settings(ta.a2c.Settings):
 
 
 def a2c_with(env, s, *stages):
-    trunk = s.make_trunk(env)
-    actor = ta.networks.stochastic_actor(env, trunk)
-    critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
+    actor, critic = s.make_networks(env)
     terms = {"value_coeff": s.value_coeff, "entropy_coeff": s.entropy_coeff}
     advantages = {"gae_lambda": s.gae_lambda, "normalize_advantage": s.normalize_advantage}
     return ta.compose(
@@ -38,13 +36,15 @@ def a2c_with(env, s, *stages):
         loss=ta.losses.a2c_loss(actor, critic, gamma=s.gamma, **terms, **advantages),
         phases=[*stages, ta.Phase(None, None, s.make_optimizer(s.lr))],
         normalize=s.normalize,
+        normalize_returns=s.normalize_returns,
         weights=ta.networks.orthogonal,
     )
 
 
 @ta.recipe(learns_from="rollouts")
 def meta_a2c(env: ta.Spaces, s: Settings) -> ta.Agent:
-    plain = a2c_with(env, replace(s, normalize=False))  # the stage gets a normalised batch
+    # The stage gets a normalised batch.
+    plain = a2c_with(env, replace(s, normalize=False, normalize_returns=False))
 
     def tune(state, batch, key):
         log_rate = state[RATE].log()

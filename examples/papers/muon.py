@@ -48,18 +48,15 @@ class Settings(ta.ppo.Settings):
 
 @ta.recipe(learns_from="rollouts", run={"rollout": 64})
 def ppo_muon(env: ta.Spaces, s: Settings) -> ta.Agent:
-    trunk = s.make_trunk(env)
-    actor = ta.networks.stochastic_actor(env, trunk)
-    critic = ta.networks.value_critic(env, trunk if s.shared else s.make_trunk(env))
-    terms = {"value_coeff": s.value_coeff, "entropy_coeff": s.entropy_coeff}
-    advantages = {"gae_lambda": s.gae_lambda, "normalize_advantage": s.normalize_advantage}
+    actor, critic = s.make_networks(env)
     optimizer = Muon(s.muon_lr, rest=s.make_optimizer(s.lr))
     return ta.compose(
         env=env,
         policy=actor,
-        loss=ta.losses.ppo_loss(actor, critic, gamma=s.gamma, clip=s.clip, **terms, **advantages),
-        phases=[ta.Phase(None, None, optimizer, repeat=s.epochs, minibatches=s.minibatches)],
+        loss=s.make_loss(actor, critic),
+        phases=[s.make_epochs(optimizer)],
         normalize=s.normalize,
+        normalize_returns=s.normalize_returns,
         weights=ta.networks.orthogonal,
     )
 

@@ -121,4 +121,7 @@ def test_a_run_from_before_a_preset_keeps_its_meaning(cli):
     assert cli(f"train ppo Pendulum-v1 --from old --steps 8 {EAGER} --out further")[0] == 0
     assert config_of("same").items() >= config_of("old").items()
     for folder in ("same", "further"):
-        assert (config_of(folder)["normalize_returns"], config_of(folder)["sigma"]) == (False, 1)
+        assert (config_of(folder)["normalize_returns"], config_of(folder)["first_sigma"]) == (
+            False,
+            1,
+        )

@@ -16,6 +16,7 @@ import pytest
 from filelock import FileLock
 
 import trl_agents as ta
+from trl_agents._base.errors import Notice
 from trl_agents._runs.sweep.packing import pack
 from trl_agents._runs.sweep.ranking import ranked
 from trl_agents._runs.sweep.search import read_sweep
@@ -224,9 +225,36 @@ def test_optuna_learns_from_the_scores(tmp_path):
 
 def test_an_optuna_sweep_stops_where_nothing_can_run(cli):
     pytest.importorskip("optuna")
-    Path("s.toml").write_text(OPTUNA.replace("a2c", "ddpg"))
+    text = OPTUNA.replace("a2c", "ddpg").replace("trials = 6\nask = 2", "trials = 99\nask = 10")
+    Path("s.toml").write_text(text)
     status, _, errors = cli("sweep s.toml")
-    assert (status, "1 of 1 runs failed" in errors) == (2, True)
+    assert (status, "10 trials all failed" in errors, "can't act" in errors) == (2, True, True)
+
+
+def test_a_small_optuna_sweep_uses_its_scores(tmp_path):
+    pytest.importorskip("optuna")
+    (tmp_path / "s.toml").write_text(OPTUNA.replace("trials = 6\nask = 2", ""))
+    search, rates = read_sweep(tmp_path / "s.toml"), []
+    for sign in (1, -1):
+        study = Study(*search.trials, search.asked, search.settings, tmp_path / str(sign))
+        while study.ask(lambda trial, sign=sign: sign * trial.searched["lr"]):
+            pass
+        rates.append(statistics.median(trial.searched["lr"] for trial in study.trials[3:]))
+    assert rates[0] > rates[1]
+
+
+def test_other_steps_get_new_runs_where_a_schedule_was_fitted(tmp_path):
+    text = 'agent = "a2c"\nenv = "MountainCar-v0"\nsteps = {}\n{}'
+    for fixed, count in (("", 2), ("lr_decay_updates = 9", 1), ("preset = false", 1)):
+        assert len({plan(text.format(x, fixed), tmp_path)[0].folder for x in (40, 80)}) == count
+
+
+def test_a_run_from_before_a_preset_is_kept_with_a_notice(tmp_path):
+    text = 'agent = "a2c"\nenv = "MountainCar-v0"\nlr_decay_updates = 9'
+    (job,) = plan(text, tmp_path)
+    ta.train(ta.a2c("MountainCar-v0"), "MountainCar-v0", steps=8, backend="eager", out=job.folder)
+    with pytest.warns(Notice, match="other values of normalize, normalize_returns"):
+        assert plan(text, tmp_path)[0].folder == job.folder
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ EVERYTHING = {
     "fresh_advantages": True,
     "value_clip": 0.05,
     "max_kl": 0.01,
-    "sigma": 0.5,
+    "first_sigma": 0.5,
 }
 
 
@@ -126,12 +126,12 @@ def test_returns_that_never_differ_stay_small(reward):
 
 @pytest.mark.parametrize("name", ["a2c", "ppo"])
 def test_the_first_spread_of_actions(name):
-    agent = small(name, "Pendulum-v1", sigma=0.25)
+    agent = small(name, "Pendulum-v1", first_sigma=0.25)
     seen = transitions("Pendulum-v1", 4000).select("observation")
     actions = agent.act(agent.init(KEY), seen, KEY)[1]["action"]
     assert actions.std().item() == pytest.approx(0.25 * 2, rel=0.05)
-    with pytest.warns(Notice, match="sigma has no effect"):
-        small(name, sigma=0.25)
+    with pytest.warns(Notice, match="first_sigma has no effect"):
+        small(name, first_sigma=0.25)
 
 
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)

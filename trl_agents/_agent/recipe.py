@@ -24,7 +24,7 @@ from trl_agents._envs.source import EnvLike, source_of, spaces_of
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import Group, TeamSpaces
 from trl_agents._settings import config, presets
-from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS, UNKNOWN
+from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS, UNKNOWN, Experience
 from trl_agents._settings.fields import SettingValues, by_proper_name
 from trl_agents._settings.presets import Preset, Presets
 from trl_agents._settings.run import RunSettings
@@ -54,7 +54,7 @@ def recipe(build: Build | None = None, /, **options: Unpack[Options]) -> object:
     `config.toml`. The function gets the environment's `Spaces`, and an instance of it.
 
     Keyword Args:
-        actions (Sequence[type]): The kinds of action space that it can act in, such as `[Discrete]`.
+        actions (Sequence[type]): The kinds of action space that it takes, such as `[Discrete]`.
         learns_from (str): "replay", "rollouts" or "data". One for data gets its `SampleForm`.
         run (Mapping): Its defaults for the settings of a run, such as `{"batch_size": 256}`.
         for_groups (bool): It gets each `Group` of a team in turn, and their agents are joined.
@@ -120,15 +120,20 @@ class Recipe:
             return found
         return known.for_actions(isinstance(spaces().action, Box))
 
-    def values(self, given: Mapping[str, object], run: RunSettings | None = None) -> SettingValues:
+    def values(
+        self,
+        given: Mapping[str, object],
+        run: RunSettings | None = None,
+        experience: Experience | None = None,
+    ) -> SettingValues:
         """Every setting, checked. What a preset leaves open is fitted to `run`."""
         given = self.schema.expand(by_proper_name(given, self.schema.names))
         unfitted = presets.unfitted(given)
         values = self.schema.complete({n: x for n, x in given.items() if n not in unfitted})
         if not unfitted:
             return values
-        run = run or self._default_run({})
-        return self.schema.complete(presets.fitted(values | unfitted, run, self.experience))
+        run, experience = run or self._default_run({}), experience or self.experience
+        return self.schema.complete(presets.fitted(values | unfitted, run, experience))
 
     def made(
         self, subject: Spaces | SampleForm, given: SettingValues, of_run: Mapping[str, object]

@@ -43,7 +43,7 @@ def model_for(workload: Workload, seed: int, steps: int) -> Model:
         "envs": s.envs,
         "hidden": list(origin.settings.hidden),
         "activation": ACTIVATIONS[origin.settings.activation].__name__,
-        "noise": None if workload.on_policy else getattr(origin.settings, "sigma", None),
+        "noise": getattr(origin.settings, "sigma", None),
         "options": common | own,
     }
 

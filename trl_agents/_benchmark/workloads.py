@@ -125,8 +125,8 @@ class Workload:
             raise UnsupportedError(f"it has no {origin.recipe.name}")
         if extras := [name for name in _ONLY_OURS if origin.values.get(name)]:
             raise UnsupportedError(f"it has no '{extras[0]}'")
-        if self.on_policy and origin.values["sigma"] != 1:
-            raise UnsupportedError("it has no 'sigma'")
+        if self.on_policy and origin.values["first_sigma"] != 1:
+            raise UnsupportedError("it has no 'first_sigma'")
         if self.agent.traits.in_sequences:
             raise UnsupportedError("it has no recurrent networks")
         if self.settings.prioritized:

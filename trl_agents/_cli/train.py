@@ -19,6 +19,8 @@ from trl_agents._settings.run import RunSettings
 if TYPE_CHECKING:
     from trl_agents._agent.recipe import Recipe
 
+_FIRST_VALUES = {"init", "alpha", "first_sigma"}  # of weights
+
 
 @dataclass
 class Options:
@@ -67,11 +69,14 @@ def main(arguments: list[str]) -> None:
     source = open_source(recipe.experience, options.env, RunSettings.of(settings))
     agent = make_agent(recipe, source, agent_settings)
     if options.origin is not None:
+        for name in sorted(given.keys() & _FIRST_VALUES) if recipe.is_shipped else ():
+            notify(f"{name} has no effect, as --from gives the weights.")
         choice = options.from_checkpoint or "latest", options.from_member
         settings["state"] = state_to_go_on_from(options.origin, agent, *choice)
     out = options.out or _new_folder(recipe.name, options.env)
-    if uses_preset:
-        used = f"the preset for {preset.name}" if preset.name else "no preset, as none fits"
+    if options.preset:
+        reason = "none fits" if uses_preset else f"{options.config} is a run's, and is complete"
+        used = f"the preset for {preset.name}" if preset.name else f"no preset, as {reason}"
         print(f"Training {recipe.name} with {used}.", flush=True)
     report(train(agent, options.env, out=out, weights_only=options.weights_only, **settings))
 

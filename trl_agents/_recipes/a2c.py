@@ -13,9 +13,7 @@ class Settings(ta.settings.PolicyGradient):
 @ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts")
 def a2c(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Advantage actor-critic on TorchRL's `A2CLoss`: one gradient step for each rollout."""
-    body = s.make_body(env)
-    actor = ta.networks.stochastic_actor(env, body, sigma=s.sigma)
-    critic = ta.networks.value_critic(env, body if s.shared else s.make_body(env, "critic"))
+    actor, critic = s.make_networks(env)
     loss = ta.losses.a2c_loss(
         actor,
         critic,

@@ -1,6 +1,8 @@
 from dataclasses import dataclass
 
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from tensordict.nn import TensorDictModuleBase
+from torchrl.objectives import ClipPPOLoss
 
 import trl_agents as ta
 
@@ -20,38 +22,41 @@ class Settings(ta.settings.PolicyGradient):
         0.0, "Make no more passes once the policy has diverged by this much (0: all).", low=0
     )
 
+    def make_loss(self, actor: TensorDictModuleBase, critic: TensorDictModuleBase) -> ClipPPOLoss:
+        return ta.losses.ppo_loss(
+            actor,
+            critic,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+            value_coeff=self.value_coeff,
+            entropy_coeff=self.entropy_coeff,
+            normalize_advantage=self.normalize_advantage,
+            clip=self.clip,
+            value_clip=self.value_clip,
+        )
+
+    def make_epochs(self, optimizer: ta.optim.Optimizer) -> ta.Phase:
+        limit = self.max_kl
+        return ta.Phase(
+            None,
+            None,
+            optimizer,
+            repeat=self.epochs,
+            minibatches=self.minibatches,
+            fresh_advantages=self.fresh_advantages,
+            until=(lambda state, metrics: metrics["kl_approx"] > limit) if limit else None,
+        )
+
 
 @ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts", run={"rollout": 64})
 def ppo(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Proximal policy optimisation on TorchRL's `ClipPPOLoss`: epochs of minibatches."""
-    body = s.make_body(env)
-    actor = ta.networks.stochastic_actor(env, body, sigma=s.sigma)
-    critic = ta.networks.value_critic(env, body if s.shared else s.make_body(env, "critic"))
-    loss = ta.losses.ppo_loss(
-        actor,
-        critic,
-        gamma=s.gamma,
-        gae_lambda=s.gae_lambda,
-        value_coeff=s.value_coeff,
-        entropy_coeff=s.entropy_coeff,
-        normalize_advantage=s.normalize_advantage,
-        clip=s.clip,
-        value_clip=s.value_clip,
-    )
-    epochs = ta.Phase(
-        None,
-        None,
-        s.make_optimizer(s.lr),
-        repeat=s.epochs,
-        minibatches=s.minibatches,
-        fresh_advantages=s.fresh_advantages,
-        until=(lambda state, metrics: metrics["kl_approx"] > s.max_kl) if s.max_kl else None,
-    )
+    actor, critic = s.make_networks(env)
     return ta.compose(
         env=env,
         policy=actor,
-        loss=loss,
-        phases=[epochs],
+        loss=s.make_loss(actor, critic),
+        phases=[s.make_epochs(s.make_optimizer(s.lr))],
         normalize=s.normalize,
         normalize_returns=s.normalize_returns,
         weights=ta.networks.orthogonal,

@@ -70,8 +70,8 @@ def warn_if_rates_have_run_out(agent: Agent, state: Nest) -> None:
             continue
         if ((end == 0) & (count >= steps)).all():
             notify(
-                "A learning rate has fallen to 0, so more steps teach nothing. To start its "
-                "schedule again, use `train --from` with --weights-only."
+                "A learning rate has fallen to 0, so more steps teach nothing. To go on, use "
+                "`train --from` with --weights-only and a new --lr-decay-updates."
             )
             return
 

@@ -94,12 +94,14 @@ def fitted(values: Mapping[str, Any], run: RunSettings, experience: Experience) 
     plain = dict(values)
     for name, value in values.items():
         if isinstance(value, Parts):
-            rows = run.envs * run.rollout if experience.on_policy else run.batch_size
-            plain[name] = math.gcd(value.most, rows)
+            whole_sequences = plain.get("recurrent", "none") != "none"
+            rows = run.envs * (1 if whole_sequences else run.rollout)
+            plain[name] = math.gcd(value.most, rows) if experience.on_policy else value.most
     for name, value in values.items():
         if isinstance(value, Share):
             whole = run.steps
-            if name.endswith("_updates") or plain.get(name.replace("_steps", "_per")) == "update":
+            by_updates = name == "epsilon_steps" and plain.get("epsilon_per") == "update"
+            if name.endswith("_updates") or by_updates:
                 each = plain.get("epochs", 1) * plain.get("minibatches", 1)
                 whole = _updates(run, experience) * each
             plain[name] = max(1, round(whole * value.percent / 100))

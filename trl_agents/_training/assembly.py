@@ -137,7 +137,9 @@ def with_preset_fitted(agent: Agent, settings: RunSettings) -> Agent:
     origin = agent.traits.origin
     if origin is None or not origin.unfitted:
         return agent
-    values = origin.recipe.values(origin.values | origin.unfitted, settings)
+    values = origin.recipe.values(
+        origin.values | origin.unfitted, settings, agent.traits.experience
+    )
     changes = {name: values[name] for name in origin.unfitted}
     return agent if changes.items() <= origin.values.items() else origin.remade(**changes)
 

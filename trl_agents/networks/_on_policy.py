@@ -22,15 +22,15 @@ _IMPOSSIBLE = -1e9  # a logit; finite, so that its entropy has a gradient
 
 
 def stochastic_actor(
-    env: EnvLike | Spaces, trunk: Trunk | Recurrent, *, sigma: float = 1.0
+    env: EnvLike | Spaces, trunk: Trunk | Recurrent, *, first_sigma: float = 1.0
 ) -> ProbabilisticActor:
     """Draws an "action", with its log probability: categorical, or Gaussian in a Box.
 
-    The Gaussian's deviation is learned, and starts at `sigma` half action ranges.
+    The Gaussian's deviation is learned, and starts at `first_sigma` half action ranges.
     """
-    env, sigma = spaces_of(env), checked("sigma", sigma, above=0)
+    env, sigma = spaces_of(env), checked("first_sigma", first_sigma, above=0)
     if sigma != 1 and not isinstance(env.action, Box):
-        notify(f"sigma has no effect: it is for actions in a Box, not in {env.action}.")
+        notify(f"first_sigma has no effect: it is for actions in a Box, not in {env.action}.")
     head, outputs, distribution = _policy_head(env, trunk.features, sigma)
     discrete = isinstance(env.action, Discrete)
     keys = {name: env.unused_key(name) for name in outputs}

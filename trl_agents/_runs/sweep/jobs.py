@@ -46,7 +46,7 @@ class Job:
     folder: Path
     given: list[Mapping[str, object]]  # layers of settings
     preset: bool
-    settings: SettingValues  # the run's, as far as they are known without its environment
+    settings: SettingValues  # the run's
     episodes: int
 
     def finished(self) -> JobResult | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from trl_agents._agent.recipe import find_recipe
+from trl_agents._agent.recipe import Recipe, find_recipe
 from trl_agents._base.errors import InputError, notify
 from trl_agents._runs.storage.folder import RunFolder, folder_name
 from trl_agents._runs.stored import check_recipe
@@ -12,19 +12,26 @@ from trl_agents._runs.sweep.jobs import Job
 from trl_agents._runs.sweep.notes import digest, read_note, write_note
 from trl_agents._runs.sweep.search import SweepSettings, Trial, owner
 from trl_agents._settings.config import layered
-from trl_agents._settings.presets import Preset, unfitted
-from trl_agents._settings.run import ADJUSTABLE, REPORTING
+from trl_agents._settings.fields import SettingValues
+from trl_agents._settings.presets import Share, unfitted
+from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
+from trl_agents._training.assembly import preset_for
 
 _NOTES = "populations"
+_DECIDE_THE_PRESET = ("env_kwargs", "wrappers", "mask_from_info", "data", "online")
 
 
 def pack(trials: list[Trial], sweep: SweepSettings, out: Path) -> list[Job]:
     """New trials that differ only in numbers share a job. Earlier ones stay in theirs."""
-    new = {trial.key: trial for trial in trials}
-    jobs = []
-    for population in _earlier_populations(trials, sweep, out):
-        if [trial for trial in population if new.pop(trial.key, None)]:
-            jobs.append(_job(population, sweep, out))
+    new, jobs, presets = {trial.key: trial for trial in trials}, [], _Presets(sweep)
+    for name, population in _earlier_populations(trials, sweep, out):
+        asked = [trial for trial in population if trial.key in new]
+        if not asked or (job := _job(population, sweep, presets, out)).folder.name != name:
+            continue
+        if job.finished() or len(population) == len(asked) <= sweep.room_for(asked[0]):
+            jobs.append(job)
+            for trial in asked:
+                del new[trial.key]
     alike: dict[str, list[Trial]] = {}
     for trial in new.values():
         if not find_recipe(trial.agent).experience.needs_env:
@@ -33,8 +40,8 @@ def pack(trials: list[Trial], sweep: SweepSettings, out: Path) -> list[Job]:
         rest = {name: value for name, value in trial.searched.items() if name not in varied}
         alike.setdefault(repr((trial.agent, trial.env, rest)), []).append(trial)
     for group in alike.values():
-        size = max(1, sweep.pack // group[0].fixed.get("seeds", 1))
-        jobs += [_job(group[k : k + size], sweep, out) for k in range(0, len(group), size)]
+        size = sweep.room_for(group[0])
+        jobs += [_job(group[k : k + size], sweep, presets, out) for k in range(0, len(group), size)]
     return jobs
 
 
@@ -47,15 +54,16 @@ def note_populations(jobs: list[Job], sweep: SweepSettings) -> None:
 
 def _earlier_populations(
     trials: list[Trial], sweep: SweepSettings, out: Path
-) -> Iterator[list[Trial]]:
-    """Those that were begun with the same fixed settings. Finished ones come first."""
+) -> Iterator[tuple[str, list[Trial]]]:
+    """Those that were begun with the same fixed settings, each with its folder's name."""
     models = {(trial.agent, trial.env): trial for trial in trials}.values()
     setups = {trial.setup(sweep): trial for trial in models}
     files = sorted((out / _NOTES).glob("[!.]*.json"))
-    for file in sorted(files, key=lambda x: not (out / x.stem / "result.json").exists()):
+    finished_first = sorted(files, key=lambda x: not (out / x.stem / "result.json").exists())
+    for file in finished_first:
         note = read_note(file)
         if (model := setups.get(note["setup"])) and RunFolder(out / file.stem).holds_run():
-            yield [replace(model, searched=searched) for searched in note["trials"]]
+            yield file.stem, [replace(model, searched=searched) for searched in note["trials"]]
 
 
 def _varied(trial: Trial) -> list[str]:
@@ -67,12 +75,29 @@ def _varied(trial: Trial) -> list[str]:
     ]
 
 
-def _job(trials: list[Trial], sweep: SweepSettings, out: Path) -> Job:
+class _Presets:
+    """Finding one may open its environment, so each is found once."""
+
+    def __init__(self, sweep: SweepSettings) -> None:
+        self._wanted, self._found = sweep.preset, dict[str, SettingValues]()
+
+    def for_trial(self, trial: Trial, of_run: SettingValues) -> SettingValues:
+        if not self._wanted:
+            return {}
+        deciding = {name: of_run[name] for name in _DECIDE_THE_PRESET if name in of_run}
+        if (key := repr((trial.agent, trial.env, deciding))) not in self._found:
+            try:
+                self._found[key] = preset_for(
+                    find_recipe(trial.agent), trial.env, deciding
+                ).settings
+            except InputError:  # its job says why, unless only the cluster has this environment
+                self._found[key] = {}
+        return self._found[key]
+
+
+def _job(trials: list[Trial], sweep: SweepSettings, presets: _Presets, out: Path) -> Job:
     first, recipe = trials[0], find_recipe(trials[0].agent)
     recipe.schema.check_not_overruled(first.searched, first.fixed | first.searched)
-    identity = [first.env, sweep.preset, first.lasting, [trial.searched for trial in trials]]
-    identity += [] if recipe.is_shipped else [recipe.name]
-    folder = RunFolder(out / f"{folder_name(first.agent, first.env)}-{digest(identity)}")
     vary = {name: [trial.searched[name] for trial in trials] for name in _varied(first)}
     # One thread unless the file says otherwise, so that every machine rounds alike.
     given: list[Mapping[str, object]] = [
@@ -81,24 +106,31 @@ def _job(trials: list[Trial], sweep: SweepSettings, out: Path) -> Job:
         first.searched,
         {"vary": vary, "paired": True},
     ]
-    preset = recipe.preset(first.env) if sweep.preset else Preset()
-    if folder.holds_run():
-        stored = folder.read_config()
-        if not recipe.is_shipped:
-            check_recipe(folder, stored, recipe)
-        asked = {name for part in layered(recipe.schema, *given) for name in part}
-        of_preset = recipe.schema.expand(preset.settings)
-        free = {*asked, *unfitted(of_preset), *ADJUSTABLE, *REPORTING}
-        defaults = recipe.schema.stored(recipe.schema.defaults) | stored.settings
-        if changed := [
-            n for n, x in of_preset.items() if n not in free and defaults.get(n, x) != x
-        ]:
-            notify(
-                f"{folder.path} was trained with other values of {', '.join(changed)} than the "
-                "preset has now, and keeps them. To compare like with like, use another --out."
-            )
-        if "steps" not in asked and "steps" in stored.settings:
-            given.append({"steps": stored.settings["steps"]})
-    agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset.settings, *given)
+    own, of_run = layered(recipe.schema, *given)
+    preset = presets.for_trial(first, of_run)
+    agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset, *given)
     recipe.Settings(**recipe.values(agent_settings))
+
+    identity = [first.env, sweep.preset, first.lasting, [trial.searched for trial in trials]]
+    identity += [] if recipe.is_shipped else [recipe.name]
+    stem = folder_name(first.agent, first.env)
+    folder = RunFolder(out / f"{stem}-{digest(identity)}")
+    # Schedules that fit the steps have run out at the end, so other steps need another run.
+    if any(isinstance(x, Share) for x in agent_settings.values()) and not folder.holds_run():
+        folder = RunFolder(out / f"{stem}-{digest([identity, RunSettings.of(settings).steps])}")
+    if folder.holds_run():
+        if not recipe.is_shipped:
+            check_recipe(folder, folder.read_config(), recipe)
+        in_use = recipe.schema.expand(preset).items()
+        _compare_with_preset(folder, recipe, {n: x for n, x in in_use if n not in own | of_run})
     return Job(trials, folder.path, given, sweep.preset, settings, sweep.episodes)
+
+
+def _compare_with_preset(folder: RunFolder, recipe: Recipe, preset: SettingValues) -> None:
+    trained = recipe.schema.stored(recipe.schema.defaults) | folder.read_config().settings
+    free = {*unfitted(preset), *ADJUSTABLE, *REPORTING}
+    if changed := [n for n, x in preset.items() if n not in free and trained.get(n, x) != x]:
+        notify(
+            f"{folder.path} was trained with other values of {', '.join(changed)} than the preset "
+            "has now, and keeps them. To compare like with like, use another --out."
+        )

@@ -42,7 +42,8 @@ class Sweep:
         studies = [Study(base, search.asked, search.settings, self.out) for base in search.trials]
         while True:
             self._finish(distinct(trial for study in studies for trial in study.trials))
-            if not sum(study.ask(lambda x: self._scores.get(x.key)) for study in studies):
+            going_on = [study.ask(lambda x: self._scores.get(x.key)) for study in studies]
+            if not any(going_on):
                 return
 
     def _finish(self, trials: list[Trial]) -> None:

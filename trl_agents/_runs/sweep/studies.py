@@ -5,16 +5,20 @@ for each round. So a sweep that is killed has no second record that could disagr
 """
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from pathlib import Path
 from types import ModuleType
 
-from trl_agents._base.errors import require
+from trl_agents._base.errors import notify, require
 from trl_agents._runs.storage.folder import folder_name
 from trl_agents._runs.sweep.notes import digest, read_note, write_note
 from trl_agents._runs.sweep.ranges import Choices, Range
 from trl_agents._runs.sweep.search import SweepSettings, Trial
+
+_FEWEST_ROUNDS, _MOST_AT_RANDOM = 4, 10  # only later rounds can learn from the scores
 
 # For each setting, the index of its choice, or how far along its interval it lies.
 Point = dict[str, float]
@@ -31,7 +35,8 @@ class Study:
         self._optuna = require("optuna", "optuna")
         self._base, self._sweep = base, sweep
         self._ranges = {name: x for name, x in ranges.items() if base.has(name)}
-        identity = [base.setup(sweep), base.searched, self._ranges, sweep.search_seed]
+        spans = {name: astuple(x) for name, x in self._ranges.items()}
+        identity = [base.setup(sweep), base.searched, spans, sweep.search_seed]
         self._file = (
             out / "studies" / f"{folder_name(base.agent, base.env)}-{digest(identity)}.json"
         )
@@ -42,11 +47,14 @@ class Study:
         return [self._trial(point) for point in self._points[: self._sweep.trials]]
 
     def ask(self, score: Score) -> bool:
-        """Add the next round's trials. False if there are enough, or all so far have failed."""
-        fill = max(1, self._sweep.pack // self._base.fixed.get("seeds", 1))
-        count = min(self._sweep.ask or fill, self._sweep.trials - len(self._points))
+        """Add the next round's trials. False if there are enough, or many have failed and none ran."""
+        sweep, base = self._sweep, self._base
+        usual = min(sweep.room_for(base), math.ceil(sweep.trials / _FEWEST_ROUNDS))
+        if (count := min(sweep.ask or usual, sweep.trials - len(self._points))) < 1:
+            return False
         scores = [score(trial) for trial in self.trials]
-        if count < 1 or (scores and all(x is None for x in scores)):
+        if len(scores) >= _MOST_AT_RANDOM and all(x is None for x in scores):
+            notify(f"Giving up on {base.agent} for {base.env}, as {len(scores)} trials all failed.")
             return False
         self._points += self._proposed(count, scores)
         write_note(self._file, self._points)
@@ -61,9 +69,12 @@ class Study:
             for name, x in self._ranges.items()
         }
         seed = int(digest([self._sweep.search_seed, len(self._points)]), 16)
+        at_random = min(_MOST_AT_RANDOM, math.ceil(self._sweep.trials / _FEWEST_ROUNDS))
         with _quiet(optuna):
             # The liar counts the round's earlier trials as bad, so that the later ones differ.
-            sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+            sampler = optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=at_random, constant_liar=True
+            )
             study = optuna.create_study(direction="maximize", sampler=sampler)
             for point, score in zip(self._points, scores, strict=True):
                 value = -float("inf") if score is None else score
