@@ -12,7 +12,8 @@ SHORTENED = """
 import trl_agents as ta
 whole = ta.train
 def short(*args, seeds=1, **settings):
-    return whole(*args, **settings | {"steps": 128, "envs": 2, "seeds": min(seeds, 2), "backend": "eager"})
+    few = {"steps": 128, "envs": 2, "seeds": min(seeds, 2), "backend": "eager"}
+    return whole(*args, **settings | few)
 ta.train, ta.check = short, lambda agent, env: None
 """
 

@@ -73,7 +73,7 @@ def test_without_a_preset_the_defaults_hold(cli):
         "dqn CartPole-v1 --steps 50 --warmup 11 --update-every 4 --updates 2",
         "dqn MountainCar-v0 --steps 24 --warmup 8 --envs 4",
         "a2c CartPole-v1 --steps 70 --envs 3",
-        "ppo Pendulum-v1 --steps 36 --envs 2 --rollout 6 --epochs 2",  # no multiple of its 8
+        "ppo Pendulum-v1 --steps 36 --envs 2 --rollout 6 --epochs 2",  # no multiple of its 16
     ],
 )
 def test_a_presets_rate_runs_out_with_the_run(cli, flags):

@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 from trl_agents._base.errors import InputError
 from trl_agents._envs.datasets import as_floats, columns_of
 from trl_agents._envs.spaces import MASK, Array, GymEnv, Info
+from trl_agents._parts.resetting import reset
 from trl_agents._settings.fields import checked
 
 Labelled = tuple[Tensor, Tensor] | Dataset[object]
@@ -52,10 +53,9 @@ class _ClassifierEnv(GymEnv):
     def _restart(self, seed: int | None) -> None:
         super().reset(seed=seed)
         self.classifier.load_state_dict(self._original.state_dict())
-        with self._seeded():
+        with self._seeded(), torch.no_grad():
             for module in self.classifier.modules() if self._fresh else ():
-                if all(weight.requires_grad for weight in module.parameters()):
-                    getattr(module, "reset_parameters", lambda: None)()
+                reset(module)
         self._optimizer = self._make_optimizer(self.classifier.parameters())
 
     def _fit(self, inputs: Tensor, labels: Tensor, steps: int = 1) -> None:

@@ -13,6 +13,7 @@ from trl_agents._agent.compose import compose
 from trl_agents._agent.phases import Phase
 from trl_agents._base.errors import InputError
 from trl_agents._envs.source import EnvLike, spaces_of
+from trl_agents._parts.resetting import reset
 from trl_agents._settings.fields import checked
 from trl_agents.losses import RewriteLoss
 
@@ -107,5 +108,5 @@ def _xavier(module: nn.Module) -> None:
         nn.init.xavier_uniform_(module.weight)
         if module.bias is not None:
             nn.init.zeros_(module.bias)
-    elif reset := getattr(module, "reset_parameters", None):
-        reset()
+    else:
+        reset(module)

@@ -47,7 +47,7 @@ class Study:
         return [self._trial(point) for point in self._points[: self._sweep.trials]]
 
     def ask(self, score: Score) -> bool:
-        """Add the next round's trials. False if there are enough, or many have failed and none ran."""
+        """Add the next round's trials. False if there are enough, or only many failures."""
         sweep, base = self._sweep, self._base
         usual = min(sweep.room_for(base), math.ceil(sweep.trials / _FEWEST_ROUNDS))
         if (count := min(sweep.ask or usual, sweep.trials - len(self._points))) < 1:
