@@ -6,7 +6,7 @@ import dataclasses
 import json
 import re
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import tyro
@@ -59,34 +59,20 @@ def parse_with_settings(
     """For a command that takes the settings of a run, and of the recipe that it names."""
     recipe = named_recipe(arguments)
     flags = setting_flags(recipe)
-    wants_help = not {"-h", "--help"}.isdisjoint(arguments)
-    return parse(
-        kind,
-        command,
-        ["--help"] if wants_help else arguments,
-        _in_groups(flags, recipe) if wants_help else flags,
-    )
+    if {"-h", "--help"}.isdisjoint(arguments):
+        return parse(kind, command, arguments, flags)
+    return parse(kind, command, ["--help"], _in_groups(flags, recipe))
 
 
-def _in_groups(flags: list[Flag], recipe: "Recipe | None") -> list[Flag]:
+def _in_groups(flags: list[Flag], recipe: "Recipe | None") -> Iterator[Flag]:
     """For help alone, without the flags that would have no effect."""
-    groups: dict[str, list[Flag]] = {"agent": [], **{title: [] for title in GROUPS}}
-    for flag in flags:
-        if not (recipe and flag[0] in recipe.experience.unused):
-            groups[next((x for x in GROUPS if flag[0] in GROUPS[x]), "agent")].append(flag)
-    kinds = {
-        x: dataclasses.make_dataclass(x, groups[x], namespace={"__doc__": " "})
-        for x in groups
-        if groups[x]
-    }
-    return [
-        (
-            title,
-            tyro.conf.OmitArgPrefixes[kind],
-            dataclasses.field(default_factory=kind),
-        )  # type: ignore[misc]
-        for title, kind in kinds.items()
-    ]
+    titles = {name: title for title, names in GROUPS.items() for name in names}
+    shown = [flag for flag in flags if not (recipe and flag[0] in recipe.experience.unused)]
+    for title in ("agent", *GROUPS):
+        if members := [flag for flag in shown if titles.get(flag[0], "agent") == title]:
+            group = dataclasses.make_dataclass(title, members, namespace={"__doc__": " "})
+            unprefixed: object = Annotated[group, tyro.conf.OmitArgPrefixes]
+            yield title, unprefixed, dataclasses.field(default_factory=group)
 
 
 def named_recipe(arguments: Sequence[str]) -> "Recipe | None":

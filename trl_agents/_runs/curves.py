@@ -156,8 +156,8 @@ def read_curves(runs: Sequence[Run | Path], x: str, y: str) -> list[Curve]:
 
 def _last_value(history: list[Row], y: str) -> float:
     """A last row that covers few steps is pooled with the one before it."""
-    steps = [0, *(row.get("step") for row in history[-3:])][-3:]
-    if y in _COUNTS or len(steps) < 3 or not all(isinstance(step, int | float) for step in steps):
+    steps = [0, *(row["step"] for row in history[-3:] if isinstance(row.get("step"), int))][-3:]
+    if y in _COUNTS or len(steps) < 3:
         return history[-1][y]
     spans, values = np.diff(steps), [row[y] for row in history[-2:]]
     return float(np.average(values, weights=spans)) if 0 < 2 * spans[1] < spans[0] else values[1]

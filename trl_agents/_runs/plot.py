@@ -51,7 +51,7 @@ def plot(
     with plain_text():
         figure = _figure(curves, X_COLUMNS[x], y)
     # A notebook draws a figure only once pyplot has made one, unless the figure can draw itself.
-    figure._repr_png_ = functools.partial(_as_png, figure)
+    vars(figure)["_repr_png_"] = functools.partial(_as_png, figure)
     return figure
 
 
