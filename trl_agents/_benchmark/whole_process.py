@@ -51,11 +51,15 @@ def measure(workload: Workload, tuned: bool, with_sb3: bool) -> WholeProcess | N
 
 
 def with_preset(workload: Workload) -> Workload:
-    """What `trl-agents train` makes of the workload's agent and environment, with no flags."""
+    """What `trl-agents train` makes of the workload's agent and environment, with no flags.
+
+    Layer normalisation is left out, as the other library has none. Our command keeps it.
+    """
     origin = workload.agent.traits.origin
     assert origin is not None
     recipe, preset = origin.recipe, origin.recipe.preset(str(workload.source.id)).settings
-    agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset, {"threads": 1})
+    given = {"threads": 1, "layer_norm": False}
+    agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset, given)
     run = RunSettings.of(settings)
     agent = recipe.made(origin.subject, recipe.values(agent_settings, run), {})
     return Workload.of(agent, workload.env, run)
