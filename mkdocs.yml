@@ -35,31 +35,49 @@ plugins:
 
 nav:
   - Overview: index.md
-  - tutorial.md
-  - Running:
+  - Start:
+      - tutorial.md
+      - terms.md
+      - coming-from.md
+  - Training:
       - training.md
       - command-line.md
       - settings.md
       - presets.md
-      - devices.md
+      - resuming.md
+  - Tasks:
+      - environments.md
+      - atari.md
+      - pure-environments.md
+  - Experiments:
+      - populations.md
+      - sweeps.md
+      - plots.md
+      - export.md
   - Building:
       - composing.md
+      - losses.md
+      - checking.md
       - recipes.md
       - stages.md
       - own-parts.md
-      - pure-environments.md
       - pure-runs.md
+      - replay.md
   - Kinds of agent:
       - recurrent.md
       - offline.md
       - teams.md
       - data.md
+  - Speed:
+      - backends.md
+      - devices.md
+      - compile-cache.md
+      - benchmark.md
   - Look-up:
       - reference.md
       - figures.md
       - limits.md
       - run-folder.md
-      - compile-cache.md
   - The project:
       - architecture.md
       - contributing.md

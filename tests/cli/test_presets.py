@@ -27,7 +27,8 @@ def config_of(folder):
 @pytest.mark.parametrize("name", [name for name in SHIPPED_RECIPES if name != "wgan"])
 def test_every_preset_is_valid(name):
     recipe = getattr(ta, name)
-    tasks = Presets(resources.files("trl_agents._recipes.presets") / f"{name}.toml").names
+    file = f"{'teams' if recipe.for_groups else name}.toml"
+    tasks = Presets(resources.files("trl_agents._recipes.presets") / file).names
     assert tasks
     for task in tasks:
         own, of_run = layered(recipe.schema, recipe.preset(task).settings)

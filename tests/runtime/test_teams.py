@@ -204,6 +204,12 @@ def test_pictures_with_action_masks(name, tmp_path):
     expected = run.agent.policy(run.state)(stored(run).select("walker"))["walker", "action"]
     torch.testing.assert_close(found, expected)
 
+    onnxruntime = pytest.importorskip("onnxruntime")
+    ta.export(run.agent, run.state, tmp_path / "team.onnx")
+    named = {f"walker.{key}": value.numpy() for key, value in inputs.items()}
+    (found,) = onnxruntime.InferenceSession(tmp_path / "team.onnx").run(None, named)
+    np.testing.assert_array_equal(found, expected.numpy())
+
 
 def test_each_group_has_its_own_agent_or_a_fixed_policy():
     def push_left(observation):

@@ -91,8 +91,9 @@ class Recipe:
         self._build, self.for_groups = build, for_groups
         self._actions = (actions,) if isinstance(actions, type) else tuple(actions)
         file = Path(inspect.getfile(build))
-        beside = file.parent / "presets" / f"{build.__name__}.toml"
-        self._presets_file = beside if file.is_file() and beside.is_file() else None
+        names = [build.__name__, "teams"] if for_groups else [build.__name__]
+        beside = [file.parent / "presets" / f"{name}.toml" for name in names if file.is_file()]
+        self._presets_file = next(filter(Path.is_file, beside), None)
         hashed = file.is_file() and not self.is_shipped
         self.sha256 = hashlib.sha256(file.read_bytes()).hexdigest() if hashed else None
         functools.update_wrapper(self, build, updated=())

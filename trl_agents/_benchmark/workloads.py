@@ -9,9 +9,9 @@ from trl_agents._agent.traits import Origin
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource
+from trl_agents._envs.pictures import Picture
 from trl_agents._envs.source import EnvLike, source_of
 from trl_agents._envs.teams import TeamSpaces
-from trl_agents._parts.images import Picture
 from trl_agents._settings.config import PURE
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.ids import is_atari

@@ -16,10 +16,10 @@ from torch.utils.data import Dataset
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.images import load_images, shrunk, stack_images
+from trl_agents._envs.pictures import MOST_COLOURS, Picture
 from trl_agents._envs.spaces import Array
 
 SAMPLE = "sample"
-_MOST_CHANNELS = 4
 
 DataLike: TypeAlias = Tensor | Array | TensorDictBase | Dataset[object] | str | Path
 
@@ -33,13 +33,13 @@ class SampleForm:
         """`samples` as [samples, channels, height, width], if they look like pictures."""
         if len(self.shape) == 2:
             return samples.unsqueeze(1)
-        if len(self.shape) != 3 or min(self.shape[0], self.shape[2]) > _MOST_CHANNELS:
+        if len(self.shape) != 3 or Picture(self.shape).channels > MOST_COLOURS:
             return None
         return samples.movedim(-1, 1) if self.channels_last else samples
 
     @property
     def channels_last(self) -> bool:
-        return len(self.shape) == 3 and self.shape[2] <= _MOST_CHANNELS < self.shape[0]
+        return len(self.shape) == 3 and Picture(self.shape).channels_last
 
 
 class DataSource:

@@ -7,9 +7,9 @@ from gymnasium.spaces import Box
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from trl_agents._envs.pictures import Picture
 from trl_agents._envs.spaces import Field, Spaces
 from trl_agents._envs.teams import Group
-from trl_agents._parts.images import Picture
 
 Statistics = dict[str, dict[str, Tensor]]  # each field's count, mean and variance
 

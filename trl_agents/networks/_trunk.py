@@ -9,9 +9,10 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from trl_agents._base.errors import InputError, summary
+from trl_agents._envs.pictures import Picture
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Field, Spaces
-from trl_agents._parts.images import Convolutions, Picture, default_convolutions
+from trl_agents._parts.convolutions import Convolutions, default_convolutions
 from trl_agents.networks._layers import hidden_layers
 
 MakeNetwork = Callable[[tuple[int, ...]], nn.Module]
