@@ -201,14 +201,17 @@ def test_pictures_with_action_masks(name, tmp_path):
     ta.export(run.agent, run.state, tmp_path / "team.pt2")
     inputs = stored(run)["walker"].select("action_mask", "done", "observation")
     (found,) = torch.export.load(tmp_path / "team.pt2").module()(*by_path(inputs).values())
-    expected = run.agent.policy(run.state)(stored(run).select("walker"))["walker", "action"]
+    scores = run.agent.policy(run.state)(stored(run).select("walker"))["walker", "action"].detach()
+    allowed = inputs["action_mask"].bool()
+    assert not allowed.all()
+    expected = torch.where(allowed, scores, -1.0)
     torch.testing.assert_close(found, expected)
 
     onnxruntime = pytest.importorskip("onnxruntime")
     ta.export(run.agent, run.state, tmp_path / "team.onnx")
     named = {f"walker.{key}": value.numpy() for key, value in inputs.items()}
     (found,) = onnxruntime.InferenceSession(tmp_path / "team.onnx").run(None, named)
-    np.testing.assert_array_equal(found, expected.numpy())
+    torch.testing.assert_close(torch.tensor(found), expected)
 
 
 def test_each_group_has_its_own_agent_or_a_fixed_policy():

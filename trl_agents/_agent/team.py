@@ -17,7 +17,7 @@ from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._envs.datasets import as_floats
 from trl_agents._envs.source import EnvLike, spaces_of
-from trl_agents._envs.spaces import Spaces
+from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents._envs.teams import OTHERS, PRESENT, Group, TeamSpaces
 from trl_agents._parts.actions import Actions
 from trl_agents._settings.experience import REPLAY
@@ -80,7 +80,7 @@ class Team(Agent):
             for key in ("done", *learner.group.observed)
         }
         return PlainPolicy(
-            TeamPolicy(self._learners, self._policies(state)),
+            MaskedTeamPolicy(self._learners, self._policies(state)),
             [field for field in self._team.fields if field.key in read],
             [(name, "action") for name in self._learners],
         )
@@ -221,6 +221,16 @@ class TeamPolicy(TensorDictModuleBase):  # type: ignore[misc]
             return playing.act(None, seen, key, explore=False)[1]
 
         return _with_actions(tensordict, self.players, choose)
+
+
+class MaskedTeamPolicy(TeamPolicy):
+    """For use without our environments, which apply the masks: the highest score is allowed."""
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        step = super().forward(tensordict)
+        for name in (name for name, playing in self.players.items() if playing.group.each.masked):
+            step[name, "action"] = torch.where(step[name, MASK].bool(), step[name, "action"], -1.0)
+        return step
 
 
 def _with_actions(
