@@ -9,6 +9,7 @@ validation:
 
 theme:
   name: readthedocs
+extra_css: [site.css]
 
 markdown_extensions:
   - toc: { permalink: true, toc_depth: 2 }
@@ -28,6 +29,7 @@ plugins:
               - "!^(observed|inputs|outcome_shape|signature|unused_key)$"
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false
