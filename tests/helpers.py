@@ -1,4 +1,6 @@
 import csv
+import tomllib
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -108,3 +110,7 @@ def trains_as_a_population(agent, env, backend, atol, **settings):
     assert run.backend == backend
     assert run.state["counters", "updates"].min() >= 2
     assert_close(run.state[1]["params"], alone.state["params"], atol=atol)
+
+
+def config_of(folder):
+    return tomllib.loads(Path(folder, "config.toml").read_text())

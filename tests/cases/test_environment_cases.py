@@ -326,6 +326,13 @@ class Stuck(Ramp):
         return super().step(action)
 
 
+def test_crossq_trains_with_an_action_entry_whose_bounds_are_equal():
+    agent = ta.crossq(Stuck, **SMALL)
+    run = ta.train(agent, Stuck, steps=12, warmup=4, batch_size=4, backend="eager")
+    assert weights(run).isfinite().all()
+    assert float(agent.learning.loss.target_entropy) == pytest.approx(-2)
+
+
 def test_sac_trains_with_an_action_entry_whose_bounds_are_equal():
     agent = ta.sac(Stuck, **SMALL)
     run = ta.train(agent, Stuck, steps=12, warmup=4, batch_size=4, backend="traced")

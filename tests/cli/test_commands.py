@@ -8,14 +8,10 @@ import pytest
 
 import trl_agents as ta
 
-from helpers import assert_same, metrics_of
+from helpers import assert_same, config_of, metrics_of
 
 SHORT = "--steps 40 --backend eager --eval-episodes 1"
 DQN = f"train dqn CartPole-v1 --warmup 20 {SHORT}"
-
-
-def config_of(folder):
-    return tomllib.loads(Path(folder, "config.toml").read_text())
 
 
 def test_train_eval_and_resume(cli):

@@ -1,5 +1,4 @@
 import shutil
-import tomllib
 from importlib import resources
 from pathlib import Path
 
@@ -14,14 +13,10 @@ from trl_agents._settings.config import layered
 from trl_agents._settings.presets import Presets
 from trl_agents._settings.run import RunSettings
 
-from helpers import assert_same
+from helpers import assert_same, config_of
 
 EAGER = "--backend eager --eval-every 0"
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
-
-
-def config_of(folder):
-    return tomllib.loads(Path(folder, "config.toml").read_text())
 
 
 @pytest.mark.parametrize("name", [name for name in SHIPPED_RECIPES if name != "wgan"])

@@ -8,7 +8,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from trl_agents._base.errors import Notice
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._runs.curves import read_curves
 
-from helpers import KEY, assert_close, assert_same
+from helpers import KEY, assert_close, assert_same, config_of
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "trl_agents" / "_recipes"
@@ -91,10 +90,6 @@ def module(cli):
     for name in set(sys.modules) - before:
         if name.partition(".")[0] in ("mine", "copied", "runs", "broken"):
             del sys.modules[name]
-
-
-def config_of(folder):
-    return tomllib.loads(Path(folder, "config.toml").read_text())
 
 
 def edit_config(folder, old, new):
@@ -225,8 +220,17 @@ def test_an_edited_copy_is_never_loaded_as_the_shipped_recipe(cli, module):
         assert ta.resume("run", ta.dqn("CartPole-v1"), steps=14).steps == 14
 
 
+def test_its_file_of_presets_is_named(cli, module):
+    command = "train mine:my_dqn CartPole-v1 --steps 2 --backend eager --eval-every 0"
+    assert "none in presets/my_dqn.toml fits" in cli(command)[1]
+    Path("presets").mkdir()
+    Path("presets/my_dqn.toml").write_text("[CartPole-v1]\nbonuz = 1")
+    del sys.modules["mine"]
+    assert re.search(r"my_dqn\.toml: Unknown setting 'bonuz'", cli(command)[2])
+
+
 def test_a_scripts_recipe_is_found_by_the_scripts_name(cli, module):
-    guard = '\nif __name__ == "__main__":\n    ta.train(my_dqn("CartPole-v1"), "CartPole-v1", '
+    guard = '\nif __name__=="__main__":\n    ta.train(my_dqn("CartPole-v1"), "CartPole-v1", '
     module("copied", OWN + guard + 'steps=4, backend="eager", eval_every=0, out="run")\n')
     subprocess.run([sys.executable, "copied.py"], check=True)
     assert config_of("run")["agent"] == "copied:my_dqn"

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from torch.nn.utils import clip_grad_norm_
 from torchrl.objectives import A2CLoss, DDPGLoss, DQNLoss, HardUpdate, SoftUpdate, TD3Loss
 from torchrl.objectives.value import GAE
 
 import trl_agents as ta
 
-from helpers import BACKENDS, KEY, small, transitions
+from helpers import BACKENDS, KEY, descend, small, transitions
 
 UPDATES = 50
 
@@ -44,14 +43,6 @@ def stock_tensors(loss):
         if name.endswith("_params")
         for key, value in params.items(True, True)
     }
-
-
-def descend(optimizer, objective, max_norm=None):
-    optimizer.zero_grad()
-    objective.backward()
-    if max_norm:
-        clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm)
-    optimizer.step()
 
 
 def on_backends(first, *others):

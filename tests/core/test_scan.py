@@ -139,6 +139,14 @@ def test_a_body_that_branches_runs_in_python_and_is_named_under_jit():
         ta.jit(collatz, "traced")(torch.tensor(3))
 
 
+@pytest.mark.parametrize(
+    ("function", "remedy"), [(lambda x: x if x[0] else -x, "torch.where"), (torch.unique, "a mask")]
+)
+def test_what_cannot_be_traced_gets_a_remedy(function, remedy):
+    with pytest.raises(ta.InputError, match=remedy):
+        ta.jit(function, "traced")(torch.arange(3))
+
+
 @pytest.mark.parametrize("backend", [None, "eager"])
 @pytest.mark.parametrize(
     ("f", "more", "message"),

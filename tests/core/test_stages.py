@@ -19,6 +19,11 @@ ENV = "CartPole-v1"
 BOTH = pytest.mark.parametrize("backend", ["eager", "traced"])
 
 
+def flat_bonus(state, batch, key):
+    batch["next", "reward"] = batch["next", "reward"] + batch["observation"].sum(-1)
+    return state, batch
+
+
 def dqn_with(network, *steps, optimizer=None):
     """A phase stands wherever `steps` has None."""
     q = QValueActor(network, action_space="categorical")
@@ -234,7 +239,8 @@ def without(name):
             ta.Stage(lambda s, b, k: (s, b.set("x", b["action"]), {}), every=2),
             "With `every`, the batch",
         ),
-        (ta.Stage(lambda s, b, k: (s, b, {"x": b["advantage"]})), "key is missing.*advantage"),
+        (ta.Stage(lambda s, b, k: (s, b, {"x": b["advantage"]})), "'<lambda>'.*advantage"),
+        (ta.Stage(flat_bonus), r"'flat_bonus' returns have the shape \[(\d+), \1\]"),
         (ta.Stage(without("x"), hyper={"lr": 1}, name="loss"), "name 'loss' is taken"),
         (ta.Stage(without("x"), init=lambda key: "text"), "must give a tensor"),
         (without("x"), "not a function"),

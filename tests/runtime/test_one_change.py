@@ -94,6 +94,18 @@ def test_layer_norm_reaches_convolutions_and_own_networks(seen, network):
     assert trunk(torch.as_tensor(seen.sample())).shape == (trunk.features,)
 
 
+def test_an_own_network_reads_samples_that_are_single_numbers():
+    def network(shape):
+        return nn.Sequential(nn.Unflatten(0, (-1, 1)), nn.Linear(1, 3))
+
+    assert ta.networks.OwnNetwork(network, ())(torch.zeros(5)).shape == (5, 3)
+
+
+def test_a_teams_layers_name_an_unknown_activation():
+    with pytest.raises(ta.InputError, match="Did you mean 'relu'"):
+        ta.networks.Independent(2, 3, 1, activation="rleu")
+
+
 def test_a_network_that_cannot_be_used_or_makes_a_setting_idle():
     with pytest.raises(ta.InputError, match="function from a shape to a new module"):
         ta.dqn("CartPole-v1", network=nn.Linear(4, 4))

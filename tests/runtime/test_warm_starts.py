@@ -85,6 +85,7 @@ def test_from_a_folder_and_resumed_from_before_any_step(cli, tmp_path):
     short = "--steps 8 --warmup 4 --backend eager --eval-every 0 --keep 0"
     assert cli(f"train ddpg {ENV} --hidden 4 --seeds 2 {short} --out first")[0] == 0
     onward = f"train ddpg {ENV} --from first --from-member 1 --lr 0.5 --max-grad-norm 1 --seeds 3"
+    onward += " --lr-decay-updates 100"
     assert cli(f"{onward} {short} --out second")[::2] == (0, "")
     start = ta.load("second", checkpoint="step:0")
     assert_same(start[2]["params"], ta.load("first")[1]["params"])
@@ -96,10 +97,29 @@ def test_from_a_folder_and_resumed_from_before_any_step(cli, tmp_path):
         (f"sac {ENV} --from first", "a run of ddpg, not of sac"),
         (f"ddpg {ENV} --from nowhere", "nowhere"),
         (f"ddpg {ENV} --from first --from-member 2", "no member 2"),
+        (f"ddpg {ENV} --from first --from-checkpoint step:1_", "not 'step:1_'"),
         (f"ddpg {ENV} --weights-only", "need --from"),
     ):
         status, _, errors = cli(f"train {mistake}")
         assert (status, words in errors) == (2, True)
+
+
+def test_target_noise_is_one_of_the_agents_numbers(cli):
+    def noise_of(state):
+        return state["buffers", "policy_noise"].flatten().tolist()
+
+    idle = "--steps 2 --backend eager --eval-every 0 --no-preset"
+    assert cli(f"train td3 {ENV} --hidden 4 {idle} --out first")[0] == 0
+    onward = f"train td3 {ENV} --from first --target-noise 0.5 {idle} --out second"
+    assert cli(onward)[::2] == (0, "")
+    assert noise_of(ta.load("second")) == [1.0]  # Pendulum's actions go up to 2
+
+    agent, state = ta.td3(ENV, hidden=(4,), target_noise=0.25), ta.load("second")
+    assert noise_of(ta.train(agent, ENV, state=state, weights_only=True, **IDLE).state) == [0.5]
+    varied = ta.train(agent, ENV, state=state, vary={"target_noise": [0, 0.125]}, **IDLE)
+    assert noise_of(varied.state) == [0, 0.25]
+    with pytest.warns(Notice, match="the state's policy_noise"):
+        ta.train(agent, ENV, state=state, **IDLE)
 
 
 OFTEN = {"eval_every": 4, "eval_episodes": 1, "env_kwargs": {"max_episode_steps": 3}}

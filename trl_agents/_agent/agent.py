@@ -19,6 +19,7 @@ from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
 State: TypeAlias = TensorDict
+"""All that changes in an agent, as a TensorDict of tensors. A population's has a leading axis."""
 
 
 class Agent(abc.ABC):

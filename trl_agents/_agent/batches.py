@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase, is_non_tensor
+from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
@@ -13,6 +13,7 @@ from trl_agents._envs.spaces import Path, Spaces
 from trl_agents._envs.teams import PRESENT, Group
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.normalization import COUNTED
+from trl_agents._transforms.tree import path_of
 from trl_agents.losses._stock_facts import advantage_key, estimators, takes_one_hot
 
 UNCLIPPED = "unclipped_action"
@@ -37,10 +38,10 @@ class BatchFormat:
         names = getattr(loss, "tensor_keys", None)
         readers = [names, *(estimator.tensor_keys for estimator in estimators(loss))]
         ends = next((keys for keys in readers if hasattr(keys, "terminated")), names)
-        self.flags = {flag: ("next", *_path(getattr(ends, flag, flag))) for flag in _FLAGS}
+        self.flags = {flag: ("next", *path_of(getattr(ends, flag, flag))) for flag in _FLAGS}
         self.bootstraps = hasattr(ends, "terminated")
         self._one_hot_at = (
-            _path(getattr(names, "action", "action")) if takes_one_hot(loss) else None
+            path_of(getattr(names, "action", "action")) if takes_one_hot(loss) else None
         )
         if actions is None:
             return
@@ -48,19 +49,19 @@ class BatchFormat:
             self.entries[field.key] = self.entries[("next", *field.key)] = field.shape, field.dtype
         self.entries[("action",)] = self.entries[(UNCLIPPED,)] = actions.shape, actions.dtype
         shape = actions.spaces.outcome_shape
-        self.entries[("next", *_path(getattr(names, "reward", "reward")))] = shape, torch.float32
+        self.entries[("next", *path_of(getattr(names, "reward", "reward")))] = shape, torch.float32
         self.entries |= dict.fromkeys(self.flags.values(), (shape, torch.bool))
-        self.required = {_path(key) for key in getattr(loss, "in_keys", ())} & set(self.entries)
+        self.required = {path_of(key) for key in getattr(loss, "in_keys", ())} & set(self.entries)
         # Without `terminated`, TorchRL would take every time limit for the end of the world.
         if self.flags["done"] in self.required or self.bootstraps:
             self.required |= {self.flags["terminated"], self.flags["done"]}
         for name in ("advantage", "value_target"):
             if hasattr(names, name):
-                self.entries[_path(getattr(names, name))] = (1,), torch.float32
+                self.entries[path_of(getattr(names, name))] = (1,), torch.float32
         for name in ("sample_log_prob", "priority_weight"):
             if isinstance(getattr(names, name, None), str):
-                self.entries[_path(getattr(names, name))] = (), torch.float32
-        self.required |= {_path(key) for key in _old_log_probs(loss)}
+                self.entries[path_of(getattr(names, name))] = (), torch.float32
+        self.required |= {path_of(key) for key in _old_log_probs(loss)}
 
     def checked(self, batch: TensorDictBase, needs_outcome: bool) -> TensorDictBase:
         """A shallow copy with our number types, and with actions as the policy had them."""
@@ -117,13 +118,13 @@ def without_absent(batch: TensorDictBase) -> TensorDictBase:
 
 
 @contextlib.contextmanager
-def explain_missing_keys() -> Iterator[None]:
+def explain_missing_keys(place: str = "the input") -> Iterator[None]:
     """A module that asks for a key which isn't there has been given bad input."""
     try:
         yield
     except KeyError as error:
         cause = str(error.args[0] if error.args else "").rstrip(".")
-        raise InputError(f"A key is missing from the input: {cause}.") from error
+        raise InputError(f"A key is missing from {place}: {cause}.") from error
 
 
 def _old_log_probs(loss: nn.Module) -> list[str]:
@@ -158,10 +159,6 @@ def entry(data: TensorDictBase, key: Path, shape: tuple[int, ...]) -> Tensor:
             f"{list(data.batch_size)} it must be {expected}."
         )
     return value
-
-
-def _path(key: NestedKey) -> Path:
-    return (key,) if isinstance(key, str) else tuple(part for item in key for part in _path(item))
 
 
 def _label(key: Path) -> str:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from trl_agents._base.errors import InputError, summary
 from trl_agents._envs.spaces import OF_A_STEP, Spaces
-from trl_agents._parts.unrolling import IS_INIT, path_of, state_keys
-from trl_agents._transforms.tree import Path
+from trl_agents._parts.unrolling import IS_INIT, state_keys
+from trl_agents._transforms.tree import Path, path_of
 
 
 def carriers(network: nn.Module, spaces: Spaces) -> list[TensorDictModuleBase]:

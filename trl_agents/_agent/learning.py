@@ -21,7 +21,7 @@ from trl_agents._parts import return_scale
 from trl_agents._parts.normalization import Normalizer
 from trl_agents._parts.targets import TargetUpdate
 from trl_agents._transforms.binding import bound, evaluating
-from trl_agents._transforms.inventory import Inventory, Role
+from trl_agents._transforms.inventory import ROLES, Inventory
 from trl_agents._transforms.noise import KeptNoise
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
@@ -29,8 +29,6 @@ from trl_agents.losses._stock_facts import advantage_key, time_axis
 from trl_agents.optim import Tensors
 
 Watch = Callable[[PhaseRunner, Nest, TensorDictBase], None]
-
-_ROLES: tuple[Role, ...] = ("params", "targets", "buffers", "hyper")
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Learning:
 
     def init(self, values: Tensors, key: random.Key) -> Nest:
         """A state around the modules' tensors."""
-        state: Nest = {r: {name: values[name] for name in self.inventory.names(r)} for r in _ROLES}
+        state: Nest = {r: {name: values[name] for name in self.inventory.names(r)} for r in ROLES}
         numbers = dict(self.target_update.hyper) if self.target_update else {}
         state["optimizers"] = {}
         for runner in self.phases:

@@ -19,7 +19,7 @@ from trl_agents._base.errors import InputError, notify, suggestion, summary
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import STEPS_IN_A_ROW
 from trl_agents._transforms.binding import bound
-from trl_agents._transforms.inventory import Inventory
+from trl_agents._transforms.inventory import ROLES, Inventory
 from trl_agents._transforms.noise import KeptNoise
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
@@ -97,7 +97,7 @@ class Phase:
 
 def module_tensors(state: Mapping[str, Tensors]) -> Tensors:
     """Every tensor of a state that a module may use, by name."""
-    groups = (state.get(role, {}) for role in ("params", "targets", "buffers", "hyper"))
+    groups = (state.get(role, {}) for role in ROLES)
     return {name: value for group in groups for name, value in group.items()}
 
 

@@ -1,11 +1,10 @@
 """A greedy policy from tensors to tensors, with no TensorDict in its interface."""
 
-import numpy as np
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from trl_agents._agent.recurrence import Recurrence
-from trl_agents._envs.spaces import Field
+from trl_agents._envs.spaces import Field, rounded_for
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.unrolling import IS_INIT, is_blank
 from trl_agents._transforms import tree
@@ -41,7 +40,5 @@ class PlainPolicy(nn.Module):
             step = self.policy(seen)
         if self.actions is None:
             return tuple(step[key] for key in self.outputs)
-        action = self.actions.playable(step["action"])
-        whole = np.issubdtype(self.actions.spaces.action.dtype, np.integer)
-        action = action.round().long() if whole and self.actions.continuous else action
+        action = rounded_for(self.actions.spaces.action, self.actions.playable(step["action"]))
         return (action, *(step["next", *key] for key in self.states)) if self.states else action

@@ -20,7 +20,7 @@ from trl_agents._agent.traits import Origin
 from trl_agents._base.errors import InputError, notify, suggestion
 from trl_agents._base.naming import RECIPES, SHIPPED_RECIPES, agent_name, imported, name_of
 from trl_agents._envs.datasets import DataLike, DataSource, SampleForm
-from trl_agents._envs.source import EnvLike, source_of, spaces_of
+from trl_agents._envs.source import EnvLike, source_as_set, source_of, spaces_of
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import Group, TeamSpaces
 from trl_agents._settings import config, presets
@@ -117,9 +117,13 @@ class Recipe:
         known = Presets(self._presets_file)
         found = known.for_task(task) if task else Preset()
         has_general = not {presets.CONTINUOUS, presets.DISCRETE}.isdisjoint(known.names)
-        if found.name or not (spaces and has_general and self.experience.needs_env):
-            return found
-        return known.for_actions(isinstance(spaces().action, Box))
+        if not found.name and spaces and has_general and self.experience.needs_env:
+            found = known.for_actions(isinstance(spaces().action, Box))
+        try:
+            config.layered(self.schema, found.settings)
+        except InputError as error:
+            raise InputError(f"In {self._presets_file}: {error}") from error
+        return found
 
     def values(
         self,
@@ -165,7 +169,7 @@ class Recipe:
         run = RunSettings.of(self.run_defaults | of_run)
         if not self.experience.needs_env:
             return DataSource(env, run.env_kwargs).form
-        return source_of(env, run.env_kwargs, run.mask_from_info, run.wrappers).spaces
+        return source_as_set(env, run).spaces
 
     def _asked_preset(self, asked: bool | str, env: Any) -> SettingValues:
         if not asked:

@@ -12,6 +12,7 @@ from trl_agents._agent.batches import explain_missing_keys, tensors_of
 from trl_agents._agent.phases import module_tensors
 from trl_agents._agent.skipping import when_due
 from trl_agents._base.errors import InputError
+from trl_agents._envs.batch import REWARD
 from trl_agents._settings.fields import checked
 from trl_agents._transforms import tree
 from trl_agents._transforms.binding import DataAsCopy, bind_first_members, bound
@@ -106,7 +107,7 @@ class StageRunner:
         with (
             bound(inventory, values, copy_buffers=False) as read_buffers,
             KeyedRandomness(random.fold_in(key, -1)),
-            explain_missing_keys(),
+            explain_missing_keys(f"the input of {self._noun}"),
             DataAsCopy(),
         ):
             bind_first_members(inventory, values)
@@ -125,7 +126,19 @@ class StageRunner:
         for role in {"buffers", "hyper"} & after.keys():  # a module may have replaced its buffer
             untouched = [n for n, x in after[role].items() if n in buffers and x is values[n]]
             after[role] |= {name: buffers[name] for name in untouched}
-        return after, tensors_of(result[1], "batch"), self._metrics(*result[2:])
+        changed = tensors_of(result[1], "batch")
+        self._check_rewards(batch, changed)
+        return after, changed, self._metrics(*result[2:])
+
+    def _check_rewards(self, before: TensorDictBase, after: TensorDictBase) -> None:
+        """A bonus that lacks the reward's last axis broadcasts to a square."""
+        if REWARD in before and REWARD in after:
+            old, new = (x[REWARD].shape[x.ndim :] for x in (before, after))
+            if old != new and new == after.batch_size[-1:]:
+                raise InputError(
+                    f"The rewards that {self._noun} returns have the shape "
+                    f"{list(after[REWARD].shape)}, and it got {list(before[REWARD].shape)}."
+                )
 
     def _like(self, model: Nest, nest: TensorDictBase, noun: str) -> Nest:
         leaves, structure = tree.flatten(model)

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from trl_agents._agent.agent import Agent
     from trl_agents._agent.recipe import Recipe
 
+# TD3's have the shape of an action, so they are stored among the buffers.
+_TARGET_NOISE = ("policy_noise", "noise_clip")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -91,3 +94,8 @@ class Traits:
         places = [(*learner, role) for learner in self.learners]
         leaves = tree.by_path(state).items()
         return {path: x for path, x in leaves if any(path[: len(p)] == p for p in places)}
+
+    def numbers(self, state: Nest) -> dict[Path, Tensor]:
+        """The tensors that settings give, and learning leaves as they are."""
+        noise = {p: x for p, x in self.entries(state, "buffers").items() if p[-1] in _TARGET_NOISE}
+        return self.entries(state, "hyper") | noise

@@ -1,1 +1,1 @@
-"""What every layer shares: errors and random keys."""
+"""What every layer shares: errors, names of the form module:object, and how processes start."""

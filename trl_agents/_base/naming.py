@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 from trl_agents._base.errors import InputError, location, suggestion, summary
 
@@ -97,11 +98,15 @@ def refuse_code_inside(folder: Path, name: str, noun: str) -> None:
             return
 
 
+def has_main_guard(script: ModuleType) -> bool:
+    lines = linecache.getlines(getattr(script, "__file__", None) or "")  # a notebook has none
+    return any(re.match(r"if\b.*(?<![.\w])__name__\b", line) for line in lines)
+
+
 def _script_name() -> str:
     """The running script's name as a module, if importing it wouldn't run it again."""
     script = sys.modules["__main__"]
-    lines = linecache.getlines(getattr(script, "__file__", None) or "")  # a notebook has none
-    if not any(line.startswith("if __name__ ==") for line in lines):
+    if not has_main_guard(script):
         return "__main__"
     name = script.__spec__.name if script.__spec__ else Path(str(script.__file__)).stem
     return name if name.replace(".", "_").isidentifier() else "__main__"

@@ -2,10 +2,8 @@
 
 import contextlib
 import ctypes
-import inspect
 import multiprocessing
 import os
-import re
 import signal
 import sys
 import threading
@@ -16,12 +14,14 @@ from pathlib import Path
 
 import psutil
 
+from trl_agents._base.naming import has_main_guard
+
 _PR_SET_PDEATHSIG = 1
 
 STARTED = psutil.Process().create_time()  # a fork inherits it, with all that was imported since
 
 # TorchRL makes "spawn" the default, which takes seconds and runs the user's script again.
-PROCESSES = (
+CONTEXT = (
     multiprocessing.get_context("fork")
     if sys.platform == "linux"
     else multiprocessing.get_context("spawn")
@@ -39,7 +39,7 @@ def is_a_command() -> bool:
 def start_without_script(process: BaseProcess) -> None:
     """Start it. Spawning would import the user's script, and so run again one that has no guard."""
     script = sys.modules["__main__"]
-    if PROCESSES.get_start_method() == "spawn" and not _is_guarded(script):
+    if CONTEXT.get_start_method() == "spawn" and not has_main_guard(script):
         sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         process.start()
@@ -74,10 +74,3 @@ def kill_with_children(process: BaseProcess) -> None:
         with contextlib.suppress(psutil.Error):
             child.kill()
     process.join()
-
-
-def _is_guarded(script: types.ModuleType) -> bool:
-    try:
-        return bool(re.search(r"^if .*__name__", inspect.getsource(script), re.MULTILINE))
-    except (OSError, TypeError):  # a notebook has no file
-        return False

@@ -10,11 +10,10 @@ from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.pictures import Picture
-from trl_agents._envs.source import EnvLike, source_of
+from trl_agents._envs.source import EnvLike, source_as_set
 from trl_agents._envs.teams import TeamSpaces
-from trl_agents._settings.config import PURE
 from trl_agents._settings.fields import SettingValues
-from trl_agents._settings.ids import is_atari
+from trl_agents._settings.ids import PURE, is_atari
 from trl_agents._settings.run import RunSettings
 from trl_agents._training.collecting import check_fit
 
@@ -43,7 +42,7 @@ class Workload:
 
     @classmethod
     def of(cls, agent: Agent, env: EnvLike, settings: RunSettings) -> "Workload":
-        source = source_of(env, settings.env_kwargs, settings.mask_from_info, settings.wrappers)
+        source = source_as_set(env, settings)
         check_fit(agent, source)
         return cls(agent, env, source, settings)
 

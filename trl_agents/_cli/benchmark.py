@@ -12,8 +12,9 @@ from trl_agents._base.errors import InputError
 from trl_agents._base.naming import agent_name
 from trl_agents._benchmark.results import Result
 from trl_agents._cli.flags import parse_with_settings, recipe_named
-from trl_agents._settings.config import PURE, layered
+from trl_agents._settings.config import layered
 from trl_agents._settings.fields import SettingValues
+from trl_agents._settings.ids import PURE
 from trl_agents._settings.run import RunSettings
 
 

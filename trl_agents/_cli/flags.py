@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from trl_agents._agent.recipe import Recipe
 
 T = TypeVar("T")
+_METAVARS = {int: "N", float: "X"}
 
 Algo = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ALGO")]
 Env = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV")]
@@ -57,7 +58,7 @@ def parse_with_settings(
     kind: type[T], command: str, arguments: Sequence[str]
 ) -> tuple[T, SettingValues]:
     """For a command that takes the settings of a run, and of the recipe that it names."""
-    recipe = named_recipe(arguments)
+    recipe = recipe_in_arguments(arguments)
     flags = setting_flags(recipe)
     if {"-h", "--help"}.isdisjoint(arguments):
         return parse(kind, command, arguments, flags)
@@ -75,7 +76,7 @@ def _in_groups(flags: list[Flag], recipe: "Recipe | None") -> Iterator[Flag]:
             yield title, unprefixed, dataclasses.field(default_factory=group)
 
 
-def named_recipe(arguments: Sequence[str]) -> "Recipe | None":
+def recipe_in_arguments(arguments: Sequence[str]) -> "Recipe | None":
     """The recipe on a command line. Its flags depend on it, so it is found before parsing."""
     if arguments and not arguments[0].startswith("-"):
         return recipe_named(arguments[0])
@@ -132,10 +133,10 @@ def _parsed_as(name: str, kind: type) -> tuple[object, str | None]:
     if kind is bool:
         return bool | None, None
     if is_list(kind):
-        return list[str] | None, "N ..." if {int, float} & {*typing.get_args(kind)} else "NAME ..."
+        return list[str] | None, f"{_METAVARS.get(typing.get_args(kind)[0], 'NAME')} ..."
     if known := choices(kind):
         return str | None, "{" + ",".join(known) + "}"
-    return str | None, {int: "N", float: "X"}.get(kind, "NAME")
+    return str | None, _METAVARS.get(kind, "NAME")
 
 
 def _text(value: object) -> str:

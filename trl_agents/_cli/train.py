@@ -75,7 +75,9 @@ def main(arguments: list[str]) -> None:
         settings["state"] = state_to_go_on_from(options.origin, agent, *choice)
     out = options.out or _new_folder(recipe.name, options.env)
     if options.preset:
-        reason = "none fits" if uses_preset else f"{options.config} is a run's, and is complete"
+        file = "" if recipe.is_shipped else f" in presets/{recipe.name.rpartition(':')[2]}.toml"
+        complete = f"{options.config} is a run's, and is complete"
+        reason = f"none{file} fits" if uses_preset else complete
         used = f"the preset for {preset.name}" if preset.name else f"no preset, as {reason}"
         print(f"Training {recipe.name} with {used}.", flush=True)
     report(train(agent, options.env, out=out, weights_only=options.weights_only, **settings))

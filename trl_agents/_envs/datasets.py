@@ -26,8 +26,15 @@ DataLike: TypeAlias = Tensor | Array | TensorDictBase | Dataset[object] | str | 
 
 @dataclass(frozen=True)
 class SampleForm:
+    """What a recipe that learns from data is told about it.
+
+    Attributes:
+        shape: That of one sample.
+        unit: Whether every number is in [0, 1].
+    """
+
     shape: tuple[int, ...]
-    unit: bool  # every number is in [0, 1]
+    unit: bool
 
     def as_pictures(self, samples: Tensor) -> Tensor | None:
         """`samples` as [samples, channels, height, width], if they look like pictures."""

@@ -1,6 +1,5 @@
-"""Reading a folder of images, and drawing many as one."""
+"""Reading a folder of images."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -20,7 +19,6 @@ from trl_agents._settings.limits import IMAGE_SIDE
 T = TypeVar("T")
 
 _USUAL_SIDE = 64
-_SMALLEST_TILE = 48
 _NOT_PICTURES = ("BUFR", "GRIB", "HDF5", "MPEG")  # Pillow knows their files, and reads none
 _OTHER_PICTURES = {
     *(".avif", ".heic", ".heif", ".hif", ".jxl", ".jxr", ".svg", ".xcf", ".exr", ".hdr", ".dcm"),
@@ -56,7 +54,7 @@ def load_images(folder: str | Path, size: int | None = None) -> Tensor:
     )
 
 
-def load_as_first_released(folder: Path, size: int | None = None) -> Tensor:
+def load_each_on_its_own_scale(folder: Path, size: int | None = None) -> Tensor:
     """With each deep image on a scale of its own, which stored runs may have been trained on."""
 
     def alone(image: Image.Image) -> Image.Image:
@@ -130,15 +128,3 @@ def _opaque(image: Image.Image) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert(mode)
-
-
-def grid(images: Tensor) -> Image.Image:
-    """Floats [images, channels, height, width] side by side. Small ones are enlarged."""
-    images = images[:, : 3 if images.shape[1] >= 3 else 1].detach().cpu().nan_to_num()
-    low, high = min(float(images.min()), 0), max(float(images.max()), 1)
-    tiles = torch.nn.functional.pad((images - low) / (high - low), (1, 1, 1, 1), value=0.5)
-    columns = math.isqrt(len(tiles))
-    rows = [torch.cat(list(row), -1) for row in tiles[: columns**2].split(columns)]
-    pixels = (torch.cat(rows, -2) * 255).round().byte().permute(1, 2, 0).squeeze(-1)
-    image, zoom = Image.fromarray(pixels.numpy()), max(1, _SMALLEST_TILE // images.shape[-1])
-    return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)

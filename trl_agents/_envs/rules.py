@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary
 from torch import Tensor
@@ -16,7 +15,7 @@ from trl_agents._envs.batch import EnvError
 from trl_agents._envs.fingerprints import outside_state
 from trl_agents._envs.info import entry
 from trl_agents._envs.pure import Env
-from trl_agents._envs.spaces import Field, Spaces
+from trl_agents._envs.spaces import Field, Spaces, rounded_for
 from trl_agents._transforms import tracing, tree
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
@@ -59,9 +58,7 @@ class Rules:
         self, state: dict[str, Tensor], action: Tensor, key: Key
     ) -> tuple[Moment, Tensor, Tensor, Tensor]:
         """What follows, the reward, and whether that terminates or truncates the episode."""
-        space = self.spaces.action
-        if isinstance(space, Box) and np.dtype(space.dtype).kind != "f":
-            action = action.round().long()
+        action = rounded_for(self.spaces.action, action)
         with self._blamed("step", key):
             result = self.env.step(self.whole(state), action, key)
         if not isinstance(result, tuple) or len(result) not in (4, 5):
@@ -115,9 +112,9 @@ class Rules:
         inputs, structure = tree.flatten(args)
         copies = [[leaf.clone() for leaf in inputs] for _ in range(2)]
         first, second = (function(*tree.unflatten(leaves, structure)) for leaves in copies)
-        if not _equal(inputs, copies[0]):
+        if not tree.equal(inputs, copies[0]):
             raise InputError(f"{self.name}.{name} changes its input. Return new tensors instead.")
-        if not _equal(first, second):
+        if not tree.equal(first, second):
             raise InputError(
                 f"Two equal calls of {self.name}.{name} differ. It keeps hidden state, or draws "
                 "from NumPy or `random`. Draw from its key, with ta.random."
@@ -209,8 +206,3 @@ def _some_action(spaces: Spaces) -> Tensor:
 
 def _copy(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return tree.map_leaves(torch.clone, state)
-
-
-def _equal(first: object, second: object) -> bool:
-    pairs = zip(tree.flatten(first)[0], tree.flatten(second)[0], strict=True)
-    return all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for a, b in pairs)

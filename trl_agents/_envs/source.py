@@ -17,7 +17,8 @@ from trl_agents._envs.pure import Env
 from trl_agents._envs.pure_batch import PureSource
 from trl_agents._envs.shipped import SHIPPED
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Spaces
-from trl_agents._settings.config import PURE
+from trl_agents._settings.ids import PURE
+from trl_agents._settings.run import RunSettings
 
 Instance: TypeAlias = Env[object] | GymEnv | GymVectorEnv | EnvBase
 EnvLike: TypeAlias = str | Instance | Callable[..., Instance]
@@ -63,8 +64,12 @@ def source_of(
     return PureSource(first, env if isinstance(env, str) else None, limit)
 
 
+def source_as_set(env: EnvLike, settings: RunSettings) -> EnvSource:
+    return source_of(env, settings.env_kwargs, settings.mask_from_info, settings.wrappers)
+
+
 def reporting(source: EnvSource, info: Sequence[str]) -> EnvSource:
-    """A new `source`, whose batches are to give these numbers of each episode's last info."""
+    """Change `source`, so that its batches give these numbers of each episode's last info."""
     if info or source.spaces.info:
         source.spaces = dataclasses.replace(source.spaces, info=tuple(dict.fromkeys(info)))
     return source

@@ -67,11 +67,15 @@ class Field:
 
 @dataclass(frozen=True)
 class Spaces:
-    """One environment's spaces. A Dict's entries are top-level keys, as they are in TorchRL."""
+    """One environment's spaces. A Dict's entries are top-level keys, as they are in TorchRL.
+
+    Attributes:
+        one_hot: Whether Discrete actions are one-hot, as a TorchRL environment may want them.
+    """
 
     observation: AnySpace
     action: Box | Discrete | MultiDiscrete
-    one_hot: bool = False  # a TorchRL environment wants its Discrete actions one-hot
+    one_hot: bool = False
     stacked: bool = False  # an observation is the last few frames, and starts as one repeated
     info: tuple[str, ...] = ()  # the numbers of an episode's last info that a run asks for
 
@@ -88,10 +92,12 @@ class Spaces:
 
     @property
     def observation_space(self) -> AnySpace:
+        """The Gymnasium space of an observation."""
         return self.observation
 
     @property
     def action_space(self) -> Box | Discrete | MultiDiscrete:
+        """The Gymnasium space of an action."""
         return self.action
 
     @functools.cached_property
@@ -122,11 +128,12 @@ class Spaces:
 
     @property
     def keys(self) -> list[str | Path]:
-        """The `in_keys` of a network that reads `inputs`."""
+        """The `in_keys` of a network that reads all of an observation but its action mask."""
         return [field.key if len(field.key) > 1 else field.key[0] for field in self.inputs]
 
     @property
     def masked(self) -> bool:
+        """Whether an observation has an "action_mask"."""
         return len(self.inputs) < len(self.fields)
 
     @property
@@ -139,6 +146,7 @@ class Spaces:
         return [("next", "reward")]
 
     def bounds(self) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest action of a Box."""
         if not isinstance(self.action, Box):
             raise InputError(f"This needs actions in a Box, not {self.action}.")
         low, high = (np.array(x, np.float32) for x in (self.action.low, self.action.high))
@@ -158,6 +166,12 @@ def in_box(numbers: Array, space: Box) -> Array:
     exact = numbers.astype(np.float64)
     rounded = exact if np.dtype(space.dtype).kind == "f" else np.rint(exact)
     return np.asarray(np.clip(rounded, space.low, space.high), space.dtype)
+
+
+def rounded_for(space: AnySpace, action: Tensor) -> Tensor:
+    """As `in_box`, for a tensor that is already within the bounds."""
+    whole = isinstance(space, Box) and np.dtype(space.dtype).kind != "f"
+    return action.round().long() if whole else action
 
 
 def _describe(space: Leaf) -> str:

@@ -20,10 +20,14 @@ class Group(Spaces):
     """Agents with equal spaces, as one. Every entry has an axis for them, after the batch's.
 
     Its actions are always a Box. For a discrete one they are scores, and the highest is played.
+
+    Attributes:
+        each: The spaces of one agent, which may act in a Discrete.
+        others: How many numbers the other groups' observations and actions come to.
     """
 
-    each: Spaces  # of one agent, which may act in a Discrete
-    others: int = 0  # how many numbers the other groups' observations and actions come to
+    each: Spaces
+    others: int = 0
 
     @classmethod
     def of(cls, size: int, seen: Box, actions: Box | Discrete, masked: bool) -> "Group":
@@ -45,6 +49,7 @@ class Group(Spaces):
 
     @property
     def size(self) -> int:
+        """The number of its agents."""
         return self.outcome_shape[0]
 
     @property
@@ -54,6 +59,7 @@ class Group(Spaces):
 
     @functools.cached_property
     def each_continuous(self) -> Spaces:
+        """Like `each`, with a Box of scores in place of discrete actions."""
         assert isinstance(self.action, Box)
         scores = Box(self.action.low[0, ...], self.action.high[0, ...])
         return Spaces(self.each.inputs[0].space, scores)

@@ -10,6 +10,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import DONE, REAL, REWARD, TERMINATED, TRUNCATED
 from trl_agents._envs.spaces import MASK, OF_A_BATCH, Field, Leaf, Path, Spaces
 from trl_agents._transforms import tree
+from trl_agents._transforms.tree import path_of
 
 STEPS = "steps_to_next_obs"
 _ROUNDING = 1e-5  # an action may be beyond its bound by this share of the range
@@ -52,9 +53,7 @@ class _Rows:
 
     def __init__(self, data: TensorDictBase, noun: str) -> None:
         leaves = ((key, x) for key, x in data.items(True, True) if isinstance(x, Tensor))
-        self.leaves: dict[Path, Tensor] = {
-            (key,) if isinstance(key, str) else key: x.detach().cpu() for key, x in leaves
-        }
+        self.leaves: dict[Path, Tensor] = {path_of(key): x.detach().cpu() for key, x in leaves}
         self._noun, self.real = noun, torch.ones(len(data), dtype=torch.bool)
         if REAL in self.leaves:  # padding, or a step that only reset
             self.real = self.shaped(REAL, ()).bool()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase, unravel_key
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import expand_as_right
 from torch import Tensor, nn
@@ -18,16 +18,11 @@ from torchrl.modules import GRU, LSTM, GRUModule, LSTMModule, set_recurrent_mode
 
 from trl_agents._transforms import loops, tree
 from trl_agents._transforms.torchrl_internals import is_altered
-from trl_agents._transforms.tree import Nest, Path
+from trl_agents._transforms.tree import Nest, Path, path_of
 
 Step = Callable[[TensorDictBase], TensorDictBase]
 
 IS_INIT = "is_init"
-
-
-def path_of(key: object) -> Path:
-    found = unravel_key(key)
-    return (found,) if isinstance(found, str) else found
 
 
 def state_keys(module: TensorDictModuleBase) -> list[Path]:

@@ -1,1 +1,1 @@
-"""Environments, memory and the training loop. All mutation lives here."""
+"""The shell around a pure run: training, resuming, evaluating, run folders, sweeps and plots."""

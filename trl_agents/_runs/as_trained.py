@@ -12,8 +12,9 @@ from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.batch import EnvSource
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import RunFolder
-from trl_agents._settings.config import PURE, Config
+from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues, as_stored, canonical
+from trl_agents._settings.ids import PURE
 from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
 from trl_agents._settings.schema import Schema
 from trl_agents._training.assembly import Source

@@ -20,7 +20,7 @@ from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.pure_batch import PureSource
 from trl_agents._envs.source import EnvLike
-from trl_agents._runs import stock_loop
+from trl_agents._runs import stock_comparison
 from trl_agents._runs.steppers import stepper
 from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Choice, Collecting, check_fit, with_carry
@@ -200,7 +200,7 @@ class _Trial:
         if left_out := sorted(set(learning.inventory.names("params")) - trained):
             yield f"no phase trains {_listed(left_out)}. To freeze it, set requires_grad to False."
         # By now the targets lag, and probability ratios have left 1.
-        yield from stock_loop.differences(learning, tree.as_nest(state), self.batch, keys[0])
+        yield from stock_comparison.differences(learning, tree.as_nest(state), self.batch, keys[0])
         yield from self._order()
         yield from self._kept_noise()
         yield from self._absent_flags()
@@ -254,7 +254,9 @@ class _Trial:
             if draws.draws:  # each row would get another's noise
                 return
         first, shuffled, again = slopes
-        if stock_loop.differing(shuffled, first) and not stock_loop.differing(again, first):
+        if stock_comparison.differing(shuffled, first) and not stock_comparison.differing(
+            again, first
+        ):
             problem = (
                 f"'{runner.name}' depends on the order of the batch's rows, which are shuffled. "
                 "If it reads time, it needs on_policy=True, and sequences=True for minibatches."

@@ -1,8 +1,5 @@
 """Bringing what the user has changed in a finished `Run` into its checkpoint."""
 
-import torch
-from torch import Tensor
-
 from trl_agents._agent.agent import State, check_is_state
 from trl_agents._base.errors import InputError, notify
 from trl_agents._runs.records import best_scores, best_state
@@ -43,12 +40,8 @@ def _stacked(given: State, original: Nest, noun: str) -> Nest:
                 f"To keep it alone, use ta.save({noun}, file)."
             )
     new = {path: x.detach().to(old[path]) for path, x in new.items()}
-    unchanged = all(_equal(x, old[path]) for path, x in new.items())
+    unchanged = all(tree.equal(x, old[path]) for path, x in new.items())
     return original if unchanged else tree.from_paths(new.items())
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return bool(torch.all((first == second) | (first.isnan() & second.isnan())))
 
 
 def _check_replay(run: Run) -> None:

@@ -50,11 +50,16 @@ def evaluate(
 ) -> Any:
     """The greedy policy's return in each episode: [episodes], or [members, episodes].
 
-    The same call plays the same episodes, and so does every member. An episode is cut off after
-    `max_steps`: by default the environment's own limit, or 27,000 if it declares none.
     A group's return is the mean over its agents. For several groups, a dict gives each one's.
-    `video` is a .gif or .mp4 file for the first episode, of the first member.
-    `info` names a number of each episode's last info, which is given in place of the return.
+
+    Args:
+        seed: Chooses the episodes. The same call plays the same ones, and so does every member.
+        max_steps: Where an episode is cut off: by default at the environment's own limit, or at
+            27,000 if it declares none.
+        env_kwargs: Keyword arguments for the environment.
+        video: A .gif or .mp4 file for the first episode, of the first member.
+        wrappers: Gymnasium wrappers around the environment, innermost first.
+        info: A number of each episode's last info, which is given in place of the return.
     """
     if not isinstance(info, str | None):
         raise InputError(f"info is the name of one number, such as 'is_success', not {info!r}.")

@@ -116,7 +116,8 @@ def _figure(curves: list[tuple[Curve, Band]], x: str, y: str) -> "Figure":
     if any(curve.is_rough for curve, _ in curves):
         caption += f"\n{_ROUGH}"
         notify(f"{_ROUGH} For more, train with --seeds {ENOUGH_SEEDS}.")
-    figure.supxlabel(caption, fontsize="small", color="0.35")
+    if any(len(curve.seeds) > 1 for curve, _ in curves):
+        figure.supxlabel(caption, fontsize="small", color="0.35")
     return figure
 
 

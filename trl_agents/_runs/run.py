@@ -18,6 +18,7 @@ class Run:
     """A finished run.
 
     Attributes:
+        agent: The agent that was trained.
         state: The latest state. A population's has a leading axis, and `state[k]` is member k's.
         best: Like `state`, at each member's best evaluation. None if there was no evaluation.
         replay: Every member's transitions. None for an on-policy agent.

@@ -14,15 +14,12 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._base.naming import refuse_code_inside
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike, DataSource
-from trl_agents._envs.hosts.source import HostSource
-from trl_agents._envs.images import load_as_first_released
 from trl_agents._envs.source import EnvLike
-from trl_agents._runs import as_trained, population
+from trl_agents._runs import as_trained, migrations, population
 from trl_agents._runs.edits import checkpoint_of
 from trl_agents._runs.launch import Given, Launch
 from trl_agents._runs.loggers import Logger
 from trl_agents._runs.records import best_state
-from trl_agents._runs.renamed_entries import rename_entries
 from trl_agents._runs.revising import Revise
 from trl_agents._runs.run import Callback, Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
@@ -128,7 +125,7 @@ def resume(
         saved, same_task, metrics = None, False, stored.folder.read_metrics()
         if stored.folder.saved() or checkpoint != "latest":
             saved = stored.folder.read_checkpoint(str(checkpoint).lower())
-            stored = stored.with_data_as_in(saved).with_counters_as_in(saved)
+            stored = stored.as_it_began(saved)
             stored.check_matches(saved)
             same_task = as_trained.check_same_task(stored.config, saved, stored.source)
             newer = as_trained.settings_since_added(stored.config)
@@ -196,34 +193,11 @@ class StoredRun:
         source = open_source(experience, config.env if env is None else env, settings)
         return cls(folder, config, agent or make_agent(recipe, source, of_agent), source, settings)
 
-    def with_data_as_in(self, saved: Checkpoint) -> "StoredRun":
-        """A run whose images each had a scale of their own can only go on with those."""
-        source = self.source
-        if (
-            isinstance(source, EnvSource)
-            or not source.id
-            or source.signature == saved.facts["spaces"]
-        ):
-            return self
-        earlier = DataSource(load_as_first_released(Path(source.id), **self.settings.env_kwargs))
-        if earlier.signature != saved.facts["spaces"]:
-            return self
-        notify("Going on with each image scaled alone, as this run began. A new run has one scale.")
-        earlier.id = source.id
-        return dataclasses.replace(self, source=earlier)
-
-    def with_counters_as_in(self, saved: Checkpoint) -> "StoredRun":
-        """A run whose network read a TorchRL environment's counters can only go on with them."""
-        source, spaces = self.source, saved.facts["spaces"]
-        if not isinstance(source, HostSource) or source.signature == spaces:
-            return self
-        if (earlier := source.with_counters()).signature != spaces:
-            return self
-        notify("Going on with the counters observed, as this run began. A new run leaves them out.")
-        agent, origin = self.agent, self.agent.traits.origin
-        if origin is not None:
-            agent = origin.recipe.made(earlier.spaces, origin.values, origin.of_run)
-        return dataclasses.replace(self, agent=agent, source=earlier)
+    def as_it_began(self, saved: Checkpoint) -> "StoredRun":
+        """With the data or the observations of `saved`, where a new run would get others."""
+        source = migrations.data_as_in(saved, self.source, self.settings)
+        agent, source = migrations.counters_as_in(saved, self.agent, source)
+        return dataclasses.replace(self, agent=agent, source=source)
 
     def env_source(self) -> EnvSource:
         if isinstance(self.source, DataSource):
@@ -232,7 +206,7 @@ class StoredRun:
 
     def check_matches(self, saved: Checkpoint) -> None:
         if isinstance(self.source, EnvSource):
-            rename_entries(saved, self.source.spaces)
+            migrations.rename_entries(saved, self.source.spaces)
         found = self.source.signature
         if saved.facts["spaces"] != found:
             raise InputError(
@@ -254,12 +228,10 @@ def state_to_go_on_from(path: Path, agent: Agent, choice: str, member: int | Non
     """A run's state with the numbers of `agent`, whose settings may differ from the run's."""
     states = stored_state(RunFolder(path), choice)[0].reshape(-1)
     chosen = tree.as_nest(states[chosen_members(member, len(states))])
-    old, new = (
-        agent.traits.entries(x, "hyper") for x in (chosen, tree.as_nest(agent.init(random.key(0))))
-    )
+    old, new = map(agent.traits.numbers, (chosen, tree.as_nest(agent.init(random.key(0)))))
     shape = chosen["counters"]["steps"].shape
     leaves = {name: x for name, x in tree.by_path(chosen).items() if name not in old}
-    leaves |= {name: x.expand(shape) for name, x in new.items()}
+    leaves |= {name: x.expand(*shape, *x.shape) for name, x in new.items()}
     return TensorDict(tree.from_paths(leaves.items()), shape)
 
 

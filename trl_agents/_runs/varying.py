@@ -34,13 +34,13 @@ def check_one_program(agent: Agent, members: list[Member], process: Process, exa
     for name, value in ends:
         variant = origin.remade(**{name: value})
         other_program, other_constants = _traced(variant, process, state)
-        if other_program != program or not _equal(constants, other_constants):
+        if other_program != program or not tree.equal(constants, other_constants):
             raise InputError(
                 f"Can't vary '{name}': {origin.recipe.name} builds it into its code, and the "
                 "members of a population share one program. Keep it in the state, as a Stage's "
                 "`hyper` or a module's buffer, or train each value in a run of its own."
             )
-        if _equal(*(each.init(random.key(0)) for each in (agent, variant))):
+        if tree.equal(*(each.init(random.key(0)) for each in (agent, variant))):
             notify(f"Varying {name} has no effect: {value} gives the same agent as {first[name]}.")
 
 
@@ -64,8 +64,3 @@ def _traced(agent: Agent, process: Process, state: Nest) -> tuple[str, object]:
             f"Members can only differ in an agent that can be traced. {error}"
         ) from error
     return digest(graph.module), graph.constants
-
-
-def _equal(first: object, second: object) -> bool:
-    pairs = zip(tree.flatten(first)[0], tree.flatten(second)[0], strict=True)
-    return all(a.isclose(b, 0, 0, equal_nan=True).all() for a, b in pairs)

@@ -44,10 +44,10 @@ class WarmStart:
                     f"and the agent {shapes[1]}."
                 )
         members = [tree.by_path(nest) for nest in fresh]
-        numbers = self.agent.traits.entries(fresh[0], "hyper")
-        shared = {p: x for p, x in numbers.items() if all(m[p] == x for m in members)}
+        numbers = self.agent.traits.numbers(fresh[0])
+        shared = {p: x for p, x in numbers.items() if all(m[p].equal(x) for m in members)}
         if differing := [
-            p[-1] for p, x in shared.items() if any(g.get(p, x).to(x) != x for g in givens)
+            p[-1] for p, x in shared.items() if not all(g.get(p, x).to(x).equal(x) for g in givens)
         ]:
             whose = ("agent", "state") if self.varied else ("state", "agent")
             notify(f"Going on with the {whose[0]}'s {', '.join(differing)}, not the {whose[1]}'s.")
@@ -63,5 +63,7 @@ class WarmStart:
     def _taken(self, nest: Nest) -> dict[Path, torch.Tensor]:
         traits = self.agent.traits
         if self.weights_only:
-            return {path: x for role in _WEIGHTS for path, x in traits.entries(nest, role).items()}
+            found = {p: x for role in _WEIGHTS for p, x in traits.entries(nest, role).items()}
+            numbers = traits.numbers(nest)
+            return {path: x for path, x in found.items() if path not in numbers}
         return {path: x for path, x in tree.by_path(nest).items() if path not in traits.carried}

@@ -18,7 +18,6 @@ from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
 
 FORMAT = 1  # of all that we store
-PURE = "pure/"  # starts the id of a shipped pure environment
 TABLES = ("env_kwargs", "vary")  # merged name by name, where other settings are replaced
 _ENDLESS_KEY = re.compile(r"(?:\.[^.,=\n]++){1000}")  # the parser's cost is the square of its parts
 

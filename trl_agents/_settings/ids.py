@@ -4,6 +4,8 @@ import contextlib
 import importlib
 import re
 
+PURE = "pure/"  # starts the id of a shipped pure environment
+
 
 def is_atari(env: str) -> bool:
     if env.startswith(("ALE/", "ale_py:")) or re.search(r"NoFrameskip(-|$)", env):

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trl_agents._base.errors import InputError
-from trl_agents._settings.config import PURE, read_toml
+from trl_agents._settings.config import read_toml
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import SettingValues, canonical
-from trl_agents._settings.ids import is_atari, is_minatar, is_mujoco, with_version
+from trl_agents._settings.ids import PURE, is_atari, is_minatar, is_mujoco, with_version
 from trl_agents._settings.run import RunSettings
 
 FAMILIES: dict[str, Callable[[str], bool]] = {

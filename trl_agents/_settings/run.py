@@ -105,11 +105,11 @@ class RunSettings(Checked):
     )
 
     backend: Literal["auto", "eager", "traced", "compiled"] = setting("auto", "How steps are run.")
-    precision: Precision = setting("float32", "That of the networks' products and convolutions.")
+    precision: Precision = setting("float32", "The number type of products and convolutions.")
     device: Word = setting(Word("cpu"), "Where the run lives, such as cpu or cuda.")
     threads: int = setting(
         0,
-        "Threads for the members, or for one's large networks (0: as many as pay).",
+        "Threads for the members, or for one large network (0: automatic).",
         low=0,
         high=limits.PROCESSES,
     )

@@ -11,7 +11,7 @@ from trl_agents._agent.recipe import Recipe
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
 from trl_agents._envs.datasets import DataSource
-from trl_agents._envs.source import EnvLike, reporting, source_of
+from trl_agents._envs.source import EnvLike, reporting, source_as_set
 from trl_agents._envs.spaces import Spaces
 from trl_agents._settings.experience import OFFLINE, Experience
 from trl_agents._settings.fields import SettingValues, canonical
@@ -60,7 +60,7 @@ def run_settings(
 def open_source(experience: Experience, env: Any, settings: RunSettings) -> Source:
     if not experience.needs_env:
         return DataSource(env, settings.env_kwargs)
-    source = source_of(env, settings.env_kwargs, settings.mask_from_info, settings.wrappers)
+    source = source_as_set(env, settings)
     return reporting(source, settings.info)
 
 
@@ -123,7 +123,7 @@ def preset_for(recipe: Recipe, env: str, given: Mapping[str, object]) -> Preset:
 
     def spaces() -> Spaces:
         s = RunSettings.of({**recipe.run_defaults, **given})
-        return source_of(env, s.env_kwargs, s.mask_from_info, s.wrappers).spaces
+        return source_as_set(env, s).spaces
 
     preset = recipe.preset(env, spaces)
     if not given.get("data"):
@@ -149,4 +149,4 @@ def source_for(agent: Agent, env: EnvLike, **given: object) -> EnvSource:
     check_is_agent(agent)
     given = {name: value for name, value in given.items() if value is not None}
     s = RunSettings.of({**agent.traits.run_defaults, **given})
-    return source_of(env, s.env_kwargs, s.mask_from_info, s.wrappers)
+    return source_as_set(env, s)

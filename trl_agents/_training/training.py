@@ -14,8 +14,8 @@ from trl_agents._envs.pure import Env
 from trl_agents._envs.pure_batch import PureSource
 from trl_agents._envs.shipped import SHIPPED
 from trl_agents._envs.source import EnvLike, reporting
-from trl_agents._settings.config import PURE
 from trl_agents._settings.fields import canonical
+from trl_agents._settings.ids import PURE
 from trl_agents._training import assembly, stored_data
 from trl_agents._training.footprint import check_footprint
 from trl_agents._training.learning import SUMS, computed

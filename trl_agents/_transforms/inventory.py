@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from tensordict import TensorDict
@@ -17,6 +17,7 @@ from trl_agents._transforms import holdings
 from trl_agents._transforms.tree import Path, by_path
 
 Role = Literal["params", "targets", "buffers", "hyper"]
+ROLES: tuple[Role, ...] = get_args(Role)
 
 _NOT_NETWORKS = (TensorDictParams, ValueEstimatorBase)
 
@@ -37,7 +38,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Group:
+class ParamsGroup:
     """A loss's `*_params`: the weights of one network, or of an ensemble of its copies."""
 
     owner: nn.Module
@@ -67,7 +68,7 @@ class Inventory:
         self.originals: dict[str, Tensor] = {}
         self.roles: dict[str, Role] = {}
         self.slots: list[Slot] = []
-        self.groups: list[Group] = []
+        self.groups: list[ParamsGroup] = []
         self.sources: dict[str, Slot] = {}  # for each tensor of a target network, what it follows
         self._names: dict[Hashable, str] = {}
 
@@ -86,7 +87,7 @@ class Inventory:
             parent, _, attribute = prefix.removesuffix(".").rpartition(".")
             owner = owners[f"{parent}." if parent else ""]
             slots = {path: self._slot(owner, attribute, x) for path, x in by_path(params).items()}
-            self.groups.append(Group(owner, attribute, params.batch_size, slots))
+            self.groups.append(ParamsGroup(owner, attribute, params.batch_size, slots))
         self._link_targets()
         held = {name: m for name, m in plain.items() if name in of_loss}
         self.of_loss = {self.name_of(tensor) for _, tensor in _labelled(groups, held)}

@@ -11,7 +11,12 @@ import torch
 from torch import Tensor, fx
 from torch._decomp import get_decompositions
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
@@ -28,6 +33,12 @@ FlatFunction = Callable[..., Sequence[Tensor]]
 
 _CAPTURING = ContextVar("capturing", default=False)
 _UNROLLING = ContextVar("unrolling", default=False)
+
+
+_REMEDIES: dict[type, str] = {
+    DataDependentOutputException: " It reads a tensor's value: choose with torch.where.",
+    DynamicOutputShapeException: " Its result's shape depends on values: use a mask or index_add.",
+}
 
 
 class TraceError(InputError):
@@ -126,6 +137,7 @@ def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMod
             except Exception as error:
                 raise TraceError(
                     f"The code at {location(error)} can't be traced ({summary(error)})."
+                    + _REMEDIES.get(type(error), "")
                 ) from error
         simplify(module.graph)
         return Graph(module, relocated(module, _lift_constants(module)))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass
+from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass, unravel_key
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
@@ -200,3 +200,15 @@ def size_in_bytes(nest: Nest | TensorDictBase) -> int:
 
 def first_row(nest: Nest) -> Nest:
     return map_leaves(lambda leaf: leaf[0], nest)
+
+
+def equal(first: object, second: object) -> bool:
+    """Whether two nests of one structure hold the same numbers. NaN equals NaN."""
+    pairs = zip(flatten(first)[0], flatten(second)[0], strict=True)
+    return all(((a == b) | (a.isnan() & b.isnan())).all() for a, b in pairs)
+
+
+def path_of(key: object) -> Path:
+    """A TensorDict's key, which may be text or nested tuples."""
+    found = unravel_key(key)
+    return (found,) if isinstance(found, str) else found

@@ -32,15 +32,17 @@ def hidden_layers(
     inputs: int, hidden: Sequence[int], activation: str, *, layer_norm: bool = False
 ) -> nn.Sequential:
     """For each width: a linear layer, a `LayerNorm` if one is asked for, and `activation`."""
-    if activation not in ACTIVATIONS:
-        raise InputError(
-            f"Unknown activation '{activation}'. {suggestion(activation, ACTIVATIONS)}"
-        )
-    layers = nn.Sequential()
+    layers, kind = nn.Sequential(), activation_named(activation)
     for before, after in itertools.pairwise([inputs, *hidden]):
         norm = [nn.LayerNorm(after)] if layer_norm else []
-        layers.extend([nn.Linear(before, after), *norm, ACTIVATIONS[activation]()])
+        layers.extend([nn.Linear(before, after), *norm, kind()])
     return layers
+
+
+def activation_named(name: str) -> type[nn.Module]:
+    if name not in ACTIVATIONS:
+        raise InputError(f"Unknown activation '{name}'. {suggestion(name, ACTIVATIONS)}")
+    return ACTIVATIONS[name]
 
 
 def orthogonal(module: nn.Module, gain: float | None = None) -> None:
@@ -90,5 +92,6 @@ class Bounds(nn.Module):
         return unit.reshape((*unit.shape[:-1], *self.middle.shape)) * self.radius + self.middle
 
     def inverse(self, action: Tensor) -> Tensor:
+        """An action as flat numbers in [-1, 1], as a critic reads it."""
         unit = (action - self.middle) / self.radius.clamp(min=1e-12)
         return unit.reshape(*action.shape[: action.ndim - self.middle.ndim], self.features)

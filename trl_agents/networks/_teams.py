@@ -12,7 +12,7 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 from trl_agents._envs.teams import PRESENT, Group
-from trl_agents.networks._layers import ACTIVATIONS, Bounds
+from trl_agents.networks._layers import Bounds, activation_named
 from trl_agents.networks._trunk import MakeNetwork, Trunk
 
 MakeBody = Callable[[int, int], nn.Module]  # from the features and the outputs of each agent
@@ -58,7 +58,7 @@ class Independent(nn.Module):
             # Without weights, which the agents would share.
             norm = [nn.LayerNorm(after, elementwise_affine=False)] if layer_norm else []
             linear = LinearForEach(agents, before, after)
-            self.layers.extend([linear, *norm, ACTIVATIONS[activation]()])
+            self.layers.extend([linear, *norm, activation_named(activation)()])
         self.layers.append(LinearForEach(agents, [features, *hidden][-1], outputs))
 
     def forward(self, features: Tensor, present: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ class OwnNetwork(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         features: Tensor = self.network(inputs.reshape(-1, *self.shape))
-        return features.reshape(*inputs.shape[: -len(self.shape)], self.features)
+        return features.reshape(*inputs.shape[: inputs.ndim - len(self.shape)], self.features)
 
 
 class Flat(nn.Module):

@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase, InitTracker, RewardSum, StepCounter, Timer, Tr
 from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.contents import of_kind, with_remote_contents
 from trl_agents._envs.spaces import AnySpace, Array, GymEnv, GymVectorEnv, Info, Path
+from trl_agents._transforms.tree import path_of
 
 Observation: TypeAlias = dict[str, "Array | Observation"]
 
@@ -31,7 +32,7 @@ _BOOKKEEPERS = {
 
 
 def from_torchrl(env: EnvBase, with_counters: bool = False) -> GymEnv | GymVectorEnv:
-    """`with_counters` observes what `TrajCounter` and `Timer` add, as some stored runs did."""
+    """`with_counters` observes `TrajCounter` and `Timer`, for a run whose network reads them."""
     if len(env.batch_size) > 1 or len(env.action_keys) != 1:
         raise InputError(
             "A TorchRL environment needs one action key and at most one batch dimension, but this "
@@ -136,7 +137,7 @@ class _Batched(_Adapter, GymVectorEnv):
 def _bookkeeping(parts: list[object]) -> set[Path]:
     found = _NEVER_OBSERVED | {("traj_count",)}
     return found | {
-        (key,) if isinstance(key, str) else tuple(key)
+        path_of(key)
         for kind, attribute in _BOOKKEEPERS.items()
         for transform in of_kind(parts, kind)
         for key in getattr(transform, attribute)

@@ -17,7 +17,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from trl_agents._base.errors import InputError
-from trl_agents._base.processes import PROCESSES, end_with, kill_with_children, start_without_script
+from trl_agents._base.processes import CONTEXT, end_with, kill_with_children, start_without_script
 from trl_agents._envs.batch import EnvError, Seeds
 from trl_agents._envs.hosts.base import BLAME_ENV, HostBatch
 from trl_agents._envs.hosts.parts import InParts, Reply, arrays
@@ -53,7 +53,7 @@ class WorkerBatch(InParts):
         for share in self._shares:
             ours, theirs = multiprocessing.Pipe()
             arguments = (theirs, recipe, range(self.slots)[share], os.getpid())
-            process = PROCESSES.Process(target=_serve, args=arguments, daemon=True)
+            process = CONTEXT.Process(target=_serve, args=arguments, daemon=True)
             start_without_script(process)
             theirs.close()
             self._pipes.append(ours)
@@ -79,7 +79,7 @@ class WorkerBatch(InParts):
                 pipe.send((method, given))
             replies = [pipe.recv() for pipe in self._pipes]
         except (EOFError, OSError) as error:
-            if not self._answered and PROCESSES.get_start_method() == "spawn":
+            if not self._answered and CONTEXT.get_start_method() == "spawn":
                 raise EnvError(
                     "A worker died as it started. On this system it imports your script, so keep "
                     'all that trains under `if __name__ == "__main__":`. The run stopped'

@@ -16,7 +16,7 @@ from trl_agents._runs.storage.metrics import Row as Row
 from trl_agents._settings.config import Config
 
 _NAME = re.compile(r"step-(\d+)-episode-(\d+)\.safetensors")
-_CHOICE = re.compile(r"(?:(step|episode)[:=\- ]?)?([\d_]+)")
+_CHOICE = re.compile(r"(?:(step|episode)[:=\- ]?)?(\d+(?:_\d+)*)")
 
 
 class Saved(NamedTuple):

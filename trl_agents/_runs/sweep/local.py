@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from trl_agents._base.processes import PROCESSES, kill_with_children
+from trl_agents._base.processes import CONTEXT, kill_with_children
 from trl_agents._runs.machine import deferred_signals
 from trl_agents._runs.sweep.jobs import RETRIES, Job, Outcome
 
@@ -29,8 +29,8 @@ def run_here(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, Outcome]]:
         try:
             while (waiting or running) and not signals:
                 while waiting and len(running) < at_once:
-                    (job, deaths), (ours, theirs) = waiting.pop(0), PROCESSES.Pipe(duplex=False)
-                    process = PROCESSES.Process(target=_work, args=(job, theirs, os.getpid()))
+                    (job, deaths), (ours, theirs) = waiting.pop(0), CONTEXT.Pipe(duplex=False)
+                    process = CONTEXT.Process(target=_work, args=(job, theirs, os.getpid()))
                     process.start()
                     theirs.close()
                     running[ours] = process, job, deaths

@@ -40,7 +40,7 @@ class SweepSettings(Checked):
     random: Table = setting(Table({}), "Settings, each with a list or a range to draw from.")
     optuna: Table = setting(Table({}), "The same, for Optuna to choose from.")
     trials: int = setting(10, "Draws for each point of the grid.", low=1, high=limits.TRIALS)
-    ask: int = setting(0, "Trials to ask Optuna for at a time (0: as many as pay).", low=0)
+    ask: int = setting(0, "Trials to ask Optuna for at a time (0: automatic).", low=0)
     rank_by: RankBy = setting("median", "Which seed's score stands for a trial.")
     search_seed: int = setting(0, "The seed of those draws.", low=0)
     preset: bool = setting(True, "Start from the shipped settings for each task.")
