@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from trl_agents._cli.main import run
 import toy_envs  # noqa: F401  (registers their ids, so that a test file also passes alone)
 
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # tracing makes many objects, and few of them are garbage
 settings.register_profile(
     "seeded",
     derandomize=True,

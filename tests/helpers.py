@@ -114,3 +114,8 @@ def trains_as_a_population(agent, env, backend, atol, **settings):
 
 def config_of(folder):
     return tomllib.loads(Path(folder, "config.toml").read_text())
+
+
+def long_but(cases, *usual):
+    """The `usual` cases always run, and the other variants with the long tests."""
+    return [x if x in usual else pytest.param(x, marks=pytest.mark.long) for x in cases]

@@ -23,6 +23,7 @@ from helpers import (
     assert_close,
     assert_same,
     descend,
+    long_but,
     trains_as_a_population,
     transitions,
 )
@@ -40,7 +41,7 @@ PAPERS = {
 
 
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)
-@pytest.mark.parametrize("name", PAPERS)
+@pytest.mark.parametrize("name", long_but(PAPERS, "rainbow", "distillation"))
 def test_it_passes_check_and_runs_as_a_population(name, backend):
     recipe, env, own, settings = PAPERS[name]
     trains_as_a_population(recipe(env, hidden=(8,), **own), env, backend, 2e-3, **settings)

@@ -245,7 +245,7 @@ def test_a_real_process_holds_its_folder_and_saves_on_sigterm(refuses):
 
 
 def test_a_resume_refuses_changed_settings(cli, refuses):
-    cli(TRAIN)
+    cli(TRAIN, "--no-preset")
     with pytest.raises(ta.InputError, match=r"trained with gamma = 0\.99"):
         ta.resume(RUN, ta.dqn("Counter-v0", gamma=0.5), steps=50)
     config = RUN / "config.toml"

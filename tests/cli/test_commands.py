@@ -28,7 +28,7 @@ def test_train_eval_and_resume(cli):
     assert cli("resume --steps 60", folder)[0] == 0
     assert cli("eval --checkpoint best", folder)[1].count("mean return") == 4
     assert (config_of(folder)["steps"], metrics_of(folder)[-1]["step"]) == (60, "60")
-    assert cli(DQN)[1].splitlines()[0].endswith("dqn-CartPole-v1-2")
+    assert cli(DQN)[1].splitlines()[1].endswith("dqn-CartPole-v1-2")
 
 
 def test_settings_are_layered(cli):

@@ -284,7 +284,7 @@ def test_a_name_in_a_run_folder_is_called_only_if_it_is_of_its_kind(old, new, cl
 
 def test_a_folder_from_before_a_setting_existed_is_plotted_with_newer_ones(cli):
     for seed in (0, 1):
-        cli(f"train dqn CartPole-v1 {QUICK} --seed {seed} --out runs/{seed}")
+        cli(f"train dqn CartPole-v1 {QUICK} --no-preset --seed {seed} --out runs/{seed}")
     edit_config("runs/0", "wrappers = []\n", "")
     edit_config("runs/0", "layer_norm = false\n", "")
     assert [sorted(c.seeds) for c in read_curves([Path("runs")], "step", "loss")] == [[0, 1]]

@@ -14,6 +14,7 @@ from helpers import (
     TRACED_OR_LONG,
     assert_close,
     descend,
+    long_but,
     small,
     trains_as_a_population,
     transitions,
@@ -98,7 +99,7 @@ def test_renormalisation_is_batch_norm_and_then_the_running_statistics():
 
 @pytest.mark.compiles_a_lot
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", long_but(TASKS, "pqn"))
 def test_it_passes_check_and_runs_as_a_population(name, backend):
     settings = {"rollout": 4} if name == "pqn" else {"warmup": 58, "batch_size": 8}
     agent = small(name, TASKS[name], hidden=(8,))

@@ -269,6 +269,7 @@ def test_a_team_is_rounded():
 
 def test_the_flag_is_stored_and_a_resume_is_exact(cli, tmp_path):
     command = "train dqn CartPole-v1 --hidden 8 --warmup 10 --backend traced --eval-every 0"
+    command += " --no-preset"  # whose schedules would depend on the steps
     for steps, out in ((30, "whole"), (20, "parts")):
         assert cli(f"{command} --precision bfloat16 --steps {steps} --out {out}")[0] == 0
     assert 'precision = "bfloat16"' in (tmp_path / "parts/config.toml").read_text()

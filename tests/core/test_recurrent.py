@@ -252,7 +252,13 @@ def test_the_graph_is_as_large_for_long_sequences_as_for_short(kind):
 
 @pytest.mark.compiles_a_lot
 @pytest.mark.parametrize(
-    ("name", "kind"), [("ppo", "gru"), ("a2c", "lstm"), ("pqn", "lstm"), ("dqn", "gru")]
+    ("name", "kind"),
+    [
+        ("a2c", "lstm"),
+        ("dqn", "gru"),
+        pytest.param("ppo", "gru", marks=pytest.mark.long),
+        pytest.param("pqn", "lstm", marks=pytest.mark.long),
+    ],
 )
 def test_every_recurrent_recipe_passes_check(name, kind):
     agent = small(name, ENV, recurrent=kind, recurrent_size=8, normalize=True)

@@ -25,7 +25,7 @@ from torchrl.modules import (
 import trl_agents as ta
 from trl_agents._transforms.randomness import KeyedRandomness
 
-from helpers import KEY, assert_close, assert_same, transitions
+from helpers import KEY, assert_close, assert_same, long_but, transitions
 
 BOX, TWO = Bounded(-2.0, 2.0, (1,)), CategoricalSpec(2)
 DISCRETE, CONTINUOUS = "CartPole-v1", "Pendulum-v1"
@@ -213,21 +213,11 @@ def test_is_pure_and_vmaps(case):
         assert_same(*pair)
 
 
-ALWAYS_COMPILED = (
-    *("DQNLoss", "DistributionalDQNLoss", "DDPGLoss", "TD3Loss", "SACLoss", "A2CLoss"),
-    *("ClipPPOLoss", "KLPENPPOLoss"),
-)
+ALWAYS_COMPILED = ("DQNLoss", "SACLoss", "ClipPPOLoss", "KLPENPPOLoss")
 
 
 @pytest.mark.compiles_a_lot
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(name, marks=[pytest.mark.long] * (name not in ALWAYS_COMPILED))
-        for name in LOSSES
-    ],
-    indirect=True,
-)
+@pytest.mark.parametrize("case", long_but(LOSSES, *ALWAYS_COMPILED), indirect=True)
 def test_compiles(case):
     agent, _, batch = case
     if is_untraceable(*case):

@@ -8,7 +8,7 @@ from trl_agents._base.errors import Notice
 from trl_agents._transforms import calls, device_steps, loops
 from trl_agents._transforms.program import Program
 
-from helpers import assert_same, quick, small
+from helpers import assert_same, long_but, quick, small
 
 TASKS = {"dqn": "pure/CartPole-v1", "td3": "pure/Pendulum-v1", "ppo": "pure/CartPole-v1"}
 
@@ -18,7 +18,7 @@ def stand_in(monkeypatch, capture=None):
     monkeypatch.setattr(device_steps, "capture_for", lambda device, compiled: capture)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", long_but(TASKS, "dqn"))
 def test_a_run_never_asks_how_often_a_loop_runs(name, monkeypatch):
     def trained():
         settings = quick(name) | ({"envs": 3, "update_every": 2} if name != "ppo" else {})

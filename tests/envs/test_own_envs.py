@@ -72,6 +72,7 @@ def test_evaluation_plays_the_same_episodes_however_many_and_for_every_member():
 
 def test_training_resuming_playing_filming_and_exporting_from_the_command_line(cli, tmp_path):
     train = "train ddpg pure/Pendulum-v1 --hidden 8 --noise ou --envs 2 --seeds 2 --warmup 10"
+    train += " --lr-decay-updates 100"  # the preset's would depend on the steps
     often = "--log-every 10 --eval-every 20 --eval-episodes 1 --backend traced"
     for name, steps in (("whole", 60), ("parts", 26)):
         limit = "--env-kwargs max_episode_steps=9 g=2"

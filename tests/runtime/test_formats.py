@@ -36,7 +36,10 @@ def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     assert metrics_of(out)[: len(old_rows)] == old_rows
     shutil.rmtree(out / "checkpoints")
     (out / "metrics.csv").unlink()
-    assert_close(resumed.state, ta.resume(out, **given).state, atol=2e-4)  # as from the start
+    # A bias that batch normalisation cancels has only rounding for a gradient, and Adam follows
+    # that at its full rate. So CrossQ's folder agrees only roughly with another processor's run.
+    atol = 2e-2 if name == "crossq" else 2e-4
+    assert_close(resumed.state, ta.resume(out, **given).state, atol=atol)  # as from the start
 
 
 # What the release that wrote them gave, for two episodes of at most 30 steps.

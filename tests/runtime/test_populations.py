@@ -8,7 +8,7 @@ from torchrl.objectives import SoftUpdate
 import trl_agents as ta
 from trl_agents._base.errors import Notice
 
-from helpers import KEY, TASKS, assert_close, assert_same, batch_for, quick, small
+from helpers import KEY, TASKS, assert_close, assert_same, batch_for, long_but, quick, small
 
 LIKE = {"iql": "sac", "td3_bc": "td3", "crossq": "sac"}  # whose task and batches serve
 
@@ -19,7 +19,7 @@ def train(name, agent=None, updates=50, **settings):
     return ta.train(agent or small(name), TASKS[name], **settings)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", long_but(TASKS, "dqn", "td3", "ppo"))
 def test_a_member_is_its_seed_alone(name):
     alone, many = train(name, seed=7), train(name, seed=5, seeds=3)
     assert (many.state.shape, many.state["counters", "updates"].tolist()) == ((3,), [50] * 3)
@@ -53,6 +53,8 @@ def test_every_sweepable_setting_lives_in_the_state(name):
     varying = [setting for setting in schema.declarations if schema.can_vary(setting)]
     noisy = {"noise": "ou"} if name in ("ddpg", "td3", "td3_bc") else {}
     like = LIKE.get(name, name)
+    if "first_sigma" in varying:  # it only sets a first weight, for actions in a Box
+        varying.remove("first_sigma")
 
     def agent(whole, share, **changes):
         values = {x: whole if schema.kind(x) is int else share for x in varying}
@@ -112,7 +114,7 @@ def test_what_cannot_vary_is_refused(vary, message):
         train("dqn", vary=vary)
 
 
-@pytest.mark.parametrize("name", ["dqn", "ddpg", "a2c"])
+@pytest.mark.parametrize("name", long_but(["dqn", "ddpg", "a2c"], "dqn"))
 def test_a_member_that_diverges_is_reported_and_harms_no_other(name, tmp_path):
     agent = small(name, optimizer="sgd", max_grad_norm=0)
     with pytest.warns(Notice, match=r"Member 1 \(seed 0, lr .*diverged. The loss '\w+' turned NaN"):

@@ -24,6 +24,7 @@ from helpers import (
     TASKS,
     assert_same,
     last_checkpoint,
+    long_but,
     metrics_of,
     quick,
     small,
@@ -96,7 +97,7 @@ def train_until_killed(name, out, steps, moment, tear):
         start(name, out, steps, backend="eager", callback=arm)
 
 
-@pytest.mark.parametrize("name", EVERYTHING)
+@pytest.mark.parametrize("name", long_but(EVERYTHING, "dqn"))
 def test_twenty_kills(name, tmp_path):
     chance, out = random.Random(0), tmp_path / "killed"
     for number in range(20):

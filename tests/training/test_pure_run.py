@@ -9,7 +9,17 @@ import trl_agents as ta
 from trl_agents._base.errors import Notice
 from trl_agents._transforms.tree import by_path
 
-from helpers import KEY, TASKS, assert_close, assert_same, last_checkpoint, metrics_of, quick, small
+from helpers import (
+    KEY,
+    TASKS,
+    assert_close,
+    assert_same,
+    last_checkpoint,
+    long_but,
+    metrics_of,
+    quick,
+    small,
+)
 from pure_envs import Count
 
 CARTPOLE = "pure/CartPole-v1"
@@ -94,7 +104,7 @@ def test_the_metrics_are_those_of_the_step():
     assert not history["env_fault"].any()
 
 
-@pytest.mark.parametrize("backend", [None, "eager", "compiled"])
+@pytest.mark.parametrize("backend", long_but([None, "eager", "compiled"], "eager", "compiled"))
 def test_a_scan_holds_one_copy_of_the_replay(backend):
     settings = {
         "n_step": 2,
