@@ -260,7 +260,7 @@ def test_whole_processes_of_dqn_get_the_same_networks_and_updates():
     model = baselines3.model_for(tuned.on_original(), 0, tuned.settings.steps)
     names = ("batch_size", "learning_starts", "train_freq", "gradient_steps", "n_steps")
     assert (tuned.settings.steps, model["hidden"]) == (50_000, [64, 64])
-    assert [model["options"][name] for name in names] == [64, 1_000, 1, 1, 10]
+    assert [model["options"][name] for name in names] == [64, 1_000, 2, 1, 10]
 
 
 @pytest.mark.long
