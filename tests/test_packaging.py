@@ -61,7 +61,7 @@ def test_an_installed_copy_learns_cartpole(kind, tmp_path):
         (source,) = tmp_path.glob("*.whl")
     run = install(source, tmp_path / "site")
     (tmp_path / "losses.py").write_text("raise SystemExit('a user has a losses.py of their own')")
-    assert "on the compiled backend" in run("train", "dqn", "CartPole-v1", "--out", "run")
+    assert "on the compiled backend" in run("train", "dqn", "pure/CartPole-v1", "--out", "run")
     returns = json.loads(run("eval", "run", "--json"))["members"][0]["returns"]
     assert statistics.fmean(returns) >= 475
 
