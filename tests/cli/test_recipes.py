@@ -75,8 +75,9 @@ def plain(*args, **kwargs):
 
 
 @pytest.fixture
-def module(cli):
+def module(cli, monkeypatch):
     """Writes a module into the folder that commands run in."""
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # it can hide an edit in the same second
     before = set(sys.modules)
     sys.path.append(str(Path.cwd()))
 
