@@ -1,7 +1,6 @@
 """Runs stateful modules as pure functions, by lending them tensors and taking them back."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,9 +12,7 @@ from torch.overrides import TorchFunctionMode
 from trl_agents._transforms import holdings, tracing, tree
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.torchrl_internals import branch_free
-
-# Agents may share modules, and `branch_free` is global, so one call is bound at a time.
-LOCK = threading.RLock()
+from trl_agents._transforms.tracing import LOCK
 
 
 @contextlib.contextmanager

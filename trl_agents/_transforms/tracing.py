@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -30,6 +31,10 @@ from trl_agents._transforms.simplify import is_random, simplify
 
 aten = torch.ops.aten
 FlatFunction = Callable[..., Sequence[Tensor]]
+
+# Torch's tracer and Inductor keep their state in globals, and agents may share modules. So one
+# thread traces, compiles or binds at a time. Each may lead to the others, hence a single lock.
+LOCK = threading.RLock()
 
 _CAPTURING = ContextVar("capturing", default=False)
 _UNROLLING = ContextVar("unrolling", default=False)
@@ -145,8 +150,8 @@ def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMod
 
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
-    """Step out of any vmap or trace that is under way, so that a new trace starts clean."""
-    with contextlib.ExitStack() as stack:
+    """Step out of any vmap or trace that is under way, and wait for that of another thread."""
+    with LOCK, contextlib.ExitStack() as stack:
         stack.enter_context(temporarily_clear_interpreter_stack())
         stack.enter_context(_disable_current_modes())
         for _ in _get_current_function_mode_stack():
