@@ -156,4 +156,4 @@ def test_where_loops_cant_be_built_they_run_in_python_and_that_is_said_once(monk
 def test_a_build_that_was_interrupted_is_tried_again(monkeypatch):
     (interrupted := Future()).set_exception(RuntimeError("the compiler was killed"))
     monkeypatch.setitem(building._SHIPPED, "loops", interrupted)
-    assert isinstance(compiling.copies(), routines.Copies)
+    assert isinstance(compiling.copies(native=True), routines.Copies)

@@ -48,7 +48,7 @@ class Rules:
             if not isinstance(value, str | Enum | None):  # its tensors would be frozen in a trace
                 raise InputError(
                     f"The state of {self.name} has a {type(value).__name__}{tree.label(path)}. "
-                    "Keep tensors in dicts, tuples, lists, dataclasses or TensorDicts."
+                    + tree.ADVICE
                 )
 
     def reset(self, key: Key) -> Moment:

@@ -18,6 +18,7 @@ from trl_agents._transforms.program import MOMENT, Program
 from trl_agents._transforms.tree import Nest
 
 _CHECKED_STACKS = 1_000
+_STARTS = ("envs", "is_init")
 
 
 class Stepper:
@@ -38,7 +39,7 @@ class Stepper:
 
     def prepare(self, backend: Backend, width: int, crew: Crew) -> Backend:
         """Trace and compile. Gives the backend that it runs on."""
-        program = Program(self._process.advance, self.state, backend, width, crew)
+        program = Program(self._process.advance, self.state, backend, width, crew, [_STARTS])
         self.step, self.run, self.read = program.once, program.run, program.read
         return program.backend
 
@@ -73,10 +74,11 @@ class HostStepper(Stepper):
         def absorb(member: Nest) -> Nest:
             return {"state": process.absorb(member["state"], member["taken"], member["outcome"])}
 
-        after = Program(absorb, buffers, backend, width, crew)
+        resets = [("state", *_STARTS), ("outcome", "next", "done")]
+        after = Program(absorb, buffers, backend, width, crew, resets)
         # After a fallback there is no point in trying, and failing, once more.
         backend = backend if after.backend == "compiled" else after.backend
-        before = Program(act, buffers, backend, width, crew if crew.always_pays else None)
+        before = Program(act, buffers, backend, width, crew if crew.always_pays else None, resets)
         self.read = {path[1:] for path in before.read | after.read if path[0] == "state"}
         step_envs, action = self._envs.step, buffers["action"].flatten(0, 1).numpy()
         act_once, absorb_once = before.once, after.once

@@ -1,52 +1,71 @@
-"""Which values of a graph share memory, and what that means for writing into its inputs."""
+"""Which values of a graph share memory, and which buffers are sure to be safe to write in place.
 
-from collections.abc import Iterator
+Any other new value goes to a buffer of its own, and is copied once its kernel has finished.
+"""
+
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import fx
-
-from trl_agents._transforms import older_inductor
+from torch import Tensor, fx
 
 aten = torch.ops.aten
 
-_SCATTERS = {
-    aten.index_put.default,
-    aten._unsafe_index_put.default,
-    aten.select_scatter.default,
-    aten.slice_scatter.default,
-    aten.diagonal_scatter.default,
-    aten.as_strided_scatter.default,
-}
+_UNDECLARED_VIEWS = (
+    aten._unsafe_view.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+)
+_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
+_FUSED_SIDE = 16  # a product with a shorter side may be rewritten so that it fuses
+_WORTH_IN_PLACE = 2**14  # bytes
 
 
-def write_back(graph: fx.Graph, values: dict[fx.Node, fx.Node]) -> None:
-    """End `graph` by writing each value into its input. Rows are put in place where they can be."""
-    order = {node: position for position, node in enumerate(graph.nodes)}
-    for buffer, value in values.items():
-        others = {x for other, x in values.items() if other is not buffer}
-        if puts := _puts_in_place(buffer, value, order, others):
-            for put in puts:
-                put.target = aten.index_put_.default
-        else:
-            graph.call_function(aten.copy_.default, (buffer, value))
-    graph.output([])
-    _read_before_writing(graph)
+def in_place(
+    nodes: Sequence[fx.Node], old: Mapping[int, fx.Node], new: Mapping[int, fx.Node], fused: bool
+) -> list[int]:
+    """Of the buffers that `nodes` both read and write, those that need no copy, in a safe order.
 
-
-def guard_inputs(graph: fx.Graph) -> None:
-    """Keep Inductor from two wrong assumptions about an input that is overwritten at the end.
-
-    It drops as idle a copy that saves the input. And it takes the input for scratch space, so it
-    would leave a new version of it there even if another value is to follow.
+    Args:
+        old: The value that each buffer holds before, if it is read.
+        new: The value that each is to get.
+        fused: Whether a compiler may put off any operation until its result is written.
     """
-    older_inductor.keep_order_of_writes()
-    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    final = {write.all_input_nodes[0]: write.all_input_nodes[-1] for write in writes}
-    for node in [node for node in graph.nodes if node.target in _SCATTERS]:
-        table = node.all_input_nodes[0]
-        if (buffer := _base(table)) in final and node not in _versions(final[buffer]):
-            _copy_argument(node, 0)
-    _read_before_writing(graph)
+    both = [number for number in new if number in old]
+    safe = [n for n in both if puts(nodes, old[n], new[n], new.values())]
+    rest = [n for n in both if n not in safe]
+    if not fused:
+        viewed = set(map(base, new.values()))
+        return safe + [n for n in rest if old[n] not in viewed]
+    # Copying the small ones costs little, and a kernel that fails then leaves them as they were.
+    large = [n for n in rest if old[n].meta["val"].nbytes >= _WORTH_IN_PLACE]
+    readers = {n: _read_in_step(old[n], set(nodes), set(new.values())) for n in large}
+    left = {n: found for n, found in readers.items() if found is not None}
+    while left:  # a buffer is written after the others whose new values read it
+        ready = [n for n in left if not any(new[m] in left[n] for m in left if m != n)]
+        safe += ready
+        for number in ready or [next(iter(left))]:
+            del left[number]
+    return safe
+
+
+def puts(
+    nodes: Sequence[fx.Node], old: fx.Node, new: fx.Node, written: Collection[fx.Node]
+) -> list[fx.Node]:
+    """The writes of rows that make `new` out of `old`, if nothing needs what they replace."""
+    found, order = [], {node: position for position, node in enumerate(nodes)}
+    while new in order and new.target is aten.index_put.default:
+        table = new.all_input_nodes[0]
+        for view in _views(table):
+            late = [user for user in view.users if order.get(user, -1) >= order[new]]
+            if view in written or late != ([new] if view is table else []):
+                return []
+        if any(x is table for x in (*new.args[1], new.args[2])):  # type: ignore[misc]
+            return []
+        found.append(new)
+        new = table
+    return found if new is old else []
 
 
 def table_of(node: fx.Node) -> fx.Node:
@@ -56,65 +75,85 @@ def table_of(node: fx.Node) -> fx.Node:
     return node
 
 
-def _puts_in_place(
-    buffer: fx.Node, value: fx.Node, order: dict[fx.Node, int], kept: set[fx.Node]
-) -> list[fx.Node]:
-    """The writes of rows that make `value` out of `buffer`, if nothing needs what they replace."""
-    puts = []
-    while value.target is aten.index_put.default:
-        table = value.all_input_nodes[0]
-        for view in _views(table):
-            late = [user for user in view.users if order.get(user, -1) >= order[value]]
-            if view in kept or late != ([value] if view is table else []):
-                return []
-        if any(x is table for x in (*value.args[1], value.args[2])):  # type: ignore[misc]
-            return []
-        puts.append(value)
-        value = table
-    return puts if value is buffer else []
-
-
-def _read_before_writing(graph: fx.Graph) -> None:
-    """Copy each value that is written somewhere, if it views an input that is overwritten."""
-    writes = list(graph.find_nodes(op="call_function", target=aten.copy_.default))
-    overwritten = {write.all_input_nodes[0] for write in writes}
-    for write in writes:
-        buffer, value = write.all_input_nodes[0], write.all_input_nodes[-1]
-        if value is not buffer and _base(value) in overwritten:
-            _copy_argument(write, 1)
-
-
-def _copy_argument(node: fx.Node, position: int) -> None:
-    """The copy is made as early as it can be."""
-    graph, value = node.graph, node.args[position]
-    assert isinstance(value, fx.Node)
-    inputs = list(graph.find_nodes(op="placeholder"))
-    with graph.inserting_after(inputs[-1] if value in inputs else value):
-        copy = graph.call_function(aten.clone.default, (value,))
-    copy.meta["val"] = value.meta["val"].clone()
-    node.update_arg(position, copy)
-
-
-def _versions(node: fx.Node) -> Iterator[fx.Node]:
-    """`node`, and the earlier versions of the table that it is."""
-    while node.target in _SCATTERS:
-        yield node
+def base(node: fx.Node) -> fx.Node:
+    """The value whose memory `node` may be a view of."""
+    while is_view(node):
         node = node.all_input_nodes[0]
+    return node
+
+
+def viewed(node: fx.Node, tensor: Tensor) -> Tensor:
+    """The value of `node`, where `tensor` is that of its base."""
+    if not is_view(node):
+        return tensor
+    view: Any = node.target
+    return view(viewed(node.all_input_nodes[0], tensor), *node.args[1:], **node.kwargs)
+
+
+def overwritten(graph: fx.Graph) -> set[fx.Node]:
+    """The values that a graph with mutation writes into, itself or by way of a view."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if schema and schema.is_mutable:
+            given = dict(zip((x.name for x in schema.arguments), node.args, strict=False))
+            for x in (x for x in schema.arguments if x.alias_info and x.alias_info.is_write):
+                fx.node.map_arg((given | node.kwargs).get(x.name), lambda y: found.add(base(y)))
+    return found
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return getattr(node.target, "is_view", False) or node.target in _UNDECLARED_VIEWS
+
+
+def _read_in_step(old: fx.Node, nodes: set[fx.Node], written: set[fx.Node]) -> set[fx.Node] | None:
+    """The values that read `old` at their own position alone. None if it may be read otherwise.
+
+    A call of the library may read it anywhere: it is never fused, so it has ended before a write.
+    """
+    in_step, pending, seen = set(), [(old, True)], set()
+    while pending:
+        node, aligned = reached = pending.pop()
+        if reached in seen:
+            continue
+        seen.add(reached)
+        if aligned:
+            in_step.add(node)
+        elif node in written:
+            return None
+        for user in (x for x in node.users if x in nodes and not _library_reads(node, x)):
+            if _is_pointwise(user):
+                same = user.meta["val"].shape == node.meta["val"].shape
+                pending.append((user, aligned and same))
+            elif is_view(user):
+                pending.append((user, False))
+            else:
+                return None
+    return in_step
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    single = isinstance(node.meta.get("val"), Tensor)
+    return single and (tagged or node.target is aten._to_copy.default)
+
+
+def _library_reads(node: fx.Node, user: fx.Node) -> bool:
+    """A bias doesn't count, as it may be added afterwards."""
+    given: Any = user.args
+    if user.target is aten.convolution.default:
+        return node is not given[2]
+    if user.target not in _PRODUCTS:
+        return user.target is aten.convolution_backward.default
+    *bias, left, right = given
+    sides = (*left.meta["val"].shape[-2:], right.meta["val"].shape[-1])
+    return node not in bias and min(sides) >= _FUSED_SIDE
 
 
 def _views(node: fx.Node) -> Iterator[fx.Node]:
     yield node
     for user in node.users:
-        if _is_view(user) and user.all_input_nodes[0] is node:
+        if is_view(user) and user.all_input_nodes[0] is node:
             yield from _views(user)
-
-
-def _base(node: fx.Node) -> fx.Node:
-    while _is_view(node):
-        node = node.all_input_nodes[0]
-    return node
-
-
-def _is_view(node: fx.Node) -> bool:
-    target = node.target
-    return getattr(target, "is_view", False) or getattr(target, "__name__", "") == "getitem"

@@ -1,7 +1,6 @@
 """Compiles a graph that has no loops, and no results but what it writes into its inputs."""
 
 import contextlib
-import copy
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from trl_agents._base.errors import InputError, notify, summary
 from trl_agents._transforms import cache, inductor, tracing
 from trl_agents._transforms.calls import Call
 from trl_agents._transforms.cpu_tuning import CPU_OPTIONS, tuned_for_cpu
+from trl_agents._transforms.fidelity import as_eager
 from trl_agents._transforms.native import building, products, recording, routines, source
 
 
@@ -69,19 +69,30 @@ def start(module: fx.GraphModule) -> Callable[[], Kernel]:
     return finish
 
 
-def copies() -> Kernel:
+def copies(native: bool) -> Kernel:
     """One that needs no code of its own. It takes a target, then its source, and so on."""
-    try:
-        with _blaming_the_compiler():
+    if native:
+        with contextlib.suppress(_NativeError), _blaming_the_compiler():
             building.shipped("loops").result()
-    except _NativeError:
-        return InPython(lambda *tensors: list(map(Tensor.copy_, tensors[::2], tensors[1::2])))
-    return routines.Copies()
+            return routines.Copies()
+    return InPython(_copy_each)
+
+
+def _copy_each(*tensors: Tensor) -> None:
+    """A type at a time, which on a GPU is one launch."""
+    for dtype in {x.dtype for x in tensors}:
+        alike = [x for x in tensors if x.dtype == dtype]
+        torch._foreach_copy_(alike[::2], alike[1::2])
+
+
+def identity(module: fx.GraphModule) -> object:
+    """What its machine code depends on, besides the machine."""
+    return tracing.digest(module), torch.get_num_threads()
 
 
 def _native(module: fx.GraphModule) -> Future[routines.Library]:
     def text() -> str:
-        recorded = recording.record(tuned_for_cpu(_copy(module)), CPU_OPTIONS)
+        recorded = recording.record(tuned_for_cpu(as_eager(module)), CPU_OPTIONS)
         recorded = products.with_small_products(recorded)
         if any(isinstance(call, recording.Operation) for call in recorded.calls):
             building.shipped("operators")
@@ -89,8 +100,7 @@ def _native(module: fx.GraphModule) -> Future[routines.Library]:
 
     building.shipped("loops")
     with tracing.outside_transforms(), torch.no_grad():
-        identity = tracing.digest(module), torch.get_num_threads()
-        return building.library(identity, text, prelude=True)
+        return building.library(identity(module), text, prelude=True)
 
 
 def _behind_python(module: fx.GraphModule, on_cpu: bool, reason: str) -> Kernel:
@@ -102,7 +112,7 @@ def _behind_python(module: fx.GraphModule, on_cpu: bool, reason: str) -> Kernel:
             torch.no_grad(),
             cache.for_inductor(cache.folder() / "inductor"),
         ):
-            module = tuned_for_cpu(_copy(module)) if on_cpu else _copy(module)
+            module = tuned_for_cpu(as_eager(module)) if on_cpu else as_eager(module)
             function, _ = inductor.compiled(module, options)
     except Exception as error:
         raise _compile_error(error) from error
@@ -133,10 +143,6 @@ def _compile_error(error: Exception) -> CompileError:
     missing = "InvalidCxxCompiler" in summary(error)
     cause = "no working C++ compiler was found (install g++ or clang++)"
     return CompileError(f"Can't compile: {cause if missing else summary(error)}.")
-
-
-def _copy(module: fx.GraphModule) -> fx.GraphModule:
-    return fx.GraphModule({}, copy.deepcopy(module.graph))
 
 
 _say_once = functools.cache(notify)

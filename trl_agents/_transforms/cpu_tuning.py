@@ -65,7 +65,7 @@ def _product(left: Tensor, right: Tensor) -> Callable[..., Tensor]:
     """The matrix library pads thin products, such as a first or last layer's, to its blocks."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     library = aten.mm.default if left.ndim == 2 else aten.bmm.default
-    if left.dtype == torch.bfloat16:  # a fused kernel would skip the rounding
+    if left.dtype not in (torch.float32, torch.float64):  # a fused sum would have a wider type
         return library
     if 0 < inner <= _THIN:
         return _unrolled

@@ -21,7 +21,7 @@ def is_followed(tensor: Tensor) -> bool:
 
 
 def differentiably(graph: tracing.Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return _Differentiable(graph.module).run(*inputs, *graph.constants)
+    return _Differentiable(graph.module).run(*inputs, *graph.placed())
 
 
 class _Differentiable(fx.Interpreter):

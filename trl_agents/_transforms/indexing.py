@@ -1,4 +1,4 @@
-"""Lets `table[index]` be traced for an integer scalar, whose value torch would read."""
+"""Indexing that a trace would get wrong, above all `table[index]` for an integer scalar."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +9,13 @@ from torch.overrides import TorchFunctionMode
 
 from trl_agents._transforms import tree
 from trl_agents._transforms.captures import layers
+from trl_agents._transforms.decompositions import BY_STRIDES
+
+_BY_STRIDES = [
+    getattr(owner, f"as_strided{ending}")
+    for owner in (torch, Tensor)
+    for ending in ("", "_", "_scatter")
+]
 
 
 class _Read(NamedTuple):
@@ -19,8 +26,8 @@ class _Read(NamedTuple):
     versions: tuple[int, int]  # of both, at that time
 
 
-class ScalarIndexing(TorchFunctionMode):
-    """It refuses code that could tell the copy from a view."""
+class Indexing(TorchFunctionMode):
+    """Torch would read a scalar's value. This copies its row, and refuses code that could tell."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,6 +48,10 @@ class ScalarIndexing(TorchFunctionMode):
     ) -> object:
         if self._reads:
             self._check_current(tree.flatten((args, kwargs))[0])
+        if func in _BY_STRIDES:  # an argument's stand-in doesn't have its strides
+            raise NotImplementedError(BY_STRIDES)
+        if func is torch.nn.functional.one_hot:
+            return _one_hot(*args, **kwargs or {})
         if func is not Tensor.__getitem__ and func is not Tensor.__setitem__:
             return func(*args, **kwargs or {})
         table, index, *values = args
@@ -66,6 +77,14 @@ class ScalarIndexing(TorchFunctionMode):
         reads = [self._reads[id(tensor)] for tensor in tensors if id(tensor) in self._reads]
         if any(_version(read.table) != read.versions[1] for read in reads):
             raise NotImplementedError("table[index] is used after its table changed: clone it")
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """On stand-ins it only compares, and so would give zeros for a class that there isn't."""
+    if num_classes > 0 and tensor.dtype == torch.int64:
+        classes = torch.arange(num_classes, device=tensor.device)
+        tensor = classes.index_select(0, tensor.flatten()).view(tensor.shape)
+    return torch.nn.functional.one_hot(tensor, num_classes)
 
 
 def _version(tensor: Tensor) -> int:

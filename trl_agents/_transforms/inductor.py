@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from trl_agents._transforms import aliasing, tracing
+from trl_agents._transforms import fidelity, older_inductor, tracing
 
 # Compute a value once if it is used twice. Otherwise the keys' hash, which uses every intermediate
 # twice, is written out exponentially often.
@@ -32,7 +32,8 @@ def compiled(
         constants.extend((getattr(result, "constants", None) or {}).values())
         return result
 
-    patches = {**_FOR_HASHES, **options, "post_grad_custom_post_pass": aliasing.guard_inputs}
+    older_inductor.keep_order_of_writes()
+    patches = {**_FOR_HASHES, **fidelity.OPTIONS, **options}
     with torch._functorch.config.patch(enable_autograd_cache=False):
         function: Any = compile_fx(module, examples(module), keep_constants, config_patches=patches)
     return function, constants

@@ -38,7 +38,12 @@ def jit(function: Callable[P, R], backend: Backend = "auto") -> Callable[P, R]:
 class _Trace:
     graph: tracing.Graph
     result: tree.Structure
+    layouts: list[tree.Layout]  # of its constants
     plan: Plan | None = None
+
+    def fits(self) -> bool:
+        """`module.double()` leaves a module's tensors the same objects."""
+        return list(map(tree.Layout.of, self.graph.constants)) == self.layouts
 
 
 def transformable(function: Callable[P, R]) -> Callable[P, R]:
@@ -63,12 +68,16 @@ class _Jitted:
         if not (mapped or followed) and tracing.in_trace():
             return self._function(*args, **kwargs)
 
+        if not (mapped or followed) and self._backend == "eager":
+            with backends.using("eager"):
+                return self._function(*args, **kwargs)
+        signature = _signature(inputs, structure)
+
         def traced() -> _Trace:
-            signature = _signature(inputs, structure)
-            if signature not in self._traces:
-                found = tracing.trace_nested(lambda a, k: self._function(*a, **k), args, kwargs)
-                self._traces[signature] = _Trace(*found)
-            return self._traces[signature]
+            with tracing.LOCK:
+                if (known := self._traces.get(signature)) is None or not known.fits():
+                    known = self._traces[signature] = self._trace(args, kwargs, structure)
+            return known
 
         if followed:
             trace = traced()
@@ -78,19 +87,31 @@ class _Jitted:
             with torch.no_grad(), backends.using(self._backend):
                 return tree.unflatten(trace.graph(*inputs), trace.result)
 
-        def plan(compiled: bool) -> Plan:
-            trace = traced()
-            trace.plan = trace.plan or Plan(trace.graph.module, compiled)
-            return trace.plan
+        def planned(compiled: bool) -> _Trace:
+            with tracing.LOCK:
+                trace = traced()
+                names = map(".".join, trace.result.paths())
+                trace.plan = trace.plan or Plan(trace.graph.module, compiled, names=names)
+                return trace
 
-        planned, used = backends.build(self._backend, plan)
-        if used != "compiled":  # it has been said why, and there is no point in trying again
-            self._backend = used
-        if planned is None:
-            with backends.using("eager"):
-                return self._function(*args, **kwargs)
-        trace = traced()
-        return tree.unflatten(planned(*inputs, *trace.graph.constants), trace.result)
+        known = self._traces.get(signature)
+        if known is None or known.plan is None or not known.fits():
+            known, used = backends.build(self._backend, planned)
+            if used != "compiled":  # it has been said why, and there is no point in trying again
+                self._backend = used
+            if known is None:
+                return self(*args, **kwargs)
+        assert known.plan is not None
+        return tree.unflatten(known.plan(*inputs, *known.graph.placed()), known.result)
+
+    def _trace(self, args: object, kwargs: object, structure: tree.Structure) -> _Trace:
+        graph, result = tracing.trace_nested(lambda a, k: self._function(*a, **k), args, kwargs)
+        for position in graph.overwritten:
+            raise tracing.TraceError(
+                "A traced function can't write into its argument"
+                f"{tree.label(structure.paths()[position][1:])}. Clone it, and return the clone."
+            )
+        return _Trace(graph, result, list(map(tree.Layout.of, graph.constants)))
 
 
 def _signature(inputs: list[Tensor], structure: tree.Structure) -> Hashable:

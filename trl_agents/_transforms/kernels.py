@@ -7,15 +7,18 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from trl_agents._transforms import aliasing, compiling, tracing
+from trl_agents._transforms import aliasing, checking, compiling, tracing
+from trl_agents._transforms.checking import Watch
 from trl_agents._transforms.compiling import InPython, Kernel
+
+aten = torch.ops.aten
 
 
 def kernel(
     nodes: Sequence[fx.Node],
     reads: Mapping[fx.Node, int],
     writes: Mapping[int, fx.Node],
-    compiled: bool,
+    watch: Watch | None,
 ) -> tuple[Callable[[], Kernel], list[int]]:
     """Compute `nodes`, and leave some values in buffers.
 
@@ -23,33 +26,37 @@ def kernel(
 
     Args:
         reads: The buffer of each value that was computed earlier.
-        writes: The value for each buffer, which it gets after all has been read.
+        writes: The value for each buffer, in an order in which it is safe to write them.
+        watch: How its machine code is checked. None for none.
     """
-    native = compiled and all(
-        compiling.has_native_loops(x.meta["val"].device) for x in writes.values()
-    )
-    if native and not nodes and writes.keys().isdisjoint(reads.values()):
-        return compiling.copies, [
-            n for number, node in writes.items() for n in (number, reads[node])
-        ]
+    if not nodes:
+        devices = (x.meta["val"].device for x in writes.values())
+        native = watch is not None and all(map(compiling.has_native_loops, devices))
+        pairs = [n for number, node in writes.items() for n in (number, reads[node])]
+        return lambda: compiling.copies(native), pairs
 
-    graph, copies, stand_ins = fx.Graph(), {}, FakeTensorMode()
+    graph, stand_ins = fx.Graph(), FakeTensorMode()
+    old = {number: node for node, number in reads.items()}
     buffers: dict[int, fx.Node] = {}
-    for node, number in [*reads.items(), *((node, number) for number, node in writes.items())]:
-        if number not in buffers:
-            buffers[number] = graph.placeholder(f"buffer_{len(buffers)}")
-            with tracing.outside_transforms(), stand_ins:  # Inductor takes its strides from this
-                buffers[number].meta["val"] = buffer_for(node)
-        if node in reads:
-            copies[node] = buffers[reads[node]]
+    for number, node in (dict(writes) | old).items():  # Inductor writes in the order of its inputs
+        buffers[number] = graph.placeholder(f"buffer_{len(buffers)}")
+        with tracing.outside_transforms(), stand_ins:  # and takes its strides from this
+            buffers[number].meta["val"] = buffer_for(node)
+    copies = {node: buffers[number] for node, number in reads.items()}
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    aliasing.write_back(graph, {buffers[number]: copies[node] for number, node in writes.items()})
+    for number, node in writes.items():
+        puts = aliasing.puts(nodes, old[number], node, writes.values()) if number in old else []
+        for put in puts:
+            copies[put].target = aten.index_put_.default
+        if not puts:
+            graph.call_function(aten.copy_.default, (buffers[number], copies[node]))
+    graph.output([])
 
-    if native or (compiled and nodes):
-        return compiling.start(_LazyGraphModule({}, graph)), list(buffers)
-    module = fx.GraphModule({}, graph)
-    return lambda: InPython(module.forward), list(buffers)
+    if watch is None:
+        return lambda: InPython(fx.GraphModule({}, graph).forward), list(buffers)
+    wait = compiling.start(module := _LazyGraphModule({}, graph))
+    return lambda: checking.checked(wait(), module, list(buffers), watch), list(buffers)
 
 
 def buffer_for(node: fx.Node) -> Tensor:

@@ -45,7 +45,7 @@ def _fuse_single_rows(graph: fx.Graph) -> None:
     """
     for node in graph.find_nodes(op="call_function", target=aten.mm.default):
         left, right = (operand.meta["val"] for operand in node.args)
-        worth_it = left.dtype != torch.bfloat16 or right.numel() >= _WIDE
+        worth_it = left.dtype.is_floating_point and (left.itemsize > 2 or right.numel() >= _WIDE)
         if len(left) == 1 and right.T.is_contiguous() and worth_it:
             node.target = _row_product
 

@@ -78,7 +78,7 @@ class _Passes:
 
         graph, nodes = joint.module.graph, tracing.placeholders(joint.module)
         inputs, of_seeds = nodes[:given], nodes[given : given + len(seeds)]
-        constants = dict(zip(nodes[given + len(seeds) :], joint.constants, strict=True))
+        constants = dict(zip(nodes[given + len(seeds) :], joint.placed(), strict=True))
         results = tracing.results(joint.module)
         values, slopes = results[: len(outputs)], results[len(outputs) :]
         of_inputs, of_weights = slopes[: len(self._sloped)], slopes[len(self._sloped) :]

@@ -20,11 +20,11 @@ def apply(
 ) -> list[Tensor]:
     """The last carry, then the stacked values. What `body` leaves alone is not carried."""
     inputs, results = tracing.placeholders(body.module), tracing.results(body.module)
-    given = dict(zip(inputs, [*carry, *rows, *body.constants], strict=True))
+    given = dict(zip(inputs, [*carry, *rows, *body.placed()], strict=True))
     changing = [k for k in range(len(carry)) if results[k] is not inputs[k]]
     kept = [*changing, *range(len(carry), len(results))]
     if not kept:
-        return carry
+        return list(map(Tensor.clone, carry))
     carried = [inputs[k] for k in changing]
     computed = [results[k] for k in kept]
     read = [
@@ -45,7 +45,7 @@ def apply(
     name = _registered(fx.GraphModule({}, graph))
     outputs = _loop(name, length, count, *([given[node] for node in group] for group in groups))
     found = dict(zip(kept, outputs, strict=True))
-    return [found[k] if k in found else carry[k] for k in range(len(results))]
+    return [found[k] if k in found else carry[k].clone() for k in range(len(results))]
 
 
 def _registered(body: fx.GraphModule) -> str:
@@ -145,7 +145,7 @@ def _(
 @functools.lru_cache(maxsize=64)
 def _vmapped(body: str, layouts: tuple[Layout, ...], axes: Axes) -> tuple[str, list[Tensor]]:
     graph = tracing.Graph(BODIES[body], []).vmapped([_shaped(*x) for x in layouts], axes)
-    return _registered(graph.module), graph.constants
+    return _registered(graph.module), graph.placed()
 
 
 def _shaped(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

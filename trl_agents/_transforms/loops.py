@@ -101,6 +101,8 @@ class _Body:
         if changed := {path: new.dtype for (path, old), new in pairs if old.dtype != new.dtype}:
             raise _RetypedError(changed)
         ys, self.y = tree.flatten(result[1], numbers=True)
+        if found := self.y.first_object() or self.carry.first_object(self.carry):
+            raise InputError(f"scan's function can't return {found}. {tree.ADVICE}")
         return after + ys
 
     def retype(self, dtypes: dict[tree.Path, torch.dtype]) -> None:
@@ -180,8 +182,8 @@ def _scan_in_python(body: _Body, rows: list[Tensor], length: int) -> list[Tensor
     with tables.eager_loop():
         carry, ys = list(map(tables.loops_copy, body.first)), []
         for index in range(length):
-            results = body(*carry, *(leaf[index].clone() for leaf in rows))
-            carry = results[: len(carry)]
+            results = body(*carry, *(tables.loops_copy(leaf[index]) for leaf in rows))
+            carry = list(map(tables.loops_copy, results[: len(carry)]))
             ys.append([y.clone() for y in results[len(carry) :]])
     return carry + [torch.stack(column) for column in zip(*ys, strict=True)]
 

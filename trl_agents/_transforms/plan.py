@@ -4,7 +4,7 @@ Each value that outlives a stretch gets a buffer. Where it can, that is the buff
 ends up in, or that of the table which it is a new version of, so nothing large is ever copied.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from trl_agents._transforms import aliasing, calls, kernels, tables, tracing
 from trl_agents._transforms.calls import Call
+from trl_agents._transforms.checking import Watch
 from trl_agents._transforms.compiling import Kernel
 from trl_agents._transforms.simplify import is_loop
 
@@ -55,6 +56,8 @@ class Plan:
     Args:
         compiled: Whether its kernels are machine code.
         replaced: For each of its first results, the position of the input that it is written over.
+        names: What to call each result, should machine code get it wrong.
+        events: The positions of flags among the inputs. Machine code is checked when one is set.
         outer: The plan that this is a loop's body in. All their kernels are built side by side.
     """
 
@@ -63,9 +66,14 @@ class Plan:
         module: fx.GraphModule,
         compiled: bool,
         replaced: Sequence[int] = (),
+        names: Iterable[str] = (),
+        events: Collection[int] = (),
         outer: "Plan | None" = None,
     ) -> None:
         inputs, results = tracing.placeholders(module), tracing.results(module)
+        labels = dict(zip(results, names, strict=False))
+        self._views = {} if replaced or outer else _sharing(results)
+        results = [aliasing.base(x) if k in self._views else x for k, x in enumerate(results)]
         stretches, loops = _cut_at_loops(module.graph)
         destinations = dict(zip(replaced, results, strict=False))
         self._compiled, self._inputs = compiled, len(inputs)
@@ -77,8 +85,10 @@ class Plan:
         # and a writable buffer is free for another once that of its holder has passed.
         self._places = {node: number for number, node in enumerate(inputs)}
         self._holders, self._writable = list(inputs), set(replaced)
-        self._last_use = _last_uses(module.graph, stretches, loops)
+        self._last_use = _last_uses(module.graph, stretches, loops, results)
         self._wishes = _wishes(destinations, loops)
+        self._names = _names(module.graph, labels)
+        self._events, self._repeats = set(events), bool(replaced or outer)
 
         for k, loop in enumerate(loops):
             outliving = [node for node in stretches[k] if self._last_use[node] > 2 * k]
@@ -97,12 +107,14 @@ class Plan:
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Run once, with new buffers."""
+        dense = [tables.dense(x.detach() if x.requires_grad else x) for x in inputs]
         with torch.no_grad():
             if self._as_it_is is not None:
-                return self._as_it_is(*inputs)
-            dense = [tables.dense(tensor.detach()) for tensor in inputs]
+                return self._as_it_is(*dense)
             call, results = self.bound(dense, self.workspace())
             call()
+        for position, node in self._views.items():
+            results[position] = aliasing.viewed(node, results[position])
         return results
 
     def workspace(self) -> Workspace:
@@ -132,11 +144,34 @@ class Plan:
         return len(self._holders) - 1
 
     def _add_kernel(self, nodes: list[fx.Node], writes: Mapping[int, fx.Node]) -> None:
+        """The buffers get their values as if all else had been read before."""
         if not writes:
             return
         used = [*(value for node in nodes for value in node.all_input_nodes), *writes.values()]
         reads = {node: self._places[node] for node in used if node in self._places}
-        wait, numbers = kernels.kernel(nodes, reads, writes, self._compiled)
+        old = {number: node for node, number in reads.items()}
+        safe = aliasing.in_place(nodes, old, writes, fused=self._compiled and bool(nodes))
+        spare = {n: self._new_buffer(writes[n]) for n in writes if n in old and n not in safe}
+        first = {spare.get(n, n): node for n, node in writes.items() if n not in safe}
+        self._add_stage(nodes, reads, first | {n: writes[n] for n in safe}, spare)
+        if spare:
+            sources = {writes[n]: source for n, source in spare.items()}
+            self._add_stage([], sources, {n: writes[n] for n in spare}, {})
+        for number, node in writes.items():
+            self._holders[number] = node
+            self._places.setdefault(node, number)
+
+    def _add_stage(
+        self,
+        nodes: list[fx.Node],
+        reads: Mapping[fx.Node, int],
+        writes: Mapping[int, fx.Node],
+        spare: Mapping[int, int],
+    ) -> None:
+        names = {number: self._names.get(node, "") for number, node in writes.items()}
+        events = self._events | {spare[n] for n in self._events & spare.keys()}
+        watch = Watch(names, events, self._repeats)
+        wait, numbers = kernels.kernel(nodes, reads, writes, watch if self._compiled else None)
         position = len(self._awaited)
         self._awaited.append(wait)
 
@@ -144,9 +179,6 @@ class Plan:
             return self._kernels[position].on([buffers[n] for n in numbers], room.scratch)
 
         self._stages.append(stage)
-        for number, node in writes.items():
-            self._holders[number] = node
-            self._places.setdefault(node, number)
 
     def _add_loop(self, node: fx.Node, time: int) -> None:
         loop, results = Loop(*node.args), _results_of(node)  # type: ignore[arg-type]
@@ -159,7 +191,9 @@ class Plan:
             numbers.append(number)
         self._add_kernel([], copies)
         stacked = {k: self._new_buffer(x) for k, x in results.items() if k >= len(loop.carry)}
-        body = Plan(BODIES[loop.body], self._compiled, range(len(loop.carry)), self)
+        outputs = range(len(tracing.results(BODIES[loop.body])))
+        names = [self._names.get(results.get(k, node), "") for k in outputs]
+        body = Plan(BODIES[loop.body], self._compiled, range(len(loop.carry)), names, outer=self)
         row_nodes = tracing.placeholders(BODIES[loop.body])[len(loop.carry) :]
         count = None if loop.count is None else self._places[loop.count]
         rows, shared = ([self._places[x] for x in group] for group in (loop.rows, loop.shared))
@@ -194,13 +228,23 @@ def _cut_at_loops(graph: fx.Graph) -> tuple[list[list[fx.Node]], list[fx.Node]]:
 
 
 def _last_uses(
-    graph: fx.Graph, stretches: list[list[fx.Node]], loops: list[fx.Node]
+    graph: fx.Graph, stretches: list[list[fx.Node]], loops: list[fx.Node], results: list[fx.Node]
 ) -> dict[fx.Node, int]:
     """Stretch k runs at time 2k, the loop after it at 2k + 1, and the results leave after all."""
     times = {node: 2 * k for k, nodes in enumerate(stretches) for node in nodes}
     times |= {node: 2 * k + 1 for k, loop in enumerate(loops) for node in (loop, *loop.users)}
-    times[graph.output_node()] = 2 * len(loops) + 1
-    return {node: max((times[user] for user in node.users), default=-1) for node in graph.nodes}
+    last = {x: max((times.get(user, -1) for user in x.users), default=-1) for x in graph.nodes}
+    return last | dict.fromkeys(results, 2 * len(loops) + 1)
+
+
+def _sharing(results: list[fx.Node]) -> dict[int, fx.Node]:
+    """Those that are views of an input or of another one. They are made after the kernels."""
+    bases = list(map(aliasing.base, results))
+    return {
+        k: node
+        for k, (node, base) in enumerate(zip(results, bases, strict=True))
+        if node is not base and (base.op == "placeholder" or bases.count(base) > 1)
+    }
 
 
 def _wishes(destinations: Mapping[int, fx.Node], loops: list[fx.Node]) -> dict[fx.Node, int]:
@@ -212,6 +256,14 @@ def _wishes(destinations: Mapping[int, fx.Node], loops: list[fx.Node]) -> dict[f
             if position < len(carry) and result in wishes:
                 wishes.setdefault(carry[position], wishes[result])
     return wishes
+
+
+def _names(graph: fx.Graph, of_results: Mapping[fx.Node, str]) -> dict[fx.Node, str]:
+    """Any other value is called after a result that depends on it."""
+    names = dict(of_results)
+    for node in (node for node in reversed(graph.nodes) if node in names):
+        names |= {x: names[node] for x in node.all_input_nodes if x not in names}
+    return names
 
 
 def _results_of(loop: fx.Node) -> dict[int, fx.Node]:

@@ -7,7 +7,7 @@ small network costs.
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from torch import Tensor
 
@@ -46,6 +46,7 @@ class Program:
         buffers: Contiguous tensors with a leading member axis, which share no memory.
         width: The most members in a group.
         crew: The threads that members in machine code are spread over.
+        events: Flags among the buffers. New machine code is checked on a step that sets one too.
 
     Attributes:
         backend: The one that it runs on.
@@ -60,7 +61,9 @@ class Program:
         backend: Backend,
         width: int = 1,
         crew: Crew | None = None,
+        events: Collection[tree.Path] = (),
     ) -> None:
+        self._events = events
         self._step, self._width, self._crew = step, width, crew or Crew(1)
         self._buffers = tree.by_path(buffers)
         self._members = len(next(iter(self._buffers.values())))
@@ -107,11 +110,15 @@ class Program:
             size: graph if size == 1 else graph.vmapped(self._inputs(0, size))
             for size in set(map(len, groups))
         }
-        plans = {size: Plan(x.module, compiled, replaced) for size, x in graphs.items()}
+        paths = list(self._buffers)
+        names = [".".join(paths[position]) for position in replaced]
+        events = [position for position, path in enumerate(paths) if path in self._events]
+        plans = {k: Plan(x.module, compiled, replaced, names, events) for k, x in graphs.items()}
+        constants = {k: [tables.dense(x.detach()) for x in graphs[k].placed()] for k in graphs}
 
         def bound(group: range, room: Workspace, staged: bool) -> Call:
             plan, graph = plans[len(group)], graphs[len(group)]
-            inputs = self._inputs(group.start, len(group)) + graph.constants
+            inputs = self._inputs(group.start, len(group)) + constants[len(group)]
             if staged:
                 return _staged(plan, graph, inputs, replaced, room)
             if len(devices) == 1 and device_steps.is_far(device := inputs[0].device):

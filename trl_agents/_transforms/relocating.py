@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from trl_agents._transforms.simplify import is_loop, is_random, simplify
 
 
-def relocated(module: fx.GraphModule, constants: Sequence[Tensor]) -> list[Tensor]:
-    """Change `module` so that no call copies a constant. Gives its last inputs, moved likewise."""
+def relocate(module: fx.GraphModule, constants: Sequence[Tensor], handed_out: bool) -> None:
+    """Change `module` to take `constants`, its last inputs, where it uses them."""
     nodes = list(module.graph.nodes)
     devices = {x.device for node in nodes for x in _values(node) if x.device.type != "cpu"}
     if len(devices) != 1:
-        return list(constants)
+        return
     (device,) = devices
     inputs = [node for node in nodes if node.op == "placeholder"]
     held = dict(zip(reversed(inputs), reversed(constants), strict=False))
@@ -31,11 +31,8 @@ def relocated(module: fx.GraphModule, constants: Sequence[Tensor]) -> list[Tenso
     for group in _groups({node for node in nodes if _on_cpu(node)}):
         for node in () if any(map(must_stay, group)) else group:
             _move(node, device)
-            if node in held:
-                held[node] = held[node].to(device)
-    simplify(module.graph)
+    simplify(module.graph, handed_out)
     module.recompile()
-    return list(reversed(held.values()))
 
 
 def _values(node: fx.Node) -> list[Tensor]:

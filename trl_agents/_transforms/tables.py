@@ -81,7 +81,7 @@ def loops_copy(tensor: Tensor) -> Tensor:
     scratch = _SCRATCH.get()
     assert scratch is not None
     if not scratch.get(tensor):
-        scratch[tensor := tensor.clone()] = False
+        scratch[tensor := tensor.clone(memory_format=torch.contiguous_format)] = False
     return tensor
 
 

@@ -1,6 +1,7 @@
 """Turns a function of tensors into a graph of plain, mutation-free operations."""
 
 import contextlib
+import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._decomp import get_decompositions
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -21,15 +21,16 @@ from torch._subclasses.fake_tensor import (
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from trl_agents._base.errors import InputError, location, summary
-from trl_agents._transforms import control_flow, devices, tree
+from trl_agents._transforms import aliasing, control_flow, devices, tree
 from trl_agents._transforms.captures import Captures, layers
-from trl_agents._transforms.indexing import ScalarIndexing
-from trl_agents._transforms.relocating import relocated
+from trl_agents._transforms.decompositions import DECOMPOSITIONS
+from trl_agents._transforms.indexing import Indexing
+from trl_agents._transforms.relocating import relocate
 from trl_agents._transforms.simplify import is_random, simplify
 
-aten = torch.ops.aten
 FlatFunction = Callable[..., Sequence[Tensor]]
 
 # Torch's tracer and Inductor keep their state in globals, and agents may share modules. So one
@@ -59,13 +60,29 @@ class SecondDerivative(BaseException):
 
 @dataclass(frozen=True)
 class Graph:
-    """A traced function. Its module takes the function's inputs, then `constants`."""
+    """A traced function. Its module takes the function's inputs, then `constants`.
+
+    Attributes:
+        constants: The very tensors that the function captured, which may change.
+        overwritten: The positions of the inputs that it wrote into. The graph takes copies.
+    """
 
     module: fx.GraphModule
     constants: list[Tensor]
+    overwritten: tuple[int, ...] = ()
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return self.module.forward(*inputs, *self.constants)
+        return self.module.forward(*inputs, *self.placed())
+
+    def placed(self) -> list[Tensor]:
+        """The constants as they are now, on the devices where the graph uses them."""
+        pairs = zip(self.constants, self._devices, strict=True)
+        return [x if x.device == device else x.to(device) for x, device in pairs]
+
+    @functools.cached_property
+    def _devices(self) -> list[torch.device]:
+        nodes = placeholders(self.module)
+        return [x.meta["val"].device for x in nodes[len(nodes) - len(self.constants) :]]
 
     def vmapped(self, inputs: Sequence[Tensor], axes: Sequence[int | None] = ()) -> "Graph":
         """The graph for `inputs` that have one more axis: each at its `axes`, or else in front."""
@@ -86,25 +103,29 @@ class Graph:
 
 
 def trace_nested(function: Callable[..., object], *args: object) -> tuple[Graph, tree.Structure]:
-    """Trace a function of nests. The graph is flat, and comes with its result's structure."""
+    """Trace a function of nests. The graph is flat, and comes with its result's structure.
+
+    Its results share memory, with each other or with an input, just where the function's do.
+    """
     inputs, structure = tree.flatten(args)
     structures = []
 
     def flat(*leaves: Tensor) -> list[Tensor]:
         outputs, result = tree.flatten(function(*tree.unflatten(leaves, structure)))
+        if found := result.first_object(structure):
+            raise TraceError(f"A traced function can't return {found}. {tree.ADVICE}")
         structures.append(result)
         return outputs
 
-    return trace(flat, inputs), structures[0]
+    return trace(flat, inputs, handed_out=True), structures[0]
 
 
-def trace(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
+def trace(function: FlatFunction, inputs: Sequence[Tensor], handed_out: bool = False) -> Graph:
     """Trace on stand-ins for `inputs`: no arithmetic is done, and no value is read."""
-    graph = _trace(function, inputs, FakeTensorMode(allow_non_fake_inputs=True))
+    graph = _trace(function, inputs, FakeTensorMode(allow_non_fake_inputs=True), handed_out)
     if any(map(is_stand_in, graph.constants)):
         raise TraceError("A tensor that was kept from an earlier call can't be traced.")
-    with outside_transforms():
-        return Graph(graph.module, [x.detach().contiguous() for x in graph.constants])
+    return graph
 
 
 def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
@@ -127,16 +148,24 @@ def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
     return Graph(graph.module, list(map(captures.original, graph.constants)))
 
 
-def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode) -> Graph:
+def _trace(
+    function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode, handed_out: bool = False
+) -> Graph:
     layouts = list(map(tree.Layout.of, inputs))
     with outside_transforms():
         with mode:
             fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
             try:
                 module = _record_with_loops(_made_traceable(function), fakes)
-                if any(_mutates(node) for node in module.graph.nodes):
-                    constants = _lift_constants(module)
-                    module = _record(_without_mutation(Graph(module, constants)), fakes)
+                written = aliasing.overwritten(module.graph)
+                if any(node.op == "get_attr" for node in written):
+                    raise TraceError(
+                        "A traced function can't write into a tensor that it wasn't given, such as "
+                        "one in its closure. Pass that in, and return its new value."
+                    )
+                copied = tuple(k for k, node in enumerate(placeholders(module)) if node in written)
+                if written:
+                    module = _record(_without_mutation(module, copied), fakes)
             except InputError:
                 raise
             except Exception as error:
@@ -144,8 +173,10 @@ def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMod
                     f"The code at {location(error)} can't be traced ({summary(error)})."
                     + _REMEDIES.get(type(error), "")
                 ) from error
-        simplify(module.graph)
-        return Graph(module, relocated(module, _lift_constants(module)))
+        simplify(module.graph, handed_out)
+        constants = _lift_constants(module)
+        relocate(module, constants, handed_out)
+        return Graph(module, constants, copied)
 
 
 @contextlib.contextmanager
@@ -211,16 +242,15 @@ def results(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def digest(module: fx.GraphModule) -> str:
-    """A hash of all that a graph does, and of its inputs' shapes, but not of its nodes' names."""
+    """A hash of all that a graph does, and of its values' layouts, but not of its nodes' names."""
     numbers = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
     lines = []
     for node in module.graph.nodes:
-        if node.op == "placeholder":
-            value = node.meta["val"]
-            lines.append(repr((value.shape, value.dtype, value.device)))
-        else:
-            arguments = fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__)
-            lines.append(f"{node.target} {arguments}")
+        target = "" if node.op == "placeholder" else getattr(node.target, "_schema", node.target)
+        arguments = fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__)
+        values = [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
+        strides = [x.stride() for x in values if node.op != "placeholder"]
+        lines.append(f"{target} {arguments} {list(map(tree.Layout.of, values))} {strides}")
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
@@ -230,7 +260,7 @@ def _fake_mode() -> FakeTensorMode | None:
 
 def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
     # make_fx names inputs after the function's arguments, and a name could collide with a node's.
-    module = make_fx(lambda *args: list(function(*args)), _DECOMPOSITIONS)(*fakes)
+    module = make_fx(lambda *args: list(function(*args)), DECOMPOSITIONS)(*fakes)
     for node in module.graph.nodes:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise control_flow.refusal(node.target)
@@ -249,7 +279,12 @@ def _record_with_loops(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphM
 
 def _made_traceable(function: FlatFunction) -> FlatFunction:
     def call(*inputs: Tensor) -> Sequence[Tensor]:
-        with control_flow.in_python(), devices.resumed(), ScalarIndexing() as indexing:
+        with (
+            control_flow.in_python(),
+            devices.resumed(),
+            torch.autograd._force_original_view_tracking(True),  # or gradients use `as_strided`
+            Indexing() as indexing,
+        ):
             outputs = function(*inputs)
         indexing.check(outputs)
         return outputs
@@ -257,15 +292,13 @@ def _made_traceable(function: FlatFunction) -> FlatFunction:
     return call
 
 
-def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+def _without_mutation(module: fx.GraphModule, copied: Sequence[int]) -> FlatFunction:
+    constants = _lift_constants(module)
 
-
-def _without_mutation(graph: Graph) -> FlatFunction:
     def on_copies(*inputs: Tensor) -> Sequence[Tensor]:
-        return graph.module.forward(*(tensor.clone() for tensor in inputs))
+        return module.forward(*(x.clone() if k in copied else x for k, x in enumerate(inputs)))
 
-    return lambda *inputs: torch.func.functionalize(on_copies)(*inputs, *graph.constants)
+    return lambda *inputs: torch.func.functionalize(on_copies)(*inputs, *constants)
 
 
 def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
@@ -286,64 +319,3 @@ def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
         graph.erase_node(node)
     module.recompile()
     return constants
-
-
-def _batch_norm(
-    value: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor,
-    training: bool,
-    *rest: float,
-) -> tuple[Tensor, ...]:
-    """BatchNorm with its change to the running statistics spelt out: its schema hides it."""
-    if mean is None:
-        return _NORMS[aten._native_batch_norm_legit.no_stats](value, weight, bias, training, *rest)
-    *outputs, new_mean, new_variance = _NORMS[aten._native_batch_norm_legit_functional.default](
-        value, weight, bias, mean, variance, training, *rest
-    )
-    if training:
-        mean.copy_(new_mean)
-        variance.copy_(new_variance)
-    return tuple(outputs)
-
-
-def _cudnn_batch_norm(value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return *_batch_norm(value, *rest), value.new_empty(0, dtype=torch.uint8)  # and a workspace
-
-
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    return source.to(target.device, target.dtype).expand(target.shape).clone()
-
-
-_NORMS = get_decompositions(
-    [aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional]
-)
-# Operations that vmap has no rule for, or a wrong one, in terms of those that it has.
-_DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
-    **get_decompositions(
-        [
-            aten.mse_loss,
-            aten.mse_loss_backward,
-            aten.smooth_l1_loss,
-            aten.smooth_l1_loss_backward,
-            aten.huber_loss,
-            aten.huber_loss_backward,
-            aten.native_batch_norm_backward,
-            aten.cudnn_batch_norm_backward,
-            aten.miopen_batch_norm_backward,
-            aten.native_layer_norm_backward,
-            aten.softplus_backward,
-            aten.elu_backward,
-            aten.mish_backward,
-            aten.silu_backward,
-            aten.fill,
-        ]
-    ),
-    aten.native_batch_norm.default: _batch_norm,  # type: ignore[dict-item]
-    aten.cudnn_batch_norm.default: _cudnn_batch_norm,
-    aten.miopen_batch_norm.default: _batch_norm,
-    aten.copy.default: _copy,
-    aten.zero.default: torch.zeros_like,
-}

@@ -2,11 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from enum import Enum
+from numbers import Number
+from types import NoneType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass, unravel_key
+from tensordict import (
+    NonTensorData,
+    TensorDict,
+    TensorDictBase,
+    is_non_tensor,
+    is_tensorclass,
+    unravel_key,
+)
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
@@ -38,6 +48,16 @@ class Structure(NamedTuple):
     def constants(self) -> dict[Path, object]:
         return {path: end.detail for path, end in self.ends() if end.kind is not Tensor}
 
+    def first_object(self, given: "Structure | None" = None) -> str | None:
+        """Words for a constant that may hold tensors, or change. What was `given` doesn't count."""
+        known = {id(x) for x in (given.constants().values() if given else ()) if x is not _UNREAD}
+        for path, value in self.constants().items():
+            if value is _UNREAD:
+                return f"a TensorDict's entry{label(path)}, which is neither a tensor nor one text"
+            if not (id(value) in known or _is_plain(value)):
+                return f"a {type(value).__name__}{label(path)}"
+        return None
+
     def resized(self, change: Callable[[tuple[int, ...]], Sequence[int]]) -> "Structure":
         """The same, with another batch size for each TensorDict."""
         if self.children is None:
@@ -59,7 +79,19 @@ class Layout(NamedTuple):
         return cls(tensor.shape, tensor.dtype, tensor.device)
 
 
-_LEAF = Structure(Tensor)
+class _Unread:
+    """Stands for a TensorDict's entry that a nest can't hold. Code may only ignore it."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError("a TensorDict's entry that is neither a tensor nor one text is read")
+
+    __eq__ = __bool__ = __str__ = __iter__ = __getitem__ = __float__ = __index__ = _refuse
+    __hash__ = object.__hash__
+
+
+ADVICE = "Keep tensors in dicts, tuples, lists, dataclasses or TensorDicts."
+_LEAF, _UNREAD = Structure(Tensor), _Unread()
+_PLAIN = (NoneType, Number, np.generic, str, bytes, Enum, range, type, torch.dtype, torch.device)
 _NUMBERS = (bool, int, float, np.number, np.bool_, np.ndarray)
 
 
@@ -75,8 +107,11 @@ def flatten(nest: object, numbers: bool = False) -> tuple[list[Tensor], Structur
             leaves.append(node if isinstance(node, Tensor) else torch.tensor(node))
             return _LEAF
         if isinstance(node, TensorDictBase):
-            entries = {name: x for name, x in sorted(node.items()) if not is_non_tensor(x)}
-            return branch(TensorDict, entries, node.batch_size)
+            if is_non_tensor(node):  # a value for each row, which would be new in every batch
+                return Structure(NonTensorData, _UNREAD)
+            return branch(TensorDict, dict(sorted(node.items())), node.batch_size)
+        if isinstance(node, NonTensorData):
+            return Structure(NonTensorData, node.data if isinstance(node.data, _PLAIN) else _UNREAD)
         if isinstance(node, dict):
             return branch(dict, node)
         if isinstance(node, list | tuple):
@@ -89,6 +124,12 @@ def flatten(nest: object, numbers: bool = False) -> tuple[list[Tensor], Structur
         return Structure(type(node), node)
 
     return leaves, visit(nest)
+
+
+def _is_plain(value: object) -> bool:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return flatten(_attributes(value))[1].first_object() is None
+    return isinstance(value, _PLAIN)
 
 
 def _attributes(record: Any) -> dict[str, object]:
@@ -108,6 +149,11 @@ def _build(leaves: Iterator[Tensor], structure: Structure) -> object:
         return next(leaves) if kind is Tensor else detail
     values = [_build(leaves, child) for child in children]
     if kind is TensorDict:
+        pairs = zip(children, values, strict=True)
+        values = [
+            NonTensorData(x, batch_size=detail) if end.kind is NonTensorData else x
+            for end, x in pairs
+        ]
         return kind._new_unsafe(dict(zip(names, values, strict=True)), batch_size=detail)
     if kind is dict:
         return dict(zip(names, values, strict=True))

@@ -19,12 +19,13 @@ from trl_agents._transforms import cache
 T = TypeVar("T")
 
 _HERE = Path(__file__).parent
+_WRAPPING = ("-fwrapv",)  # integers overflow as torch's do, which the keys' hash needs too
 _SHIPPED: dict[str, Future[ctypes.PyDLL]] = {}
 
 
 def library(identity: object, source: Callable[[], str], prelude: bool) -> Future[ctypes.PyDLL]:
     """`source` is asked for only if the cache lacks it. `prelude` puts `prelude.h` before it."""
-    entry = cache.Entry(cache.folder() / _name(identity))
+    entry = entry_for(identity)
     file = entry.path / f"{entry.path.name}.so"
     with entry.locked():
         if loaded := _loaded(entry, file):
@@ -46,6 +47,11 @@ def library(identity: object, source: Callable[[], str], prelude: bool) -> Futur
             return ctypes.PyDLL(str(file))
 
     return _in_background(build)
+
+
+def entry_for(identity: object) -> cache.Entry:
+    """It is named after everything that the machine code depends on."""
+    return cache.Entry(cache.folder() / f"k{cache.hashed((identity, _own_code(), _machine()))}")
 
 
 def shipped(name: str) -> Future[ctypes.PyDLL]:
@@ -89,7 +95,9 @@ def _builder(source: Path, name: str, header: Path | None, precompiling: bool = 
     from torch._inductor import config, cpp_builder, cpu_vec_isa
 
     with config.patch({"cpp.vec_isa_ok": True}):  # trusting its flags saves several trial builds
-        flags = cpp_builder.CppTorchOptions(cpu_vec_isa.pick_vec_isa(), precompiling=precompiling)
+        flags = cpp_builder.CppTorchOptions(
+            cpu_vec_isa.pick_vec_isa(), extra_flags=_WRAPPING, precompiling=precompiling
+        )
     flags.precompiled_header = str(header) if header else None
     return cpp_builder.CppBuilder(name, str(source), flags, str(source.parent))
 
@@ -106,11 +114,6 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
-
-
-def _name(identity: object) -> str:
-    """After everything that the machine code depends on."""
-    return f"k{cache.hashed((identity, _own_code(), _machine()))}"
 
 
 @functools.cache

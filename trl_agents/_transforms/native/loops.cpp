@@ -12,6 +12,8 @@ extern "C" {
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void*);
 int PyErr_CheckSignals();
+void* PyObject_CallNoArgs(void*);
+void Py_DecRef(void*);
 void PyErr_SetString(void*, const char*);
 extern void* PyExc_RuntimeError;
 }
@@ -23,7 +25,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr auto kBetweenSignalChecks = std::chrono::milliseconds(200);
 
-struct Signalled {};  // a handler has raised, and Python holds its exception
+struct Raised {};  // Python has, and holds its exception
 
 thread_local void* python_thread;
 thread_local Clock::time_point next_signal_check;
@@ -46,7 +48,7 @@ Clock::time_point call_and_answer_signals(Word routine) {
     PyEval_RestoreThread(python_thread);
     const bool raised = PyErr_CheckSignals() != 0;
     python_thread = PyEval_SaveThread();
-    if (raised) throw Signalled();
+    if (raised) throw Raised();
   }
   return now;
 }
@@ -58,6 +60,16 @@ extern "C" {
 // number, routines...
 void sequence(const Word* words) {
   std::for_each(words + 1, words + 1 + words[0], call);
+}
+
+// flag, routine, Python function: the routine if the flag is set, or else the function
+void either(const Word* words) {
+  if (*at<volatile bool>(words[0])) return call(words[1]);
+  PyEval_RestoreThread(python_thread);
+  void* const result = PyObject_CallNoArgs(at(words[2]));
+  Py_DecRef(result);
+  python_thread = PyEval_SaveThread();
+  if (!result) throw Raised();
 }
 
 // target, source, bytes
@@ -105,7 +117,7 @@ Word run(Word routine, Word times, double seconds) {
   try {
     while (done++ < times && call_and_answer_signals(routine) - start < allowed) {
     }
-  } catch (const Signalled&) {
+  } catch (const Raised&) {
   } catch (const std::exception& error) {
     failure = error.what();
     failure = failure.substr(0, failure.find("\nException raised from"));

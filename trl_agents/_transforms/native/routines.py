@@ -57,6 +57,14 @@ class Staged(Routine):
             store()
 
 
+class Either(Routine):
+    """`routine` once `flag` is set, and until then a function of Python's."""
+
+    def __init__(self, flag: Tensor, routine: Routine, function: Callable[[], object]) -> None:
+        self._function = function
+        super().__init__(_loop("either"), flag, routine, id(function))
+
+
 class Stretch:
     """The library that `source_of` is built into."""
 

@@ -1,0 +1,112 @@
+"""Where Inductor's code would differ from eager torch, and what keeps it from that."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from trl_agents._transforms import aliasing
+
+aten = torch.ops.aten
+
+# The position of the index of operators that refuse a negative one, which Inductor would wrap.
+_FROM_ZERO = {
+    aten.embedding: 1,
+    aten.gather: 2,
+    aten.index_add: 2,
+    aten.index_copy: 2,
+    aten.index_reduce: 2,
+    aten.index_select: 2,
+    aten.scatter: 2,
+    aten.scatter_add: 2,
+    aten.scatter_reduce: 2,
+}
+_SCATTERS = {
+    aten.index_put.default,
+    aten._unsafe_index_put.default,
+    aten.select_scatter.default,
+    aten.slice_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+}
+
+
+def as_eager(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy that fails where eager code does: on a negative index, and a division by 0."""
+    graph = copy.deepcopy(module.graph)
+    for node in list(graph.nodes):
+        given: Any = node.args
+        kind = getattr(node.target, "overloadpacket", None)
+        if position := _FROM_ZERO.get(kind):
+            with graph.inserting_before(node):
+                node.update_arg(position, _call(graph, _unless_negative, given[position]))
+        elif kind is aten.nll_loss_forward or kind is aten.nll_loss2d_forward:
+            with graph.inserting_before(node):
+                node.update_arg(1, _call(graph, _unless_negative, given[1], given[4]))
+        elif kind is aten.fmod or node.kwargs.get("rounding_mode") == "trunc":
+            by_number = not isinstance(given[1], fx.Node) and given[1] != 0
+            if not (by_number or node.meta["val"].is_floating_point()):
+                node.target, node.kwargs = _fmod if kind is aten.fmod else _truncated, {}
+    return fx.GraphModule({}, graph)
+
+
+def _call(graph: fx.Graph, function: Callable[..., Tensor], *given: Any) -> fx.Node:
+    node = graph.call_function(function, given)
+    node.meta["val"] = given[0].meta["val"]
+    return node
+
+
+def _unless_negative(index: Tensor, ignored: int = 0) -> Tensor:
+    """One that is too large is caught."""
+    wrong = (index < 0) & (index != ignored) if ignored else index < 0
+    return torch.where(wrong, torch.iinfo(index.dtype).max, index)
+
+
+def _truncated(above: Tensor, below: Tensor) -> Tensor:
+    """By way of the floor, whose code raises for 0 where that of this would end the process."""
+    floor = torch.div(above, below, rounding_mode="floor")
+    return floor + ((floor < 0) & (floor * below != above))
+
+
+def _fmod(above: Tensor, below: Tensor) -> Tensor:
+    return above - _truncated(above, below) * below
+
+
+def _read_before_scattering(graph: fx.Graph) -> None:
+    """Inductor scatters in place, and may work out the indices and values only as it goes.
+
+    So those that come from the table are first stored apart.
+    """
+    from torch._inductor.inductor_prims import force_stride_order
+
+    for node in [node for node in graph.nodes if node.target in _SCATTERS]:
+        derived = _derived(aliasing.base(node.all_input_nodes[0]))
+
+        def stored(operand: fx.Node, node: fx.Node = node) -> fx.Node:
+            value = operand.meta["val"].clone(memory_format=torch.contiguous_format)
+            with graph.inserting_before(node):
+                copied = graph.call_function(aten.clone.default, (operand,))
+                result = graph.call_function(force_stride_order, (copied, value.stride()))
+            copied.meta["val"], result.meta["val"] = operand.meta["val"].clone(), value
+            return result
+
+        rest = fx.node.map_arg(node.args[1:], lambda x, d=derived: stored(x) if x in d else x)
+        node.args = (node.args[0], *rest)
+
+
+def _derived(node: fx.Node) -> set[fx.Node]:
+    found = {node}
+    for later in node.graph.nodes:
+        if not found.isdisjoint(later.all_input_nodes):
+            found.add(later)
+    return found
+
+
+OPTIONS: dict[str, object] = {
+    "post_grad_custom_post_pass": _read_before_scattering,
+    # It would treat arithmetic on `arange` as that of mathematics, which never overflows.
+    "constant_and_index_propagation": False,
+    "fallback_random": True,  # the same draws from torch's generator
+}
