@@ -10,8 +10,9 @@ import re
 from dataclasses import dataclass
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 MEMBERS = 3
 EXACT = {torch.float64: 2**30, torch.float32: 2**18, torch.float16: 2**11, torch.bfloat16: 2**8}
@@ -22,18 +23,19 @@ TYPES = ["float32", "float32", "float64", "int64", "int64", "int32", "int16", "u
 # repeats. Q and R are those in X's shape. S is a slice, C a small number, and T a type.
 VIEWS = """
 X.transpose(0, D); X.movedim(D, 0); X[S]; X[..., S]; X[1:]; X[:-1]; X.select(D, K); X.unsqueeze(D)
-X.flatten(); X.reshape(-1, N); X.expand(2, *X.shape); X.diagonal(); X.unfold(D, 2, 1); X.detach()
+X.flatten(); X.reshape(-1, N); X.expand(2, *X.shape); X.diagonal(); X.unfold(D, 2, 2); X.detach()
 X.chunk(2, D)[-1]; X.unbind(D)[K]; X.narrow(D, 1, N - 1); X.squeeze(); X.view(X.shape)
 """
 MOVES = """
 X.clone(); X.contiguous(); X.roll(C); X.roll(C, D); X.flip(D); X.mT.reshape(X.shape); X.tril()
 torch.cat([X, Z], D); torch.stack([X, Z], D); torch.cat([X[1:], Z[:1]]); X.repeat_interleave(2, D)
 F.pad(X, (1, -1)); F.pad(X, (0, 2), value=1); X.sort(dim=D, stable=True)[0]; X.cumsum(D)
+X.unfold(D, 2, 1) * 2; X[...].repeat(2, *[1] * X.ndim); X.diag_embed()
 torch.zeros_like(X); torch.full_like(X, 1); torch.arange(N) * C; torch.tensor([1.0, 2.0]); X * 1
 """
 ARITHMETIC = """
 X + Y; X - Y; X * Y; X + C; X * C; -X; X.abs(); X.relu(); X.maximum(Y); X.clamp(-2, 3); X.sign()
-X > Y; X == C; torch.where(Y > 0, X, Z); X.masked_fill(Y > 0, 1); X & Y; X ^ Y; ~X; X >> 1; X % 3
+X > Y; X == C; torch.where(Y > 0, X, Z); X.masked_fill(Y > 0, 1); X & Y; X ^ Y; ~X; X * 1 >> 1; X % 3
 X // (Y.abs() + 1); X % (Y * 2 + 1); X.fmod(Y * 2 + 1); X.div(Y * 2 + 1, rounding_mode="trunc")
 X.long().to(T); (X > 0).to(T); X.float(); X.double(); X.half(); X.bfloat16(); X + 0
 (X.long() + torch.arange(X.shape[-1])) * 6364136223846793005 % 1000; X - X.amax(D, True)
@@ -54,7 +56,7 @@ torch.outer(X.flatten()[:3], Z.flatten()[:4]); torch.einsum("...i,...i->...", X,
 """
 WRITES = """
 X[S] = W; X[1:] = X[:-1].clone(); X[..., :-1] = X[..., 1:] + 1; X[0] = Z[-1]; X[-1] = C; X += Z
-X.mul_(C); X.copy_(Y); X.zero_(); X.clamp_(-1, 2); X[P0] = Z; X[Y > 0] = 1; X.select(D, K).fill_(1)
+X.mul_(C); X.copy_(Y); X.zero_(); X.clamp_(-1, 2); X[P0] = Z; X[Y[:] > 0] = 1; X.select(D, K).fill_(1)
 X[J0[0]] = Z[0]; X.masked_fill_(Y > 0, 0); X.index_add_(D, J, Z); X.scatter_(D, Q, Z); X[S] += 1
 X.diagonal().add_(1); X.mT[0] = 1; X.copy_(X.roll(1)); X.flatten()[1:3] = 2
 """
@@ -103,10 +105,12 @@ def program(seed, form):
     while True:
         try:
             found = _Writer(draw, form).program()
-            with _Exact():
+            saved = []  # a loop's backward pass visits all of them, needed or not
+            with _Exact(), saved_tensors_hooks(lambda x, s=saved: s.append((x, x._version)) or x, lambda x: x):
                 for member in range(MEMBERS):
                     run([found], form, plain_scan, [[x[member] for x in found.inputs]])
-            return found
+            if all(x._version == version for x, version in saved):
+                return found
         except (RuntimeError, IndexError, OverflowError):
             continue
 
@@ -115,10 +119,7 @@ def run(programs, form, scan, inputs):
     """Each program's results, and then its gradients."""
 
     def together(generators, depth):
-        try:
-            requests = [next(x) for x in generators]
-        except StopIteration:
-            raise AssertionError("a program has too few scans") from None
+        requests = [next(x) for x in generators]
         if depth < len(form.lengths):
             bodies, carries, rows = map(list, zip(*requests, strict=True))
 
@@ -145,7 +146,7 @@ def plain_scan(body, carry, rows, reverse):
     """What `ta.scan` promises, with nothing of ours."""
 
     def copies(nest):
-        return torch.utils._pytree.tree_map(lambda x: x.contiguous().clone(), nest)
+        return tree_map(lambda x: x.contiguous().clone(), nest)
 
     steps, values = range(len(rows[0])), {}
     for k in reversed(steps) if reverse else steps:
@@ -187,8 +188,8 @@ class _Writer:
         names = [self.named(x[0].clone()) for x in inputs]
         self.lines.append(f"def program({', '.join(names)}):")
         known = self.block(names, names, 0)
-        results = [self.rounded(name, known) for name in {*known[-2:], draw.choice(known)}]
-        self.lines.append(f"    yield [{', '.join(sorted(results))}]")
+        results = [self.rounded(name, known) for name in [*known[-2:], draw.choice(known)]]
+        self.lines.append(f"    yield [{', '.join(results)}]")
         return Program("\n".join(self.lines), inputs)
 
     def named(self, value):

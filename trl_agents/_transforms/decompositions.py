@@ -41,6 +41,19 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(target.device, target.dtype).expand(target.shape).clone()
 
 
+def _index_put(
+    table: Tensor, index: Sequence[Tensor | None], value: Tensor, accumulate: bool = False
+) -> Tensor:
+    """`table[mask] = number` is a choice. As an index, the mask would have no fixed shape."""
+    *skipped, mask = index
+    is_mask = mask is not None and mask.dtype == torch.bool and all(x is None for x in skipped)
+    if not is_mask or value.numel() != 1:
+        return NotImplemented
+    mask = mask.reshape(*mask.shape, *[1] * (table.ndim - len(skipped) - mask.ndim))
+    value = value.reshape(()).to(table.device)
+    return torch.where(mask, table + value if accumulate else value, table)
+
+
 def _as_strided(
     value: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
 ) -> Tensor:
@@ -74,6 +87,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
             aten.mish_backward,
             aten.silu_backward,
             aten.fill,
+            aten.take,
         ]
     ),
     aten.native_batch_norm.default: _batch_norm,  # type: ignore[dict-item]
@@ -82,5 +96,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
     aten.as_strided.default: _as_strided,
     aten.as_strided_.default: _as_strided,
     aten.copy.default: _copy,
+    aten.index_put.default: _index_put,
     aten.zero.default: torch.zeros_like,
 }

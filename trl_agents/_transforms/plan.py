@@ -95,12 +95,13 @@ class Plan:
             self._add_kernel(stretches[k], self._buffers_for(outliving, 2 * k))
             self._add_loop(loop, 2 * k + 1)
         writes = {n: node for n, node in destinations.items() if self._places.get(node) != n}
-        self._results = []
-        for node in results[len(replaced) :]:
+        numbers = {}
+        for node in dict.fromkeys(results[len(replaced) :]):
             number = self._places.get(node)
             if number is None or number in writes:
                 writes[number := self._new_buffer(node)] = node
-            self._results.append(number)
+            numbers[node] = number
+        self._results = [numbers[node] for node in results[len(replaced) :]]
         self._add_kernel(stretches[-1], writes)
         if outer is None:
             self._kernels += [wait() for wait in self._awaited]

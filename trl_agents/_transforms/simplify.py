@@ -76,6 +76,8 @@ def _suit_to_vmap(node: fx.Node) -> None:
         axis, *bounds = (*given[2:], *(0, None, None, 1)[len(given) - 2 :])
         span = range(node.meta["val"].shape[axis])[slice(*bounds)]
         node.args = (*given[:2], axis, span.start, max(span.start, span.stop), span.step)
+    elif node.target in (aten.roll.default, aten.flip.default) and not node.meta["val"].ndim:
+        node.target, node.args = aten.clone.default, given[:1]  # its rule would move the members
     elif node.target is aten.select_scatter.default:
         node.update_arg(3, given[3] % node.meta["val"].shape[given[2]])
 
