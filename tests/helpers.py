@@ -6,6 +6,8 @@ import gymnasium as gym
 import pytest
 import torch
 from tensordict import TensorDict
+from torchrl.modules import QValueActor
+from torchrl.objectives import DQNLoss, SoftUpdate
 
 import trl_agents as ta
 from trl_agents._transforms.tree import by_path
@@ -27,6 +29,29 @@ def small(name, env=None, **settings):
     if name == "ppo":
         settings = {"epochs": 2, "minibatches": 2} | settings
     return getattr(ta, name)(env or TASKS[name], **{"hidden": (16, 16)} | settings)
+
+
+def rolling_agent(change=lambda x: x.roll(1)):
+    """A DQN for CartPole, with a stage that changes six numbers of its own in every update."""
+
+    def rolled(state, batch, key):
+        state["stages", "rolled"] = change(state["stages", "rolled"])
+        return state, batch
+
+    policy = QValueActor(
+        ta.networks.mlp(4, 2, (8,)), in_keys=["observation"], action_space="categorical"
+    )
+    loss = DQNLoss(policy, action_space="categorical")
+    stage = ta.Stage(rolled, init=lambda key: torch.arange(6.0).view(2, 3))
+    return ta.compose(
+        env="CartPole-v1",
+        policy=policy,
+        loss=loss,
+        updater=SoftUpdate(loss, tau=0.01),
+        phases=[stage, ta.Phase("loss", policy, ta.optim.adam(1e-3))],
+        explore=ta.explore.epsilon_greedy(),
+        weights="fresh",
+    )
 
 
 def quick(name):

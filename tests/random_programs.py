@@ -106,7 +106,10 @@ def program(seed, form):
         try:
             found = _Writer(draw, form).program()
             saved = []  # a loop's backward pass visits all of them, needed or not
-            with _Exact(), saved_tensors_hooks(lambda x, s=saved: s.append((x, x._version)) or x, lambda x: x):
+            with (
+                _Exact(),
+                saved_tensors_hooks(lambda x, s=saved: s.append((x, x._version)) or x, lambda x: x),
+            ):
                 for member in range(MEMBERS):
                     run([found], form, plain_scan, [[x[member] for x in found.inputs]])
             if all(x._version == version for x, version in saved):
@@ -219,7 +222,9 @@ class _Writer:
         self.lines.append(f"{indent}    yield [{', '.join(after)}], {y}")
         ends = [self.named(self.values[x].clone()) for x in carry]
         ys = self.named(torch.stack([self.values[y]] * length))
-        self.lines.append(f"{indent}[{', '.join(ends)}], {ys} = yield body, [{', '.join(first)}], {rows}")
+        self.lines.append(
+            f"{indent}[{', '.join(ends)}], {ys} = yield body, [{', '.join(first)}], {rows}"
+        )
         known += [ys, *ends]
 
     def statement(self, known, fixed, indent):
@@ -228,7 +233,10 @@ class _Writer:
             if writes and any(self.shares(x, other) for other in fixed):
                 continue
             templates = _templates(WRITES) if writes else self.draw.choice(KINDS)
-            name, text = next(self.fresh), self.filled(self.draw.choice(templates), x, known, writes)
+            name, text = (
+                next(self.fresh),
+                self.filled(self.draw.choice(templates), x, known, writes),
+            )
             if self.form.gradients and re.search("half|bfloat16", text):
                 continue
             try:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._base.errors import notify
-from trl_agents._transforms import compiling, reference
+from trl_agents._transforms import cache, compiling, reference
 from trl_agents._transforms.calls import Call
 from trl_agents._transforms.compiling import InPython, Kernel
 from trl_agents._transforms.native import building, routines
@@ -43,6 +43,11 @@ def checked(kernel: Kernel, module: fx.GraphModule, buffers: Sequence[int], watc
     return kernel if found.trusted else found
 
 
+def _entry_of(module: fx.GraphModule) -> cache.Entry:
+    """That of its code. Building that anew empties it."""
+    return building.entry_for(compiling.identity(module))
+
+
 class _Checked:
     """Where the two agree, the machine code's values stand, so the check changes no result."""
 
@@ -55,7 +60,7 @@ class _Checked:
         lingers = watch.repeats and not isinstance(kernel, InPython)
         self._events = [k for k, number in enumerate(buffers) if lingers and number in watch.events]
         self._rounds, self._calls, self._lock = _ROUNDS if lingers else 1, 0, threading.RLock()
-        self._entry = building.entry_for(compiling.identity(module))
+        self._entry = _entry_of(module)
         self._wrong, self.trusted = False, torch.tensor(False, device="cpu")
         with contextlib.suppress(OSError, ValueError, IndexError):
             self._accept((self._entry.path / "verdict").read_text())
