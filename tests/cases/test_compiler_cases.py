@@ -178,6 +178,24 @@ def test_bad_indices_and_a_division_by_zero_are_errors(backend):
                 fast(x, [*good[:k], bad, *good[k + 1 :]])
 
 
+IN_PARALLEL = """
+import torch, trl_agents as ta
+torch.set_num_threads(2)
+fast = ta.jit(lambda x, i: (x[i] * 2, x[i.T].sum(0), x[i[0, :3]].sum()), "compiled")
+index = torch.zeros(300, 1_000, dtype=torch.int64)
+fast(torch.ones(10), index)
+try:
+    fast(torch.ones(10), index + 10)
+except RuntimeError as error:
+    print(error)
+"""
+
+
+def test_a_bad_index_on_several_threads_is_an_error_too():
+    command = [sys.executable, "-W", "error::UserWarning:trl_agents", "-c", IN_PARALLEL]
+    assert "index out of bounds" in subprocess.check_output(command, text=True)
+
+
 class Corridor(ta.Env):
     """Reads beyond its table in step 51 of an episode."""
 

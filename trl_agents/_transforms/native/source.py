@@ -23,6 +23,7 @@ from trl_agents._transforms.native.recording import (
 _ALIGNMENT = 64
 # Kernels share this pointer, to report from their own threads. Ours would race for it.
 _ERROR_FLAG = re.compile(r"inductor_cpu_integer_div_error_flag = .*;")
+_CATCH = 'catch (...) { _Pragma("omp critical") failure = std::current_exception(); }'
 
 
 def source_of(recording: Recording) -> str:
@@ -86,8 +87,21 @@ def _definition(source: str, name: str) -> str:
     source, found = re.subn(r'extern "C"\s+void\s+kernel\(', f"void {name}(", source)
     if found != 1:
         raise UnsuitedError("Inductor's kernels have a form that we don't know")
-    source = source if "omp parallel" in source else _ERROR_FLAG.sub("", source)
+    source = _catching(source) if "omp parallel" in source else _ERROR_FLAG.sub("", source)
     return f"namespace {{ {source} }}"
+
+
+def _catching(source: str) -> str:
+    """An error that left a parallel loop would end the process. So it is raised after them all."""
+    lines = source.rstrip().splitlines()
+    openings = [k for k, line in enumerate(lines) if line.strip() == "{"]
+    for number, line in enumerate(lines):
+        if shared := re.search(r"#pragma omp (?:single|for(?: collapse\((\d+)\))?)", line):
+            start = [k for k in openings if k > number][int(shared[1] or 1) - 1]
+            end = lines.index(lines[start].replace("{", "}"), start)
+            lines[start], lines[end] = "{ try {", f"}} {_CATCH} }}"
+    lines[openings[0]] = "{ std::exception_ptr failure;"
+    return "\n".join([*lines[:-1], "if (failure) std::rethrow_exception(failure); }"])
 
 
 def _constant(number: int, tensor: Tensor) -> str:
