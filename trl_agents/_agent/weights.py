@@ -12,8 +12,8 @@ from torchrl.objectives import RNDLoss
 from trl_agents._base.errors import InputError, notify
 from trl_agents._parts.resetting import reset, reset_even_if_frozen
 from trl_agents._transforms.inventory import Inventory
+from trl_agents._transforms.locks import LOCK
 from trl_agents._transforms.randomness import seeded_generator
-from trl_agents._transforms.tracing import LOCK
 from trl_agents._transforms.tree import Path, by_path
 from trl_agents.optim import Tensors
 from trl_agents.random import Key

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from trl_agents._transforms import holdings, tracing, tree
 from trl_agents._transforms.inventory import Inventory
+from trl_agents._transforms.locks import LOCK
 from trl_agents._transforms.torchrl_internals import branch_free
-from trl_agents._transforms.tracing import LOCK
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporar
 from torch.utils._python_dispatch import _disable_current_modes
 
 from trl_agents._base.errors import InputError, location, summary
-from trl_agents._transforms import control_flow, devices, tree
+from trl_agents._transforms import control_flow, devices, locks, tree
 from trl_agents._transforms.captures import Captures, layers
 from trl_agents._transforms.indexing import ScalarIndexing
 from trl_agents._transforms.relocating import relocated
@@ -31,10 +30,6 @@ from trl_agents._transforms.simplify import is_random, simplify
 
 aten = torch.ops.aten
 FlatFunction = Callable[..., Sequence[Tensor]]
-
-# Torch's tracer and Inductor keep their state in globals, and agents may share modules. So one
-# thread traces, compiles or binds at a time. Each may lead to the others, hence a single lock.
-LOCK = threading.RLock()
 
 _CAPTURING = ContextVar("capturing", default=False)
 _UNROLLING = ContextVar("unrolling", default=False)
@@ -151,7 +146,7 @@ def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMod
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
     """Step out of any vmap or trace that is under way, and wait for that of another thread."""
-    with LOCK, contextlib.ExitStack() as stack:
+    with locks.compiler(), contextlib.ExitStack() as stack:
         stack.enter_context(temporarily_clear_interpreter_stack())
         stack.enter_context(_disable_current_modes())
         for _ in _get_current_function_mode_stack():
