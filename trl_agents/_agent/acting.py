@@ -18,6 +18,7 @@ from trl_agents._envs.spaces import MASK, Path, Spaces
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.normalization import Normalizer
 from trl_agents._transforms.randomness import KeyedRandomness
+from trl_agents._transforms.torchrl_internals import own_modes
 from trl_agents._transforms.tree import Nest
 from trl_agents.explore import EpsilonGreedy, Exploration, Noise
 
@@ -60,7 +61,7 @@ class Acting:
         seen = seen.exclude(*(key for key in self.out_keys if key not in self._observed))
         mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
         single_steps = set_recurrent_mode(False) if self.recurrence else nullcontext()
-        with set_exploration_type(mode), single_steps, explain_missing_keys():
+        with own_modes(), set_exploration_type(mode), single_steps, explain_missing_keys():
             # Many modules need a batch dimension.
             outputs = run_policy(seen) if seen.ndim else run_policy(seen.unsqueeze(0))[0]
         step.update(outputs.select(*self.out_keys, strict=False).exclude(*self._observed))

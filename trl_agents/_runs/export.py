@@ -13,6 +13,7 @@ from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError, require, summary
 from trl_agents._runs.storage.files import replacing
 from trl_agents._runs.stored import StoredRun, one_member
+from trl_agents._transforms import locks
 from trl_agents._transforms.torchrl_internals import branch_free
 
 
@@ -40,6 +41,7 @@ def export(agent: Agent, state: State, path: str | Path) -> None:
     outputs = [*module.outputs, *(("next", *key) for key in module.states)]
     examples, rows = tuple(inputs.values()), tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs)
     with (
+        locks.compiler(),
         _quiet(),
         branch_free(),
         set_exploration_type(ExplorationType.DETERMINISTIC),

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from trl_agents._transforms import holdings, tracing, tree
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.locks import LOCK
-from trl_agents._transforms.torchrl_internals import branch_free
+from trl_agents._transforms.torchrl_internals import branch_free, own_modes
 
 
 @contextlib.contextmanager
@@ -73,7 +73,7 @@ def written_in(
                 current[slot.name] = now
         return {name: value.detach().clone() for name, value in current.items()}
 
-    with LOCK, holdings.restored(holdings.holders(inventory.modules)):
+    with LOCK, own_modes(), holdings.restored(holdings.holders(inventory.modules)):
         before = {name: original.detach().clone() for name, original in originals.items()}
         memory = {name: original.data for name, original in originals.items()}
         try:

@@ -4,44 +4,29 @@ Each hands its functions to Dynamo, where neither a key's draws nor a trace of o
 """
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from trl_agents._transforms.captures import layers
+from trl_agents._transforms.patches import Patches
 
 Function = Callable[..., Any]
 Tensors = Sequence[Tensor]
 
-_WANTED = ContextVar("control flow in Python", default=False)
-_LOCK = threading.Lock()
-_stock: list[tuple[Function, Function]] = []  # what was in place, for each thread that is inside
-_STOCK_CALL, _STOCK_COMPILE = HigherOrderOperator.__call__, torch.compile
+_PLAIN = Patches()
 
 
-@contextlib.contextmanager
-def in_python() -> Iterator[None]:
+def in_python() -> contextlib.AbstractContextManager[None]:
     """Loops of a known length are unrolled. What depends on a value can't be traced."""
-    if _WANTED.get():
-        yield
-        return
-    with _LOCK:
-        _stock.append((HigherOrderOperator.__call__, torch.compile))
-        _install(_call, _compile)
-    token = _WANTED.set(True)
-    try:
-        yield
-    finally:
-        _WANTED.reset(token)
-        with _LOCK:
-            _install(*_stock.pop())
+    return _PLAIN.applied()
 
 
 def refusal(operator: HigherOrderOperator) -> NotImplementedError:
@@ -51,19 +36,13 @@ def refusal(operator: HigherOrderOperator) -> NotImplementedError:
     )
 
 
-def _install(call: Function, compile: Function) -> None:
-    HigherOrderOperator.__call__, torch.compile = call, compile  # type: ignore[method-assign]
+def _called(_: Function, function: Function, args: Sequence[object], kwargs: Any = None) -> object:
+    return function(*args, **kwargs or {})
 
 
-def _compile(*args: Any, **kwargs: Any) -> object:
+def _compiled(stock: Function, *args: Any, **kwargs: Any) -> object:
     by_operator = args and getattr(args[0], "__module__", "").startswith("torch._higher_order_ops")
-    return args[0] if by_operator and _WANTED.get() else _STOCK_COMPILE(*args, **kwargs)
-
-
-def _call(operator: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> object:
-    if _WANTED.get() and (plain := _PLAIN.get(operator.name())):
-        return plain(*args)
-    return _STOCK_CALL(operator, *args, **kwargs)
+    return args[0] if by_operator else stock(*args, **kwargs)
 
 
 def _holds(condition: Tensor | bool, operator: str, instead: str) -> bool:
@@ -113,10 +92,19 @@ def _stacked(nests: list[object]) -> object:
     return pytree.tree_map(lambda *xs: None if xs[0] is None else torch.stack(xs), *nests)
 
 
-_PLAIN: dict[str, Function] = {
-    "cond": _cond,
-    "while_loop": _while_loop,
-    "scan": _scan,
-    "associative_scan": _associative_scan,
-    "map_impl": _map,
-}
+def _replace(name: str, plain: Function) -> None:
+    def call(stock: Function, *args: object, **kwargs: object) -> object:
+        return plain(*inspect.signature(stock).bind(*args, **kwargs).args[1:])
+
+    _PLAIN.replace(type(getattr(torch.ops.higher_order, name)), "__call__", call)
+
+
+_replace("cond", _cond)
+_replace("while_loop", _while_loop)
+_replace("scan", _scan)
+_replace("associative_scan", _associative_scan)
+_replace("map_impl", _map)
+if hasattr(utils, "_hop_compile_and_call"):
+    _PLAIN.replace(utils, "_hop_compile_and_call", _called)
+else:  # in torch 2.11, each operator calls this itself
+    _PLAIN.replace(torch, "compile", _compiled)

@@ -1,6 +1,5 @@
 """Lets TorchRL's distributional Q-learning be traced, though its code reads tensors' values."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torchrl.modules import DistributionalQValueModule
 from torchrl.objectives import DistributionalDQNLoss
+
+from trl_agents._transforms.patches import Patches
 
 # Each function, and the value that its `if` has when the input is sound.
 _GUARDS = {
@@ -49,21 +50,16 @@ def _caller() -> Any:
     return frame.f_code
 
 
-def _without_values(function: Callable[..., object]) -> Callable[..., object]:
-    @functools.wraps(function)
-    def call(*args: object, **kwargs: object) -> object:
-        with _WithoutValues():
-            return function(*args, **kwargs)
-
-    return call
+def _without_values(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+    with _WithoutValues():
+        return stock(*args, **kwargs)
 
 
-def _of_one_hot_action(action: Tensor, log_probabilities: Tensor, *sizes: int) -> Tensor:
+def _of_one_hot_action(_: object, action: Tensor, log_probabilities: Tensor, *sizes: int) -> Tensor:
     return torch.where(action.unsqueeze(-2).bool(), log_probabilities, 0.0).sum(-1)
 
 
-# What stands in for the stock attributes during a trace.
-TRACEABLE: list[tuple[object, str, object]] = [
-    *((*place, _without_values(getattr(*place))) for place in _GUARDS),
-    (DistributionalDQNLoss, "_log_ps_a_default", staticmethod(_of_one_hot_action)),
-]
+TRACEABLE = Patches()
+TRACEABLE.replace(DistributionalDQNLoss, "_log_ps_a_default", _of_one_hot_action)
+for _place in _GUARDS:
+    TRACEABLE.replace(*_place, _without_values)

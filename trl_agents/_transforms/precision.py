@@ -5,8 +5,8 @@ TorchRL's GAE is, and so would all that follows a layer.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ from tensordict import is_tensor_collection
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trl_agents._transforms.patches import Patches
 
 # Each takes inputs, weights and a bias. This is how many axes follow that of the bias.
 _LAYERS: dict[object, int] = {
@@ -41,7 +42,7 @@ _PRODUCTS = {
     functional.multi_head_attention_forward,
 }
 
-_MODES: ContextVar[object] = ContextVar("bfloat16", default=None)
+_ROUNDING = Patches()
 
 
 def has_bfloat16_instructions(device: torch.device) -> bool:
@@ -58,34 +59,27 @@ def networks_in_bfloat16() -> Iterator[None]:
 
     The casts are differentiated like any other operation, so the backward pass follows suit.
     """
-    modes: list[_RoundedProducts] = []
+    _watch_calls()
+    with _ROUNDING.applied():
+        yield
 
-    def before(module: nn.Module, args: Sequence[object]) -> None:
-        # The body of a scan is traced outside all modes, so a network in it needs its own.
-        if _MODES.get() is modes and not _is_rounding() and _is_network(module, args):
-            modes.append(_RoundedProducts(module))
-            modes[-1].__enter__()
 
-    def after(module: nn.Module, args: object, output: object) -> None:
-        if _MODES.get() is modes and modes and modes[-1].network is module:
-            modes.pop().__exit__(None, None, None)
+@functools.cache
+def _watch_calls() -> None:
+    """Only once it is needed, as every call of every module passes through it."""
+    _ROUNDING.replace(nn.Module, "_call_impl", _call)
 
-    token = _MODES.set(modes)  # the hooks are those of every thread
-    try:
-        with (
-            register_module_forward_pre_hook(before),
-            register_module_forward_hook(after, always_call=True),
-        ):
-            yield
-    finally:
-        _MODES.reset(token)
-        if modes and _is_rounding():  # Ctrl-C skips the hook
-            modes.pop().__exit__(None, None, None)
+
+def _call(stock: Callable[..., object], module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
+    # The body of a scan is traced outside all modes, so a network in it needs its own.
+    starts = not _is_rounding() and _is_network(module, args)
+    with _RoundedProducts() if starts else contextlib.nullcontext():
+        return stock(module, *args, **kwargs)
 
 
 def in_bfloat16() -> bool:
     """Whether networks that are called now are. A trace holds for only one answer."""
-    return _MODES.get() is not None
+    return _ROUNDING.value is not None
 
 
 def _is_rounding() -> bool:
@@ -102,10 +96,6 @@ def _is_network(module: nn.Module, args: Sequence[object]) -> bool:
 
 class _RoundedProducts(TorchFunctionMode):
     """Operands are rounded, and results are float32 again. A layer's bias is added to those."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
 
     def __torch_function__(
         self,

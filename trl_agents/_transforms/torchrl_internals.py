@@ -3,43 +3,35 @@
 import contextlib
 import importlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict import nn as modes
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torchrl.data import TensorDictReplayBuffer
 from torchrl.envs import EnvBase
 from torchrl.modules.distributions.utils import has_analytic_entropy
+from torchrl.modules.tensordict_module.rnn import recurrent_mode_state_manager
 from torchrl.objectives import PPOLoss, hold_out_net
 from torchrl.objectives.value import ValueEstimatorBase
 
 from trl_agents._transforms import distributional, tracing
+from trl_agents._transforms.patches import Patches
 
-# These modules branch on a tensor's value unless they believe that they are being compiled.
-_COMPILE_FLAGS = [
-    (importlib.import_module(f"torchrl.{module}"), name)
-    for module, name in (
-        ("objectives.ppo", "is_dynamo_compiling"),
-        ("objectives.value.functional", "is_dynamo_compiling"),
-        ("objectives.value.advantages", "is_dynamo_compiling"),
-        ("modules.distributions.utils", "is_dynamo_compiling"),
-        ("modules.distributions.continuous", "is_compiling"),
-    )
-]
-
-_STOCK_ENTROPY = PPOLoss._get_entropy
+Stock = Callable[..., Any]
 
 
-def _entropy(loss: PPOLoss, dist: Distribution, adv_shape: torch.Size) -> Tensor:
+def _entropy(stock: Stock, loss: PPOLoss, dist: Distribution, adv_shape: torch.Size) -> Tensor:
     """When compiled, PPO also samples an entropy that has a formula, which fails with a mask."""
     if has_analytic_entropy(dist):
         return dist.entropy().unsqueeze(-1)
-    return _STOCK_ENTROPY(loss, dist, adv_shape)
+    return stock(loss, dist, adv_shape)
 
 
-def _without_nan(data: TensorDictBase, in_keys: list[NestedKey]) -> TensorDictBase:
+def _without_nan(_: Stock, data: TensorDictBase, in_keys: list[NestedKey]) -> TensorDictBase:
     """An estimator fills a NaN in the next observation from this one, but first looks for any."""
     data = data.copy()
     for key in in_keys:
@@ -49,7 +41,7 @@ def _without_nan(data: TensorDictBase, in_keys: list[NestedKey]) -> TensorDictBa
     return data
 
 
-def _hold_out(context: hold_out_net) -> None:
+def _hold_out(_: Stock, context: hold_out_net) -> None:
     """A lent weight is no `Parameter`, so `to_module` leaves it where `parameters` misses it."""
     tables = [table for m in context.network.modules() for table in (vars(m), m._parameters)]
     tensors = [x for table in tables for x in table.values() if isinstance(x, Tensor)]
@@ -58,34 +50,62 @@ def _hold_out(context: hold_out_net) -> None:
         weight.requires_grad_(False)
 
 
-def _release(context: hold_out_net, *exception: object) -> None:
+def _release(_: Stock, context: hold_out_net, *exception: object) -> None:
     for weight in context.held:
         weight.requires_grad_()
 
 
-_REPLACEMENTS: list[tuple[object, str, object]] = [
-    (hold_out_net, "__enter__", _hold_out),
-    (hold_out_net, "__exit__", _release),
-    (PPOLoss, "_get_entropy", _entropy),
-    (ValueEstimatorBase, "_sanitize_next_obs_nan", staticmethod(_without_nan)),
-]
+def _unvalidated(stock: Stock, dist: Distribution, *args: object, **kwargs: object) -> None:
+    vars(dist).setdefault("_validate_args", False)  # unless its arguments ask for it
+    stock(dist, *args, **kwargs)
+
+
+def _sample_validated_if_asked(stock: Stock, dist: Distribution, value: Tensor) -> None:
+    if vars(dist).get("_validate_args"):
+        stock(dist, value)
+
+
+_BRANCH_FREE = Patches()
+_BRANCH_FREE.replace(hold_out_net, "__enter__", _hold_out)
+_BRANCH_FREE.replace(hold_out_net, "__exit__", _release)
+_BRANCH_FREE.replace(PPOLoss, "_get_entropy", _entropy)
+_BRANCH_FREE.replace(ValueEstimatorBase, "_sanitize_next_obs_nan", _without_nan)
+_BRANCH_FREE.replace(Distribution, "__init__", _unvalidated)
+_BRANCH_FREE.replace(Distribution, "_validate_sample", _sample_validated_if_asked)
+# These modules branch on a tensor's value unless they believe that they are being compiled.
+for _module, _flag in (
+    ("objectives.ppo", "is_dynamo_compiling"),
+    ("objectives.value.functional", "is_dynamo_compiling"),
+    ("objectives.value.advantages", "is_dynamo_compiling"),
+    ("modules.distributions.utils", "is_dynamo_compiling"),
+    ("modules.distributions.continuous", "is_compiling"),
+):
+    _BRANCH_FREE.replace(importlib.import_module(f"torchrl.{_module}"), _flag, lambda _: True)
+
+# While any thread compiles, the stock methods use one recurrent mode for all.
+_OWN_MODES, _RECURRENT = Patches(), type(recurrent_mode_state_manager)
+_OWN_MODES.replace(_RECURRENT, "get_mode", lambda _, manager: manager._context_mode.get())
+_OWN_MODES.replace(_RECURRENT, "set_mode", lambda _, manager, mode: manager._context_mode.set(mode))
+
+
+@contextlib.contextmanager
+def own_modes() -> Iterator[None]:
+    """The modes that are set meanwhile, such as the exploration type, are this thread's alone."""
+    with (
+        _OWN_MODES.applied(),
+        modes.set_interaction_type(modes.interaction_type(), thread_local=True),
+        modes.set_skip_existing(modes.skip_existing(), thread_local=True),
+        modes.set_composite_lp_aggregate(modes.composite_lp_aggregate(), thread_local=True),
+    ):
+        yield
 
 
 @contextlib.contextmanager
 def branch_free() -> Iterator[None]:
     """Send TorchRL down its traceable paths: on every backend, so that all draw alike."""
-    changes: list[tuple[object, str, object]] = [(*flag, lambda: True) for flag in _COMPILE_FLAGS]
-    changes.append((Distribution, "_validate_args", False))
-    changes += _REPLACEMENTS
-    changes += distributional.TRACEABLE if tracing.in_trace() else []
-    before = [(owner, name, vars(owner)[name]) for owner, name, _ in changes]
-    try:
-        for change in changes:
-            setattr(*change)
+    traceable = distributional.TRACEABLE.applied(tracing.in_trace() or None)
+    with own_modes(), _BRANCH_FREE.applied(), traceable:
         yield
-    finally:
-        for change in before:
-            setattr(*change)
 
 
 def is_altered(module: nn.Module) -> bool:
