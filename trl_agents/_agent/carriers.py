@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trl_agents._base.errors import InputError, summary
 from trl_agents._envs.spaces import OF_A_STEP, Spaces
 from trl_agents._parts.unrolling import IS_INIT, state_keys
+from trl_agents._transforms import generators
 from trl_agents._transforms.tree import Path, path_of
 
 
@@ -58,7 +59,7 @@ def blank_states(
     if unknown := [key for x in found for key in state_keys(x) if key not in blanks]:
         rows = observations.copy().set(IS_INIT, torch.ones(len(observations), 1, dtype=torch.bool))
         rows.update({key: x.expand(len(rows), *x.shape) for key, x in blanks.items()})
-        with _explaining(unknown), torch.random.fork_rng([]), torch.no_grad():
+        with _explaining(unknown), generators.private(), torch.no_grad():
             outputs = network.eval()(rows)
             blanks |= {key: torch.zeros_like(outputs["next", *key][0]) for key in unknown}
     return blanks

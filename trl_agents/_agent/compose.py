@@ -39,8 +39,10 @@ from trl_agents._parts.actions import Actions
 from trl_agents._parts.normalization import Normalizer
 from trl_agents._parts.targets import TargetUpdate
 from trl_agents._settings.fields import checked
+from trl_agents._transforms import generators
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.noise import KeptNoise
+from trl_agents._transforms.torchrl_internals import own_modes
 from trl_agents.explore import Exploration, Noise
 from trl_agents.losses._stock_facts import advantage_key, takes_one_hot
 from trl_agents.optim import Optimizer, Tensors
@@ -233,7 +235,7 @@ def _actions_of(policy: nn.Module, spaces: Spaces, recurrence: Recurrence | None
         offered = [field.key for field in spaces.fields] if spaces.masked else spaces.keys
         raise InputError(f"The policy reads {unknown}, but this environment gives {offered}.")
     mode = set_exploration_type(ExplorationType.DETERMINISTIC)
-    with torch.random.fork_rng([]), torch.no_grad(), mode, set_recurrent_mode(False):
+    with generators.private(), torch.no_grad(), own_modes(), mode, set_recurrent_mode(False):
         try:
             outputs = policy.eval()(blank)
         except Exception as error:

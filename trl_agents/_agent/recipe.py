@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-import torch
 from gymnasium.spaces import Box
 
 from trl_agents._agent.agent import Agent
@@ -29,6 +28,7 @@ from trl_agents._settings.fields import SettingValues, by_proper_name
 from trl_agents._settings.presets import Preset, Presets
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
+from trl_agents._transforms import generators
 
 Build = Callable[..., Agent]
 
@@ -149,7 +149,7 @@ class Recipe:
         settings = self.Settings(**values)
         budget = WeightBudget(self.name, self.schema, values)
         # Building a layer draws weights, which `init` replaces.
-        with torch.random.fork_rng([]), budget:
+        with generators.private(), budget:
             agent = self._fitted(subject, settings)
         agent.traits = dataclasses.replace(
             agent.traits,

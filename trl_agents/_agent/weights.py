@@ -11,9 +11,10 @@ from torchrl.objectives import RNDLoss
 
 from trl_agents._base.errors import InputError, notify
 from trl_agents._parts.resetting import reset, reset_even_if_frozen
+from trl_agents._transforms import generators
 from trl_agents._transforms.inventory import Inventory
 from trl_agents._transforms.locks import LOCK
-from trl_agents._transforms.randomness import seeded_generator
+from trl_agents._transforms.randomness import seed_of
 from trl_agents._transforms.tree import Path, by_path
 from trl_agents.optim import Tensors
 from trl_agents.random import Key
@@ -76,7 +77,7 @@ class Initializer:
         values = {name: value.clone() for name, value in self.kept.items()}
         if self._initialize is None and not self._redrawn:
             return values
-        with LOCK, torch.no_grad(), seeded_generator(key.cpu()):
+        with torch.no_grad(), generators.private(seed_of(key)):
             if self._initialize is not None:
                 values |= self._drawn(self._initialize)
             for template in self._redrawn:

@@ -18,6 +18,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._envs.images import load_images, shrunk, stack_images
 from trl_agents._envs.pictures import MOST_COLOURS, Picture
 from trl_agents._envs.spaces import Array
+from trl_agents._transforms import generators
 
 SAMPLE = "sample"
 
@@ -103,8 +104,7 @@ def columns_of(data: object, count: int) -> list[Tensor]:
             "Data is a tensor, a Dataset with a length, or a folder of images, not "
             f"{type(data).__name__}."
         )
-    with torch.random.fork_rng([]):  # so that random transforms give the same data each time
-        torch.default_generator.manual_seed(0)
+    with generators.private(0):  # so that random transforms give the same data each time
         items = iter(data) if hasattr(data, "__iter__") else map(data.__getitem__, range(len(data)))
         rows = [
             [shrunk(x) if isinstance(x, Image.Image) else x for x in row[:count]]

@@ -1,7 +1,7 @@
 """Makes the randomness inside any module or loss come from a key."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,8 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from trl_agents import random
-from trl_agents._transforms import control_flow, tracing
+from trl_agents._transforms import control_flow, generators, tracing
+from trl_agents._transforms.locks import LOCK
 from trl_agents.random import Key
 
 aten = torch.ops.aten
@@ -27,16 +28,17 @@ class KeyedRandomness(TorchDispatchMode):
         super().__init__()
         self.key = key
         self.draws = 0
-        self._entered: list[contextlib.AbstractContextManager[None]] = []
+        self._entered: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Self:
-        self._entered.append(control_flow.in_python())
-        self._entered[-1].__enter__()
+        self._entered.append(stack := contextlib.ExitStack())
+        stack.enter_context(LOCK)  # on leaving, a mode puts back flags that all threads share
+        stack.enter_context(control_flow.in_python())
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
-        self._entered.pop().__exit__(None, None, None)
+        with self._entered.pop():
+            super().__exit__(*exception)
 
     @classmethod
     def active(cls) -> "KeyedRandomness | None":
@@ -67,25 +69,17 @@ class KeyedRandomness(TorchDispatchMode):
         if draw is None or "out" in given:
             if tracing.in_trace():  # it is still pure when eager, where the key has a value
                 raise NotImplementedError(f"ta.random has no draw for {func.overloadpacket}")
-            with seeded_generator(key):
-                return func(*args, **kwargs)
+            own = torch.Generator(generators.device_of(args, kwargs)).manual_seed(seed_of(key))
+            return generators.drawn(own, func, args, kwargs)
         value = draw(key, given)
         if func._schema.is_mutable:
             return args[0].copy_(value)
         return value.to(kwargs["dtype"]) if kwargs.get("dtype") else value
 
 
-@contextlib.contextmanager
-def seeded_generator(key: Key) -> Iterator[None]:
-    """Lend torch's own generators, seeded by `key`, and put them back afterwards."""
-    seed = int(key) % 2**63
-    on_cpu = key.device.type == "cpu"
-    with torch.random.fork_rng([] if on_cpu else [key.device], device_type=key.device.type):
-        torch.default_generator.manual_seed(seed)
-        if not on_cpu:  # the module's `manual_seed` would seed the current GPU, not the key's
-            state = torch.Generator(key.device).manual_seed(seed).get_state()
-            torch.get_device_module(key.device).set_rng_state(state, key.device)
-        yield
+def seed_of(key: Key) -> int:
+    """For one of torch's generators."""
+    return int(key) % 2**63
 
 
 def _arguments(func: OpOverload, args: Sequence[object], kwargs: Arguments) -> Arguments:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import SupportsInt
 
 import numpy as np
@@ -19,6 +19,7 @@ from trl_agents._envs.datasets import as_floats, columns_of
 from trl_agents._envs.spaces import MASK, Array, GymEnv, Info
 from trl_agents._parts.resetting import reset
 from trl_agents._settings.fields import checked
+from trl_agents._transforms import generators
 
 Labelled = tuple[Tensor, Tensor] | Dataset[object]
 Observation = Array | dict[str, Array]  # a dict if it has an action mask
@@ -71,12 +72,9 @@ class _ClassifierEnv(GymEnv):
         logits: Tensor = self.classifier.eval()(self._validation[0])
         return logits
 
-    @contextlib.contextmanager
-    def _seeded(self) -> Iterator[None]:
+    def _seeded(self) -> contextlib.AbstractContextManager[None]:
         """Weights and dropout are drawn from the episode's seed."""
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(int(self.np_random.integers(2**62)))
-            yield
+        return generators.private(int(self.np_random.integers(2**62)))
 
 
 class SamplerEnv(_ClassifierEnv):

@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-import torch
 from gymnasium.vector import AsyncVectorEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
+
+from trl_agents._transforms import generators
 
 Kind = TypeVar("Kind")
 
@@ -53,7 +54,7 @@ def with_remote_contents(env: object) -> Iterator[list[object]]:
         for vector in of_kind(parts, AsyncVectorEnv):
             parts += contents(stack.enter_context(vector.env_fns[0]()))
         for batched in of_kind(parts, BatchedEnvBase):
-            with torch.random.fork_rng(devices=[]):  # left open: it may be the very one in use
+            with generators.private():  # left open: it may be the very one in use
                 parts += contents(batched.create_env_fn[0](**batched.create_env_kwargs[0]))
         yield parts
 

@@ -1,7 +1,5 @@
 """A TorchRL environment behind Gymnasium's interface."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +14,7 @@ from torchrl.envs import EnvBase, InitTracker, RewardSum, StepCounter, Timer, Tr
 from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.contents import of_kind, with_remote_contents
 from trl_agents._envs.spaces import AnySpace, Array, GymEnv, GymVectorEnv, Info, Path
+from trl_agents._transforms import generators
 from trl_agents._transforms.tree import path_of
 
 Observation: TypeAlias = dict[str, "Array | Observation"]
@@ -44,7 +43,7 @@ def from_torchrl(env: EnvBase, with_counters: bool = False) -> GymEnv | GymVecto
 class _Adapter:
     def __init__(self, env: EnvBase, with_counters: bool) -> None:
         self._env = env
-        self._generator_state = torch.Generator().get_state()
+        self._generator = torch.Generator()  # they may draw from torch's own, and seed it
         with with_remote_contents(env) as parts:
             hidden = _NEVER_OBSERVED if with_counters else _bookkeeping(parts)
             self._observed = _observed(env.observation_spec_unbatched, hidden)
@@ -54,19 +53,8 @@ class _Adapter:
         self._actions = spaces.Discrete(spec.shape[-1]) if self.one_hot_actions else _space(spec)
         self._action_spec = env.full_action_spec[env.action_key]
 
-    @contextlib.contextmanager
-    def _private_generator(self) -> Iterator[None]:
-        """TorchRL environments may draw from, and seed, torch's global generator."""
-        outer = torch.get_rng_state()
-        torch.set_rng_state(self._generator_state)
-        try:
-            yield
-        finally:
-            self._generator_state = torch.get_rng_state()
-            torch.set_rng_state(outer)
-
     def _reset(self, seed: int | None, mask: object = None) -> Observation:
-        with self._private_generator():
+        with generators.as_default(self._generator):
             if seed is not None:
                 torch.default_generator.manual_seed(seed)
                 self._env.set_seed(seed % 2**31)
@@ -82,7 +70,7 @@ class _Adapter:
         if self.one_hot_actions:
             action = torch.nn.functional.one_hot(action, self._action_spec.shape[-1])
         action = action.to(self._action_spec.dtype).reshape(self._action_spec.shape)
-        with self._private_generator():
+        with generators.as_default(self._generator):
             stepped = self._env.step(self._current.set(self._env.action_key, action))
         after, self._current = stepped["next"], step_mdp(stepped)
         reward, done, terminated = (
