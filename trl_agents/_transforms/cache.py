@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,11 +16,17 @@ from pathlib import Path
 
 import platformdirs
 from filelock import FileLock
-from torch._inductor.runtime.cache_dir_utils import default_cache_dir, temporary_cache_dir
+from torch import Generator
+from torch._inductor import config
+from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
 from trl_agents._base.errors import notify
+from trl_agents._transforms.generators import SEEDING
+from trl_agents._transforms.patches import Patches
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+INDUCTOR = Patches()  # for our own calls of it. The value is its cache.
 
 
 @dataclass(frozen=True)
@@ -81,25 +88,39 @@ def folder() -> Path:
 
 @contextlib.contextmanager
 def for_inductor(path: Path) -> Iterator[None]:
-    """Make `path` Inductor's cache. Its precompiled headers move too, if others could edit them."""
-    from torch._inductor import codecache
+    """Make `path` Inductor's cache, in this thread."""
+    from torch._inductor import codecache, utils
 
-    usual = codecache._HEADER_DIR, codecache._HEADER_LOCK_DIR
-    if _made_private(Path(usual[0])):
-        headers = str(folder() / "headers")
-        codecache._HEADER_DIR, codecache._HEADER_LOCK_DIR = headers, os.path.join(headers, "locks")
+    _redirect_inductor()
+    path.mkdir(exist_ok=True)
+    # Precompiled headers, and what worker processes build, would go to its usual folders.
+    is_shared = any(_made_private(Path(usual)) for usual in (codecache._HEADER_DIR, _chosen()))
+    cautious = {"cpp_cache_precompile_headers": False, "compile_threads": 1} if is_shared else {}
+    utils.clear_caches()  # they hold paths
     try:
-        with temporary_cache_dir(str(path)):
+        # It also rewinds torch's generator, which would repeat another thread's draws.
+        with INDUCTOR.applied(str(path)), config.patch(cautious), SEEDING.applied(Generator()):
             yield
     finally:
-        codecache._HEADER_DIR, codecache._HEADER_LOCK_DIR = usual
+        utils.clear_caches()
+
+
+@functools.cache
+def _redirect_inductor() -> None:
+    """In each module that has imported the function. Later ones import what stands in for it."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.") and vars(module).get("cache_dir") is cache_dir:
+            INDUCTOR.replace(module, "cache_dir", lambda _: INDUCTOR.value)
+
+
+def _chosen() -> str:
+    return os.path.abspath(os.environ.get(_VARIABLE) or default_cache_dir())
 
 
 def _candidates() -> Iterator[tuple[Path, bool]]:
     """Each with whether the user asked for it."""
     # Torch sets the variable to its default when it is imported.
-    chosen = os.path.abspath(os.environ.get(_VARIABLE) or default_cache_dir())
-    if chosen != os.path.abspath(default_cache_dir()):
+    if (chosen := _chosen()) != os.path.abspath(default_cache_dir()):
         yield Path(chosen, "trl_agents"), True
     try:
         own = platformdirs.user_cache_path("trl-agents", appauthor=False)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from trl_agents._transforms.cache import INDUCTOR
+
 
 @functools.cache
 def keep_order_of_writes() -> None:
@@ -14,9 +16,7 @@ def keep_order_of_writes() -> None:
     from torch._inductor.dependencies import MemoryDep
     from torch._inductor.scheduler import SchedulerNode
 
-    stock = SchedulerNode.recompute_size_and_body
-
-    def reshaped(node: SchedulerNode, *args: Any, **kwargs: Any) -> None:
+    def reshaped(stock: Any, node: SchedulerNode, *args: Any, **kwargs: Any) -> None:
         orderings = [read for read in node.read_writes.reads if not isinstance(read, MemoryDep)]
         stock(node, *args, **kwargs)
         accesses = node.read_writes
@@ -24,4 +24,4 @@ def keep_order_of_writes() -> None:
             accesses = accesses.with_read(ordering)
         node.set_read_writes(accesses.rename(node.mutation_renames))
 
-    SchedulerNode.recompute_size_and_body = reshaped  # type: ignore[method-assign, assignment]
+    INDUCTOR.replace(SchedulerNode, "recompute_size_and_body", reshaped)

@@ -1,11 +1,11 @@
 """Finds out what Inductor's wrapper does, by running it once with nothing behind its calls."""
 
+import functools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -15,8 +15,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trl_agents._base.errors import summary
 from trl_agents._transforms import cache, inductor
+from trl_agents._transforms.patches import Patches
 
 aten = torch.ops.aten
+
+_RECORDING = Patches()  # the value is the list of calls
 
 
 class UnsuitedError(Exception):
@@ -47,23 +50,29 @@ class Recording:
 
 
 def record(module: fx.GraphModule, options: Mapping[str, object]) -> Recording:
-    from torch._inductor.async_compile import AsyncCompile
-
+    _stand_in_for_kernels()
     calls: list[KernelCall | Operation] = []
-
-    def stand_in(_: object, types: list[str], source: str) -> Callable[..., None]:
-        return lambda *arguments: calls.append(KernelCall(source, types, arguments))
-
     with (
         tempfile.TemporaryDirectory(dir=cache.folder()) as workshop,
         cache.for_inductor(Path(workshop)),
-        mock.patch.object(AsyncCompile, "cpp_pybinding", stand_in),
+        _RECORDING.applied(calls),
     ):
         function, constants = inductor.compiled(module, {**options, "fx_graph_cache": False})
     inputs = inductor.examples(module)
     with _Operations(calls):
         function(*inputs)
     return Recording(inputs, constants, calls)
+
+
+@functools.cache
+def _stand_in_for_kernels() -> None:
+    from torch._inductor.async_compile import AsyncCompile
+
+    def kernel(_: object, __: object, types: list[str], source: str) -> Callable[..., None]:
+        calls = _RECORDING.value
+        return lambda *arguments: calls.append(KernelCall(source, types, arguments))
+
+    _RECORDING.replace(AsyncCompile, "cpp_pybinding", kernel)
 
 
 def tensors_of(call: KernelCall | Operation) -> Iterator[Tensor]:
