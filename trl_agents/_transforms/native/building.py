@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from trl_agents._transforms import cache
+from trl_agents._transforms import cache, locks
 
 T = TypeVar("T")
 
@@ -88,7 +88,8 @@ def _builder(source: Path, name: str, header: Path | None, precompiling: bool = 
     """With the compiler and the flags that Inductor would use."""
     from torch._inductor import config, cpp_builder, cpu_vec_isa
 
-    with config.patch({"cpp.vec_isa_ok": True}):  # trusting its flags saves several trial builds
+    # Trusting the processor's flags saves several trial builds.
+    with locks.compiler(), config.patch({"cpp.vec_isa_ok": True}):
         flags = cpp_builder.CppTorchOptions(cpu_vec_isa.pick_vec_isa(), precompiling=precompiling)
     flags.precompiled_header = str(header) if header else None
     return cpp_builder.CppBuilder(name, str(source), flags, str(source.parent))
