@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 
-import torch
 from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents._agent.agent import Agent
@@ -28,6 +27,7 @@ from trl_agents._settings.run import RunSettings
 from trl_agents._training import assembly, stored_data
 from trl_agents._training.stored_data import Stored
 from trl_agents._transforms import trace_cache
+from trl_agents._transforms.crew import use_threads
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Memory, _choosing, _lent
 from trl_agents.memory._lent import Lent
@@ -80,7 +80,7 @@ class Launch:
             with progress.compiling_notice(self.progress), trace_cache.determined_by(facts):
                 backend = trainer.prepare(self.settings.backend)
                 if backend != "compiled":
-                    torch.set_num_threads(threads.unspread)
+                    use_threads(threads.unspread)
                 if loop.evaluator:
                     loop.evaluator.prepare(backend)
             population.check_all_matter(

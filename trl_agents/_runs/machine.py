@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from trl_agents._base.errors import InputError, summary
-from trl_agents._transforms.crew import Crew, flushes_denormals
+from trl_agents._transforms.crew import Crew, flushes_denormals, use_threads
 
 _WEIGHTS_WORTH_THREADS = 500_000  # below this, waking a thread costs more than it saves
 _MOST_THREADS = 8
@@ -54,14 +54,14 @@ def threads_for(weights: int, asked: int = 0, apart: int = 1) -> Threads:
 @contextlib.contextmanager
 def using_threads(threads: Threads) -> Iterator[Crew]:
     threads_before, flushed_before = torch.get_num_threads(), flushes_denormals()
-    torch.set_num_threads(threads.each)
+    use_threads(threads.each)
     # Adam's moments for a dead unit decay into denormals, which processors handle slowly.
     torch.set_flush_denormal(True)
     try:
         with contextlib.closing(Crew(threads.crew, threads.large)) as crew:
             yield crew
     finally:
-        torch.set_num_threads(threads_before)
+        use_threads(threads_before)
         torch.set_flush_denormal(flushed_before)
 
 

@@ -1,12 +1,15 @@
 """Threads for machine code, which runs without Python's lock."""
 
 import concurrent.futures
+import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
 
 T = TypeVar("T")
+
+_SETTING = threading.Lock()
 
 
 class Crew:
@@ -46,6 +49,21 @@ def flushes_denormals() -> bool:
     return bool(torch.tensor(torch.finfo(torch.float32).tiny) / 2 == 0)
 
 
+def use_threads(count: int) -> None:
+    """`torch.set_num_threads` for this thread. That also sets the count of every later thread."""
+    usual: list[int] = []
+    with _SETTING:
+        torch.get_num_threads()  # a thread's first call into torch would overwrite its count
+        _in_new_thread(lambda: usual.append(torch.get_num_threads()))
+        torch.set_num_threads(count)
+        _in_new_thread(lambda: torch.set_num_threads(*usual))
+
+
+def _in_new_thread(job: Callable[[], None]) -> None:
+    (thread := threading.Thread(target=job)).start()
+    thread.join()
+
+
 def _adopt(threads: int, flushes: bool) -> None:
-    torch.set_num_threads(threads)
+    use_threads(threads)
     torch.set_flush_denormal(flushes)
