@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
-from trl_agents._transforms import backends, derivatives, precision, tracing, tree
+from trl_agents._transforms import backends, derivatives, locks, precision, tracing, tree
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.plan import Plan
 
@@ -74,7 +74,7 @@ class _Jitted:
         signature = _signature(inputs, structure)
 
         def traced() -> _Trace:
-            with tracing.LOCK:
+            with locks.compiler():
                 if (known := self._traces.get(signature)) is None or not known.fits():
                     known = self._traces[signature] = self._trace(args, kwargs, structure)
             return known
@@ -88,7 +88,7 @@ class _Jitted:
                 return tree.unflatten(trace.graph(*inputs), trace.result)
 
         def planned(compiled: bool) -> _Trace:
-            with tracing.LOCK:
+            with locks.compiler():
                 trace = traced()
                 names = map(".".join, trace.result.paths())
                 trace.plan = trace.plan or Plan(trace.graph.module, compiled, names=names)
