@@ -1,0 +1,139 @@
+"""Notices that something which a trace may have read was changed since, from outside."""
+
+import collections
+import operator
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from types import CellType
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from trl_agents._base.errors import notify
+from trl_agents._transforms.code_names import Owner, untraced
+from trl_agents._transforms.reach import Reach, contents
+from trl_agents._transforms.snapshot import ABSENT, MOST_BYTES, Change, Places
+from trl_agents._transforms.tracing import LOCK
+
+T = TypeVar("T")
+
+_KEPT = 4  # traces for one signature, as when a module goes between training and evaluation
+_OFTEN = 10
+
+
+@untraced
+class Watch:
+    """Over all that can be reached from `roots`. Asking costs a comparison for each place."""
+
+    def __init__(self, *roots: object) -> None:
+        with LOCK:  # another thread may have bound the modules
+            reach = Reach(*roots)
+            self._places = Places(reach.tables)
+            arrays = [(x, label) for x, label, owner in reach.leaves if owner is Owner.USER]
+            self._arrays = [
+                (x, label, x.tobytes())
+                for x, label in arrays
+                if isinstance(x, np.ndarray) and x.nbytes <= MOST_BYTES
+            ]
+            self._is_untouched = self._quick_test()
+
+    def change(self) -> str | None:
+        """The label of a place that has changed."""
+        for array, label, before in self._arrays:
+            if array.tobytes() != before:
+                return label
+        if self._is_untouched():
+            return None
+        with LOCK:
+            if change := next(filter(_could_be_read, self._places.changes()), None):
+                return change.label
+            self._is_untouched = self._quick_test()
+        return None
+
+    def _quick_test(self) -> Callable[[], bool]:
+        """Whether each place still holds the very object of now. The loops are all in C."""
+        sized: list[Any] = []
+        getters: list[Any] = []
+        keys: list[object] = []
+        others: list[tuple[Any, list[object]]] = []
+        for table, _ in self._places.tables:
+            holder, now = table.holder, contents(table.holder)
+            if isinstance(holder, dict | type):
+                sized.append(holder := vars(holder) if isinstance(holder, type) else holder)
+                watched = [key for key in now if table.owner(key)]
+                getters += [holder.get] * len(watched)
+                keys += watched
+            elif isinstance(holder, CellType) and now:
+                getters.append(holder.__getattribute__)
+                keys.append("cell_contents")
+            else:
+                others.append((holder, list(now.values())))
+        sizes, values = list(map(len, sized)), list(map(operator.call, getters, keys))
+
+        def is_untouched() -> bool:
+            try:
+                return (
+                    list(map(len, sized)) == sizes
+                    and all(map(operator.is_, map(operator.call, getters, keys), values))
+                    and all(_holds(holder, items) for holder, items in others)
+                )
+            except ValueError:  # a cell was emptied
+                return False
+
+        return is_untouched
+
+
+@untraced
+class Renewals:
+    """Counts how often a change has led to a new trace, and says when that is often."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def add(self, label: str) -> None:
+        self._count += 1
+        if self._count == _OFTEN:
+            notify(
+                f"'{label}' keeps changing, and each change means a new trace, which is slow. Keep "
+                "the number in a tensor, and change that in place."
+            )
+
+
+@untraced
+class Traces(Generic[T]):
+    """A function's traces, each for one signature and for the Python state that it was made in."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, list[tuple[Watch, T]]] = {}
+        self._renewals = Renewals()
+
+    def __len__(self) -> int:
+        return sum(map(len, self._kept.values()))
+
+    def get(self, signature: Hashable, trace: Callable[[], T], roots: Callable[[], object]) -> T:
+        """`roots` gives the function, and those of its arguments that aren't tensors."""
+        kept, labels = self._kept.get(signature, []), []
+        for watch, found in kept:
+            if (label := watch.change()) is None:
+                return found
+            labels.append(label)
+        if labels:
+            self._renewals.add(labels[0])
+        found = trace()
+        self._kept[signature] = [(Watch(roots()), found), *kept][:_KEPT]
+        return found
+
+
+def _holds(holder: Any, items: list[object]) -> bool:
+    now = (
+        holder if isinstance(holder, list | set | collections.deque) else contents(holder).values()
+    )
+    return len(now) == len(items) and all(map(operator.is_, now, items))
+
+
+def _could_be_read(change: Change) -> bool:
+    """A new attribute of a library's object is a cache, unless it hides one of the class."""
+    table, key = change.table, change.key
+    if change.old is not ABSENT or table.kind is None or table.owner(key) is Owner.USER:
+        return True
+    return hasattr(table.kind, key) and not isinstance(getattr(table.kind, key), cached_property)
