@@ -8,10 +8,11 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from trl_agents._base.errors import InputError
+from trl_agents._base.errors import InputError, notify
 from trl_agents._transforms import backends, derivatives, precision, tracing, tree
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.plan import Plan
+from trl_agents._transforms.watching import Traces
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +23,7 @@ def jit(function: Callable[P, R], backend: Backend = "auto") -> Callable[P, R]:
 
     It is traced once for each shape of its arguments. They may be tensors, TensorDicts, or dicts,
     lists, tuples and dataclasses of them. Any other argument is a constant, and a new value traces
-    again.
+    again. So does a change to an attribute, a closure variable or a global that it uses.
 
     Args:
         backend: "compiled" needs a C++ compiler; "traced" runs the graph from Python; "eager" runs
@@ -52,7 +53,7 @@ class _Jitted:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._backend, self._differentiable = function, backend, differentiable
-        self._traces: dict[Hashable, _Trace] = {}
+        self._traces, self._falls_back = Traces[_Trace](), backend == "auto"
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         inputs, structure = tree.flatten((args, kwargs))
@@ -63,34 +64,39 @@ class _Jitted:
         if not (mapped or followed) and tracing.in_trace():
             return self._function(*args, **kwargs)
 
+        def anew() -> _Trace:
+            return _Trace(*tracing.trace_nested(lambda a, k: self._function(*a, **k), args, kwargs))
+
         def traced() -> _Trace:
             signature = _signature(inputs, structure)
-            if signature not in self._traces:
-                found = tracing.trace_nested(lambda a, k: self._function(*a, **k), args, kwargs)
-                self._traces[signature] = _Trace(*found)
-            return self._traces[signature]
+            return self._traces.get(signature, anew, lambda: (self._function, structure))
 
         if followed:
             trace = traced()
             return tree.unflatten(derivatives.differentiably(trace.graph, inputs), trace.result)
         if mapped:  # machine code can't be vmapped, but its graph can, and its loops then compile
-            trace = traced()
+            try:
+                trace = traced()
+            except tracing.HiddenStateError as error:
+                if not self._falls_back:
+                    raise
+                notify(f"{error} Using the eager backend, which is slower.")
+                return self._function(*args, **kwargs)
             with torch.no_grad(), backends.using(self._backend):
                 return tree.unflatten(trace.graph(*inputs), trace.result)
 
-        def plan(compiled: bool) -> Plan:
+        def plan(compiled: bool) -> _Trace:
             trace = traced()
             trace.plan = trace.plan or Plan(trace.graph.module, compiled)
-            return trace.plan
+            return trace
 
         planned, used = backends.build(self._backend, plan)
         if used != "compiled":  # it has been said why, and there is no point in trying again
             self._backend = used
-        if planned is None:
+        if planned is None or planned.plan is None:
             with backends.using("eager"):
                 return self._function(*args, **kwargs)
-        trace = traced()
-        return tree.unflatten(planned(*inputs, *trace.graph.constants), trace.result)
+        return tree.unflatten(planned.plan(*inputs, *planned.graph.constants), planned.result)
 
 
 def _signature(inputs: list[Tensor], structure: tree.Structure) -> Hashable:

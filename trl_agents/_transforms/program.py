@@ -27,6 +27,7 @@ from trl_agents._transforms.calls import Call
 from trl_agents._transforms.crew import Crew
 from trl_agents._transforms.device_steps import DeviceSteps
 from trl_agents._transforms.foresight import Foresight
+from trl_agents._transforms.hidden_state import formulas
 from trl_agents._transforms.native import routines
 from trl_agents._transforms.plan import Plan, Workspace
 from trl_agents._transforms.tree import Nest
@@ -96,6 +97,11 @@ class Program:
             pairs = zip(self._shares, paces, strict=True)
             self._crew.run([functools.partial(catch_up, *pair) for pair in pairs])
         return steps
+
+    def is_stale(self) -> bool:
+        """Whether a new trace of the step would compute anything else."""
+        (old, before), (new, now) = self._graph, self._trace()
+        return before != now or formulas(old) != formulas(new)
 
     def _planned(self, compiled: bool) -> list[list[Call]]:
         """For each thread, the calls of its members or groups."""

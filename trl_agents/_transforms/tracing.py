@@ -23,7 +23,7 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporar
 from torch.utils._python_dispatch import _disable_current_modes
 
 from trl_agents._base.errors import InputError, location, summary
-from trl_agents._transforms import control_flow, devices, tree
+from trl_agents._transforms import control_flow, devices, hidden_state, tree
 from trl_agents._transforms.captures import Captures, layers
 from trl_agents._transforms.indexing import ScalarIndexing
 from trl_agents._transforms.relocating import relocated
@@ -48,6 +48,10 @@ _REMEDIES: dict[type, str] = {
 
 class TraceError(InputError):
     """A function does something that a graph can't hold, such as branching on a tensor."""
+
+
+class HiddenStateError(TraceError):
+    """A function changes Python state, or draws from a generator that isn't torch's."""
 
 
 class SecondDerivative(BaseException):
@@ -128,6 +132,11 @@ def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
 
 
 def _trace(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode) -> Graph:
+    with outside_transforms():
+        return hidden_state.guarded(function, lambda f: _graph(f, inputs, mode), HiddenStateError)
+
+
+def _graph(function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode) -> Graph:
     layouts = list(map(tree.Layout.of, inputs))
     with outside_transforms():
         with mode:
