@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from trl_agents._transforms.code_names import untraced
 from trl_agents.random import Key
 
 EnvState = TypeVar("EnvState")
@@ -57,6 +58,7 @@ class Env(abc.ABC, Generic[EnvState]):
         """Numbers about an episode's last state, for the setting `info`. It is traced too."""
         return {}
 
+    @untraced
     def render(self, state: EnvState) -> Frame:
         """A picture of `state` for videos, as [height, width, 3] bytes. It needn't be pure."""
         raise NotImplementedError

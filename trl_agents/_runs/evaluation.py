@@ -183,6 +183,10 @@ class Evaluator:
 
     def __call__(self) -> Array:
         try:
+            self._stepper.refresh()
+        except TraceError:
+            self._stepper.prepare("eager", 1, Crew(1))
+        try:
             return self._play()
         except EnvError as error:
             raise RunError(f"{error}, during evaluation.") from error

@@ -97,7 +97,7 @@ class Launch:
                     loop.save(None)
             loop.callbacks = self._listeners(stack, loop)
             checkpoint = loop.run(signals)
-        run = self._result(loop, checkpoint, config, backend)
+        run = self._result(loop, checkpoint, config, trainer.stepper.backend)
         if signals:
             raise Interrupted(signals[0], run)
         return run

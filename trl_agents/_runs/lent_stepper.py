@@ -33,11 +33,13 @@ class LentStepper(Stepper):
         self._memory, self._inner = memory, inner
         self._updates: dict[object, Update] = {}  # one for each form of batch
 
-    def prepare(self, backend: Backend, width: int, crew: Crew) -> Backend:
-        self._backend = self._inner.prepare(backend, width, crew)
+    def build(self, backend: Backend, width: int, crew: Crew) -> Backend:
+        used = self._inner.build(backend, width, crew)
+        self.programs = list(self._inner.programs)
+        self._updates.clear()
         self.step, self.read = self._step, self._inner.read
         self.run = functools.partial(calls.repeat, self._step, seconds=MOMENT)
-        return self._backend
+        return used
 
     def start(self) -> None:
         self._inner.start()
@@ -79,7 +81,10 @@ class LentStepper(Stepper):
             return {"state": state, "errors": metrics[PRIORITY].float()}
 
         buffers = {"state": self.state, "batch": batch, "errors": errors}
-        program = Program(learn, buffers, self._backend)
+        backend, width, crew = self._asked
+        self.programs.append(program := Program(learn, buffers, backend))
+        if program.backend == "eager" != self.backend:  # it may change what acting reads
+            self.prepare("eager", width, crew)
 
         def update(rows: Nest) -> Tensor:
             tree.map_leaves(Tensor.copy_, batch, rows)

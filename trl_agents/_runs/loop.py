@@ -84,6 +84,11 @@ class Loop:
         if self.revise and self.unrevised:
             records.forgive(revise_members(trainer, self.revise, self.unrevised))
             self.unrevised = None
+        try:
+            trainer.stepper.refresh()
+        except InputError:  # what a callback has changed can't be traced
+            self.save(None)
+            raise
         before, episodes_before = trainer.steps, trainer.episodes[0]
         periods = (s.log_every, s.eval_every, s.checkpoint_every)
         stop = min(s.steps, *((before // period + 1) * period for period in periods if period))

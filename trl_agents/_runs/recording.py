@@ -28,6 +28,7 @@ from trl_agents._training.collecting import Collecting
 from trl_agents._training.streams import ENVS
 from trl_agents._transforms import tree
 from trl_agents._transforms.crew import Crew
+from trl_agents._transforms.tracing import TraceError
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
@@ -68,7 +69,10 @@ def record(
     ):
         first = (process := _Recording(agent, envs, policy)).start(state, random.key(seed))
         player = stepper(process, tree.map_leaves(lambda x: x[None].clone(), first))
-        player.prepare("traced" if envs.traceable else "eager", 1, Crew(1))
+        try:
+            player.prepare("traced" if envs.traceable else "eager", 1, Crew(1))
+        except TraceError:
+            player.prepare("eager", 1, Crew(1))
         played, about = _episodes(player, envs, episodes, returns), f"{agent.traits.name}, {policy}"
         try:
             steps = minari_sets.write(partial, name, played, source, about)

@@ -16,6 +16,7 @@ from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.crew import Crew
 from trl_agents._transforms.program import MOMENT, Program
 from trl_agents._transforms.tree import Nest
+from trl_agents._transforms.watching import Renewals, Watch
 
 _CHECKED_STACKS = 1_000
 
@@ -27,18 +28,37 @@ class Stepper:
         state: Every member's, stacked.
         read: The entries of `state` that a step may depend on, once it is prepared.
         run: Takes so many steps, or as many as fit in a moment.
+        programs: Those that a step is made of.
     """
 
     step: Callable[[], object]
     run: Callable[[int], int]
     read: set[tree.Path]
+    backend: Backend
 
     def __init__(self, process: Collecting | Offline, state: Nest) -> None:
         self._process, self.state = process, state
+        self.programs: list[Program] = []
+        self._watch: Watch | None = None
+        self._renewals = Renewals()
 
     def prepare(self, backend: Backend, width: int, crew: Crew) -> Backend:
         """Trace and compile. Gives the backend that it runs on."""
+        self.backend = self.build(backend, width, crew)
+        # After a fallback there is no point in trying, and failing, once more.
+        self._asked = backend if self.backend == "compiled" else self.backend, width, crew
+        self._watch = None if self.backend == "eager" else Watch(self._process)
+        return self.backend
+
+    def refresh(self) -> None:
+        """Prepare again if the user's code has changed something that the step may read."""
+        if self._watch and (label := self._watch.change()):
+            self._renewals.add(label)
+            self.prepare(*self._asked)
+
+    def build(self, backend: Backend, width: int, crew: Crew) -> Backend:
         program = Program(self._process.advance, self.state, backend, width, crew)
+        self.programs = [program]
         self.step, self.run, self.read = program.once, program.run, program.read
         return program.backend
 
@@ -49,6 +69,13 @@ class Stepper:
         """Raise for what went wrong in environments that couldn't say so at the time."""
         if isinstance(envs := self._process.envs, PureBatch):
             envs.check(self.state["envs"])
+        if self._watch and (label := self._watch.change()):
+            if any(program.is_stale() for program in self.programs):
+                raise EnvError(
+                    f"The traced step reads '{label}', which was changed between its calls, as by "
+                    "an environment. Change it in a callback, or use backend='eager'"
+                )
+            self._watch = Watch(self._process)
 
 
 class HostStepper(Stepper):
@@ -60,12 +87,16 @@ class HostStepper(Stepper):
         super().__init__(process, state | {"envs": envs.shared_state()})
         self._envs = envs
 
-    def prepare(self, backend: Backend, width: int, crew: Crew) -> Backend:
-        process, members = self._process, len(self.state["steps"])
-        example = process.act(tree.first_row(self.state))._asdict()
+    @functools.cached_property
+    def _buffers(self) -> Nest:
+        members = len(self.state["steps"])
+        example = self._process.act(tree.first_row(self.state))._asdict()
         between = {name: example[name] for name in ("taken", "action")}
         between = tree.map_leaves(lambda x: x.new_zeros(members, *x.shape), between)
-        buffers: Nest = between | {"state": self.state, "outcome": self._envs.shared_outcome()}
+        return between | {"state": self.state, "outcome": self._envs.shared_outcome()}
+
+    def build(self, backend: Backend, width: int, crew: Crew) -> Backend:
+        process, buffers = self._process, self._buffers
 
         def act(member: Nest) -> Nest:
             return process.act(member["state"])._asdict()
@@ -77,6 +108,9 @@ class HostStepper(Stepper):
         # After a fallback there is no point in trying, and failing, once more.
         backend = backend if after.backend == "compiled" else after.backend
         before = Program(act, buffers, backend, width, crew if crew.always_pays else None)
+        if before.backend == "eager":  # it may change what `absorb` reads
+            after = Program(absorb, buffers, "eager", width, crew)
+        self.programs = [before, after]
         self.read = {path[1:] for path in before.read | after.read if path[0] == "state"}
         step_envs, action = self._envs.step, buffers["action"].flatten(0, 1).numpy()
         act_once, absorb_once = before.once, after.once

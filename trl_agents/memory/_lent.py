@@ -10,6 +10,7 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import DONE, REAL, TRUNCATED
 from trl_agents._settings.run import RunSettings
 from trl_agents._transforms import tree
+from trl_agents._transforms.code_names import untraced
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import _choosing
 from trl_agents.memory._interface import Hyper, Memory
@@ -20,6 +21,7 @@ SETTINGS = ("batch_size", "warmup", "update_every", "updates")  # the others are
 _LONGEST_WAIT = 1_000  # steps, after which an episode that goes on is stored as truncated
 
 
+@untraced
 class Lent(Memory):
     """Its state holds only the "last" step of each environment, for `store`."""
 

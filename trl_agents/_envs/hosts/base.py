@@ -15,6 +15,7 @@ from trl_agents._envs.info import number
 from trl_agents._envs.spaces import Array, Path, Spaces, in_box
 from trl_agents._envs.teams import EPISODE_REWARD
 from trl_agents._transforms import tree
+from trl_agents._transforms.code_names import untraced
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
@@ -46,6 +47,7 @@ class Episode:
     actions: list[object] = field(default_factory=list)
 
 
+@untraced
 class HostBatch(Batch):
     """After `step`, `outcome` holds what happened and `observation` what to act on next.
 
