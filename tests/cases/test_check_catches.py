@@ -22,7 +22,6 @@ from stock_parts import (
     joined,
     lambda_dqn,
     noisy_dqn,
-    sac_with_spec,
     softmax,
     still,
     value,
@@ -35,10 +34,6 @@ def always(result):
 
 def of(loss, *phases):
     return joined(DISCRETE, loss.actor_network, loss, *phases), DISCRETE
-
-
-def with_spec():
-    return joined(CONTINUOUS, *sac_with_spec()[1:]), CONTINUOUS
 
 
 def shuffling():
@@ -72,11 +67,6 @@ def other_form():
 
 # Each row: the agent and where it is checked; the mend and what stood there; what is then found.
 MENDS = {
-    "tracing changes objects": (
-        with_spec,
-        ("_transforms.holdings.holders", list),
-        r"SACLoss\._action_spec.*low is hidden state",
-    ),
     "work before the advantages": (
         lambda: of(Bonus(softmax(), value())),
         ("_agent.estimating.only_calls_its_estimator", always(True)),
@@ -134,10 +124,9 @@ REFUSALS = {
 
 
 @pytest.fixture
-def without_tracing(monkeypatch, row):
-    """Most of a check's time goes into the trace for vmap, which only one row needs."""
-    if row != "tracing changes objects":
-        monkeypatch.setattr("trl_agents._runs.check._Trial.vmap", always(()))
+def without_tracing(monkeypatch):
+    """Most of a check's time goes into the trace for vmap, which no row needs."""
+    monkeypatch.setattr("trl_agents._runs.check._Trial.vmap", always(()))
 
 
 @pytest.mark.filterwarnings("ignore:Skipped the check of")

@@ -86,12 +86,12 @@ class Counting(nn.Linear):
 
 
 def test_a_module_that_keeps_hidden_state():
-    with pytest.raises(ta.InputError, match=r"Remembering\.memory is hidden state"):
+    with pytest.raises(ta.InputError, match=r"Remembering\.memory' is hidden state"):
         ta.check(dqn(Remembering()), ENV)
 
 
-def test_a_python_value_that_tracing_froze():
-    with pytest.raises(ta.InputError, match=r"backends: .*frozen a Python value"):
+def test_a_python_value_that_tracing_would_freeze():
+    with pytest.raises(ta.InputError, match=r"purity: 'Counting\.calls' is hidden state"):
         ta.check(dqn(Counting(4, 2)), ENV)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -198,17 +199,17 @@ MISTAKES = {
     "type": ({"step": lambda self, x, a, key: (x.double(), x, 0.0, False)}, "must keep its type"),
     "result": ({"step": lambda self, x, a, key: (x, x)}, r"must return \(state, observation, rew"),
     "raises": ({"step": lambda self, x, a, key: x[5]}, r"raised IndexError.*test_own_envs\.py"),
-    "counter": ({"step": counting}, "hidden state: its attribute 'time'"),
+    "counter": ({"step": counting}, r"'Broken\.time' is hidden state"),
     "wrapped counter": (
         {
             "__init__": lambda self: setattr(self, "inner", SimpleNamespace()),
             "step": lambda self, *arguments: counting(self.inner, *arguments),
         },
-        "hidden state: its attribute 'inner'",
+        r"'SimpleNamespace\.time' is hidden state",
     ),
     "rare draw": (
         {"step": lambda self, x, a, key: (x, x, float(random.random() < 1e-9), False)},
-        "hidden state: Python's generator",
+        "Broken isn't pure.*Python's global generator",
     ),
     "plain class": (
         {"reset": lambda self, key: (SimpleNamespace(place=torch.zeros(2)), torch.zeros(2))},
@@ -232,6 +233,11 @@ MISTAKES = {
     ),
     "numpy": (
         {"reset": lambda self, key: (torch.tensor(np.random.rand(2)).float(), torch.zeros(2))},
+        "Broken isn't pure.*NumPy's global generator",
+    ),
+    "clock": (
+        {"reset": lambda self, key: (torch.tensor(time.perf_counter_ns()), torch.zeros(2))}
+        | {"step": lambda self, x, a, key: (x, torch.zeros(2), 0.0, False)},
         r"Two equal calls of Broken\.reset differ",
     ),
     "in place": (

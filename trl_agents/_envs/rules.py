@@ -12,7 +12,6 @@ from torch import Tensor
 from trl_agents import random
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._envs.batch import EnvError
-from trl_agents._envs.fingerprints import outside_state
 from trl_agents._envs.info import entry
 from trl_agents._envs.pure import Env
 from trl_agents._envs.spaces import Field, Spaces, rounded_for
@@ -86,20 +85,12 @@ class Rules:
         """Refuse what a trace would get wrong. It would freeze a counter, or NumPy's draw."""
         action, key = _some_action(self.spaces), random.key(0)
         state = self.reset(key).state
-        self.step(_copy(state), action.clone(), key)  # it may fill a cache the first time
-        before = outside_state(self.env)
-        for key in random.split(random.key(1), steps):
-            self._twice("reset", self.reset, key)
-            state = self._twice("step", self.step, state, action, key)[0].state
-        after = outside_state(self.env)
-        if changed := [name for name in after if before.get(name) != after[name]]:
-            raise InputError(
-                f"{self.name} has hidden state: {changed[0]} changes in a call. Keep what changes "
-                "in the state that reset and step return, and draw from the key."
-            )
+        self.step(_copy(state), action.clone(), key)  # outside a trace, mistakes are told better
         try:
             tracing.trace_nested(self.reset, key)
             tracing.trace_nested(self.step, state, action, key)
+        except tracing.HiddenStateError as error:  # its copies share the object, even when eager
+            raise InputError(f"{self.name} isn't pure. {error}") from error
         except tracing.TraceError as error:
             advice = (
                 " A pure environment can't read a tensor's value: choose with torch.where, and "
@@ -107,6 +98,9 @@ class Rules:
             )
             unsupported = isinstance(error.__cause__, NotImplementedError)
             raise InputError(f"{error}{'' if unsupported else advice}") from error
+        for key in random.split(random.key(1), steps):
+            self._twice("reset", self.reset, key)
+            state = self._twice("step", self.step, state, action, key)[0].state
 
     def _twice(self, name: str, function: Callable[..., T], *args: object) -> T:
         inputs, structure = tree.flatten(args)

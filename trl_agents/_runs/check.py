@@ -1,9 +1,8 @@
 """`check`: finds the mistakes in a composed agent that would give a plausible, wrong curve."""
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -25,12 +24,14 @@ from trl_agents._runs.steppers import stepper
 from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Choice, Collecting, check_fit, with_carry
 from trl_agents._training.random_play import play_randomly
-from trl_agents._transforms import holdings, tables, tree
+from trl_agents._transforms import tables, tree
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.crew import Crew
+from trl_agents._transforms.hidden_state import hidden_state
 from trl_agents._transforms.jit import jit
 from trl_agents._transforms.randomness import KeyedRandomness
-from trl_agents._transforms.tracing import TraceError
+from trl_agents._transforms.snapshot import Snapshot
+from trl_agents._transforms.tracing import HiddenStateError, TraceError
 from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Dataset
 
@@ -84,14 +85,15 @@ def check(agent: Agent, env: EnvLike | DataLike, *, backend: Backend = "traced")
     for name, find in checks.items():
         try:
             found = [f"- {name}: {problem}" for problem in find()]
+        except HiddenStateError as error:
+            found = [f"- purity: {error}"]
         except TraceError as error:
             notify(f"Skipped the check of {name}. {error}")
             continue
         problems += found
         passed += [] if found else [name]
-    problems += [f"- purity: {problem}" for problem in trial.changed_objects()]
     if problems:
-        raise CheckError("\n".join(["The agent failed its checks:", *problems]))
+        raise CheckError("\n".join(["The agent failed its checks:", *dict.fromkeys(problems)]))
     return passed
 
 
@@ -118,7 +120,6 @@ class _Trial:
 
     def __init__(self, agent: Composed, source: EnvSource | DataSource, backend: Backend) -> None:
         self.agent, self.backend, self.key = agent, backend, random.key(0)
-        self.objects = holdings.description(agent.learning.inventory.modules)
         if isinstance(source, DataSource):
             rows = Dataset(source, math.lcm(_ENVS * _ROLLOUT, agent.traits.minibatches))
             self.state, self.batch = agent.init(self.key), rows.sample({}, self.key, {})
@@ -137,7 +138,11 @@ class _Trial:
     def purity(self) -> Iterator[str]:
         for name, (function, data) in self.calls.items():
             inputs, generator = (self.state.clone(), data.clone()), torch.get_rng_state()
-            first, second = (function(*inputs, self.key) for _ in range(2))
+            first = function(*inputs, self.key)  # it may make a constant lazily
+            snapshot = Snapshot(function)
+            second = function(*inputs, self.key)
+            if problem := hidden_state(snapshot):
+                yield problem
             if where := _difference(inputs, (self.state, data), exact=True):
                 yield f"{name} changes '{where}' in its input."
             if where := _difference(first, second, exact=True):
@@ -148,26 +153,14 @@ class _Trial:
             if not torch.equal(generator, torch.get_rng_state()):
                 yield f"{name} moves torch's global generator."
 
-    def changed_objects(self) -> Iterator[str]:
-        """After all else, so that what tracing does to them shows too."""
-        now = holdings.description(self.agent.learning.inventory.modules)
-        places = [
-            place for place in self.objects | now if self.objects.get(place) != now.get(place)
-        ]
-        for label in list(dict.fromkeys(label for _, label in places))[:3]:
-            yield f"{label} is hidden state: it changes in a call. Make it a buffer."
-
     def backends(self) -> Iterator[str]:
         for name, (function, data) in self.calls.items():
             fast, state = jit(function, self.backend), self.state
             for number, key in enumerate(random.split(self.key, _UPDATES), 1):
                 # Both start from one state each time, so that rounding can't build up.
                 results = function(state, data, key), fast(state, data, key)
-                if where := _difference(*results, ignored=self._adrift):
-                    yield (
-                        f"{self.backend} {name} differs from eager in '{where}' at call {number}. "
-                        "Tracing may have frozen a Python value that changes: make it a buffer."
-                    )
+                if where := _difference(*results, ignored=self._adrift(state, key)):
+                    yield f"{self.backend} {name} differs from eager in '{where}' at call {number}."
                     break
                 state = results[0][0]
 
@@ -179,7 +172,7 @@ class _Trial:
             together = torch.vmap(function)(*stacked)
             for index, (state, key) in enumerate(zip(members, own_keys, strict=True)):
                 results = function(state, data, key), [x[index] for x in together]
-                if where := _difference(*results, ignored=self._adrift):
+                if where := _difference(*results, ignored=self._adrift(state, key)):
                     yield f"vmapped {name} differs from a loop in '{where}'."
                     break
 
@@ -283,16 +276,13 @@ class _Trial:
         if bootstraps and done in batch and terminated not in batch:
             yield f"the data has no {terminated}, so the loss takes time limits for final."
 
-    @functools.cached_property
-    def _adrift(self) -> tuple[str, ...]:
-        """Weights whose gradient is only rounding, as before a BatchNorm. Adam magnifies that."""
-        adrift = []
-        for found in self._gradients(self.state, self.key):
-            sizes = {name: gradient.abs().max() for name, gradient in found.items()}
-            adrift += [
-                name for name, size in sizes.items() if 0 < size < 1e-5 * max(sizes.values())
-            ]
-        return tuple(adrift)
+    def _adrift(self, state: State, key: random.Key) -> dict[str, Tensor]:
+        """Marks where a gradient is only rounding, as before a BatchNorm. Adam magnifies that."""
+        adrift: dict[str, Tensor] = {}
+        for found in filter(None, self._gradients(state, key)):
+            largest = max(float(gradient.abs().max()) for gradient in found.values())
+            adrift |= {name: x.abs() < 1e-5 * largest for name, x in found.items()}
+        return adrift
 
     def _gradients(self, state: State, key: random.Key) -> list[dict[str, Tensor]]:
         """Those of each phase, where it starts in an update."""
@@ -335,14 +325,15 @@ def _difference(
     first: Sequence[TensorDict],
     second: Sequence[TensorDict],
     exact: bool = False,
-    ignored: tuple[str, ...] = (),
+    ignored: Mapping[str, Tensor] | None = None,
 ) -> str | None:
     """The first key at which two sequences of TensorDicts differ."""
     for left, right in zip(first, second, strict=True):
         others = tree.by_path(right)
         for path, value in tree.by_path(left).items():
-            if path[-1].endswith(ignored):
-                continue
+            for name, marks in (ignored or {}).items():
+                if path[-1].endswith(name) and marks.shape == value.shape:
+                    value = torch.where(marks, others[path], value)
             tolerance = 0.0 if exact or not value.is_floating_point() else 1e-3
             if not torch.allclose(value, others[path], tolerance, tolerance / 10, equal_nan=True):
                 return ".".join(path)

@@ -1,0 +1,251 @@
+"""What a function changes in Python doesn't freeze in its trace."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Discrete
+from torch import nn
+
+import trl_agents as ta
+from trl_agents._base.errors import Notice
+
+X = torch.tensor([1.0, 2.0])
+CALLS = 0
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    n: int = 0
+
+
+class Own(nn.Module):
+    """Holds what it is given, and runs `body`."""
+
+    def __init__(self, body, **attributes):
+        super().__init__()
+        self.body = body
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def own(body, **attributes):
+    return lambda: Own(body, **{name: make() for name, make in attributes.items()})
+
+
+def count(self, x):
+    self.n += 1
+    return x * self.n
+
+
+def count_in_item(self, x):
+    self.items[0] += 1
+    return x * float(self.items[0])
+
+
+def count_in_tensor(self, x):
+    self.n.add_(1)
+    return x * self.n
+
+
+def count_in_slot(self, x):
+    return count(self.part, x)
+
+
+def count_in_global(self, x):
+    global CALLS
+    CALLS += 1
+    return x * CALLS
+
+
+def count_in_cell():
+    calls = 0
+
+    def function(x):
+        nonlocal calls
+        calls += 1
+        return x * calls
+
+    return function
+
+
+def count_in_class():
+    class Counted:
+        n = 0
+
+        def __call__(self, x):
+            return count(type(self), x)
+
+    return Counted()
+
+
+def count_in_buffer():
+    def body(self, x):
+        self.total = self.total + x
+        return self.total
+
+    module = Own(body)
+    module.register_buffer("total", torch.zeros(2))
+    return module
+
+
+def append(self, x):
+    self.seen.append(1.0)
+    return x * len(self.seen)
+
+
+def first_call_differs(self, x):
+    result, self.started = (x if self.started else -x), True
+    return result
+
+
+def keep_first(self, x):
+    if self.first is None:
+        self.first = x.clone()
+    return x - self.first
+
+
+def scheduled():
+    optimizer = torch.optim.SGD([nn.Parameter(X.clone())], lr=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.step()
+    return lambda x: scheduler.step() or x * scheduler.get_last_lr()[0]
+
+
+def in_a_scan(make):
+    def made():
+        body = make()
+        return lambda x: ta.scan(lambda carry, _: (body(carry), None), x, length=2)[0]
+
+    return made
+
+
+IMPURE = {
+    "attribute": (own(count, n=int), r"'Own\.n'"),
+    "list": (own(count_in_item, items=lambda: [0]), r"'Own\.items\[0\]'"),
+    "dict": (own(count_in_item, items=collections.Counter), r"'Own\.items\[0\]'"),
+    "array": (own(count_in_item, items=lambda: np.zeros(1)), r"'Own\.items'"),
+    "tensor": (own(count_in_tensor, n=lambda: torch.zeros(())), r"'Own\.n'"),
+    "buffer": (count_in_buffer, r"'Own\.total'"),
+    "slot": (own(count_in_slot, part=Slotted), r"'Slotted\.n'"),
+    "global": (own(count_in_global), "'CALLS'"),
+    "cell": (count_in_cell, "'calls'"),
+    "class": (count_in_class, r"'Counted\.n'"),
+    "partial": (lambda: functools.partial(count, Slotted()), r"'Slotted\.n'"),
+    "made class": (
+        lambda: functools.partial(count, dataclasses.make_dataclass("Made", ["n"])(0)),
+        r"'Made\.n'",
+    ),
+    "appended": (own(append, seen=list), r"'Own\.seen\[0\]'"),
+    "deque": (own(append, seen=collections.deque), r"'Own\.seen\[0\]'"),
+    "first call": (own(first_call_differs, started=bool), r"'Own\.started'"),
+    "first input": (own(keep_first, first=lambda: None), r"'Own\.first'"),
+    "scheduler": (scheduled, "ExponentialLR|SGD"),
+    "iterator": (own(lambda self, x: x * next(self.c), c=itertools.count), r"iterator 'Own\.c'"),
+    "random": (own(lambda self, x: x * random.random()), "Python's global generator"),
+    "np.random": (own(lambda self, x: x * np.random.rand()), "NumPy's global generator"),
+    "Random": (
+        own(lambda self, x: x * self.rng.random(), rng=lambda: random.Random(0)),
+        r"generator 'Own\.rng'",
+    ),
+    "Generator": (
+        own(lambda self, x: x * self.rng.random(), rng=lambda: np.random.default_rng(0)),
+        r"generator 'Own\.rng'",
+    ),
+    "method of one": (
+        own(lambda self, x: x * self.draw(), draw=lambda: np.random.RandomState(0).rand),
+        r"generator 'Own\.draw'",
+    ),
+    "space": (
+        own(lambda self, x: x * int(self.space.sample()), space=lambda: Discrete(99, seed=0)),
+        "generator 'Discrete",
+    ),
+    "scan": (in_a_scan(own(count, n=int)), r"'Own\.n'"),
+    "draw in a scan": (in_a_scan(own(lambda self, x: x * np.random.rand())), "NumPy's global"),
+}
+
+
+def anew(make):
+    global CALLS
+    CALLS = 0
+    random.seed(0), np.random.seed(0)
+    return make()
+
+
+def three_calls(function):
+    return [function(X * k).tolist() for k in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("name", IMPURE)
+def test_a_function_that_changes_python_state_runs_eagerly_or_is_refused(name):
+    make, place = IMPURE[name]
+    expected = three_calls(ta.jit(anew(make), "eager"))
+    function = anew(make)
+    for backend in ("traced", "compiled"):
+        with pytest.raises(ta.InputError, match=place):
+            ta.jit(function, backend)(X)
+    with pytest.warns(Notice, match=f"({place}).*eager backend"):
+        assert three_calls(ta.jit(function)) == expected
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, random.SystemRandom])
+def test_a_generator_without_a_seed_is_refused(make):
+    if make is random.SystemRandom:
+        function = functools.partial(lambda rng, x: x * rng.random(), make())
+    else:
+        function = lambda x: x * np.random.default_rng().random()  # noqa: E731
+    with pytest.raises(ta.InputError, match="would freeze the draws"):
+        ta.jit(function, "traced")(X)
+
+
+def test_a_bare_scan_and_a_vmap_run_such_a_function_in_python():
+    assert in_a_scan(own(count, n=int))()(X).tolist() == [2, 4]
+    mapped = torch.vmap(ta.jit(Own(count, n=0)))
+    with pytest.warns(Notice, match=r"'Own\.n'"):
+        assert three_calls(mapped) == [[1, 2], [4, 8], [9, 18]]
+
+
+def test_a_trace_that_fails_leaves_no_mark():
+    def body(self, x):
+        return count(self, x) * np.random.rand() * (1 if x.sum() > 0 else -1)
+
+    expected = three_calls(anew(own(body, n=int)))
+    with pytest.warns(Notice, match="can't be traced"):
+        assert three_calls(ta.jit(anew(own(body, n=int)))) == expected
+
+
+def test_a_lazy_constant_is_traced_but_not_one_that_is_made_of_a_weight():
+    def body(self, x):
+        if self.mask is None:
+            self.mask, self.made = torch.arange(len(x)) * self.base + torch.tensor(1.0), True
+        return x * self.mask
+
+    module = Own(body, mask=None, made=False, base=2)
+    assert three_calls(ta.jit(module, "traced")) == [[1, 6], [2, 12], [3, 18]]
+    assert module(X).tolist() == [1, 6]
+    with pytest.raises(ta.InputError, match=r"'Own\.mask'"):
+        ta.jit(Own(body, mask=None, made=False, base=nn.Parameter(X.clone())), "traced")(X)
+
+
+def test_what_every_call_sets_alike_is_set():
+    network = nn.Dropout(0.5)
+    assert torch.equal(ta.jit(lambda x: network.eval()(x), "traced")(X), X)
+    assert not network.training
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_weight_that_a_stock_hook_sets_is_no_hidden_state():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T
+
+    layer = nn.utils.weight_norm(Layer(2, 2))
+    torch.testing.assert_close(ta.jit(layer, "traced")(X), layer(X))

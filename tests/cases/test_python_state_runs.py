@@ -1,0 +1,246 @@
+"""The Python state of a loss, a policy, a stage and an environment doesn't freeze in a run."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.modules import QValueActor
+from torchrl.objectives import DQNLoss, SoftUpdate
+
+import trl_agents as ta
+from trl_agents._base.errors import Notice
+
+from helpers import KEY, assert_close, transitions
+from pure_envs import Count
+
+HOST, PURE = "CartPole-v1", "pure/CartPole-v1"
+SHORT = {"steps": 12, "log_every": 4, "eval_every": 0, "warmup": 1, "batch_size": 2}
+
+
+class Scaled(DQNLoss):
+    """Reports its scale."""
+
+    scale = 1.0
+
+    def factor(self):
+        return self.scale
+
+    def forward(self, batch):
+        return super().forward(batch).set("scale", torch.tensor(float(self.factor())))
+
+
+class Counting(Scaled):
+    n = 0
+
+    def factor(self):
+        self.n += 1
+        return self.n
+
+
+class Drawing(Scaled):
+    def factor(self):
+        return np.random.rand()
+
+
+class Choosing(nn.Linear):
+    """Its action is a Python number."""
+
+    action = 0
+
+    def forward(self, x):
+        return super().forward(x) + 1e3 * torch.eye(2)[self.action]
+
+
+class Alternating(Choosing):
+    def forward(self, x):
+        self.action = 1 - self.action
+        return super().forward(x)
+
+
+class Paying(Count):
+    """Pays its scale, and 10 for the second action, in episodes of one step."""
+
+    scale = 1.0
+
+    def step(self, count, action, key):
+        return count + 1, (count + 1.0)[None], self.scale + 10.0 * action, True
+
+
+def dqn(env, network=None, kind=Scaled, stages=()):
+    torch.manual_seed(0), np.random.seed(0)
+    policy = QValueActor(network or nn.Linear(4, 2), action_space="categorical")
+    loss = kind(policy, action_space="categorical")
+    phases = [*stages, ta.Phase("loss", policy, ta.optim.adam(1e-3))]
+    updater = SoftUpdate(loss, tau=0.1)
+    agent = ta.compose(
+        env=env, policy=policy, loss=loss, updater=updater, phases=phases, weights="fresh"
+    )
+    return agent, loss
+
+
+def column(run, name):
+    return [row[name] for row in run.metrics]
+
+
+def counting_stage():
+    calls = []
+
+    def stage(state, batch, key):
+        calls.append(None)
+        return state, batch, {"calls": float(len(calls))}
+
+    return ta.Stage(stage)
+
+
+def own_replay():
+    return {"replay": TensorDictReplayBuffer(storage=LazyTensorStorage(32), batch_size=2)}
+
+
+IMPURE = {
+    "loss": (PURE, lambda: {"kind": Counting}, dict, "scale", r"'Counting\.n'"),
+    "draw": (HOST, lambda: {"kind": Drawing}, dict, "scale", "NumPy's global generator"),
+    "stage": (PURE, lambda: {"stages": [counting_stage()]}, dict, "calls", r"'calls\[\d+\]'"),
+    "policy": (HOST, lambda: {"network": Alternating(4, 2)}, dict, "loss", r"Alternating\.action"),
+    "own replay": (HOST, lambda: {"kind": Counting}, own_replay, "scale", r"'Counting\.n'"),
+}
+
+
+@pytest.mark.parametrize("name", IMPURE)
+def test_a_part_that_changes_python_state_runs_eagerly_or_is_refused(name):
+    env, parts, more, metric, place = IMPURE[name]
+
+    def train(backend):
+        return ta.train(dqn(env, **parts())[0], env, backend=backend, **SHORT, **more())
+
+    with pytest.raises(ta.InputError, match=place):
+        train("traced")
+    with pytest.warns(Notice, match=f"{place}.*eager backend"):
+        run = train("auto")
+    assert run.backend == "eager"
+    assert column(run, metric) == column(train("eager"), metric)
+    assert len(set(column(run, metric))) == 3
+
+
+def halving(owner):
+    return lambda rows: setattr(owner, "scale", owner.scale / 2)
+
+
+@pytest.mark.parametrize(
+    ("env", "backend", "more"),
+    [
+        (PURE, "traced", dict),
+        (HOST, "traced", lambda: {"seeds": 2}),
+        (HOST, "traced", own_replay),
+        pytest.param(PURE, "auto", dict, marks=pytest.mark.long),
+    ],
+)
+def test_a_callback_changes_a_loss(env, backend, more):
+    agent, loss = dqn(env)
+    run = ta.train(agent, env, backend=backend, callback=halving(loss), **SHORT, **more())
+    assert column(run, "scale")[:: len(run.members)] == [1, 0.5, 0.25]
+    assert run.backend != "eager"
+
+
+def test_a_callback_changes_a_stage():
+    class Reporting:
+        scale = 1.0
+
+        def __call__(self, state, batch, key):
+            return state, batch, {"of_stage": self.scale}
+
+    agent, _ = dqn(HOST, stages=[ta.Stage(stage := Reporting())])
+    run = ta.train(agent, HOST, backend="traced", callback=halving(stage), **SHORT)
+    assert column(run, "of_stage") == [1, 0.5, 0.25]
+
+
+@pytest.mark.parametrize("backend", ["eager", "traced"])
+def test_a_callback_changes_a_policy_and_an_environment_for_evaluations_too(backend):
+    env, network = Paying(max_episode_steps=2), Choosing(1, 2)
+
+    def change(rows):
+        env.scale, network.action = env.scale / 2, 1
+
+    settings = SHORT | {"eval_every": 4, "eval_episodes": 1}
+    run = ta.train(dqn(env, network)[0], env, backend=backend, callback=change, **settings)
+    assert column(run, "eval_return") == [1, 10.5, 10.25]
+    assert column(run, "return")[1:] == [10.5, 10.25]
+
+
+def test_a_change_that_cannot_be_traced_is_refused_after_a_checkpoint(tmp_path):
+    agent, loss = dqn(HOST)
+
+    def change(rows):
+        loss.factor = np.random.rand
+
+    with pytest.raises(ta.InputError, match="NumPy's global generator"):
+        ta.train(agent, HOST, backend="traced", callback=change, out=tmp_path / "run", **SHORT)
+    assert any((tmp_path / "run" / "checkpoints").glob("step-000000004-*"))
+
+
+def test_a_change_by_a_host_environment_is_refused_only_if_the_step_reads_it():
+    shared = {"scale": 1.0, "other": 1.0}
+
+    class Reading(Scaled):
+        def factor(self):
+            return shared["scale"]
+
+    def train(name):
+        class Changing(gym.Wrapper):
+            def step(self, action):
+                shared[name] /= 2
+                return super().step(action)
+
+        agent = dqn(HOST, kind=Reading)[0]
+        return ta.train(agent, lambda: Changing(gym.make(HOST)), backend="traced", **SHORT)
+
+    assert column(train("other"), "scale") == [1, 1, 1]
+    with pytest.raises(ta.RunError, match=r"shared\['scale'\].*backend='eager'"):
+        train("scale")
+
+
+def test_vmap_and_grad_of_an_update_follow_a_change_and_refuse_a_count():
+    (agent, loss), batch = dqn(HOST), transitions(HOST, 4)
+    state, keys = agent.init(KEY), ta.random.split(KEY)
+
+    def both(agent):
+        def scaled(x):
+            metrics = agent.update(state, batch.clone().set("observation", x), KEY)[1]
+            return metrics["loss"] * 0 + metrics["scale"] * x[0, 0]
+
+        mapped = torch.vmap(agent.update, (None, None, 0))(state, batch, keys)[1]["scale"]
+        return mapped[0].item(), torch.func.grad(scaled)(batch["observation"])[0, 0].item()
+
+    assert both(agent) == (1, 1)
+    loss.scale = 0.5
+    assert both(agent) == (0.5, 0.5)
+    with pytest.raises(ta.InputError, match=r"'Counting\.n'"):
+        both(dqn(HOST, kind=Counting)[0])
+
+
+def test_a_lazy_constant_in_a_network_is_traced_and_passes_the_check():
+    class Lazy(nn.Linear):
+        ramp = None
+
+        def forward(self, x):
+            self.ramp = torch.arange(4.0) if self.ramp is None else self.ramp
+            return super().forward(x * self.ramp)
+
+    agent, batch = dqn(HOST, network := Lazy(4, 2))[0], transitions(HOST, 4)
+    arguments, network.ramp = (agent.init(KEY), batch, KEY), None
+    assert_close(ta.jit(agent.update, "traced")(*arguments)[0], agent.update(*arguments)[0])
+    network.ramp = None
+    assert "purity" in ta.check(agent, HOST)
+
+
+def test_check_passes_a_transformer_whose_keys_have_a_bias_without_a_gradient():
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        nn.Linear(4, 32),
+        nn.Unflatten(-1, (4, 8)),
+        nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True),
+        nn.Flatten(-2),
+        nn.Linear(32, 2),
+    )
+    assert "backends" in ta.check(dqn(HOST, network)[0], HOST)
