@@ -7,13 +7,13 @@ import os
 
 import pytest
 import torch
+from random_programs import MEMBERS, Form, plain_scan, program, run
 from torch.utils._pytree import tree_leaves, tree_map
 
 import trl_agents as ta
 from trl_agents._transforms import aliasing
 
 from helpers import BACKENDS
-from random_programs import MEMBERS, Form, plain_scan, program, run
 
 PACK = 50
 FIRST, COUNT = map(int, os.environ.get("RANDOM_PROGRAMS", "10000:2000").split(":"))

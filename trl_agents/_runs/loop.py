@@ -84,6 +84,11 @@ class Loop:
         if self.revise and self.unrevised:
             records.forgive(revise_members(trainer, self.revise, self.unrevised))
             self.unrevised = None
+        try:
+            trainer.stepper.refresh()
+        except InputError:  # what a callback has changed can't be traced
+            self.save(None)
+            raise
         before, episodes_before = trainer.steps, trainer.episodes[0]
         periods = (s.log_every, s.eval_every, s.checkpoint_every)
         stop = min(s.steps, *((before // period + 1) * period for period in periods if period))
@@ -94,7 +99,8 @@ class Loop:
             left = min(stop - trainer.steps, episodes_stop - trainer.episodes[0])
             if left <= 0:
                 break
-            trainer.stepper.run(-int(-left // trainer.envs))
+            with trainer.stepper.explaining():
+                trainer.stepper.run(-int(-left // trainer.envs))
         try:
             trainer.stepper.check()
         except EnvError as error:

@@ -8,10 +8,11 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from trl_agents._base.errors import InputError
+from trl_agents._base.errors import InputError, notify
 from trl_agents._transforms import backends, derivatives, locks, precision, tracing, tree
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.plan import Plan
+from trl_agents._transforms.watching import Traces
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +23,7 @@ def jit(function: Callable[P, R], backend: Backend = "auto") -> Callable[P, R]:
 
     It is traced once for each shape of its arguments. They may be tensors, TensorDicts, or dicts,
     lists, tuples and dataclasses of them. Any other argument is a constant, and a new value traces
-    again.
+    again. So does a change to an attribute, a closure variable or a global that it uses.
 
     Args:
         backend: "compiled" needs a C++ compiler; "traced" runs the graph from Python; "eager" runs
@@ -57,7 +58,7 @@ class _Jitted:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._backend, self._differentiable = function, backend, differentiable
-        self._traces: dict[Hashable, _Trace] = {}
+        self._traces, self._falls_back = Traces[_Trace](), backend == "auto"
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         inputs, structure = tree.flatten((args, kwargs))
@@ -71,38 +72,41 @@ class _Jitted:
         if not (mapped or followed) and self._backend == "eager":
             with backends.using("eager"):
                 return self._function(*args, **kwargs)
-        signature = _signature(inputs, structure)
 
         def traced() -> _Trace:
-            with locks.compiler():
-                if (known := self._traces.get(signature)) is None or not known.fits():
-                    known = self._traces[signature] = self._trace(args, kwargs, structure)
-            return known
+            anew = functools.partial(self._trace, args, kwargs, structure)
+            signature = _signature(inputs, structure)
+            return self._traces.get(signature, anew, lambda: (self._function, structure))
 
         if followed:
             trace = traced()
             return tree.unflatten(derivatives.differentiably(trace.graph, inputs), trace.result)
         if mapped:  # machine code can't be vmapped, but its graph can, and its loops then compile
-            trace = traced()
+            try:
+                trace = traced()
+            except tracing.HiddenStateError as error:
+                if not self._falls_back:
+                    raise
+                notify(f"{error} Using the eager backend, which is slower.")
+                return self._function(*args, **kwargs)
             with torch.no_grad(), backends.using(self._backend):
                 return tree.unflatten(trace.graph(*inputs), trace.result)
 
-        def planned(compiled: bool) -> _Trace:
-            with locks.compiler():
-                trace = traced()
-                names = map(".".join, trace.result.paths())
-                trace.plan = trace.plan or Plan(trace.graph.module, compiled, names=names)
-                return trace
+        def planned(compiled: bool) -> tuple[_Trace, Plan]:
+            trace = traced()
+            if trace.plan is None:
+                with locks.compiler():
+                    names = map(".".join, trace.result.paths())
+                    trace.plan = trace.plan or Plan(trace.graph.module, compiled, names=names)
+            return trace, trace.plan
 
-        known = self._traces.get(signature)
-        if known is None or known.plan is None or not known.fits():
-            known, used = backends.build(self._backend, planned)
-            if used != "compiled":  # it has been said why, and there is no point in trying again
-                self._backend = used
-            if known is None:
-                return self(*args, **kwargs)
-        assert known.plan is not None
-        return tree.unflatten(known.plan(*inputs, *known.graph.placed()), known.result)
+        found, used = backends.build(self._backend, planned)
+        if used != "compiled":  # it has been said why, and there is no point in trying again
+            self._backend = used
+        if found is None:
+            return self(*args, **kwargs)
+        trace, plan = found
+        return tree.unflatten(plan(*inputs, *trace.graph.placed()), trace.result)
 
     def _trace(self, args: object, kwargs: object, structure: tree.Structure) -> _Trace:
         graph, result = tracing.trace_nested(lambda a, k: self._function(*a, **k), args, kwargs)

@@ -27,6 +27,7 @@ from trl_agents._transforms.calls import Call
 from trl_agents._transforms.crew import Crew
 from trl_agents._transforms.device_steps import DeviceSteps
 from trl_agents._transforms.foresight import Foresight
+from trl_agents._transforms.hidden_state import formulas
 from trl_agents._transforms.native import routines
 from trl_agents._transforms.plan import Plan, Workspace
 from trl_agents._transforms.tree import Nest
@@ -63,7 +64,7 @@ class Program:
         crew: Crew | None = None,
         events: Collection[tree.Path] = (),
     ) -> None:
-        self._events = events
+        self._events, self._captured = events, list[tuple[Tensor, object, Tensor]]()
         self._step, self._width, self._crew = step, width, crew or Crew(1)
         self._buffers = tree.by_path(buffers)
         self._members = len(next(iter(self._buffers.values())))
@@ -100,6 +101,30 @@ class Program:
             self._crew.run([functools.partial(catch_up, *pair) for pair in pairs])
         return steps
 
+    def refresh(self) -> bool:
+        """Take in the present values of captured tensors. False if one has other memory now."""
+        if any(_place(tensor) != place for tensor, place, _ in self._captured):
+            return False
+        for tensor, _, held in self._captured:
+            if held.data_ptr() != tensor.data_ptr():  # its layout or its device called for a copy
+                held.copy_(tensor.detach())
+        return True
+
+    def failure(self) -> tuple[int, Exception] | None:
+        """After an error: the first member whose step raises when it is eager, and what."""
+        for member in range(self._members):
+            try:
+                with backends.using("eager"), tables.donated(inputs := self._inputs(member)):
+                    self._changes(*inputs)
+            except Exception as error:
+                return member, error
+        return None
+
+    def is_stale(self) -> bool:
+        """Whether a new trace of the step would compute anything else."""
+        (old, before), (new, now) = self._graph, self._trace()
+        return before != now or formulas(old) != formulas(new)
+
     def _planned(self, compiled: bool) -> list[list[Call]]:
         """For each thread, the calls of its members or groups."""
         devices = {buffer.device for buffer in self._buffers.values()}
@@ -115,6 +140,11 @@ class Program:
         events = [position for position, path in enumerate(paths) if path in self._events]
         plans = {k: Plan(x.module, compiled, replaced, names, events) for k, x in graphs.items()}
         constants = {k: [tables.dense(x.detach()) for x in graphs[k].placed()] for k in graphs}
+        self._captured = [
+            (tensor, _place(tensor), held)
+            for size, held_ones in constants.items()
+            for tensor, held in zip(graphs[size].constants, held_ones, strict=True)
+        ]
 
         def bound(group: range, room: Workspace, staged: bool) -> Call:
             plan, graph = plans[len(group)], graphs[len(group)]
@@ -173,6 +203,10 @@ class Program:
         inputs, results = tracing.placeholders(graph.module), tracing.results(graph.module)
         changed = [k for k, result in enumerate(results) if result is not inputs[replaced[k]]]
         return graph.giving(changed), [replaced[k] for k in changed]
+
+
+def _place(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tree.Layout.of(tensor)
 
 
 def _staged(

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from trl_agents._base.errors import InputError, location, summary
-from trl_agents._transforms import aliasing, control_flow, devices, locks, tree
+from trl_agents._transforms import aliasing, control_flow, devices, hidden_state, locks, tree
 from trl_agents._transforms.captures import Captures, layers
 from trl_agents._transforms.decompositions import DECOMPOSITIONS
 from trl_agents._transforms.indexing import Indexing
@@ -44,6 +44,10 @@ _REMEDIES: dict[type, str] = {
 
 class TraceError(InputError):
     """A function does something that a graph can't hold, such as branching on a tensor."""
+
+
+class HiddenStateError(TraceError):
+    """A function changes Python state, or draws from a generator that isn't torch's."""
 
 
 class SecondDerivative(BaseException):
@@ -145,6 +149,14 @@ def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
 
 def _trace(
     function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode, handed_out: bool = False
+) -> Graph:
+    trace = functools.partial(_graph, inputs=inputs, mode=mode, handed_out=handed_out)
+    with outside_transforms():
+        return hidden_state.guarded(function, trace, HiddenStateError)
+
+
+def _graph(
+    function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode, handed_out: bool
 ) -> Graph:
     layouts = list(map(tree.Layout.of, inputs))
     with outside_transforms():
