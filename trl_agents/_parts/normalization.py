@@ -11,9 +11,13 @@ from trl_agents._envs.pictures import Picture
 from trl_agents._envs.spaces import Field, Spaces
 from trl_agents._envs.teams import Group
 
-Statistics = dict[str, dict[str, Tensor]]  # each field's count, mean and variance
+Statistics = dict[str, dict[str, Tensor]]  # each field's count, mean, variance and `LOST`
 
 LIMIT = 10.0  # in deviations: a value that was constant so far would otherwise be enormous
+
+# What rounding took from the mean and the variance. After a million batches, that can be all that
+# one more adds. Float64 would do too, but not every device has it.
+LOST = ("mean_lost", "variance_lost")
 
 COUNTED = ("collector", "counted")  # where a batch has this, the rows that are real
 
@@ -47,7 +51,8 @@ class Normalizer:
 
 def unseen(shape: tuple[int, ...]) -> dict[str, Tensor]:
     count = torch.zeros((), dtype=torch.int64)
-    return {"count": count, "mean": torch.zeros(shape), "variance": torch.ones(shape)}
+    zeros = {name: torch.zeros(shape) for name in ("mean", *LOST)}
+    return {"count": count, "variance": torch.ones(shape)} | zeros
 
 
 def real_rows(batch: TensorDictBase) -> Tensor | None:
@@ -67,8 +72,15 @@ def merged(old: Mapping[str, Tensor], rows: Tensor, real: Tensor | None) -> dict
     count = old["count"] + added
     share, mean = added / count.clamp(min=1), average(rows)
     shift, variance = mean - old["mean"], average((rows - mean).square())
-    return {
-        "count": count,
-        "mean": old["mean"] + shift * share,
-        "variance": (old["variance"] + shift * shift * share) * (1 - share) + variance * share,
-    }
+    before = torch.where(share < 1, old["variance"], 0.0)  # the first 1 would swamp a tiny one
+    growth = (variance + shift * shift * (1 - share) - before) * share
+    new = {"count": count}
+    new["mean"], new["mean_lost"] = _kahan(old["mean"], shift * share + old["mean_lost"])
+    new["variance"], new["variance_lost"] = _kahan(before, growth + old["variance_lost"])
+    return new
+
+
+def _kahan(total: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
+    """Their sum, and what it lacks of `term`."""
+    rounded = total + term
+    return rounded, term - (rounded - total)

@@ -137,7 +137,7 @@ class Records:
         return Checkpoint(self._best, facts)
 
     def restore(self, saved: Checkpoint, rows: list[Row]) -> None:
-        facts, device = saved.facts, self._tally["totals"].device
+        facts, device = saved.facts, self._tally["broke_at"].device
         # Later rows are of steps that will now be taken again.
         self.rows = [row for row in rows if row["step"] <= facts["last_row"][0]]
         if (lost := facts["rows"] - len(self.rows)) > 0:

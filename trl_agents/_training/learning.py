@@ -62,9 +62,10 @@ class Learner:
                 self._check_additions(state, batch, metrics)
 
     def blank_tally(self, device: torch.device) -> Nest:
-        totals = torch.zeros(len(self.names), device=device)
+        # In float32, a sum of millions of updates would round each further one badly.
+        totals = torch.zeros(len(self.names), dtype=torch.float64, device=devices.home(device))
         counts = ("broke_at", "skipped") if self._skipping.metrics_of else ("broke_at",)
-        return {"totals": totals} | {name: totals.long() for name in counts}
+        return {"totals": totals} | {name: totals.long().to(device) for name in counts}
 
     def learn(self, state: Nest) -> Nest:
         """One update."""
@@ -83,10 +84,11 @@ class Learner:
         values = torch.stack([metrics[name].float() for name in self.names])
         settled = values.isfinite() | (tally["broke_at"] > 0)
         broke_at = torch.where(settled, tally["broke_at"], state["agent"]["counters"]["steps"])
+        totals = tally["totals"] + values.to(tally["totals"].device)
         return state | {
             "agent": tree.as_nest(agent),
             "memory": on_memory(self.memory.revised, state, batch, metrics),
-            "tally": tally | {"totals": tally["totals"] + values, "broke_at": broke_at},
+            "tally": tally | {"totals": totals, "broke_at": broke_at},
         }, metrics
 
     def _batch(self, state: Nest) -> TensorDictBase:

@@ -94,7 +94,8 @@ class Training:
             episodes, sums = tally["ended"][0], tally["ended"][1:]
             metrics |= {"episodes": episodes.long(), "env_fault": after["envs"]["faults"].any()}
             metrics |= zip(process.episode_columns, (sums / episodes).float(), strict=True)
-        means = tally["totals"] / computed(tally, updates)
+        counts = computed(tally, updates)
+        means = (tally["totals"] / counts.to(tally["totals"].device)).float().to(counts.device)
         for name, mean in zip(process.learner.names, means, strict=True):
             metrics[f"{name}_mean" if name in metrics else name] = mean
         return metrics

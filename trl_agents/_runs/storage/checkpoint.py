@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
+from trl_agents._parts.normalization import LOST
 from trl_agents._runs.storage.files import replacing
 from trl_agents._settings.config import FORMAT
 from trl_agents._transforms import tree
@@ -69,8 +70,8 @@ class Checkpoint:
             raise InputError(f"Can't read {path}: {error.strerror or error}.") from error
         except _DAMAGE as error:
             raise DamagedError(f"{path} is damaged, or is no checkpoint ({error}).") from error
-        paths = ((tuple(map(unquote, name.split("/"))), x) for name, x in flat.items())
-        return cls(tree.from_paths(paths), header["facts"])
+        leaves = {tuple(map(unquote, name.split("/"))): x for name, x in flat.items()}
+        return cls(tree.from_paths(_with_nothing_lost(leaves).items()), header["facts"])
 
     @staticmethod
     def read_facts(path: Path) -> dict[str, Any] | None:
@@ -82,6 +83,16 @@ class Checkpoint:
             return header["facts"] if sound else None
         except (OSError, *_DAMAGE):
             return None
+
+
+def _with_nothing_lost(leaves: dict[tree.Path, Tensor]) -> dict[tree.Path, Tensor]:
+    """Running statistics may be stored without what rounding took from them."""
+    for path, leaf in list(leaves.items()):
+        is_statistic = path[-2:-1] == ("returns",) or path[-3:-2] == ("normalizer",)
+        if is_statistic and path[-1] == "variance" and (*path[:-1], "count") in leaves:
+            for name in LOST:
+                leaves.setdefault((*path[:-1], name), torch.zeros_like(leaf))
+    return leaves
 
 
 def _digest(facts: object, tensors: Iterable[tuple[str, Tensor]]) -> str:
