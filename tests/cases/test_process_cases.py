@@ -24,13 +24,16 @@ PATIENCE = 30  # seconds, after which what should have happened at once is taken
 
 
 class Hanging(CartPoleEnv):
-    """Never returns from a step. It leaves a file that is named for its process."""
+    """Never returns from its 25th step. It leaves a file that is named for its process."""
 
     def __init__(self, native=False):
         super().__init__()
-        self.native = native
+        self.native, self.steps = native, 0
 
     def step(self, action):
+        self.steps += 1
+        if self.steps < 25:  # later than the trial that comes before workers
+            return super().step(action)
         Path(f"{os.getpid()}.hung").touch()
         while True:
             (ctypes.PyDLL(None) if self.native else time).sleep(1000)  # PyDLL keeps the lock
@@ -89,7 +92,7 @@ def test_the_second_sigterm_ends_a_hung_run(cli, workers):
         signal_twice(run, signal.SIGTERM)
         assert comes_true(lambda: not run.is_alive())
         assert run.exitcode == 128 + signal.SIGTERM
-        assert all(map(has_ended, family))
+        assert comes_true(lambda: all(map(has_ended, family)))
 
 
 def test_the_second_sigterm_ends_a_hung_vector_environment(cli):
@@ -120,15 +123,14 @@ def test_a_worker_that_hangs_in_native_code_ends_with_a_killed_run(cli):
     command = f"{TRAIN} --workers 1 --env-kwargs native=True"
     with hanging(lambda: cli(command)[0], 1) as (run, family):
         run.kill()
-        assert len(family) == 2
+        assert len(family) == 3  # with the one that workers are forked from
         assert comes_true(lambda: all(map(has_ended, family)))
 
 
 UNGUARDED = """
-import multiprocessing
+from trl_agents._base import processes
 
-context = multiprocessing.get_context
-multiprocessing.get_context = lambda method=None: context("spawn")  # as on macOS and Windows
+processes._FORKS = False  # as on macOS and Windows
 
 import gymnasium as gym
 from gymnasium.envs.classic_control import CartPoleEnv
@@ -153,3 +155,4 @@ def test_workers_are_spawned_from_a_script_without_a_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True)
     assert done.stdout.split() == [b"21.0"], done.stderr.decode()
+    assert b"without workers" not in done.stderr

@@ -1,5 +1,6 @@
 """A run doesn't depend on where its stretches are cut, or on the threads that take them."""
 
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -203,7 +204,7 @@ def test_a_fork_keeps_no_trace_of_a_module_that_was_edited_before_it(tmp_path, m
             with trace_cache.determined_by("facts"):
                 trace_cache.traced("f", lambda: (tracing.trace(lambda x: [-x], [torch.ones(1)]), 0))
 
-        (process := processes.CONTEXT.Process(target=job)).start()
+        (process := multiprocessing.get_context("fork").Process(target=job)).start()
         process.join()
         assert process.exitcode == 0
         return len(list(tmp_path.rglob("trace.pickle")))

@@ -1,76 +1,99 @@
-"""How further processes are started and ended."""
+"""How further processes are started and ended.
+
+This process is never forked: a fork can't use autograd, CUDA or a pool of threads once its parent
+has. Nor is the user's script imported again, as it may have no guard.
+"""
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
-import signal
+import pickle
 import sys
 import threading
-import time
 import types
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import TypeAlias
 
 import psutil
 
-from trl_agents._base.naming import has_main_guard
+from trl_agents._base import fork_server
 
-_PR_SET_PDEATHSIG = 1
+Process: TypeAlias = BaseProcess | fork_server.Fork
+Work = Callable[[Connection], object]
 
 STARTED = psutil.Process().create_time()  # a fork inherits it, with all that was imported since
 
-# TorchRL makes "spawn" the default, which takes seconds and runs the user's script again.
-CONTEXT = (
-    multiprocessing.get_context("fork")
-    if sys.platform == "linux"
-    else multiprocessing.get_context("spawn")
-)
+_FORKS = sys.platform == "linux"
+_of_a_command = False
 
 
 def is_a_command() -> bool:
-    """Whether this process was started as `trl-agents`, and not by a program of the user's."""
+    """Whether this process works for `trl-agents`, and not for a program of the user's."""
     script = sys.modules["__main__"]
     if spec := getattr(script, "__spec__", None):
         return spec.name == "trl_agents.__main__"
-    return Path(getattr(script, "__file__", "")).name == "trl-agents"
+    return _of_a_command or Path(getattr(script, "__file__", "")).name == "trl-agents"
 
 
-def start_without_script(process: BaseProcess) -> None:
-    """Start it. Spawning would import the user's script, and so run again one that has no guard."""
-    script = sys.modules["__main__"]
-    if CONTEXT.get_start_method() == "spawn" and not has_main_guard(script):
-        sys.modules["__main__"] = types.ModuleType("__main__")
+def start(work: Work, if_orphaned: int = fork_server.KILL) -> tuple[Process, Connection]:
+    """Call `work` in a clean process, with the other end of the pipe that is returned.
+
+    It gets the signal `if_orphaned` once this process is gone: a killed one can't ask it to end.
+    """
+    from trl_agents._base.surroundings import Surroundings  # it imports torch
+
+    place = os.getcwd(), dict(os.environ), sys.path, sys.argv, is_a_command()
+    message = place, pickle.dumps(Surroundings()), pickle.dumps(work)
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        process = (fork_server.Fork if _FORKS else _spawned)(_begin, theirs, if_orphaned)
+    with contextlib.suppress(OSError):  # the next use of the pipe says that it died
+        ours.send(message)
+    return process, ours
+
+
+def kill_with_children(process: Process) -> None:
+    """Kill it if it still runs, with what it has started, such as a simulator."""
+    if not process.is_alive():
+        return
+    with contextlib.suppress(psutil.Error):
+        head = psutil.Process(process.pid)
+        for member in [head, *head.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+    process.join()
+
+
+def _begin(pipe: Connection) -> None:
+    global _of_a_command
+    (folder, variables, sys.path[:], sys.argv[:], _of_a_command), surroundings, work = pipe.recv()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(variables)
+    pickle.loads(surroundings).apply()
+    pickle.loads(work)(pipe)
+
+
+def _spawned(work: Work, pipe: Connection, if_orphaned: int) -> BaseProcess:
+    context = multiprocessing.get_context("spawn")
+    process = context.Process(target=_watched, args=(work, pipe, if_orphaned), daemon=True)
+    script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:
         process.start()
     finally:
         sys.modules["__main__"] = script
+    return process
 
 
-def end_with(parent: int) -> None:
-    """End this process once `parent` is gone, whatever it is doing: a killed parent can't ask."""
-    if sys.platform == "linux":  # works even while native code hangs with the interpreter's lock
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
+def _watched(work: Work, pipe: Connection, if_orphaned: int) -> None:
     def watch() -> None:
-        with contextlib.suppress(psutil.Error):
-            watched = psutil.Process(parent)
-            while watched.is_running() and watched.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.5)
-        os._exit(1)
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os.kill(os.getpid(), if_orphaned)
 
+    multiprocessing.current_process().daemon = False  # a daemon may start no processes
     threading.Thread(target=watch, daemon=True).start()
-
-
-def kill_with_children(process: BaseProcess) -> None:
-    """Kill it if it still runs, with what it has started, such as a simulator."""
-    if not process.is_alive():
-        return
-    children = []
-    with contextlib.suppress(psutil.Error):
-        children = psutil.Process(process.pid).children(recursive=True)
-    process.kill()
-    for child in children:
-        with contextlib.suppress(psutil.Error):
-            child.kill()
-    process.join()
+    work(pipe)

@@ -2,9 +2,9 @@
 
 import contextlib
 import importlib.metadata
-import multiprocessing
 import platform
 import statistics
+import sys
 from collections.abc import Collection
 
 import torch
@@ -51,12 +51,8 @@ def benchmark(
             environment's largest population on two threads), "floor", "score" and "process".
         settings: Those of `train`. `steps` is the length of the scored and whole-process runs.
     """
-    if "fork" not in multiprocessing.get_all_start_methods():
-        raise InputError("The benchmark needs a system with fork, such as Linux or macOS.")
-    if torch.cuda.is_initialized() and str(settings.get("device")).startswith("cuda"):
-        raise InputError(
-            "The benchmark forks, so it must come before this process first uses CUDA."
-        )
+    if sys.platform == "win32":
+        raise InputError("The benchmark needs Linux or macOS.")
     for part in set(skip) - set(PARTS):
         raise InputError(f"Can't skip '{part}'. {suggestion(part, PARTS)}")
     seconds, rounds = checked("seconds", seconds, above=0), checked("rounds", rounds, int, low=1)

@@ -1,10 +1,9 @@
 """Contenders in processes of their own, which take turns: a machine's speed drifts."""
 
 import contextlib
-import multiprocessing
+import functools
 import os
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Mapping
@@ -15,7 +14,8 @@ import psutil
 import torch
 
 from trl_agents._base.errors import Notice, summary
-from trl_agents._base.processes import kill_with_children
+from trl_agents._base.processes import kill_with_children, start
+from trl_agents._benchmark import sending
 from trl_agents._benchmark.workloads import Tick, UnsupportedError
 from trl_agents._runs.machine import cores
 
@@ -24,17 +24,11 @@ Job = Callable[[Connection], object]
 
 
 class Apart:
-    """Runs `job(pipe)` in a forked process, which leaves the caller's modules untouched."""
+    """Runs `job(pipe)` in a clean process, which leaves the caller's modules untouched."""
 
     def __init__(self, job: Job, threads: int) -> None:
-        self.pipe, theirs = multiprocessing.Pipe()
-        context = multiprocessing.get_context("fork")
-        self._process = context.Process(target=_work, args=(job, theirs, self.pipe, threads))
-        # The fork of a thread that has used OpenMP would wait for workers that it doesn't have.
-        starter = threading.Thread(target=self._process.start)
-        starter.start()
-        starter.join()
-        theirs.close()
+        work = functools.partial(_work, sending.dumps(job), threads)
+        self._process, self.pipe = start(work)
         self._listening = False
 
     def ask(self, seconds: float) -> Any:
@@ -63,15 +57,14 @@ class Apart:
         self.pipe.close()
 
 
-def _work(job: Job, pipe: Connection, other_end: Connection, threads: int) -> None:
-    other_end.close()  # so that it notices when its parent is gone
+def _work(job: bytes, threads: int, pipe: Connection) -> None:
     os.dup2(2, 1)  # standard output may be promised to JSON
     sys.stdout = sys.stderr
     warnings.simplefilter("ignore")
     warnings.simplefilter("default", Notice)  # such as a fallback to a slower backend
     torch.set_num_threads(threads)
     try:
-        reply = job(pipe)
+        reply = sending.loads(job)(pipe)
     except UnsupportedError as error:
         reply = error
     except Exception as error:
@@ -128,8 +121,8 @@ def in_turns(
         steps = yield from _to_next_period(steps, period)
         pipe.send("ready")
         while seconds := pipe.recv():
-            first, start = steps, time.perf_counter()
-            while (spent := time.perf_counter() - start) < seconds or steps == first:
+            first, began = steps, time.perf_counter()
+            while (spent := time.perf_counter() - began) < seconds or steps == first:
                 steps = yield from _to_next_period(steps, period)
             pipe.send(((steps - first) / spent, _peak_megabytes(in_child)))
         yield True
@@ -150,7 +143,7 @@ def _to_next_period(steps: int, period: int) -> Generator[bool, int, int]:
 
 
 def _peak_megabytes(in_child: bool) -> float:
-    import resource  # only where there is fork
+    import resource  # Windows has none
 
     if in_child:  # RLtools, which allocates all that it needs at its start
         return sum(child.memory_info().rss for child in psutil.Process().children()) / 1e6

@@ -107,6 +107,15 @@ class Inventory:
         self.mutable = self.names("buffers") + self.names("hyper")
         self.holders = holdings.holders(self.modules)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what depends on addresses, or on what a module leaves out of its own pickle."""
+        return {name: x for name, x in vars(self).items() if name not in ("_names", "holders")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._names = {_identity(tensor): name for name, tensor in self.originals.items()}
+        self.holders = holdings.holders(self.modules)
+
     def names(self, role: Role) -> list[str]:
         return sorted(name for name, its_role in self.roles.items() if its_role == role)
 

@@ -83,10 +83,10 @@ class Original:
 def check_alike(env: GymEnv | GymVectorEnv, make_copy: Callable[[], GymEnv | GymVectorEnv]) -> None:
     """Play both for a few steps, from one seed."""
     with contextlib.closing(make_copy()) as twin:
-        played = _trial(env)
-        if data_equivalence(played, _trial(twin)):
+        played = trial(env)
+        if data_equivalence(played, trial(twin)):
             return
-    if data_equivalence(played, _trial(env)):
+    if data_equivalence(played, trial(env)):
         raise InputError(
             "More than one environment is needed, and a copy of this one plays differently: it "
             f"holds something that copying loses. {_WAY_OUT}"
@@ -97,7 +97,8 @@ def check_alike(env: GymEnv | GymVectorEnv, make_copy: Callable[[], GymEnv | Gym
     )
 
 
-def _trial(env: GymEnv | GymVectorEnv) -> tuple[object, ...]:
+def trial(env: GymEnv | GymVectorEnv) -> tuple[object, ...]:
+    """What it gives for a few random actions, from one seed."""
     actions = copy.deepcopy(env.action_space)
     actions.seed(0)
     seen: list[object] = []

@@ -21,7 +21,7 @@ from trl_agents._envs.hosts.serial import SerialBatch
 from trl_agents._envs.hosts.statistics import Statistics
 from trl_agents._envs.hosts.torchrl_adapter import from_torchrl
 from trl_agents._envs.hosts.vector import VectorBatch, loses_final_observations
-from trl_agents._envs.hosts.workers import WorkerBatch
+from trl_agents._envs.hosts.workers import WorkerBatch, objection
 from trl_agents._envs.hosts.wrappers import Wrap, stacks_frames
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Spaces
 from trl_agents._settings.fields import SettingValues
@@ -53,7 +53,6 @@ class HostSource(EnvSource):
             self.spaces = _spaces(sample)
             self.time_limit = sample.spec.max_episode_steps if sample.spec else None
             self.spec = sample.spec
-            self._registered_as = sample.spec.id if sample.spec else None
             with making.explaining(given):
                 self._statistics = Statistics.of(sample)
             self._complaints = self._statistics.complaints + atari.vector_complaints(sample)
@@ -114,10 +113,14 @@ class HostSource(EnvSource):
             return self._serial(seeds, borrow, longest, range(len(seeds)))
         if self.is_instance:
             self._checked_original()  # here, while it still has all that a pickle loses
-        ids = {self._registered_as, self.id} & gym.registry.keys()
-        registration = {str(name): gym.registry[str(name)] for name in ids}
         make = functools.partial(self._serial, seeds, False, longest)
-        return WorkerBatch(self.spaces, seeds, workers, make, registration)
+        if reason := objection(self.make):
+            notify(
+                f"Going on without workers, as {reason}. Pass a function that sets up all that "
+                "it needs, and then makes it."
+            )
+            return make(range(len(seeds)))
+        return WorkerBatch(self.spaces, seeds, workers, make)
 
     def _serial(self, seeds: Seeds, borrow: bool, longest: int | None, slots: range) -> HostBatch:
         envs = [self.make(borrow and slot == 0) for slot in slots]

@@ -1,62 +1,39 @@
 """Environments stepped in worker processes. The results are the same as in one process."""
 
 import contextlib
-import dataclasses
-import multiprocessing
-import os
+import functools
 import signal
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
 
 import cloudpickle
-import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.utils.env_checker import data_equivalence
 
-from trl_agents._base.errors import InputError
-from trl_agents._base.processes import CONTEXT, end_with, kill_with_children, start_without_script
+from trl_agents._base.errors import InputError, summary
+from trl_agents._base.processes import kill_with_children, start
 from trl_agents._envs.batch import EnvError, Seeds
 from trl_agents._envs.hosts.base import BLAME_ENV, HostBatch
+from trl_agents._envs.hosts.copying import trial
 from trl_agents._envs.hosts.parts import InParts, Reply, arrays
-from trl_agents._envs.spaces import Spaces
+from trl_agents._envs.spaces import GymEnv, Spaces
 
 
 class WorkerBatch(InParts):
-    """Each worker runs `make(slots)`, for its own share of the slots.
-
-    Args:
-        registration: Entries of Gymnasium's registry, which another process may lack.
-    """
+    """Each worker runs `make(slots)`, for its own share of the slots."""
 
     def __init__(
-        self,
-        spaces: Spaces,
-        seeds: Seeds,
-        workers: int,
-        make: Callable[[range], HostBatch],
-        registration: dict[str, EnvSpec],
+        self, spaces: Spaces, seeds: Seeds, workers: int, make: Callable[[range], HostBatch]
     ) -> None:
         shares = np.array_split(np.arange(len(seeds)), min(workers, len(seeds)))
         super().__init__(spaces, seeds.per_member, [len(share) for share in shares])
         self._pipes, self._processes = [], []
-        self._waiting = self._answered = False
-        try:
-            specs = {name: _self_contained(spec) for name, spec in registration.items()}
-            recipe = cloudpickle.dumps((make, specs))
-        except Exception as error:
-            raise InputError(
-                f"The environment can't be sent to workers ({error}). Pass its id or a factory."
-            ) from error
+        self._waiting, recipe = False, cloudpickle.dumps(make)
         for share in self._shares:
-            ours, theirs = multiprocessing.Pipe()
-            arguments = (theirs, recipe, range(self.slots)[share], os.getpid())
-            process = CONTEXT.Process(target=_serve, args=arguments, daemon=True)
-            start_without_script(process)
-            theirs.close()
-            self._pipes.append(ours)
+            process, pipe = start(functools.partial(_serve, recipe, range(self.slots)[share]))
+            self._pipes.append(pipe)
             self._processes.append(process)
 
     def close(self) -> None:
@@ -79,32 +56,57 @@ class WorkerBatch(InParts):
                 pipe.send((method, given))
             replies = [pipe.recv() for pipe in self._pipes]
         except (EOFError, OSError) as error:
-            if not self._answered and CONTEXT.get_start_method() == "spawn":
-                raise EnvError(
-                    "A worker died as it started. On this system it imports your script, so keep "
-                    'all that trains under `if __name__ == "__main__":`. The run stopped'
-                ) from error
             raise EnvError("An environment's worker process died") from error
-        self._waiting, self._answered = False, True
+        self._waiting = False
         for answer, _ in replies:
             if isinstance(answer, Exception):
                 raise answer
         return replies
 
 
-def _self_contained(spec: EnvSpec) -> EnvSpec:
-    """A class of the user's script goes along, since a worker may not have that script."""
-    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        creator: Any = load_env_creator(spec.entry_point)
-        return dataclasses.replace(spec, entry_point=creator)
-    return spec
+def objection(make: Callable[[], GymEnv]) -> str | None:
+    """Why workers won't do, if so. They import modules anew, without changes made here."""
+    try:
+        recipe = cloudpickle.dumps(make)
+    except Exception as error:
+        return f"the environment can't be pickled ({summary(error)})"
+    process, pipe = start(functools.partial(_try_out, recipe))
+    try:
+        ours = _played(make)
+        theirs = cloudpickle.loads(pipe.recv())
+    except (EOFError, ConnectionError):
+        return "a process that tried the environment died"
+    finally:
+        kill_with_children(process)
+    if isinstance(theirs, str):
+        return f"a new process can't make the environment ({theirs})"
+    if not data_equivalence(ours, theirs) and data_equivalence(ours, _played(make)):
+        return "the environment plays differently in a new process"
+    return None
 
 
-def _serve(pipe: Connection, recipe: bytes, slots: range, parent: int) -> None:
-    end_with(parent)
+def _played(make: Callable[[], GymEnv]) -> tuple[object, ...]:
+    with contextlib.closing(make()) as env:
+        return trial(env)
+
+
+def _try_out(recipe: bytes, pipe: Connection) -> None:
+    _ignore_stops()
+    try:
+        played = cloudpickle.dumps(_played(cloudpickle.loads(recipe)))
+    except Exception as error:
+        played = cloudpickle.dumps(summary(error))
+    pipe.send(played)  # as bytes: a tensor would need this process to stay
+
+
+def _ignore_stops() -> None:
     # These reach the whole process group, and the parent needs us while it saves.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
+
+
+def _serve(recipe: bytes, slots: range, pipe: Connection) -> None:
+    _ignore_stops()
     torch.set_num_threads(1)
     envs = None
     while True:
@@ -112,8 +114,7 @@ def _serve(pipe: Connection, recipe: bytes, slots: range, parent: int) -> None:
             method, arguments = pipe.recv()
             if envs is None:
                 with BLAME_ENV:
-                    make, registration = cloudpickle.loads(recipe)
-                gym.registry.update(registration)
+                    make = cloudpickle.loads(recipe)
                 envs = make(slots)
             answer = getattr(envs, method)(*arguments)
             if method == "close":

@@ -1,15 +1,14 @@
 """Running a sweep's jobs in processes of this machine."""
 
 import contextlib
+import functools
 import os
 import signal
-import threading
-import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 
-from trl_agents._base.processes import CONTEXT, kill_with_children
+from trl_agents._base.processes import Process, kill_with_children, start
 from trl_agents._runs.machine import deferred_signals
 from trl_agents._runs.sweep.jobs import RETRIES, Job, Outcome
 
@@ -23,16 +22,14 @@ class SweepStopped(KeyboardInterrupt):
 def run_here(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, Outcome]]:
     """Yields each job as it ends. A process for each, so that a crash takes no other with it."""
     waiting = [(job, 0) for job in jobs]
-    running: dict[Connection, tuple[BaseProcess, Job, int]] = {}
-    process: BaseProcess
+    running: dict[Connection, tuple[Process, Job, int]] = {}
     with deferred_signals() as signals:
         try:
             while (waiting or running) and not signals:
                 while waiting and len(running) < at_once:
-                    (job, deaths), (ours, theirs) = waiting.pop(0), CONTEXT.Pipe(duplex=False)
-                    process = CONTEXT.Process(target=_work, args=(job, theirs, os.getpid()))
-                    process.start()
-                    theirs.close()
+                    job, deaths = waiting.pop(0)
+                    work = functools.partial(_work, job, warnings.showwarning)
+                    process, ours = start(work, if_orphaned=signal.SIGTERM)  # it then saves
                     running[ours] = process, job, deaths
                 answered = wait(list(running), timeout=0.2)
                 for pipe in [pipe for pipe in running if pipe in answered]:
@@ -49,7 +46,7 @@ def run_here(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, Outcome]]:
         raise SweepStopped(signals[0])
 
 
-def _stop(running: dict[Connection, BaseProcess], signals: list[int]) -> None:
+def _stop(running: dict[Connection, Process], signals: list[int]) -> None:
     """Have each job save and stop. If we are signalled again meanwhile, kill them."""
     # Jobs may have had our signal too, and the same one twice would stop them without saving.
     other = signal.SIGINT if signal.SIGTERM in signals else signal.SIGTERM
@@ -74,16 +71,7 @@ def _answer(pipe: Connection) -> Outcome | None:
         return None
 
 
-def _work(job: Job, pipe: Connection, sweep: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_stop_once_orphaned, args=(sweep,), daemon=True).start()
+def _work(job: Job, show_warning: Callable[..., None], pipe: Connection) -> None:
+    warnings.showwarning = show_warning
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
         pipe.send(job.run())
-
-
-def _stop_once_orphaned(sweep: int) -> None:
-    """A sweep that is killed can't tell its jobs, and they would keep their folders locked."""
-    while os.getppid() == sweep:
-        time.sleep(0.2)
-    os.kill(os.getpid(), signal.SIGTERM)
