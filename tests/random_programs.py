@@ -35,9 +35,9 @@ torch.zeros_like(X); torch.full_like(X, 1); torch.arange(N) * C; torch.tensor([1
 """
 ARITHMETIC = """
 X + Y; X - Y; X * Y; X + C; X * C; -X; X.abs(); X.relu(); X.maximum(Y); X.clamp(-2, 3); X.sign()
-X > Y; X == C; torch.where(Y > 0, X, Z); X.masked_fill(Y > 0, 1); X & Y; X ^ Y; ~X; X * 1 >> 1; X % 3
+X > Y; X == C; torch.where(Y > 0, X, Z); X.masked_fill(Y > 0, 1); X & Y; X ^ Y; ~X; X % 3
 X // (Y.abs() + 1); X % (Y * 2 + 1); X.fmod(Y * 2 + 1); X.div(Y * 2 + 1, rounding_mode="trunc")
-X.long().to(T); (X > 0).to(T); X.float(); X.double(); X.half(); X.bfloat16(); X + 0
+X.long().to(T); (X > 0).to(T); X.float(); X.double(); X.half(); X.bfloat16(); X + 0; X * 1 >> 1
 (X.long() + torch.arange(X.shape[-1])) * 6364136223846793005 % 1000; X - X.amax(D, True)
 """
 INDEXING = """
@@ -56,9 +56,10 @@ torch.outer(X.flatten()[:3], Z.flatten()[:4]); torch.einsum("...i,...i->...", X,
 """
 WRITES = """
 X[S] = W; X[1:] = X[:-1].clone(); X[..., :-1] = X[..., 1:] + 1; X[0] = Z[-1]; X[-1] = C; X += Z
-X.mul_(C); X.copy_(Y); X.zero_(); X.clamp_(-1, 2); X[P0] = Z; X[Y[:] > 0] = 1; X.select(D, K).fill_(1)
+X.mul_(C); X.copy_(Y); X.zero_(); X.clamp_(-1, 2); X[P0] = Z; X[Y[:] > 0] = 1
 X[J0[0]] = Z[0]; X.masked_fill_(Y > 0, 0); X.index_add_(D, J, Z); X.scatter_(D, Q, Z); X[S] += 1
 X.diagonal().add_(1); X.mT[0] = 1; X.copy_(X.roll(1)); X.flatten()[1:3] = 2
+X.select(D, K).fill_(1)
 """
 ROUNDED = """
 X; X; X; X; X; X; X; X; (X / 4).tanh(); X.float().softmax(D); X.float().mean(D); X / (Y.abs() + 1)
@@ -164,9 +165,9 @@ def _ramp(x):
 class _Exact(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and result.dtype in EXACT and "empty" not in str(func):
-            if result.numel() and not result.abs().max() <= EXACT[result.dtype]:
-                raise OverflowError
+        limit = EXACT.get(getattr(result, "dtype", None))
+        if limit and "empty" not in str(func) and not (result.abs() <= limit).all():
+            raise OverflowError
         return result
 
 

@@ -50,7 +50,8 @@ def test_a_carry_is_read_before_it_is_overwritten(backend):
 def test_a_stage_rolls_its_state_in_a_run():
     run = ta.train(rolling_agent(), "pure/CartPole-v1", steps=17, warmup=10, batch_size=4)
     updates = int(run.state["counters", "updates"])
-    assert run.backend == "compiled" and updates % 6
+    assert run.backend == "compiled"
+    assert updates % 6
     assert_close(run.state["stages", "rolled"], torch.arange(6.0).view(2, 3).roll(updates))
 
 
@@ -239,7 +240,8 @@ def test_open_slices_compile():
     x = torch.arange(8.0).view(2, 4)
     assert_close(torch.vmap(ta.jit(shifted))(x), torch.stack(list(map(shifted, x))))
     run = ta.train(ta.dqn(History(), hidden=(8,)), History(), steps=12)
-    assert run.backend == "compiled" and ta.evaluate(run, episodes=1).mean == 1 + 2 + 3
+    assert run.backend == "compiled"
+    assert ta.evaluate(run, episodes=1).mean == 1 + 2 + 3
 
 
 def test_a_write_into_a_captured_tensor_or_an_argument_is_not_lost():

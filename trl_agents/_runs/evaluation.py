@@ -187,7 +187,8 @@ class Evaluator:
         except TraceError:
             self._stepper.prepare("eager", 1, Crew(1))
         try:
-            return self._play()
+            with self._stepper.explaining("during evaluation"):
+                return self._play()
         except EnvError as error:
             raise RunError(f"{error}, during evaluation.") from error
 

@@ -63,7 +63,7 @@ class Stepper:
             self.prepare(*self._asked)
 
     @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining(self, when: str = "at step {:,}") -> Iterator[None]:
         """A graph's error knows no line of the user's, so the step is taken again to find that."""
         try:
             yield
@@ -78,7 +78,7 @@ class Stepper:
             step = int(self.state["steps"][member]) + (envs.count if envs else 1)
             found = f"The step raised {summary(cause)}, in {location(cause)}"
             found = str(cause).rstrip(".") if isinstance(cause, InputError) else found
-            raise RunError(f"{found}, at step {step:,}.") from cause
+            raise RunError(f"{found}, {when.format(step)}.") from cause
 
     def build(self, backend: Backend, width: int, crew: Crew) -> Backend:
         program = Program(self._process.advance, self.state, backend, width, crew, [_STARTS])

@@ -88,6 +88,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
             aten.silu_backward,
             aten.fill,
             aten.take,
+            aten.unfold_backward,
         ]
     ),
     aten.native_batch_norm.default: _batch_norm,  # type: ignore[dict-item]
