@@ -107,7 +107,7 @@ def test_a_run_sees_a_captured_tensor_that_a_callback_changes(turned):
             next(changes, lambda: None)()
 
         agent = rolling_agent(lambda x: x + table)
-        settings = {"steps": 40, "warmup": 2, "batch_size": 4, "log_every": 10, "eval_episodes": 0}
+        settings = {"steps": 40, "warmup": 2, "batch_size": 4, "log_every": 10}
         run = ta.train(agent, "pure/CartPole-v1", callback=callback, backend=backend, **settings)
         return run.state["stages", "rolled"]
 
@@ -241,7 +241,7 @@ def test_open_slices_compile():
     assert_close(torch.vmap(ta.jit(shifted))(x), torch.stack(list(map(shifted, x))))
     run = ta.train(ta.dqn(History(), hidden=(8,)), History(), steps=12)
     assert run.backend == "compiled"
-    assert ta.evaluate(run, episodes=1).mean == 1 + 2 + 3
+    assert ta.evaluate(run.agent, run.state, History(), episodes=1).mean() == 1 + 2 + 3
 
 
 def test_a_write_into_a_captured_tensor_or_an_argument_is_not_lost():

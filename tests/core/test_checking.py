@@ -11,7 +11,7 @@ from trl_agents._transforms.program import Program
 
 from helpers import rolling_agent
 
-SETTINGS = {"steps": 100, "warmup": 50, "batch_size": 4, "eval_episodes": 0}
+SETTINGS = {"steps": 100, "warmup": 50, "batch_size": 4}
 
 
 @pytest.fixture(autouse=True)
