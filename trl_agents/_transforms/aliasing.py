@@ -4,7 +4,7 @@ Any other new value goes to a buffer of its own, and is copied once its kernel h
 """
 
 import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -99,6 +99,15 @@ def overwritten(graph: fx.Graph) -> set[fx.Node]:
             given = dict(zip((x.name for x in schema.arguments), node.args, strict=False))
             for x in (x for x in schema.arguments if x.alias_info and x.alias_info.is_write):
                 fx.node.map_arg((given | node.kwargs).get(x.name), lambda y: found.add(base(y)))
+    return found
+
+
+def reached(graph: fx.Graph, sources: Iterable[fx.Node]) -> set[fx.Node]:
+    """These, and all that depends on them."""
+    found = set(sources)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
     return found
 
 

@@ -46,8 +46,8 @@ def _index_put(
 ) -> Tensor:
     """`table[mask] = number` is a choice. As an index, the mask would have no fixed shape."""
     *skipped, mask = index
-    is_mask = mask is not None and mask.dtype == torch.bool and all(x is None for x in skipped)
-    if not is_mask or value.numel() != 1:
+    is_alone = value.numel() == 1 and all(x is None for x in skipped)
+    if mask is None or mask.dtype != torch.bool or not is_alone:
         return NotImplemented
     mask = mask.reshape(*mask.shape, *[1] * (table.ndim - len(skipped) - mask.ndim))
     value = value.reshape(()).to(table.device)

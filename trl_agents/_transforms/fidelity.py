@@ -1,6 +1,7 @@
 """Where Inductor's code would differ from eager torch, and what keeps it from that."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +39,7 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
     graph = copy.deepcopy(module.graph)
     for node in list(graph.nodes):
         given: Any = node.args
-        kind = getattr(node.target, "overloadpacket", None)
+        kind: Any = getattr(node.target, "overloadpacket", None)
         if position := _FROM_ZERO.get(kind):
             with graph.inserting_before(node):
                 node.update_arg(position, _call(graph, _unless_negative, given[position]))
@@ -79,29 +80,23 @@ def _read_before_scattering(graph: fx.Graph) -> None:
 
     So those that come from the table are first stored apart.
     """
-    from torch._inductor.inductor_prims import force_stride_order
-
     for node in [node for node in graph.nodes if node.target in _SCATTERS]:
-        derived = _derived(aliasing.base(node.all_input_nodes[0]))
-
-        def stored(operand: fx.Node, node: fx.Node = node) -> fx.Node:
-            value = operand.meta["val"].clone(memory_format=torch.contiguous_format)
-            with graph.inserting_before(node):
-                copied = graph.call_function(aten.clone.default, (operand,))
-                result = graph.call_function(force_stride_order, (copied, value.stride()))
-            copied.meta["val"], result.meta["val"] = operand.meta["val"].clone(), value
-            return result
-
-        rest = fx.node.map_arg(node.args[1:], lambda x, d=derived: stored(x) if x in d else x)
+        derived = aliasing.reached(graph, [aliasing.base(node.all_input_nodes[0])])
+        rest = fx.node.map_arg(node.args[1:], functools.partial(_stored_apart, node, derived))
         node.args = (node.args[0], *rest)
 
 
-def _derived(node: fx.Node) -> set[fx.Node]:
-    found = {node}
-    for later in node.graph.nodes:
-        if not found.isdisjoint(later.all_input_nodes):
-            found.add(later)
-    return found
+def _stored_apart(user: fx.Node, derived: set[fx.Node], operand: fx.Node) -> fx.Node:
+    from torch._inductor.inductor_prims import force_stride_order
+
+    if operand not in derived:
+        return operand
+    value = operand.meta["val"].clone(memory_format=torch.contiguous_format)
+    with user.graph.inserting_before(user):
+        copied = user.graph.call_function(aten.clone.default, (operand,))
+        stored = user.graph.call_function(force_stride_order, (copied, value.stride()))
+    copied.meta["val"], stored.meta["val"] = operand.meta["val"].clone(), value
+    return stored
 
 
 OPTIONS: dict[str, object] = {

@@ -44,7 +44,7 @@ class Indexing(TorchFunctionMode):
         func: Callable[..., object],
         types: object,
         args: Sequence[Any] = (),
-        kwargs: Mapping[str, object] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
     ) -> object:
         if self._reads:
             self._check_current(tree.flatten((args, kwargs))[0])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._transforms import loop_operator, tracing
+from trl_agents._transforms.aliasing import reached
 from trl_agents._transforms.simplify import is_loop, is_random
 
 aten = torch.ops.aten
@@ -86,8 +87,8 @@ class _Passes:
         summed = [node for node, pair in zip(of_weights, self._factors, strict=True) if not pair]
         factors = [node for pair in self._factors if pair for node, _ in pair]
 
-        backward = _reached(graph, of_seeds)
-        varying = _reached(graph, [*inputs, *filter(is_random, graph.nodes)]) - backward
+        backward = reached(graph, of_seeds)
+        varying = reached(graph, [*inputs, *filter(is_random, graph.nodes)]) - backward
         kept = {*inputs[: len(carry)], *filter(_is_worth_keeping, varying)}
         read = _needed(graph, [*of_inputs, *summed, *factors], kept)
         stacked = [node for node in graph.nodes if node in kept and node in read]
@@ -182,14 +183,6 @@ def _is_worth_keeping(node: fx.Node) -> bool:
     maker = node.all_input_nodes[0] if node.target is operator.getitem else node
     costly = maker.target in _COSTLY or is_loop(maker) or is_random(maker)
     return costly and isinstance(node.meta.get("val"), Tensor)
-
-
-def _reached(graph: fx.Graph, sources: Iterable[fx.Node]) -> set[fx.Node]:
-    found = set(sources)
-    for node in graph.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def _needed(graph: fx.Graph, wanted: Iterable[fx.Node], known: Iterable[fx.Node]) -> set[fx.Node]:

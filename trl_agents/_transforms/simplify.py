@@ -73,7 +73,7 @@ def _suit_to_vmap(node: fx.Node) -> None:
     elif node.target is aten._to_copy.default and not node.all_input_nodes:
         node.target = aten.scalar_tensor.default  # how vmap promotes a Python number
     elif node.target is aten.slice_scatter.default:  # its rule takes the bounds as they are
-        axis, *bounds = (*given[2:], *(0, None, None, 1)[len(given) - 2 :])
+        axis, *bounds = given[2:] + (0, None, None, 1)[len(given) - 2 :]
         span = range(node.meta["val"].shape[axis])[slice(*bounds)]
         node.args = (*given[:2], axis, span.start, max(span.start, span.stop), span.step)
     elif node.target in (aten.roll.default, aten.flip.default) and not node.meta["val"].ndim:
