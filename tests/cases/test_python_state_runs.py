@@ -237,10 +237,20 @@ def test_a_lazy_constant_in_a_network_is_traced_and_passes_the_check():
 def test_check_passes_a_transformer_whose_keys_have_a_bias_without_a_gradient():
     torch.manual_seed(0)
     network = nn.Sequential(
-        nn.Linear(4, 32),
-        nn.Unflatten(-1, (4, 8)),
-        nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True),
+        nn.Unflatten(-1, (4, 1)),
+        nn.Linear(1, 32),
+        nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True),
         nn.Flatten(-2),
-        nn.Linear(32, 2),
+        nn.Linear(128, 2),
     )
     assert "backends" in ta.check(dqn(HOST, network)[0], HOST)
+
+
+def test_check_still_finds_a_gradient_that_differs_in_a_trace():
+    class Steeper(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y if type(y) is torch.Tensor else 2 * y.detach() - y
+
+    with pytest.raises(ta.InputError, match=r"traced update differs from eager in '.*module"):
+        ta.check(dqn(HOST, Steeper(4, 2))[0], HOST)
