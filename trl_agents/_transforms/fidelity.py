@@ -35,7 +35,7 @@ _SCATTERS = {
 
 
 def as_eager(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy that fails where eager code does: on a negative index, and a division by 0."""
+    """A copy that overflows as eager code does, and fails where that does."""
     graph = copy.deepcopy(module.graph)
     for node in list(graph.nodes):
         given: Any = node.args
@@ -46,6 +46,10 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
         elif kind is aten.nll_loss_forward or kind is aten.nll_loss2d_forward:
             with graph.inserting_before(node):
                 node.update_arg(1, _call(graph, _unless_negative, given[1], given[4]))
+        elif kind is aten.arange and not node.meta["val"].is_floating_point():
+            with graph.inserting_before(node):
+                node.args, node.kwargs = (graph.node_copy(node), 0), {}
+            node.target = aten.bitwise_or.Scalar  # hides it from algebra that knows no overflow
         elif kind is aten.fmod or node.kwargs.get("rounding_mode") == "trunc":
             by_number = not isinstance(given[1], fx.Node) and given[1] != 0
             if not (by_number or node.meta["val"].is_floating_point()):
@@ -101,7 +105,5 @@ def _stored_apart(user: fx.Node, derived: set[fx.Node], operand: fx.Node) -> fx.
 
 OPTIONS: dict[str, object] = {
     "post_grad_custom_post_pass": _read_before_scattering,
-    # It would treat arithmetic on `arange` as that of mathematics, which never overflows.
-    "constant_and_index_propagation": False,
     "fallback_random": True,  # the same draws from torch's generator
 }
