@@ -27,6 +27,7 @@ class LentStepper(Stepper):
     """For one member. `inner` acts, and steps the environments."""
 
     _process: Online
+    calls_python = True
 
     def __init__(self, process: Online, memory: Lent, inner: Stepper) -> None:
         super().__init__(process, inner.state)

@@ -39,6 +39,7 @@ class Stepper:
     run: Callable[[int], int]
     read: set[tree.Path]
     backend: Backend
+    calls_python = False  # between its steps, where the user's code could change something
 
     def __init__(self, process: Collecting | Offline, state: Nest) -> None:
         self._process, self.state = process, state
@@ -93,7 +94,7 @@ class Stepper:
         """Raise for what went wrong in environments that couldn't say so at the time."""
         if isinstance(envs := self._process.envs, PureBatch):
             envs.check(self.state["envs"])
-        if self._watch and (label := self._watch.change()):
+        if self.calls_python and self._watch and (label := self._watch.change()):
             if any(program.is_stale() for program in self.programs):
                 raise EnvError(
                     f"The traced step reads '{label}', which was changed between its calls, as by "
@@ -106,6 +107,7 @@ class HostStepper(Stepper):
     """The step is two programs, with the environments' own step between them."""
 
     _process: Collecting
+    calls_python = True
 
     def __init__(self, process: Collecting, envs: HostBatch, state: Nest) -> None:
         super().__init__(process, state | {"envs": envs.shared_state()})

@@ -1,10 +1,12 @@
 """Notices that something which a trace may have read was changed since, from outside."""
 
 import collections
+import gc
+import itertools
 import operator
-from collections.abc import Callable, Hashable
-from functools import cached_property
-from types import CellType
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -58,31 +60,30 @@ class Watch:
     def _quick_test(self) -> Callable[[], bool]:
         """Whether each place still holds the very object of now. The loops are all in C."""
         sized: list[Any] = []
-        getters: list[Any] = []
-        keys: list[object] = []
-        others: list[tuple[Any, list[object]]] = []
+        readers: list[Callable[[], Iterable[object]]] = []
         for table, _ in self._places.tables:
-            holder, now = table.holder, contents(table.holder)
-            if isinstance(holder, dict | type):
-                sized.append(holder := vars(holder) if isinstance(holder, type) else holder)
-                watched = [key for key in now if table.owner(key)]
-                getters += [holder.get] * len(watched)
-                keys += watched
-            elif isinstance(holder, CellType) and now:
-                getters.append(holder.__getattribute__)
-                keys.append("cell_contents")
+            holder = vars(table.holder) if isinstance(table.holder, type) else table.holder
+            if isinstance(holder, dict | MappingProxyType):
+                sized.append(holder)
+                if keys := [key for key in contents(table.holder) if table.owner(key)]:
+                    # With two keys or more, it gives a tuple.
+                    readers.append(partial(operator.itemgetter(*keys, keys[0]), holder))
+            elif isinstance(holder, list | set | collections.deque):
+                sized.append(holder)
+                readers.append(holder.__iter__)
             else:
-                others.append((holder, list(now.values())))
-        sizes, values = list(map(len, sized)), list(map(operator.call, getters, keys))
+                readers.append(partial(gc.get_referents, holder))  # of a cell, or of slots
+
+        def values() -> Iterator[object]:
+            return itertools.chain.from_iterable(map(operator.call, readers))
+
+        sizes, before = list(map(len, sized)), [*values(), ABSENT]
 
         def is_untouched() -> bool:
             try:
-                return (
-                    list(map(len, sized)) == sizes
-                    and all(map(operator.is_, map(operator.call, getters, keys), values))
-                    and all(_holds(holder, items) for holder, items in others)
-                )
-            except ValueError:  # a cell was emptied
+                now = itertools.chain(values(), [ABSENT])
+                return list(map(len, sized)) == sizes and all(map(operator.is_, now, before))
+            except KeyError:
                 return False
 
         return is_untouched
@@ -131,13 +132,6 @@ class Traces(Generic[T]):
             found = trace()
             self._kept[signature] = [(Watch(roots()), found), *kept][:_KEPT]
         return found
-
-
-def _holds(holder: Any, items: list[object]) -> bool:
-    now = (
-        holder if isinstance(holder, list | set | collections.deque) else contents(holder).values()
-    )
-    return len(now) == len(items) and all(map(operator.is_, now, items))
 
 
 def _could_be_read(change: Change) -> bool:
