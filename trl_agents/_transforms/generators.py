@@ -67,8 +67,8 @@ def drawn(
         with SEEDING.applied(None), as_default(generator):
             return func(*args, **kwargs)
     given = dict(zip(_types(func), args, strict=False)) | dict(kwargs)
-    chosen = given.get("generator")
-    if chosen is None or chosen._cdata == torch.default_generator._cdata:
+    chosen: Any = given.get("generator")
+    if chosen is None or chosen._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
         given["generator"] = generator
     return seeded(**given)
 

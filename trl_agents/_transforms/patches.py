@@ -51,6 +51,7 @@ class Patches:
                 return ours(stock, *args, **kwargs)
             return stock(*args, **kwargs)
 
-        skip_code(stand_in.__code__)  # all share it, so Dynamo would soon reach its limit for it
+        # All share this code, so Dynamo would soon reach its limit of compiles for it.
+        skip_code(stand_in.__code__)  # type: ignore[attr-defined]
         is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
         setattr(owner, name, staticmethod(stand_in) if is_static else stand_in)
