@@ -140,6 +140,12 @@ def test_an_agent_that_was_used_learns_the_same_in_another_process(name):
     assert turns.once(job, 1) == job()
 
 
+def test_a_jitted_function_that_was_used_works_in_another_process():
+    double = ta.jit(lambda x: 2 * x, "traced")
+    double(torch.ones(()))
+    assert turns.once(lambda: float(double(torch.tensor(3.0))), 1) == 6
+
+
 def collected(env, workers):
     run = ta.train(small("ddpg"), env, steps=8, envs=2, workers=workers, backend="eager")
     return stored(run)["next", "reward"]

@@ -12,6 +12,9 @@ import torch
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.recipe import Recipe
 from trl_agents._base.errors import InputError, summary
+from trl_agents._transforms.jit import jit
+
+_JITTED = type(jit(len))
 
 
 def dumps(job: object) -> bytes:
@@ -34,19 +37,13 @@ def loads(sent: bytes) -> Any:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Agent):
-            parts = {n: x for n, x in vars(value).items() if not n.startswith("_mappable")}
-            return object.__new__, (type(value),), parts, None, None, _restore
-        if isinstance(value, Recipe) and not _can_be_imported(value):
-            return object.__new__, (Recipe,), vars(value)
+        if isinstance(value, _JITTED):  # it traces again there
+            return object.__new__, (_JITTED,), vars(value) | {"_traces": {}}
+        if isinstance(value, Agent) or (isinstance(value, Recipe) and not _can_be_imported(value)):
+            return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)
 
 
 def _can_be_imported(recipe: Recipe) -> bool:
     module = None if recipe.__module__ == "__main__" else sys.modules.get(recipe.__module__)
     return getattr(module, recipe.__reduce__(), None) is recipe
-
-
-def _restore(agent: Agent, parts: dict[str, Any]) -> None:
-    vars(agent).update(parts)
-    Agent.__init__(agent, agent.traits)  # its functions, without their traces
