@@ -12,9 +12,6 @@ import torch
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.recipe import Recipe
 from trl_agents._base.errors import InputError, summary
-from trl_agents._transforms.jit import jit
-
-_JITTED = type(jit(len))
 
 
 def dumps(job: object) -> bytes:
@@ -37,8 +34,6 @@ def loads(sent: bytes) -> Any:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, _JITTED):  # it traces again there
-            return object.__new__, (_JITTED,), vars(value) | {"_traces": {}}
         if isinstance(value, Agent) or (isinstance(value, Recipe) and not _can_be_imported(value)):
             return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)

@@ -1,6 +1,7 @@
 """The training loop: steps, with logs, evaluations and checkpoints as they fall due."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,8 @@ from trl_agents._runs.storage.metrics import Row, append_metrics, write_metrics
 from trl_agents._runs.trainer import Trainer
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
+from trl_agents._transforms.code_names import Owner, owner_of
+from trl_agents._transforms.program import MOMENT
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Loop:
     stopped: bool = False  # by a callback
     # Scores that `revise` gets if the run goes on. So a run ends on the state that was scored.
     unrevised: list[float | None] | None = None
+    _refreshed: float = -math.inf
 
     def start(self, saved: Checkpoint | None, rows: list[Row]) -> None:
         try:
@@ -84,11 +88,7 @@ class Loop:
         if self.revise and self.unrevised:
             records.forgive(revise_members(trainer, self.revise, self.unrevised))
             self.unrevised = None
-        try:
-            trainer.stepper.refresh()
-        except InputError:  # what a callback has changed can't be traced
-            self.save(None)
-            raise
+        self._refresh()
         before, episodes_before = trainer.steps, trainer.episodes[0]
         periods = (s.log_every, s.eval_every, s.checkpoint_every)
         stop = min(s.steps, *((before // period + 1) * period for period in periods if period))
@@ -116,6 +116,19 @@ class Loop:
         saves |= _crossed(episodes_before, trainer.episodes[0], s.checkpoint_episodes)
         if saves and self.folder and trainer.steps < s.steps:
             self.save(None)
+
+    def _refresh(self) -> None:
+        """After the user's code has run, and now and then, as it may run on another thread."""
+        modules = (getattr(x, "__module__", None) for x in (*self.callbacks, self.revise) if x)
+        all_ours = all(owner_of(module) is Owner.OURS for module in modules)
+        if all_ours and time.monotonic() < self._refreshed + MOMENT:
+            return
+        try:
+            self.trainer.stepper.refresh()
+        except InputError:  # what was changed can't be traced
+            self.save(None)
+            raise
+        self._refreshed = time.monotonic()
 
     def _finish(self) -> Checkpoint:
         """The last row is off the schedule, so no checkpoint counts it, and a resume drops it."""

@@ -289,7 +289,9 @@ def _made_traceable(function: FlatFunction) -> FlatFunction:
         with (
             control_flow.in_python(),
             devices.resumed(),
-            torch.autograd.grad_mode._force_original_view_tracking(True),  # or gradients use `as_strided`
+            torch.autograd.grad_mode._force_original_view_tracking(
+                True
+            ),  # or gradients use `as_strided`
             Indexing() as indexing,
         ):
             outputs = function(*inputs)

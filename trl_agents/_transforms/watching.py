@@ -113,6 +113,9 @@ class Traces(Generic[T]):
         self._kept: dict[Hashable, list[tuple[Watch, T]]] = {}
         self._renewals = Renewals()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Traces, ()  # a copy of the function traces again
+
     def __len__(self) -> int:
         return sum(map(len, self._kept.values()))
 

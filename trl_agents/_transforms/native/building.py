@@ -19,7 +19,7 @@ from trl_agents._transforms import cache, locks
 T = TypeVar("T")
 
 _HERE = Path(__file__).parent
-_WRAPPING = ("-fwrapv",)  # integers overflow as torch's do, which the keys' hash needs too
+_WRAPPING = ("-fwrapv",)  # integers overflow as torch's do
 _SHIPPED: dict[str, Future[ctypes.PyDLL]] = {}
 
 
