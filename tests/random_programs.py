@@ -23,14 +23,14 @@ TYPES = ["float32", "float32", "float64", "int64", "int64", "int32", "int16", "u
 # repeats. Q and R are those in X's shape. S is a slice, C a small number, and T a type.
 VIEWS = """
 X.transpose(0, D); X.movedim(D, 0); X[S]; X[..., S]; X[1:]; X[:-1]; X.select(D, K); X.unsqueeze(D)
-X.flatten(); X.reshape(-1, N); X.expand(2, *X.shape); X.diagonal(); X.unfold(D, 2, 2); X.detach()
+X.flatten(); X.reshape(-1, N); X.expand(2, *X.shape); X.diagonal(); X.detach()
 X.chunk(2, D)[-1]; X.unbind(D)[K]; X.narrow(D, 1, N - 1); X.squeeze(); X.view(X.shape)
 """
 MOVES = """
 X.clone(); X.contiguous(); X.roll(C); X.roll(C, D); X.flip(D); X.mT.reshape(X.shape); X.tril()
 torch.cat([X, Z], D); torch.stack([X, Z], D); torch.cat([X[1:], Z[:1]]); X.repeat_interleave(2, D)
 F.pad(X, (1, -1)); F.pad(X, (0, 2), value=1); X.sort(dim=D, stable=True)[0]; X.cumsum(D)
-X.unfold(D, 2, 1) * 2; X[...].repeat(2, *[1] * X.ndim); X.diag_embed()
+X.unfold(D, 2, 1) * 2; X[...].repeat(2, *[1] * X.ndim); X.diag_embed(); X.unfold(D, 2, 3) + 1
 torch.zeros_like(X); torch.full_like(X, 1); torch.arange(N) * C; torch.tensor([1.0, 2.0]); X * 1
 """
 ARITHMETIC = """

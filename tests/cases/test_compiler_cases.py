@@ -260,6 +260,12 @@ def test_a_write_into_a_captured_tensor_or_an_argument_is_not_lost():
     as_eager_or_refused(lambda x: x[1:].zero_(), x, cause="write into its argument")
     assert x.tolist() == [1, 0]
 
+    def windows(x):
+        (copy := x.clone()).unfold(0, 1, 2).add_(1)
+        return copy
+
+    assert as_eager_or_refused(windows, torch.ones(3), cause="unfold").tolist() == [2, 1, 2]
+
 
 def test_strides_and_objects_are_as_eager_or_refused():
     x = torch.arange(6.0).view(2, 3)

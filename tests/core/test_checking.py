@@ -95,14 +95,15 @@ def test_it_waits_for_an_event_and_copies_no_table(comparisons):
 
 
 def test_ties_and_roundings_raise_no_alarm():
-    def function(x, table):
+    def function(x, table, tenths):
         ours = x.tanh()  # which machine code rounds in its own way
         nearly_zero = ours - (1 - 2 / ((2 * x).exp() + 1))
         choice = (nearly_zero[:4] > 0).long()
         adam = nearly_zero / (nearly_zero.abs() + 1e-12)
-        return adam, choice, table.index_put((choice[:1],), x[:1]), (x - x.mean()).sum()
+        sums = (x - x.mean()).sum(), tenths.mean(0), tenths.sum()
+        return adam, choice, table.index_put((choice[:1],), x[:1]), sums
 
-    given = torch.randn(1_000), torch.zeros(2)
+    given = torch.randn(1_000), torch.zeros(2), torch.full((70_000, 3), 0.1)
     assert not torch.equal(cpu_tuning._tanh(given[0]), given[0].tanh())
     found = ta.jit(function, "compiled")(*given)
     assert (found[0] - function(*given)[0]).abs().max() > 0.9

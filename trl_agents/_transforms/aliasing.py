@@ -91,14 +91,16 @@ def viewed(node: fx.Node, tensor: Tensor) -> Tensor:
 
 
 def overwritten(graph: fx.Graph) -> set[fx.Node]:
-    """The values that a graph with mutation writes into, itself or by way of a view."""
+    """The values that a graph with mutation writes into, and those that they are views of."""
     found: set[fx.Node] = set()
-    for node in graph.nodes:
+    for node in reversed(graph.nodes):
         schema = getattr(node.target, "_schema", None)
         if schema and schema.is_mutable:
             given = dict(zip((x.name for x in schema.arguments), node.args, strict=False))
             for x in (x for x in schema.arguments if x.alias_info and x.alias_info.is_write):
-                fx.node.map_arg((given | node.kwargs).get(x.name), lambda y: found.add(base(y)))
+                fx.node.map_arg((given | node.kwargs).get(x.name), found.add)
+        elif node in found and is_view(node):
+            found.add(node.all_input_nodes[0])
     return found
 
 

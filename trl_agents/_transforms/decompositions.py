@@ -38,7 +38,17 @@ def _cudnn_batch_norm(value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    return source.to(target.device, target.dtype).expand(target.shape).clone()
+    """With the target's strides, which later views count on."""
+    value = source.to(target.device, target.dtype).expand(target.shape)
+    if target.is_contiguous():
+        return value.clone(memory_format=torch.contiguous_format)
+    order = _memory_order(target)
+    value = value.permute(order).clone(memory_format=torch.contiguous_format)
+    return value.permute([order.index(axis) for axis in range(target.ndim)])
+
+
+def _memory_order(value: Tensor) -> list[int]:
+    return sorted(range(value.ndim), key=value.stride, reverse=True)
 
 
 def _index_put(
@@ -57,12 +67,25 @@ def _index_put(
 def _as_strided(
     value: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
 ) -> Tensor:
-    """Passes and compilers choose how values lie in memory, so only an idle one is sure."""
-    steps = zip(shape, strides, value.stride(), strict=False)
-    same = tuple(shape) == value.shape and all(size < 2 or a == b for size, a, b in steps)
-    if not same or offset not in (None, value.storage_offset()):
+    """As plain views, since passes and compilers choose how values lie in memory."""
+    start = 0 if offset is None else offset - int(value.storage_offset())
+    steps = [step if size > 1 else 0 for size, step in zip(shape, strides, strict=True)]
+    order = sorted(range(len(shape)), key=steps.__getitem__, reverse=True)
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+    view = value.permute(_memory_order(value))
+    if not (view.is_contiguous() and 0 <= start <= value.numel() - span):
         raise NotImplementedError(BY_STRIDES)
-    return aten.alias(value)
+    view = view.view(-1)[start : start + span]
+    for axis in (axis for axis in order if steps[axis]):
+        span -= (shape[axis] - 1) * steps[axis]
+        if span == 1:
+            view = view[..., :: steps[axis], None]
+        elif span == steps[axis]:
+            view = view.unflatten(-1, (shape[axis], span))
+        else:
+            view = view.unfold(-1, span, steps[axis])
+    view = view.view([shape[axis] if steps[axis] else 1 for axis in order])
+    return view.permute([order.index(axis) for axis in range(len(shape))]).expand(shape)
 
 
 _NORMS = get_decompositions(

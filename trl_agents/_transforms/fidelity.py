@@ -50,11 +50,21 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
             with graph.inserting_before(node):
                 node.args, node.kwargs = (graph.node_copy(node), 0), {}
             node.target = aten.bitwise_or.Scalar  # hides it from algebra that knows no overflow
-        elif kind is aten.fmod or node.kwargs.get("rounding_mode") == "trunc":
-            by_number = not isinstance(given[1], fx.Node) and given[1] != 0
-            if not (by_number or node.meta["val"].is_floating_point()):
-                node.target, node.kwargs = _fmod if kind is aten.fmod else _truncated, {}
+        elif kind is aten.expm1:
+            node.target = _expm1
+        elif division := _division(node):
+            node.target, node.kwargs = division, {}
     return fx.GraphModule({}, graph)
+
+
+def _division(node: fx.Node) -> Callable[..., Tensor] | None:
+    """Our own form of it, if it is one that needs that."""
+    kind = node.kwargs.get("rounding_mode") or getattr(node.target, "overloadpacket", None)
+    of_floats = {"floor": _floored, aten.floor_divide: _floored, aten.remainder: _remainder}
+    of_integers = {"trunc": _truncated, aten.fmod: _fmod}
+    if kind not in of_floats | of_integers or not isinstance(node.args[0], fx.Node):
+        return None
+    return (of_floats if node.meta["val"].is_floating_point() else of_integers).get(kind)
 
 
 def _call(graph: fx.Graph, function: Callable[..., Tensor], *given: Any) -> fx.Node:
@@ -77,6 +87,24 @@ def _truncated(above: Tensor, below: Tensor) -> Tensor:
 
 def _fmod(above: Tensor, below: Tensor) -> Tensor:
     return above - _truncated(above, below) * below
+
+
+def _remainder(above: Tensor, below: Tensor) -> Tensor:
+    """From `fmod`, which is exact. Inductor floors a rounded quotient, so 1 // 0.1 is 10."""
+    rest = torch.fmod(above, below)
+    return torch.where((rest != 0) & ((rest < 0) != (below < 0)), rest + below, rest)
+
+
+def _floored(above: Tensor, below: Tensor) -> Tensor:
+    rest = torch.fmod(above, below)
+    whole = ((above - rest) / below).round() - ((rest != 0) & ((rest < 0) != (below < 0))).int()
+    return torch.where(torch.ones_like(rest) * below == 0, above / below, whole)
+
+
+def _expm1(value: Tensor) -> Tensor:
+    """Inductor's is `exp(x) - 1`, which has no digits left near 0."""
+    half = torch.tanh(value / 2)
+    return torch.where(value.abs() < 1, 2 * half / (1 - half), value.expm1())
 
 
 def _read_before_scattering(graph: fx.Graph) -> None:
@@ -105,5 +133,7 @@ def _stored_apart(user: fx.Node, derived: set[fx.Node], operand: fx.Node) -> fx.
 
 OPTIONS: dict[str, object] = {
     "post_grad_custom_post_pass": _read_before_scattering,
+    "emulate_precision_casts": True,  # or a cast to fewer digits and back would be dropped
+    "joint_graph_constant_folding": False,  # which takes 0 times infinity for 0
     "fallback_random": True,  # the same draws from torch's generator
 }

@@ -53,6 +53,21 @@ def as_default(generator: Generator) -> Iterator[None]:
             module.set_rng_state(outer, *where)
 
 
+def unseedable() -> contextlib.AbstractContextManager[None]:
+    """For a trace: its graph would draw, and never seed."""
+    return SEEDING.applied(_Unseedable(SEEDING.value or torch.default_generator))
+
+
+class _Unseedable:
+    def __init__(self, generator: Generator) -> None:
+        self.get_state, self.initial_seed = generator.get_state, generator.initial_seed
+
+    def manual_seed(self, _: object) -> None:
+        raise NotImplementedError("it seeds torch's generator: draw from a key")
+
+    set_state = manual_seed
+
+
 def device_of(args: Sequence[object], kwargs: Mapping[str, Any]) -> torch.device:
     """Where a random operator draws."""
     given = (x.device for x in args if isinstance(x, Tensor))

@@ -12,6 +12,7 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._transforms import backends, derivatives, locks, precision, tracing, tree
 from trl_agents._transforms.backends import Backend
 from trl_agents._transforms.plan import Plan
+from trl_agents._transforms.torchrl_internals import current_modes
 from trl_agents._transforms.watching import Traces
 
 P = ParamSpec("P")
@@ -44,7 +45,8 @@ class _Trace:
 
     def fits(self) -> bool:
         """`module.double()` leaves a module's tensors the same objects."""
-        return list(map(tree.Layout.of, self.graph.constants)) == self.layouts
+        layouts = list(map(tree.Layout.of, self.graph.constants))
+        return layouts == self.layouts and all(x.holds() for x in self.graph.read)
 
 
 def transformable(function: Callable[P, R]) -> Callable[P, R]:
@@ -119,7 +121,9 @@ class _Jitted:
 
 
 def _signature(inputs: list[Tensor], structure: tree.Structure) -> Hashable:
-    signature = (structure, precision.in_bfloat16(), *map(tree.Layout.of, inputs))
+    casts = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
+    modes = (precision.in_bfloat16(), torch.get_default_dtype(), *casts, *current_modes())
+    signature = (structure, modes, *map(tree.Layout.of, inputs))
     try:
         hash(signature)
     except TypeError as error:

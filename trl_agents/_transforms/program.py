@@ -102,7 +102,9 @@ class Program:
         return steps
 
     def refresh(self) -> bool:
-        """Take in the present values of captured tensors. False if one has other memory now."""
+        """Take in the present values of captured tensors. False if it needs a new trace."""
+        if self.backend != "eager" and not all(x.holds() for x in self._graph[0].read):
+            return False
         if any(_place(tensor) != place for tensor, place, _ in self._captured):
             return False
         for tensor, _, held in self._captured:

@@ -103,7 +103,7 @@ class _Traced(fx.Interpreter):
             value = super().run_node(node)
             if self._noise is None or aliasing.is_view(node) or _is_table(node):
                 return value
-            return _shaken(value, self._noise)
+            return _shaken(value, self._noise, _roundings(node))
         position = self._positions[node] = self._positions[node.all_input_nodes[0]]
         given: Any = self.fetch_args_kwargs_from_env(node)[0]
         if node.target is aten.copy_.default:
@@ -124,11 +124,22 @@ def _is_table(node: fx.Node) -> bool:
     return node.meta["val"].numel() > _LARGEST_SHAKEN or any(x.args[0] is node for x in puts)
 
 
-def _shaken(value: Any, generator: torch.Generator) -> Any:
+def _roundings(node: fx.Node) -> float:
+    """How much more noise it gets. In a long sum of equal numbers, the errors all go one way."""
+    if torch.Tag.reduction not in getattr(node.target, "tags", ()):
+        return 1
+    terms, sums = (getattr(x.meta["val"], "nbytes", 1) for x in (node.all_input_nodes[0], node))
+    return min(max(terms / max(sums, 1) / 128, 1), 512)
+
+
+def _shaken(value: Any, generator: torch.Generator, factor: float) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_shaken(x, generator, factor) for x in value)
     if not isinstance(value, Tensor) or value.dtype not in _NOISE:
         return value
     noise = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-    noise.uniform_(1 - _NOISE[value.dtype], 1 + _NOISE[value.dtype], generator=generator)
+    size = min(_NOISE[value.dtype] * factor, _NOISE[torch.bfloat16])
+    noise.uniform_(1 - size, 1 + size, generator=generator)
     return value.clone().mul_(noise.to(value.device))  # with the same strides
 
 

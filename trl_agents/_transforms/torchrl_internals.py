@@ -88,6 +88,12 @@ _OWN_MODES.replace(_RECURRENT, "get_mode", lambda _, manager: manager._context_m
 _OWN_MODES.replace(_RECURRENT, "set_mode", lambda _, manager, mode: manager._context_mode.set(mode))
 
 
+def current_modes() -> tuple[object, ...]:
+    """Those that choose what a stock module computes."""
+    of_tensordict = modes.interaction_type(), modes.skip_existing(), modes.composite_lp_aggregate()
+    return *of_tensordict, recurrent_mode_state_manager.get_mode()
+
+
 @contextlib.contextmanager
 def own_modes() -> Iterator[None]:
     """The modes that are set meanwhile, such as the exploration type, are this thread's alone."""

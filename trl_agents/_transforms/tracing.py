@@ -1,11 +1,11 @@
 """Turns a function of tensors into a graph of plain, mutation-free operations."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,13 +17,23 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.autograd.grad_mode import _force_original_view_tracking
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from trl_agents._base.errors import InputError, location, summary
-from trl_agents._transforms import aliasing, control_flow, devices, hidden_state, locks, tree
+from trl_agents._transforms import (
+    aliasing,
+    control_flow,
+    devices,
+    generators,
+    hidden_state,
+    locks,
+    readings,
+    tree,
+)
 from trl_agents._transforms.captures import Captures, layers
 from trl_agents._transforms.decompositions import DECOMPOSITIONS
 from trl_agents._transforms.indexing import Indexing
@@ -57,24 +67,27 @@ class SecondDerivative(BaseException):
     """
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Graph:
     """A traced function. Its module takes the function's inputs, then `constants`.
 
     Attributes:
         constants: The very tensors that the function captured, which may change.
         overwritten: The positions of the inputs that it wrote into. The graph takes copies.
+        read: The captured tensors that Python read, with the values that the graph is for.
     """
 
     module: fx.GraphModule
     constants: list[Tensor]
     overwritten: tuple[int, ...] = ()
+    read: tuple[readings.Reading, ...] = ()
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         return self.module.forward(*inputs, *self.placed())
 
     def placed(self) -> list[Tensor]:
         """The constants as they are now, on the devices where the graph uses them."""
+        readings.add(self.read)  # it may be about to become part of another graph
         pairs = zip(self.constants, self._devices, strict=True)
         return [x if x.device == device else x.to(device) for x, device in pairs]
 
@@ -98,7 +111,7 @@ class Graph:
         outputs: Any = graph.graph_copy(self.module.graph, {})
         graph.output([outputs[position] for position in positions])
         simplify(graph)
-        return Graph(fx.GraphModule(self.module, graph), self.constants)
+        return dataclasses.replace(self, module=fx.GraphModule(self.module, graph))
 
 
 def trace_nested(function: Callable[..., object], *args: object) -> tuple[Graph, tree.Structure]:
@@ -144,7 +157,7 @@ def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
         graph = _trace(capturing, inputs, mode)
     finally:
         _CAPTURING.reset(token)
-    return Graph(graph.module, list(map(captures.original, graph.constants)))
+    return dataclasses.replace(graph, constants=list(map(captures.original, graph.constants)))
 
 
 def _trace(
@@ -159,31 +172,33 @@ def _graph(
     function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode, handed_out: bool
 ) -> Graph:
     layouts = list(map(tree.Layout.of, inputs))
-    with outside_transforms():
-        with mode:
-            fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
-            try:
-                module = _record_with_loops(_made_traceable(function), fakes)
-                written = aliasing.overwritten(module.graph)
-                if any(node.op == "get_attr" for node in written):
-                    raise TraceError(
-                        "A traced function can't write into a tensor that it wasn't given, such as "
-                        "one in its closure. Pass that in, and return its new value."
-                    )
-                copied = tuple(k for k, node in enumerate(placeholders(module)) if node in written)
-                if written:
-                    module = _record(_without_mutation(module, copied), fakes)
-            except InputError:
-                raise
-            except Exception as error:
+    with mode, readings.collected() as read:
+        fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
+        try:
+            module = _record_with_loops(_made_traceable(function), fakes)
+            written = aliasing.overwritten(module.graph)
+            if any(node.op == "get_attr" for node in written):
                 raise TraceError(
-                    f"The code at {location(error)} can't be traced ({summary(error)})."
-                    + _REMEDIES.get(type(error), "")
-                ) from error
-        simplify(module.graph, handed_out)
-        constants = _lift_constants(module)
-        relocate(module, constants, handed_out)
-        return Graph(module, constants, copied)
+                    "A traced function can't write into a tensor that it wasn't given, such as "
+                    "one in its closure. Pass that in, and return its new value."
+                )
+            if any(node.target is torch.ops.aten.unfold.default for node in written):
+                # Removing that mutation would zero all that lies between the windows.
+                raise TraceError("A traced function can't write through `unfold`. Use an index.")
+            copied = tuple(k for k, node in enumerate(placeholders(module)) if node in written)
+            if written:
+                module = _record(_without_mutation(module, copied), fakes)
+        except InputError:
+            raise
+        except Exception as error:
+            raise TraceError(
+                f"The code at {location(error)} can't be traced ({summary(error)})."
+                + _REMEDIES.get(type(error), "")
+            ) from error
+    simplify(module.graph, handed_out)
+    constants = _lift_constants(module)
+    relocate(module, constants, handed_out)
+    return Graph(module, constants, copied, tuple(read.values()))
 
 
 @contextlib.contextmanager
@@ -271,6 +286,8 @@ def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
     for node in module.graph.nodes:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise control_flow.refusal(node.target)
+        if node.op == "get_attr" and not isinstance(held := getattr(module, node.target), Tensor):
+            raise TraceError(f"A graph can't hold a {type(held).__name__}. Draw from a key.")
     return module
 
 
@@ -289,9 +306,10 @@ def _made_traceable(function: FlatFunction) -> FlatFunction:
         with (
             control_flow.in_python(),
             devices.resumed(),
-            torch.autograd.grad_mode._force_original_view_tracking(
-                True
-            ),  # or gradients use `as_strided`
+            generators.unseedable(),
+            _force_original_view_tracking(True),  # or a view's gradient would depend on strides
+            readings.Conversions(),
+            readings.Scalars(),
             Indexing() as indexing,
         ):
             outputs = function(*inputs)
@@ -305,7 +323,8 @@ def _without_mutation(module: fx.GraphModule, copied: Sequence[int]) -> FlatFunc
     constants = _lift_constants(module)
 
     def on_copies(*inputs: Tensor) -> Sequence[Tensor]:
-        return module.forward(*(x.clone() if k in copied else x for k, x in enumerate(inputs)))
+        with torch.no_grad():
+            return module.forward(*(x.clone() if k in copied else x for k, x in enumerate(inputs)))
 
     return lambda *inputs: torch.func.functionalize(on_copies)(*inputs, *constants)
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from numbers import Number
+from pathlib import PurePath
 from types import NoneType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -53,7 +54,7 @@ class Structure(NamedTuple):
         known = {id(x) for x in (given.constants().values() if given else ()) if x is not _UNREAD}
         for path, value in self.constants().items():
             if value is _UNREAD:
-                return f"a TensorDict's entry{label(path)}, which is neither a tensor nor one text"
+                return f"the entry{label(path)}, which is neither a tensor nor one text: exclude it"
             if not (id(value) in known or _is_plain(value)):
                 return f"a {type(value).__name__}{label(path)}"
         return None
@@ -91,7 +92,10 @@ class _Unread:
 
 ADVICE = "Keep tensors in dicts, tuples, lists, dataclasses or TensorDicts."
 _LEAF, _UNREAD = Structure(Tensor), _Unread()
-_PLAIN = (NoneType, Number, np.generic, str, bytes, Enum, range, type, torch.dtype, torch.device)
+_PLAIN = (
+    *(NoneType, Number, np.generic, str, bytes, Enum, range, slice, PurePath, type),
+    *(torch.dtype, torch.device),
+)
 _NUMBERS = (bool, int, float, np.number, np.bool_, np.ndarray)
 
 
