@@ -32,7 +32,7 @@ _FOUND: ContextVar[dict[int, Reading] | None] = ContextVar("readings", default=N
 
 @contextlib.contextmanager
 def collected() -> Iterator[dict[int, Reading]]:
-    token = _FOUND.set(found := {})
+    token = _FOUND.set(found := dict[int, Reading]())
     try:
         yield found
     finally:
