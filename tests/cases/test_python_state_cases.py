@@ -4,12 +4,16 @@ import collections
 import dataclasses
 import functools
 import itertools
+import queue
 import random
+import sys
+import threading
 
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Discrete
+from numpy.random import default_rng as make_generator
 from torch import nn
 
 import trl_agents as ta
@@ -113,6 +117,18 @@ def keep_first(self, x):
     return x - self.first
 
 
+def filled_queue():
+    numbers = queue.Queue()
+    list(map(numbers.put, range(9)))
+    return numbers
+
+
+def thread_count():
+    local = threading.local()
+    local.n = 0
+    return functools.partial(count, local)
+
+
 def scheduled():
     optimizer = torch.optim.SGD([nn.Parameter(X.clone())], lr=1.0)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -150,6 +166,14 @@ IMPURE = {
     "first input": (own(keep_first, first=lambda: None), r"'Own\.first'"),
     "scheduler": (scheduled, "ExponentialLR|SGD"),
     "iterator": (own(lambda self, x: x * next(self.c), c=itertools.count), r"iterator 'Own\.c'"),
+    "zip": (
+        own(lambda self, x: sum(a * b for a, b in zip(x, self.c, strict=False)), c=itertools.count),
+        r"iterator 'Own\.c'",
+    ),
+    "__next__": (own(lambda self, x: x * self.c.__next__(), c=itertools.count), "iterator"),
+    "queue": (own(lambda self, x: x * self.q.get(), q=filled_queue), r"queue 'Own\.q'"),
+    "UserDict": (own(count_in_item, items=lambda: collections.UserDict({0: 0})), r"'Own\.items"),
+    "thread's own": (thread_count, "hidden state"),
     "random": (own(lambda self, x: x * random.random()), "Python's global generator"),
     "np.random": (own(lambda self, x: x * np.random.rand()), "NumPy's global generator"),
     "Random": (
@@ -196,12 +220,15 @@ def test_a_function_that_changes_python_state_runs_eagerly_or_is_refused(name):
         assert three_calls(ta.jit(function)) == expected
 
 
-@pytest.mark.parametrize("make", [np.random.default_rng, random.SystemRandom])
-def test_a_generator_without_a_seed_is_refused(make):
-    if make is random.SystemRandom:
-        function = functools.partial(lambda rng, x: x * rng.random(), make())
-    else:
-        function = lambda x: x * np.random.default_rng().random()  # noqa: E731
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * np.random.default_rng().random(),
+        lambda x: x * make_generator().random(),
+        functools.partial(lambda rng, x: x * rng.random(), random.SystemRandom()),
+    ],
+)
+def test_a_generator_without_a_seed_is_refused(function):
     with pytest.raises(ta.InputError, match="would freeze the draws"):
         ta.jit(function, "traced")(X)
 
@@ -233,6 +260,59 @@ def test_a_lazy_constant_is_traced_but_not_one_that_is_made_of_a_weight():
     assert module(X).tolist() == [1, 6]
     with pytest.raises(ta.InputError, match=r"'Own\.mask'"):
         ta.jit(Own(body, mask=None, made=False, base=nn.Parameter(X.clone())), "traced")(X)
+
+
+class Bounded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("low", -X)
+        self.register_buffer("high", X.clone())
+        self.choice, self.mask = torch.distributions.Categorical(logits=X.clone()), None
+
+    @functools.cached_property
+    def width(self):
+        return self.high - self.low
+
+    def masked(self, x):
+        if self.mask is None:
+            self.mask = x.new_ones(2, 2).tril()
+        return x * self.mask
+
+    def noted(self, x):
+        self.n, self.shape = x.shape[0], list(x.shape)
+        return x * self.n
+
+
+HARMLESS = {
+    "lazy probs": lambda self, x: x * self.choice.probs,
+    "cached_property": lambda self, x: x * self.width,
+    "input's type": Bounded.masked,
+    "input's shape": Bounded.noted,
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_what_a_first_call_keeps_is_as_eager(name):
+    def results(backend):
+        function = ta.jit(functools.partial(HARMLESS[name], module := Bounded()), backend)
+        first = function(X.half())
+        module.high.add_(1), module.choice.logits.mul_(2)
+        return first, function(X.half()), function(X.bfloat16()), getattr(module, "shape", [])
+
+    torch.testing.assert_close(results("traced"), results("eager"))
+
+
+def test_a_count_in_a_module_that_the_trace_imports_first_is_refused(tmp_path, monkeypatch):
+    def function(x):
+        import own_counts
+
+        return count(own_counts, x)
+
+    (tmp_path / "own_counts.py").write_text("n = 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ta.InputError, match=r"'own_counts\.n'"):
+        ta.jit(function, "traced")(X)
+    del sys.modules["own_counts"]
 
 
 def test_what_every_call_sets_alike_is_set():

@@ -1,12 +1,21 @@
 """A jitted function follows what is changed in Python between its calls."""
 
+import collections
+import contextvars
+import dataclasses
 import functools
+import multiprocessing
+import operator
+import os
 import sys
+import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import nn
 
@@ -79,6 +88,95 @@ def by_computed_name():
     return lambda x: x * getattr(settings, name), by_item(vars(settings), name)[1]
 
 
+@dataclasses.dataclass
+class Settings:
+    scale: float = 1.0
+
+
+def through(holder, read, name="scale"):
+    """`read(holder)` gives the attribute, which the traced code need not name."""
+    setattr(holder, name, 1.0)
+    return lambda x: x * read(holder), lambda: setattr(holder, name, getattr(holder, name) / 2)
+
+
+def by_wrapper(wrap, read=lambda wrapper: wrapper["scale"]):
+    wrapper = wrap(items := {"scale": 1.0})
+    target = wrapper if isinstance(wrapper, collections.UserDict) else items
+    return lambda x: x * read(wrapper), by_item(target, "scale")[1]
+
+
+def by_import(read):
+    module = sys.modules["imported_settings"] = types.ModuleType("imported_settings")
+    return lambda x: x * read(), through(module, None)[1]
+
+
+def import_module():
+    import imported_settings
+
+    return imported_settings.scale
+
+
+def import_name():
+    from imported_settings import scale
+
+    return scale
+
+
+def match_keyword(settings):
+    match settings:
+        case Settings(scale=value):
+            return value
+
+
+def match_position(settings):
+    match settings:
+        case Settings(value):
+            return value
+
+
+def by_order():
+    items = collections.OrderedDict(a=1.0, b=0.5, c=0.25)
+    return lambda x: x * next(iter(items.values())), lambda: items.move_to_end(next(iter(items)))
+
+
+def by_weak_reference():
+    reference = weakref.ref(settings := Settings())
+    return lambda x: x * reference().scale, through(settings, None)[1]
+
+
+def by_context():
+    variable = contextvars.ContextVar("scale", default=1.0)
+    return lambda x: x * variable.get(), lambda: variable.set(variable.get() / 2)
+
+
+def by_environment():
+    os.environ["OWN_SCALE"] = "1"
+
+    def halve():
+        os.environ["OWN_SCALE"] = str(float(os.environ["OWN_SCALE"]) / 2)
+
+    return lambda x: x * float(os.environ["OWN_SCALE"]), halve
+
+
+def by_default():
+    def scaled(x, scale=1.0):
+        return x * scale
+
+    return scaled, lambda: setattr(scaled, "__defaults__", (scaled.__defaults__[0] / 2,))
+
+
+def by_gradient():
+    weight = nn.Parameter(torch.zeros(()))
+    weight.grad = torch.ones(())
+    return lambda x: x * weight.grad, lambda: setattr(weight, "grad", weight.grad / 2)
+
+
+def by_literal_key(read):
+    items = {"scale": 1.0, "zero": 0.0}
+    alias = types.SimpleNamespace(same=items)
+    return lambda x: x * (items["zero"] + read(alias)), by_item(items, "scale")[1]
+
+
 CHANGED = {
     "number": lambda: by_attribute(1.0, lambda x: x / 2),
     "tensor": lambda: by_attribute(torch.ones(()), lambda x: x / 2),
@@ -95,6 +193,32 @@ CHANGED = {
     "stock option": by_stock_option,
     "hook": by_hook,
     "computed name": by_computed_name,
+    "literal name": lambda: through(Settings(), lambda x: getattr(x, "scale", None)),
+    "joined name": lambda: through(Settings(), lambda x, end="ale": getattr(x, "sc" + end)),
+    "literal key": lambda: by_literal_key(lambda x: x.same.get("scale")),
+    "dict with two names": lambda: by_literal_key(lambda x: sum(x.same.values())),
+    "strided array": lambda: by_item(np.ones(4)[::2], 0),
+    "import": lambda: by_import(import_module),
+    "from import": lambda: by_import(import_name),
+    "UserDict": lambda: by_wrapper(collections.UserDict),
+    "ChainMap": lambda: by_wrapper(collections.ChainMap),
+    "proxy": lambda: by_wrapper(types.MappingProxyType),
+    "values": lambda: by_wrapper(dict.values, sum),
+    "order": by_order,
+    "weak reference": by_weak_reference,
+    "thread's own": lambda: through(threading.local(), lambda x: x.scale),
+    "context": by_context,
+    "shared value": lambda: through(multiprocessing.Value("d"), lambda x: x.value, "value"),
+    "environment": by_environment,
+    "default": by_default,
+    "gradient": by_gradient,
+    "attrgetter": lambda: through(Settings(), operator.attrgetter("scale")),
+    "new attrgetter": lambda: through(Settings(), lambda x: operator.attrgetter("scale")(x)),
+    "match": lambda: through(Settings(), match_keyword),
+    "match by position": lambda: through(Settings(), match_position),
+    "equality": lambda: through(
+        Settings(), lambda x: sum(k for k in (1, 0.5, 0.25) if x == Settings(k))
+    ),
 }
 WAYS = {
     "jit": lambda f: ta.jit(f, "traced"),
@@ -114,18 +238,39 @@ def test_a_change_between_calls_is_followed(name, way):
     assert found == [1, 0.5, 0.25]
 
 
-def test_only_a_change_that_the_code_may_read_traces_again(capsys):
+READS = {
+    "plain": lambda self, x: x,
+    "hasattr": lambda self, x: x if hasattr(x, "shape") else None,
+    "getattr": lambda self, x: x * getattr(self, "absent", 1.0),
+    "getattr of a module": lambda self, x: getattr(F, self.activation)(x),
+    "next": lambda self, x: x.to(next(getattr(self, "layer", None).parameters()).device),
+    "key": lambda self, x: x * self.options["one"] * self.options.get("absent", 1),
+    "weight_norm": lambda self, x: x + 0 * self.layer(x),
+    "torch.func.grad": lambda self, x: x + 0 * torch.func.grad(self.layer.weight_g.sum().mul)(x[0]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", READS)
+def test_only_a_change_that_the_code_may_read_traces_again(name, capsys):
+    read = READS[name]
+
     class Trainer:
         def __init__(self):
             self.calls, self.scale, self.history = 0, 1.0, []
+            self.activation, self.options, self.loader = "relu", {"one": 1, "step": 0}, iter([])
+            self.layer = nn.utils.weight_norm(nn.Linear(2, 2))
             self.fast = ta.jit(self.scaled, "traced")
 
         def scaled(self, x):
             print("traced")
-            return x * self.scale
+            return read(self, x) * self.scale
 
         def step(self, scale):
             self.calls, self.scale = self.calls + 1, float(scale)
+            self.options["step"] += 1
+            self.layer(X).sum().backward()
+            self.layer.zero_grad() if self.calls % 2 else None
             self.history.append(self.fast(X)[0].item())
 
     trainer = Trainer()

@@ -5,7 +5,7 @@ import enum
 import functools
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +14,9 @@ T = TypeVar("T")
 _LIBRARIES = {"torch", "torchrl", "tensordict", "numpy", "gymnasium", "typing_extensions"}
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 _STANDARD = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
-_REFLECTION = {"getattr", "setattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "globals"}
+_LOOKUPS = {"getattr", "setattr", "hasattr", "attrgetter", "methodcaller"}
+_REFLECTION = {"vars", "__dict__", "asdict", "astuple", "globals"}
+_CALL = "PRECALL" if "PRECALL" in dis.opmap else "CALL"
 
 UNTRACED: list[object] = []
 
@@ -36,6 +38,10 @@ class Names(NamedTuple):
     attributes: frozenset[str]
     globals: frozenset[str]
     reflects: bool  # it may use attributes that it doesn't name
+    searched: frozenset[str]  # the globals in which it looks up a name that it computes
+    imports: frozenset[str]
+    keys: frozenset[object]  # the literals in `name[key]` and `name.get(key)`
+    whole: frozenset[str]  # the names whose values it uses in any other way
 
 
 @functools.cache
@@ -68,22 +74,58 @@ def is_dependency(module: str | None, of: str | None) -> bool:
 
 @functools.lru_cache(maxsize=4_096)
 def names_in(code: CodeType) -> Names:
-    attributes, variables, strings = set[str](), set[str](), set[str]()
+    attributes, variables, strings, literals = set[str](), set[str](), set[str](), set[str]()
+    searched, imports, keys, whole = set[str](), set[str](), set[object](), set[str]()
+    reflects = False
     for part in _nested(code):
         strings.update(x for x in part.co_consts if isinstance(x, str) and x.isidentifier())
-        for step in dis.get_instructions(part):
-            if step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
-                variables.add(step.argval)
+        steps = [x for x in dis.get_instructions(part) if x.opname != "EXTENDED_ARG"]
+        for k, step in enumerate(steps):
+            name, last = step.argval, steps[k - 1]
+            if step.opname == "IMPORT_NAME":
+                imports.add("." * steps[k - 2].argval + name)
+            elif step.opname == "MATCH_CLASS":
+                literals.update(last.argval, ["__match_args__"] if step.arg else [])
+            elif step.opname == "CONTAINS_OP" or (
+                step.opname == "COMPARE_OP" and name in ("==", "!=")
+            ):
+                attributes.update(() if last.opname == "LOAD_CONST" else ["__eq__"])
+            elif step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
+                variables.add(name)
             elif step.opcode in dis.hasname:
                 is_of_new_object = step.opname == "STORE_ATTR" and part.co_name == "__init__"
-                attributes.update(() if is_of_new_object else [step.argval])
-    reflects = not _REFLECTION.isdisjoint(attributes | variables)
-    if reflects:
-        attributes |= strings
-        variables |= strings if "globals" in variables else set()
-    # An installed package looks things up in its own objects, and would have us watch everything.
-    reflects &= not code.co_filename.startswith(_INSTALLED)
-    return Names(frozenset(attributes), frozenset(variables), reflects)
+                is_of_torch = name == "grad" and last.argval in ("autograd", "func")
+                attributes.update(() if is_of_new_object or is_of_torch else [name])
+            if step.opcode not in (*dis.hasname, *dis.hasfree):
+                continue
+            if step.opname.startswith(("LOAD", "IMPORT")) and step.opname != "LOAD_CLOSURE":
+                key = _literal_key(steps, k + 1)
+                keys.add(key.argval) if key else whole.add(name)
+            if name in _LOOKUPS:
+                given = _arguments(steps[k + 1 :])
+                names = given[1:2] if name.endswith("attr") else given
+                if names and all(x.opname == "LOAD_CONST" for x in names):
+                    literals.update(*(str(x.argval).split(".") for x in names))
+                elif name.endswith("attr") and given and given[0].opname == "LOAD_GLOBAL":
+                    searched.add(given[0].argval)
+                else:
+                    reflects = True
+    reflects |= not _REFLECTION.isdisjoint(attributes | variables)
+    literals |= strings if reflects or searched else set()
+    variables |= strings if "globals" in variables else set()
+    whole |= literals
+    if code.co_filename.startswith(_INSTALLED):
+        # It looks things up in its own objects, and would have us watch everything.
+        reflects, searched = False, set()
+    return Names(
+        frozenset(attributes | literals),
+        frozenset(variables),
+        reflects,
+        frozenset(searched),
+        frozenset(imports),
+        frozenset(keys),
+        frozenset(whole),
+    )
 
 
 @functools.lru_cache(maxsize=1_024)
@@ -99,6 +141,30 @@ def inherited_names(kind: type) -> frozenset[str]:
                     found.update(function.__code__.co_names)
                     left_out.update([name] if function in UNTRACED else ())
     return frozenset(name for name in found - left_out if not name.startswith("__"))
+
+
+def _literal_key(steps: Sequence[dis.Instruction], k: int) -> dis.Instruction | None:
+    """The key, if the steps from `k` on only look that up."""
+    if steps[k].opname == "LOAD_CONST":
+        return steps[k] if steps[k + 1].opname == "BINARY_SUBSCR" else None
+    is_get = steps[k].opname in ("LOAD_METHOD", "LOAD_ATTR") and steps[k].argval == "get"
+    given = _arguments(steps[k + 1 :]) if is_get else []
+    return given[0] if given and given[0].opname == "LOAD_CONST" else None
+
+
+def _arguments(steps: Sequence[dis.Instruction]) -> list[dis.Instruction]:
+    """The step that gives each argument of what was just loaded. Empty if that isn't plain."""
+    stack: list[dis.Instruction] = []
+    for step in steps:
+        if step.opname == _CALL and step.arg == len(stack):
+            return stack
+        depth = len(stack) + dis.stack_effect(step.opcode, step.arg)
+        if depth < 1 or step.opcode in dis.hasjrel:
+            break
+        if not (step.opname == "LOAD_ATTR" and stack and stack[-1].opname == "LOAD_GLOBAL"):
+            stack = stack[: depth - 1]  # so `torch.nn` counts as `torch`
+        stack += [step] * (depth - len(stack))
+    return []
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -7,68 +7,48 @@ that lies beside a jitted method, which never mentions it, is not among them.
 import argparse
 import collections
 import contextlib
+import dataclasses
 import functools
+import gc
+import importlib.util
 import io
+import multiprocessing.queues
+import operator
+import os
+import queue
 import random
+import sys
 import types
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from tensordict import is_tensor_collection
 from torch import Tensor, nn
 
-from trl_agents._transforms import code_names
+from trl_agents._transforms import code_names, holders
 from trl_agents._transforms.code_names import Owner, owner_of, owner_of_class, untraced
+from trl_agents._transforms.holders import Table, contents, slots
 
 MOST_ITEMS = 100_000  # more than these are data, and too slow to go through
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+STREAMS = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
+# A generator that is made in the call is in no snapshot, and without a seed it draws anew.
+MAKERS = (np.random.default_rng, random.SystemRandom, *GENERATORS[:3])
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
-_RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+_RECORDS = (types.SimpleNamespace, argparse.Namespace)
 _WEIGHTS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _ENTRIES = ("_tensordict", "_param_td", "_source", "tensordicts")  # where TensorDicts keep theirs
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 _NOT_IN_A_CALL = _CONSTRUCTORS | {
-    *("__repr__", "__str__", "__eq__", "__hash__", "__del__", "__copy__", "__deepcopy__"),
+    *("__repr__", "__str__", "__hash__", "__del__", "__copy__", "__deepcopy__"),
     *("__getstate__", "__setstate__", "__reduce__", "__init_subclass__"),
 }
-_WRAPPED = ("__wrapped__", "__func__", "__self__", "fget", "fset", "func")
-
-
-@dataclass
-class Table:
-    """Places that lie together: a dict, list or set, a cell, an object's slots, or a class.
-
-    Attributes:
-        owner: Whose business a key is, whether it is there yet or not. None: nobody's that we know.
-        label: What the user calls the place of a key.
-        kind: The class of the object, if these are its attributes.
-    """
-
-    holder: Any
-    owner: Callable[[Any], Owner | None]
-    label: Callable[[Any], str]
-    kind: type | None = None
-
-
-def contents(holder: Any) -> dict[Any, Any]:
-    if isinstance(holder, dict):
-        return dict.copy(holder) if type(holder) is dict else dict(dict.items(holder))
-    if isinstance(holder, list | collections.deque):
-        return dict(enumerate(holder))
-    if isinstance(holder, set):
-        return {item: item for item in holder}
-    if isinstance(holder, type):
-        return dict(vars(holder))
-    found = {}
-    for name in ["cell_contents"] if isinstance(holder, types.CellType) else _slots(type(holder)):
-        with contextlib.suppress(AttributeError, ValueError):  # it is still empty
-            found[name] = object.__getattribute__(holder, name)
-    return found
+_WRAPPED = ("__wrapped__", "__func__", "__self__", "fget", "fset", "func", "_obj")
 
 
 @untraced
@@ -77,25 +57,37 @@ class Reach:
 
     Args:
         everything: Also follow the attributes that no code names.
+        captured: The tensors of a trace. A weight that a hook remakes counts only if it is one.
 
     Attributes:
-        leaves: The tensors, arrays, generators and iterators, each with its label and its owner.
-        globals: The global names that the user's code uses, such as `next`.
+        leaves: The tensors, arrays, generators and streams, each with its label and its owner.
+        imports: The modules that the user's functions import, whether they have yet or not.
     """
 
-    def __init__(self, *roots: object, everything: bool = False) -> None:
+    def __init__(
+        self, *roots: object, everything: bool = False, captured: Sequence[Tensor] | None = None
+    ) -> None:
         self.tables: list[Table] = []
         self.leaves: list[tuple[Any, str, Owner]] = []
-        self.attributes, self.globals = set[str](), set[str]()
-        self._reflects = everything
+        self.attributes, self.globals, self.imports = set[str](), set[str](), set[str]()
+        self._reflects, self._captured = everything, captured
         self._seen: dict[object, object] = {}  # it keeps the objects, so that no id is used again
         self._globals: dict[int, set[str]] = {}
+        self._keys, self._whole_names, self._whole = set[object](), set[str](), set(map(id, roots))
+        self._instances = collections.Counter[type]()
         self._waiting = [(root, type(root).__name__, Owner.USER, False) for root in roots]
         self._unfollowed: list[tuple[Table, dict[Any, Any], bool, str | None]] = []
-        while self._waiting:
+        known = None
+        while known != (now := (len(self._seen), len(self._whole))):
+            known = now
             while self._waiting:
                 self._enter(*self._waiting.pop())
             self._follow_names()
+        if names := self.attributes & {"grad", "requires_grad"}:
+            for x, label, _ in self.leaves:
+                if isinstance(x, Tensor) and x.is_leaf:
+                    view = holders.attributes(x, names.__iter__)
+                    self.tables.append(Table(view, _users, _dotted(label)))
 
     def _follow_names(self) -> None:
         """Code that was just found may name more of what was found before."""
@@ -103,13 +95,23 @@ class Reach:
             for key, value in list(rest.items()):
                 if (owner := table.owner(key)) is None:
                     continue
-                if owner is Owner.USER:
+                name = table.name(key) if type(value) is dict and not self._reflects else None
+                by_keys = name is not None and name not in self._whole_names
+                if owner is Owner.USER and not by_keys:
                     del rest[key]
                 if not (importer and _is_imported(value, importer)):
-                    self._add(value, table.label(key), owner, lends and owner is not Owner.USER)
+                    lent = lends and owner is not Owner.USER
+                    self._add(value, table.label(key), owner, lent, by_keys)
 
-    def _add(self, value: object, label: str, owner: Owner, lent: bool = False) -> None:
-        """An object is `lent` to a library, which may call any of its methods."""
+    def _add(
+        self, value: object, label: str, owner: Owner, lent: bool = False, by_keys: bool = False
+    ) -> None:
+        """An object is `lent` to a library, which may call any of its methods.
+
+        A dict is reached `by_keys` if all that code does with its name is to look up literals.
+        """
+        if type(value) is dict and not by_keys:
+            self._whole.add(id(value))
         if type(value) not in _ATOMS and (id(value), owner, lent) not in self._seen:
             self._seen[id(value), owner, lent] = value
             self._waiting.append((value, label, owner, lent))
@@ -126,13 +128,19 @@ class Reach:
 
     def _enter(self, value: Any, label: str, owner: Owner, lent: bool) -> None:
         kind = type(value)  # not `isinstance`, which a proxy may answer with code of its own
+        if any(value is maker for maker in MAKERS):
+            self.globals.add(value.__name__)  # under whatever name it was imported
+        if owner is Owner.USER and (view := holders.view(value)):
+            self._table(Table(view, lambda x: self._if_named(x) if x else owner, _just(label)))
         if issubclass(kind, (Tensor, np.ndarray, *GENERATORS)):
             self.leaves.append((value, label, owner))
         elif kind is types.FunctionType:
             self._function(value)
         elif issubclass(kind, types.ModuleType):
             if owner_of(name := value.__name__) is Owner.USER and self._is_new(value):
-                self._table(Table(vars(value), self._if_named, _dotted(name)), importer=name)
+                self._table(
+                    Table(vars(value), self._if_named, _dotted(name), name=str), False, name
+                )
         elif issubclass(kind, type):
             self._class(value, lent, constructed=True)
         elif issubclass(kind, dict | list | tuple | set | collections.deque):
@@ -150,10 +158,19 @@ class Reach:
                 self._add(vars(value)[name], label, owner)
         elif owner_of_class(kind) is not Owner.PYTHON or issubclass(kind, _RECORDS):
             self._object(value, lent)
-        elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
+        elif issubclass(kind, STREAMS) and not issubclass(kind, io.IOBase):
             self.leaves.append((value, label, owner))
+        elif kind is operator.attrgetter:
+            names = ".".join(value.__reduce__()[1]).split(".")
+            self.attributes.update(names)
+            self._whole_names.update(names)
+        elif owner is Owner.USER and issubclass(kind, weakref.ref):
+            self._add(value(), label, owner)
+        elif owner is Owner.USER and issubclass(kind, Collection):  # a wrapper, or a view
+            for part in [vars(value)] if hasattr(value, "__dict__") else gc.get_referents(value):
+                self._add(part, label, owner)
         else:
-            for name in _WRAPPED:  # of a method, a property or a cached function
+            for name in _WRAPPED:  # of a method, a property, a cached function or a shared value
                 with contextlib.suppress(AttributeError):
                     self._add(object.__getattribute__(value, name), label, owner)
 
@@ -164,6 +181,12 @@ class Reach:
         def item(key: object) -> str:
             return label if isinstance(value, set) else f"{label}[{key!r}]"
 
+        def if_read(key: object) -> Owner | None:
+            return owner if id(value) in self._whole or key in self._keys else None
+
+        if type(value) is dict and id(value) not in self._whole:
+            self._table(Table(value, if_read, item))
+            return
         if owner > Owner.OURS and not isinstance(value, tuple):
             self.tables.append(Table(value, lambda _: owner, item))
         for key, part in dict.items(value) if isinstance(value, dict) else enumerate(value):
@@ -177,11 +200,10 @@ class Reach:
         is_users = owner_of(module) is Owner.USER
         owner = Owner.USER if is_users else Owner.OURS
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if name != "__class__" and self._is_new(cell):
-                if is_users:
-                    self.tables.append(Table(cell, _users, _just(name)))
-                for value in contents(cell).values():
-                    self._add(value, name, owner)
+            if name != "__class__" and is_users and self._is_new(cell):
+                self._table(Table(cell, _users, _just(name), name=_just(name)))
+            elif name != "__class__" and not is_users:
+                self._add(contents(cell).get("cell_contents"), name, owner)
         last_names = reversed(code.co_varnames[: code.co_argcount])
         defaults = zip(last_names, reversed(function.__defaults__ or ()), strict=False)
         for name, value in [*defaults, *(function.__kwdefaults__ or {}).items()]:
@@ -191,11 +213,32 @@ class Reach:
         names = code_names.names_in(code)
         self.attributes |= names.attributes
         self.globals |= names.globals
+        self._keys |= names.keys
+        self._whole_names |= names.whole
         self._reflects |= names.reflects
+        for searched in map(function.__globals__.get, names.searched):
+            is_module = type(searched) is types.ModuleType
+            self._reflects |= not is_module
+            if is_module and owner_of(searched.__name__) is Owner.USER:  # type: ignore[union-attr]
+                self.attributes.update(vars(searched))
+                self._whole_names.update(vars(searched))
+        if not {"environ", "getenv"}.isdisjoint(names.attributes | names.globals):
+            self._add(os.environ, "os.environ", owner)
+        for name in names.imports:
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+            for part in {name, name.partition(".")[0]}:
+                if not code_names.is_dependency(part, module):
+                    self.imports.add(part)
+                    self._add(sys.modules.get(part), part, owner)
+        if function.__defaults__ or function.__kwdefaults__:
+            self.tables.append(Table(function, _users, _dotted(function.__name__)))
         self._table(Table(vars(function), self._if_named, _dotted(function.__name__)))
         if (used := self._globals.get(id(function.__globals__))) is None:
             used = self._globals[id(function.__globals__)] = set()
-            table = Table(function.__globals__, lambda x: Owner.USER if x in used else None, str)
+            table = Table(
+                function.__globals__, lambda x: Owner.USER if x in used else None, str, name=str
+            )
             self._table(table, importer=str(module))
         used |= names.globals
 
@@ -205,6 +248,10 @@ class Reach:
         inherited = code_names.inherited_names(kind)
 
         def owner(name: str) -> Owner | None:
+            if name == "__eq__":  # that of a dataclass reads nothing without a second instance
+                has_two = constructed or self._instances[kind] > 1
+                is_used = has_two or not dataclasses.is_dataclass(kind)
+                return Owner.USER if is_used and name in self.attributes else None
             if name.startswith("__") and name.endswith("__"):
                 is_method = isinstance(getattr(kind, name, None), types.FunctionType)
                 is_used = name not in _NOT_IN_A_CALL or (constructed and name in _CONSTRUCTORS)
@@ -225,6 +272,7 @@ class Reach:
             return
         if not self._is_new(value, "object", lent := lent and not inherited):
             return
+        self._instances[kind] += 1
         own = {}
         with contextlib.suppress(AttributeError):
             own = object.__getattribute__(value, "__dict__")
@@ -246,19 +294,29 @@ class Reach:
             # The older `spectral_norm`, `weight_norm` and `prune` set a weight before each call.
             for hook in own.get("_forward_pre_hooks", {}).values():
                 remade |= {getattr(hook, "name", None), getattr(hook, "_tensor_name", None)}
+        unread = set()
+        if self._captured is not None:
+            unread = {x for x in remade if all(own.get(x) is not y for y in self._captured)}
+        matched = getattr(kind, "__match_args__", ())
 
         def owner(name: str) -> Owner | None:
-            if is_module and name in _OF_EVERY_MODULE:
+            if (is_module and name in _OF_EVERY_MODULE) or name in unread:
                 return None
             if name in self.attributes and name not in remade:
                 return Owner.USER
             if maker in (Owner.OURS, Owner.LIBRARY) or name in inherited or name in remade:
                 return Owner.LIBRARY
-            return Owner.USER if lent or self._reflects else None
+            is_matched = name in matched and "__match_args__" in self.attributes
+            is_lent = lent and not issubclass(type(own.get(name)), STREAMS)
+            return Owner.USER if is_lent or is_matched or self._reflects else None
 
-        self._table(Table(own, owner, label, kind), lends=True)
-        if _slots(kind):
-            self._table(Table(value, owner, label, kind), lends=True)
+        def only_name(name: str) -> str | None:
+            is_matched = name in matched and "__match_args__" in self.attributes
+            is_open = lent or is_matched or maker is not Owner.USER or name in inherited
+            return None if is_open else name
+
+        for holder in [own, value] if slots(kind) else [own]:
+            self._table(Table(holder, owner, label, kind, only_name), lends=True)
         self._class(kind, lent)
 
     def _if_named(self, name: str) -> Owner | None:
@@ -269,13 +327,8 @@ def _is_imported(value: object, importer: str) -> bool:
     """The globals of a dependency, such as SciPy, lead to more code than can be gone through."""
     if issubclass(type(value), types.ModuleType):
         return code_names.is_dependency(getattr(value, "__name__", None), importer)
-    is_code = issubclass(type(value), types.FunctionType | type)
+    is_code = issubclass(type(value), types.FunctionType | type) and value not in MAKERS
     return is_code and code_names.is_dependency(value.__module__, importer)
-
-
-def _slots(kind: type) -> list[str]:
-    members = (x for base in kind.__mro__ if "__slots__" in vars(base) for x in vars(base).items())
-    return [name for name, x in members if isinstance(x, types.MemberDescriptorType)]
 
 
 def _users(key: object) -> Owner:

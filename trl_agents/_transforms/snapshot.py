@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from trl_agents._transforms.captures import layers
 from trl_agents._transforms.code_names import Owner, untraced
-from trl_agents._transforms.reach import GENERATORS, Reach, Table, contents
+from trl_agents._transforms.holders import ABSENT, Table, View, contents
+from trl_agents._transforms.reach import GENERATORS, Reach
 
 MOST_BYTES = 2**24  # a larger array is data, and too dear to copy
-ABSENT: Any = object()
 
 _NUMBERS = (int, float, complex, np.generic)
 _BY_VALUE = (*_NUMBERS, str, bytes, torch.dtype, torch.device)
@@ -60,7 +60,7 @@ class Places:
             now = contents(table.holder)
             for key in before | now:
                 old, new = before.get(key, ABSENT), now.get(key, ABSENT)
-                if old is not new and table.owner(key) and not _same(old, new):
+                if old is not new and table.owner(key) and not same(old, new):
                     yield Change(table, key, old, new)
 
     def put_back(self, changes: list[Change]) -> None:
@@ -72,6 +72,8 @@ class Places:
                 holder.clear()
                 fill = holder.update if isinstance(holder, set) else holder.extend
                 fill(before[id(change.table)].values())
+            elif type(holder) is View:
+                holder.write(key, old)
             elif isinstance(holder, dict):
                 holder.pop(key, None) if old is ABSENT else holder.__setitem__(key, old)
             elif old is not ABSENT:
@@ -176,11 +178,13 @@ def _is_whole(table: Table) -> bool:
     return isinstance(table.holder, list | set | collections.deque)
 
 
-def _same(old: Any, new: Any) -> bool:
+def same(old: Any, new: Any, sequences: tuple[type, ...] = (tuple,)) -> bool:
+    """Whether no code can tell them apart. The `sequences` count by their items."""
     if old is new or type(old) is not type(new):
         return old is new
-    if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(_same, old, new))
+    if issubclass(type(old), sequences):
+        pairs = zip(old, new, strict=True)
+        return len(old) == len(new) and all(same(a, b, sequences) for a, b in pairs)
     if isinstance(old, MethodType | BuiltinMethodType):
         return bool(old == new)
     return isinstance(old, _BY_VALUE) and repr(old) == repr(new)  # NaN, and the sign of 0

@@ -4,21 +4,27 @@ import collections
 import gc
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from trl_agents._base.errors import notify
 from trl_agents._transforms.code_names import Owner, untraced
+from trl_agents._transforms.hidden_state import Traced
+from trl_agents._transforms.holders import ABSENT, View, contents
 from trl_agents._transforms.locks import LOCK
-from trl_agents._transforms.reach import Reach, contents
-from trl_agents._transforms.snapshot import ABSENT, MOST_BYTES, Change, Places
+from trl_agents._transforms.reach import Reach
+from trl_agents._transforms.snapshot import MOST_BYTES, Change, Places
 
 
 class _Trace(Protocol):
+    @property
+    def graph(self) -> Traced: ...
+
     def fits(self) -> bool: ...
 
 
@@ -32,13 +38,14 @@ _OFTEN = 10
 class Watch:
     """Over all that can be reached from `roots`. Asking costs a comparison for each place."""
 
-    def __init__(self, *roots: object) -> None:
+    def __init__(self, *roots: object, captured: Sequence[Tensor] | None = None) -> None:
         with LOCK:  # another thread may have bound the modules
-            reach = Reach(*roots)
-            self._places = Places(reach.tables)
+            reach = Reach(*roots, captured=captured)
+            self._places = Places([x for x in reach.tables if type(x.holder) is not View])
+            self._views = Places([x for x in reach.tables if type(x.holder) is View])
             arrays = [(x, label) for x, label, owner in reach.leaves if owner is Owner.USER]
             self._arrays = [
-                (x, label, x.tobytes())
+                (x, label, bytearray(x.tobytes()))
                 for x, label in arrays
                 if isinstance(x, np.ndarray) and x.nbytes <= MOST_BYTES
             ]
@@ -47,8 +54,11 @@ class Watch:
     def change(self) -> str | None:
         """The label of a place that has changed."""
         for array, label, before in self._arrays:
-            if array.tobytes() != before:
+            # The first comparison copies nothing, but only takes a contiguous array.
+            if before.__eq__(array) is not True and before != array.tobytes():
                 return label
+        for moved in self._views.changes() if self._views.tables else ():
+            return moved.label
         if self._is_untouched():
             return None
         with LOCK:
@@ -72,7 +82,7 @@ class Watch:
                 sized.append(holder)
                 readers.append(holder.__iter__)
             else:
-                readers.append(partial(gc.get_referents, holder))  # of a cell, or of slots
+                readers.append(partial(gc.get_referents, holder))  # of a cell, a function or slots
 
         def values() -> Iterator[object]:
             return itertools.chain.from_iterable(map(operator.call, readers))
@@ -101,7 +111,7 @@ class Renewals:
         if self._count == _OFTEN:
             notify(
                 f"'{label}' keeps changing, and each change means a new trace, which is slow. Keep "
-                "the number in a tensor, and change that in place."
+                "the number in a tensor that isn't a buffer, and change that in place."
             )
 
 
@@ -133,7 +143,8 @@ class Traces(Generic[T]):
             if labels:
                 self._renewals.add(labels[0])
             found = trace()
-            self._kept[signature] = [(Watch(roots()), found), *kept][:_KEPT]
+            watch = Watch(roots(), captured=found.graph.constants)
+            self._kept[signature] = [(watch, found), *kept][:_KEPT]
         return found
 
 
