@@ -139,9 +139,9 @@ def by_order():
     return lambda x: x * next(iter(items.values())), lambda: items.move_to_end(next(iter(items)))
 
 
-def by_weak_reference():
-    reference = weakref.ref(settings := Settings())
-    return lambda x: x * reference().scale, through(settings, None)[1]
+def by_weak(make, read):
+    weak = make(settings := Settings())
+    return lambda x: x * read(weak), through(settings, None)[1]
 
 
 def by_context():
@@ -205,7 +205,8 @@ CHANGED = {
     "proxy": lambda: by_wrapper(types.MappingProxyType),
     "values": lambda: by_wrapper(dict.values, sum),
     "order": by_order,
-    "weak reference": by_weak_reference,
+    "weak reference": lambda: by_weak(weakref.ref, lambda x: x().scale),
+    "weak proxy": lambda: by_weak(weakref.proxy, lambda x: x.scale),
     "thread's own": lambda: through(threading.local(), lambda x: x.scale),
     "context": by_context,
     "shared value": lambda: through(multiprocessing.Value("d"), lambda x: x.value, "value"),

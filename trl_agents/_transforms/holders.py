@@ -7,6 +7,7 @@ import ctypes
 import functools
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -86,6 +87,13 @@ def view(value: Any) -> View | None:
     if issubclass(kind, ctypes._SimpleCData | ctypes.Array):  # as in a `multiprocessing.Value`
         address = ctypes.addressof(value)
         return View(lambda: {0: bytes(value)}, lambda _, x: ctypes.memmove(address, x, len(x)))
+    return None
+
+
+def referent(weak: Any) -> object:
+    """Of a weak reference or proxy. None if it is gone."""
+    with contextlib.suppress(ReferenceError, AttributeError):
+        return weak.__init__.__self__ if type(weak) in weakref.ProxyTypes else weak()
     return None
 
 

@@ -158,14 +158,14 @@ class Reach:
                 self._add(vars(value)[name], label, owner)
         elif owner_of_class(kind) is not Owner.PYTHON or issubclass(kind, _RECORDS):
             self._object(value, lent)
+        elif issubclass(kind, (weakref.ref, *weakref.ProxyTypes)):  # a proxy passes for an iterator
+            self._add(holders.referent(value) if owner is Owner.USER else None, label, owner)
         elif issubclass(kind, STREAMS) and not issubclass(kind, io.IOBase):
             self.leaves.append((value, label, owner))
         elif kind is operator.attrgetter:
             names = ".".join(value.__reduce__()[1]).split(".")
             self.attributes.update(names)
             self._whole_names.update(names)
-        elif owner is Owner.USER and issubclass(kind, weakref.ref):
-            self._add(value(), label, owner)
         elif owner is Owner.USER and issubclass(kind, Collection):  # a wrapper, or a view
             for part in [vars(value)] if hasattr(value, "__dict__") else gc.get_referents(value):
                 self._add(part, label, owner)
