@@ -81,6 +81,10 @@ def guarded(
                 raise error(problem)
             made, settled = once
             keeps = not made  # as after an eager call, but a trace's tensors can't stay
+    except error:
+        if written := snapshot.written():  # which the trace itself has no name for
+            raise error(_changing(written[0])) from None
+        raise
     finally:
         snapshot.undo(only_caches=keeps)
     for change in settled:
@@ -96,8 +100,12 @@ def hidden_state(snapshot: Snapshot, with_places: bool = True) -> str | None:
         return f"A trace would freeze the draws from {drawn[0]}. {_DRAW}"
     changed = snapshot.written() + [x.label for x in snapshot.changes() if with_places]
     if changed:
-        return f"'{changed[0]}' is hidden state: it changes in a call, but not in a graph. {_KEEP}"
+        return _changing(changed[0])
     return None
+
+
+def _changing(label: str) -> str:
+    return f"'{label}' is hidden state: it changes in a call, but not in a graph. {_KEEP}"
 
 
 def formulas(graph: Traced) -> list[str]:

@@ -178,7 +178,7 @@ def _graph(
             module = _record_with_loops(_made_traceable(function), fakes)
             written = aliasing.overwritten(module.graph)
             if any(node.op == "get_attr" for node in written):
-                raise TraceError(
+                raise HiddenStateError(
                     "A traced function can't write into a tensor that it wasn't given, such as "
                     "one in its closure. Pass that in, and return its new value."
                 )

@@ -143,7 +143,8 @@ class Traces(Generic[T]):
             if labels:
                 self._renewals.add(labels[0])
             found = trace()
-            watch = Watch(roots(), captured=found.graph.constants)
+            captured = [*found.graph.constants, *(x.tensor for x in found.graph.read)]
+            watch = Watch(roots(), captured=captured)
             self._kept[signature] = [(watch, found), *kept][:_KEPT]
         return found
 
