@@ -98,13 +98,15 @@ def test_a_stretch_of_nested_loops_calls_no_python_and_allocates_no_tensor():
         sys.setprofile(None)
         return len(events)
 
+    for _ in range(5):  # new code is checked in its first calls
+        program.once()
     program.run(1)  # Python caches a few things in a first call
     assert python_calls(1) == python_calls(19)
     with profile(profile_memory=True) as profiled:
         program.run(4)
     assert not list(profiled.events())
     eager = Program(nested_step, slow, "eager")
-    for _ in range(25):
+    for _ in range(30):
         eager.once()
     assert_close(fast, slow)
 
@@ -134,6 +136,7 @@ def test_ctrl_c_gets_through_to_a_loop_that_would_run_for_hours():
 
 def test_an_index_out_of_range_is_an_error_and_no_crash():
     fast = ta.jit(lambda table, index: table[index] * 2, "compiled")
+    fast(torch.ones(4), torch.tensor([1, 2]))  # which is checked, by the graph
     with pytest.raises(RuntimeError, match="out of bounds"):
         fast(torch.ones(4), torch.tensor([1, 9]))
 

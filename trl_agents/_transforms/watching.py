@@ -14,16 +14,16 @@ from torch import Tensor
 
 from trl_agents._base.errors import notify
 from trl_agents._transforms.code_names import Owner, untraced
-from trl_agents._transforms.hidden_state import Traced
 from trl_agents._transforms.holders import ABSENT, View, contents
 from trl_agents._transforms.locks import LOCK
 from trl_agents._transforms.reach import Reach
 from trl_agents._transforms.snapshot import MOST_BYTES, Change, Places
+from trl_agents._transforms.tracing import Graph
 
 
 class _Trace(Protocol):
     @property
-    def graph(self) -> Traced: ...
+    def graph(self) -> Graph: ...
 
     def fits(self) -> bool: ...
 
