@@ -255,7 +255,7 @@ def test_a_write_into_a_captured_tensor_or_an_argument_is_not_lost():
         return ta.scan(body, x[0], x)[0]
 
     x = torch.tensor([1.0, 2.0])
-    assert (as_eager_or_refused(function, x, cause="(wasn't given|'total' is hidden state)"), total) == (5, 3)
+    assert (as_eager_or_refused(function, x, cause="wasn't given"), total) == (5, 3)
     assert (function(x), total) == (11, 6)
     as_eager_or_refused(lambda x: x[1:].zero_(), x, cause="write into its argument")
     assert x.tolist() == [1, 0]
@@ -282,7 +282,8 @@ def test_strides_and_objects_are_as_eager_or_refused():
 def test_integers_wrap_around(backend):
     def function(small, large):
         counted = torch.arange(4) * 6364136223846793005
-        return small @ small.T, small[:1] @ small.T, (counted + 5) % 1000, (large * 4 + 1) % 1000
+        rests = (counted + 5) % 1000, (large * 4 + 1) % 1000
+        return small @ small.T, small[:1] @ small.T, *rests, small.clamp(-2, 30)
 
     given = torch.full((5, 2), 20, dtype=torch.uint8), torch.tensor([2**62 + 77, -(2**63)])
     found = ta.jit(function, backend)(*given)

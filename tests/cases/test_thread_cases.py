@@ -22,6 +22,7 @@ from torchrl.modules import QValueActor, recurrent_mode
 from torchrl.objectives import DQNLoss, SoftUpdate, hold_out_net, ppo
 
 import trl_agents as ta
+from trl_agents._transforms.code_names import untraced
 from trl_agents._transforms.precision import networks_in_bfloat16
 
 from helpers import BACKENDS, KEY, assert_same, batch_for, observe, quick, small
@@ -70,6 +71,17 @@ def in_new_process(function, *args, **variables):
         timeout=PATIENCE,
     )
     return done.returncode, done.stdout.strip() or done.stderr[-3000:]
+
+
+@untraced
+class Aside:
+    """A function that may keep notes in a trace."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self):
+        self.function()
 
 
 def agent_that_calls(visit):
@@ -137,7 +149,7 @@ def test_another_thread_sees_stock_behaviour_while_we_act_and_update(backend, pr
     before, agent = look(), agent_that_calls(visits := [])
     agent = agent.in_bfloat16() if precision == "bfloat16" else agent
     state = agent.init(KEY)
-    visits.append(visit)
+    visits.append(Aside(visit))
     ta.jit(agent.act, backend)(state, observe([0.0] * 4), KEY)
     ta.jit(agent.update, backend)(state, batch_for("dqn"), KEY)
     assert len(seen) >= 3
@@ -164,10 +176,14 @@ def test_stock_code_still_compiles_to_one_graph():
 def test_another_thread_compiles_only_once_our_trace_is_over():
     others = []
 
-    def function(x):
+    @Aside
+    def start_another():
         compiled = torch.compile(lambda x: x.sin() + 1, backend="aot_eager", fullgraph=True)
         others.append(started(lambda: compiled(torch.zeros(2))))
         assert elsewhere(lambda: torch._dynamo.convert_frame.compile_lock.acquire(False)) is False
+
+    def function(x):
+        start_another()
         return x + 1
 
     assert ta.jit(function, "traced")(torch.ones(1)).item() == 2
