@@ -255,7 +255,7 @@ def test_a_write_into_a_captured_tensor_or_an_argument_is_not_lost():
         return ta.scan(body, x[0], x)[0]
 
     x = torch.tensor([1.0, 2.0])
-    assert (as_eager_or_refused(function, x, cause="wasn't given"), total) == (5, 3)
+    assert (as_eager_or_refused(function, x, cause="'total' is hidden state"), total) == (5, 3)
     assert (function(x), total) == (11, 6)
     as_eager_or_refused(lambda x: x[1:].zero_(), x, cause="write into its argument")
     assert x.tolist() == [1, 0]
