@@ -283,7 +283,13 @@ def test_integers_wrap_around(backend):
     def function(small, large):
         counted = torch.arange(4) * 6364136223846793005
         rests = (counted + 5) % 1000, (large * 4 + 1) % 1000
-        return small @ small.T, small[:1] @ small.T, *rests, small.clamp(-2, 30)
+        return (
+            small @ small.T,
+            small[:1] @ small.T,
+            *rests,
+            small.clamp(-2, 30),
+            small.sign().amax(0),
+        )
 
     given = torch.full((5, 2), 20, dtype=torch.uint8), torch.tensor([2**62 + 77, -(2**63)])
     found = ta.jit(function, backend)(*given)

@@ -91,7 +91,8 @@ class _Checked:
             return not flags or any(flags) or self._calls >= _PATIENCE
 
         self._calls += 1
-        if self._calls > self._rounds and self._is_repeatable:
+        sets_flags = any(self._names[k] is not None for k in self._events)
+        if self._calls > self._rounds and (self._is_repeatable or not (sets_flags or is_awaited())):
             run()
             if not is_awaited():
                 return None

@@ -24,7 +24,7 @@ _FROM_ZERO = {
     aten.scatter_add: 2,
     aten.scatter_reduce: 2,
 }
-_CLAMPS = (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default)
+_CLAMPS = (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default, aten.sign.default)
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _SCATTERS = {
     aten.index_put.default,
@@ -53,7 +53,7 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
                 node.args, node.kwargs = (graph.node_copy(node), 0), {}
             node.target = aten.bitwise_or.Scalar  # hides it from algebra that knows no overflow
         elif node.target in _CLAMPS and node.meta["val"].dtype in _NARROW:
-            # A bound may lie outside the type. Eager torch says what becomes of that.
+            # Inductor wraps a bound that lies outside the type, and widens a sign.
             limits = torch.iinfo(dtype := node.meta["val"].dtype)
             ends = torch.tensor([limits.min, limits.max], dtype=dtype, device="cpu")
             node.args = (given[0], *node.target(ends, *given[1:], **node.kwargs).tolist())
