@@ -231,7 +231,8 @@ class _Writer:
     def statement(self, known, fixed, indent):
         for _ in range(30):
             x, writes = self.pick(known), self.draw.random() < 0.25
-            if writes and any(self.shares(x, other) for other in fixed):
+            repeated = [name for name in known if 0 in self.values[name].stride()]
+            if writes and any(self.shares(x, other) for other in (*fixed, *repeated)):
                 continue
             templates = _templates(WRITES) if writes else self.draw.choice(KINDS)
             name, text = (

@@ -265,6 +265,8 @@ def test_a_write_into_a_captured_tensor_or_an_argument_is_not_lost():
         return copy
 
     assert as_eager_or_refused(windows, torch.ones(3), cause="unfold").tolist() == [2, 1, 2]
+    zeros = as_eager_or_refused(lambda x: x.sum().expand(3).zero_() + 0, x, cause="expand")
+    assert not zeros.any()
 
 
 def test_strides_and_objects_are_as_eager_or_refused():
@@ -295,6 +297,14 @@ def test_integers_wrap_around(backend):
     found = ta.jit(function, backend)(*given)
     assert_close(found, function(*given))
     assert found[0][0, 0] == 32
+
+
+def test_adding_into_flags_compiles():
+    def function(flags, index):
+        return flags.index_add(0, index, ~flags), flags.index_put((index,), flags.flip(1), True)
+
+    given = torch.rand(3, 32) < 0.2, torch.tensor([0, 0, 2])
+    assert_close(ta.jit(function, "compiled")(*given), function(*given))
 
 
 @graphs

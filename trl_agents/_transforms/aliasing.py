@@ -104,6 +104,13 @@ def overwritten(graph: fx.Graph) -> set[fx.Node]:
     return found
 
 
+def may_overlap(node: fx.Node) -> bool:
+    """Whether it is a view that may show one number in several places."""
+    if node.target is aten.expand.default:
+        return bool(node.meta["val"].numel() > node.all_input_nodes[0].meta["val"].numel())
+    return node.target is aten.unfold.default
+
+
 def reached(graph: fx.Graph, sources: Iterable[fx.Node]) -> set[fx.Node]:
     """These, and all that depends on them."""
     found = set(sources)

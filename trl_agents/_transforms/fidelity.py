@@ -24,6 +24,7 @@ _FROM_ZERO = {
     aten.scatter_add: 2,
     aten.scatter_reduce: 2,
 }
+_ADDING = (aten.index_add, aten.scatter_add, aten.scatter_reduce)
 _CLAMPS = (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default, aten.sign.default)
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _SCATTERS = {
@@ -45,6 +46,9 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
         if position := _FROM_ZERO.get(kind):
             with graph.inserting_before(node):
                 node.update_arg(position, _call(graph, _unless_negative, given[position]))
+        adds = kind in _ADDING or (kind is aten.index_put and given[3:] == (True,))
+        if adds and node.meta["val"].dtype == torch.bool:
+            node.target = _counting(node.target)
         elif kind is aten.nll_loss_forward or kind is aten.nll_loss2d_forward:
             with graph.inserting_before(node):
                 node.update_arg(1, _call(graph, _unless_negative, given[1], given[4]))
@@ -85,6 +89,17 @@ def _unless_negative(index: Tensor, ignored: int = 0) -> Tensor:
     """One that is too large is caught."""
     wrong = (index < 0) & (index != ignored) if ignored else index < 0
     return torch.where(wrong, torch.iinfo(index.dtype).max, index)
+
+
+def _counting(scatter: Any) -> Callable[..., Tensor]:
+    """Inductor's code for adding into flags doesn't compile."""
+
+    def counted(*args: Any, **kwargs: Any) -> Tensor:
+        numbers = (x.int() if getattr(x, "dtype", None) == torch.bool else x for x in args)
+        counts: Tensor = scatter(*numbers, **kwargs)
+        return counts != 0
+
+    return counted
 
 
 def _truncated(above: Tensor, below: Tensor) -> Tensor:

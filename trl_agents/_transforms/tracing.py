@@ -182,9 +182,8 @@ def _graph(
                     "A traced function can't write into a tensor that it wasn't given, such as "
                     "one in its closure. Pass that in, and return its new value."
                 )
-            if any(node.target is torch.ops.aten.unfold.default for node in written):
-                # Removing that mutation would zero all that lies between the windows.
-                raise TraceError("A traced function can't write through `unfold`. Use an index.")
+            if any(map(aliasing.may_overlap, written)):  # removing that mutation goes wrong
+                raise TraceError("A traced function can't write through `unfold` or `expand`.")
             copied = tuple(k for k, node in enumerate(placeholders(module)) if node in written)
             if written:
                 module = _record(_without_mutation(module, copied), fakes)
