@@ -185,8 +185,9 @@ torch.set_num_threads(2)
 fast = ta.jit(lambda x, i: (x[i] * 2, x[i.T].sum(0), x[i[0, :3]].sum()), "compiled")
 index = torch.zeros(300, 1_000, dtype=torch.int64)
 fast(torch.ones(10), index)
+index[-1, -1] = 10
 try:
-    fast(torch.ones(10), index + 10)
+    fast(torch.ones(10), index)
 except RuntimeError as error:
     print(error)
 """
