@@ -21,7 +21,7 @@ _PATIENCE = 2_000  # calls, for an event that may never come
 _AGREES = "agrees"
 
 
-class Watch(NamedTuple):
+class Checks(NamedTuple):
     """What to look for in a kernel.
 
     Attributes:
@@ -35,11 +35,13 @@ class Watch(NamedTuple):
     repeats: bool
 
 
-def checked(kernel: Kernel, module: fx.GraphModule, buffers: Sequence[int], watch: Watch) -> Kernel:
+def checked(
+    kernel: Kernel, module: fx.GraphModule, buffers: Sequence[int], checks: Checks
+) -> Kernel:
     """`kernel`, which takes these buffers, if it is known to be right, or one that finds out."""
     if any(map(is_random, module.graph.nodes)):  # a second call would draw other numbers
         return kernel
-    found = _Checked(kernel, module, buffers, watch)
+    found = _Checked(kernel, module, buffers, checks)
     return kernel if found.trusted else found
 
 
@@ -52,13 +54,15 @@ class _Checked:
     """Where the two agree, the machine code's values stand, so the check changes no result."""
 
     def __init__(
-        self, kernel: Kernel, module: fx.GraphModule, buffers: Sequence[int], watch: Watch
+        self, kernel: Kernel, module: fx.GraphModule, buffers: Sequence[int], checks: Checks
     ) -> None:
         self._kernel, self._module, self.scratch_bytes = kernel, module, kernel.scratch_bytes
-        self._names = [watch.names.get(number) for number in buffers]
+        self._names = [checks.names.get(number) for number in buffers]
         # Elsewhere the second call may be recorded as a CUDA graph, which can't wait for values.
-        lingers = watch.repeats and not isinstance(kernel, InPython)
-        self._events = [k for k, number in enumerate(buffers) if lingers and number in watch.events]
+        lingers = checks.repeats and not isinstance(kernel, InPython)
+        self._events = [
+            k for k, number in enumerate(buffers) if lingers and number in checks.events
+        ]
         self._rounds, self._calls, self._lock = _ROUNDS if lingers else 1, 0, threading.RLock()
         self._entry = _entry_of(module)
         self._wrong, self.trusted = False, torch.tensor(False, device="cpu")

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from trl_agents._transforms import aliasing, checking, compiling, tracing
-from trl_agents._transforms.checking import Watch
+from trl_agents._transforms.checking import Checks
 from trl_agents._transforms.compiling import InPython, Kernel
 
 aten = torch.ops.aten
@@ -18,7 +18,7 @@ def kernel(
     nodes: Sequence[fx.Node],
     reads: Mapping[fx.Node, int],
     writes: Mapping[int, fx.Node],
-    watch: Watch | None,
+    checks: Checks | None,
 ) -> tuple[Callable[[], Kernel], list[int]]:
     """Compute `nodes`, and leave some values in buffers.
 
@@ -27,11 +27,11 @@ def kernel(
     Args:
         reads: The buffer of each value that was computed earlier.
         writes: The value for each buffer, in an order in which it is safe to write them.
-        watch: How its machine code is checked. None for none.
+        checks: How its machine code is checked. None for none.
     """
     if not nodes:
         devices = (x.meta["val"].device for x in writes.values())
-        native = watch is not None and all(map(compiling.has_native_loops, devices))
+        native = checks is not None and all(map(compiling.has_native_loops, devices))
         pairs = [n for number, node in writes.items() for n in (number, reads[node])]
         return lambda: compiling.copies(native), pairs
 
@@ -53,10 +53,10 @@ def kernel(
             graph.call_function(aten.copy_.default, (buffers[number], copies[node]))
     graph.output([])
 
-    if watch is None:
+    if checks is None:
         return lambda: InPython(fx.GraphModule({}, graph).forward), list(buffers)
     wait = compiling.start(module := _LazyGraphModule({}, graph))
-    return lambda: checking.checked(wait(), module, list(buffers), watch), list(buffers)
+    return lambda: checking.checked(wait(), module, list(buffers), checks), list(buffers)
 
 
 def buffer_for(node: fx.Node) -> Tensor:

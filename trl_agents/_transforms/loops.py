@@ -183,7 +183,8 @@ def _scan_in_python(body: _Body, rows: list[Tensor], length: int) -> list[Tensor
         carry, ys = list(map(tables.loops_copy, body.first)), []
         for index in range(length):
             results = body(*carry, *(tables.loops_copy(leaf[index]) for leaf in rows))
-            carry = list(map(tables.loops_copy, results[: len(carry)]))
+            pairs = zip(carry, results, strict=False)  # what came back as it was is a copy already
+            carry = [new if new is old else tables.loops_copy(new) for old, new in pairs]
             ys.append([y.clone() for y in results[len(carry) :]])
     return carry + [torch.stack(column) for column in zip(*ys, strict=True)]
 

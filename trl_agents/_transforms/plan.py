@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from trl_agents._transforms import aliasing, calls, kernels, tables, tracing
 from trl_agents._transforms.calls import Call
-from trl_agents._transforms.checking import Watch
+from trl_agents._transforms.checking import Checks
 from trl_agents._transforms.compiling import Kernel
 from trl_agents._transforms.simplify import is_loop
 
@@ -171,8 +171,8 @@ class Plan:
     ) -> None:
         names = {number: self._names.get(node, "") for number, node in writes.items()}
         events = self._events | {spare[n] for n in self._events & spare.keys()}
-        watch = Watch(names, events, self._repeats)
-        wait, numbers = kernels.kernel(nodes, reads, writes, watch if self._compiled else None)
+        checks = Checks(names, events, self._repeats)
+        wait, numbers = kernels.kernel(nodes, reads, writes, checks if self._compiled else None)
         position = len(self._awaited)
         self._awaited.append(wait)
 

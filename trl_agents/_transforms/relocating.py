@@ -14,7 +14,7 @@ from trl_agents._transforms.simplify import is_loop, is_random, simplify
 def relocate(module: fx.GraphModule, constants: Sequence[Tensor], handed_out: bool) -> None:
     """Change `module` to take `constants`, its last inputs, where it uses them."""
     nodes = list(module.graph.nodes)
-    devices = {x.device for node in nodes for x in _values(node) if x.device.type != "cpu"}
+    devices = {x.device for node in nodes for x in values_of(node) if x.device.type != "cpu"}
     if len(devices) != 1:
         return
     (device,) = devices
@@ -35,12 +35,12 @@ def relocate(module: fx.GraphModule, constants: Sequence[Tensor], handed_out: bo
     module.recompile()
 
 
-def _values(node: fx.Node) -> list[Tensor]:
+def values_of(node: fx.Node) -> list[Tensor]:
     return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
 
 
 def _on_cpu(node: fx.Node) -> bool:
-    return node.op != "output" and any(x.device.type == "cpu" for x in _values(node))
+    return node.op != "output" and any(x.device.type == "cpu" for x in values_of(node))
 
 
 def _groups(left: set[fx.Node]) -> Iterator[list[fx.Node]]:

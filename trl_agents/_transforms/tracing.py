@@ -21,7 +21,6 @@ from torch.autograd.grad_mode import _force_original_view_tracking
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._transforms import (
@@ -37,7 +36,7 @@ from trl_agents._transforms import (
 from trl_agents._transforms.captures import Captures, layers
 from trl_agents._transforms.decompositions import DECOMPOSITIONS
 from trl_agents._transforms.indexing import Indexing
-from trl_agents._transforms.relocating import relocate
+from trl_agents._transforms.relocating import relocate, values_of
 from trl_agents._transforms.simplify import is_random, simplify
 
 FlatFunction = Callable[..., Sequence[Tensor]]
@@ -269,7 +268,7 @@ def digest(module: fx.GraphModule) -> str:
     for node in module.graph.nodes:
         target = "" if node.op == "placeholder" else getattr(node.target, "_schema", node.target)
         arguments = fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__)
-        values = [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
+        values = values_of(node)
         strides = [x.stride() for x in values if node.op != "placeholder"]
         lines.append(f"{target} {arguments} {list(map(tree.Layout.of, values))} {strides}")
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
