@@ -17,6 +17,8 @@ from gymnasium.envs.classic_control import pendulum as pendulum_module
 import trl_agents as ta
 from trl_agents._base.errors import Notice
 from trl_agents._benchmark import turns
+from trl_agents._benchmark.workloads import UnsupportedError
+from trl_agents._envs.hosts.workers import objection
 
 from helpers import KEY, batch_for, small, stored
 
@@ -153,8 +155,32 @@ def collected(env, workers):
 
 def test_a_change_that_workers_would_lack_keeps_the_environments_here(monkeypatch):
     monkeypatch.setattr(pendulum_module, "angle_normalize", lambda angle: 100.0)
-    with pytest.warns(Notice, match="without workers, as the environment plays differently"):
+    with pytest.warns(Notice, match="without workers, as .*angle_normalize is different"):
         assert collected("Pendulum-v1", 2).max() < -9_999
+
+
+LATE = """
+from gymnasium.envs.classic_control import PendulumEnv
+
+LIMITS = {"steps": 100, "names": {"a", "b", "c"}}
+
+
+class Late(PendulumEnv):
+    bonus = 0.0
+"""
+
+
+@pytest.mark.parametrize("name", ["LIMITS", "Late.bonus", "Late.dt"])
+def test_so_does_one_that_a_few_steps_would_not_show(name, tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text(LATE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "late", raising=False)
+    late = importlib.import_module("late")
+    assert objection(late.Late) is None
+    late.LIMITS.update(steps=50) if name == "LIMITS" else setattr(late.Late, name[5:], 1.0)
+    assert objection(late.Late) == f"late.{name} is different in a new process"
+    with pytest.raises(UnsupportedError, match=f"late.{name} is different"):
+        turns.once(late.Late, 1)
 
 
 TRAINS_ON_IMPORT = """

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
+from trl_agents._base import imported_state
 from trl_agents._base.errors import Notice, summary
 from trl_agents._base.processes import kill_with_children, start
 from trl_agents._benchmark import sending
@@ -27,7 +28,8 @@ class Apart:
     """Runs `job(pipe)` in a clean process, which leaves the caller's modules untouched."""
 
     def __init__(self, job: Job, threads: int) -> None:
-        work = functools.partial(_work, sending.dumps(job), threads)
+        digests = imported_state.digests(imported_state.users_modules())
+        work = functools.partial(_work, sending.dumps(job), digests, threads)
         self._process, self.pipe = start(work)
         self._listening = False
 
@@ -57,14 +59,20 @@ class Apart:
         self.pipe.close()
 
 
-def _work(job: bytes, threads: int, pipe: Connection) -> None:
+def _work(sent: bytes, digests: imported_state.Digests, threads: int, pipe: Connection) -> None:
     os.dup2(2, 1)  # standard output may be promised to JSON
     sys.stdout = sys.stderr
     warnings.simplefilter("ignore")
     warnings.simplefilter("default", Notice)  # such as a fallback to a slower backend
     torch.set_num_threads(threads)
     try:
-        reply = sending.loads(job)(pipe)
+        job = sending.loads(sent)
+        if name := imported_state.first_difference(digests):
+            raise UnsupportedError(
+                f"{name} is different in a new process. Keep what your program changes in the "
+                "agent's parts, or in the environment"
+            )
+        reply = job(pipe)
     except UnsupportedError as error:
         reply = error
     except Exception as error:

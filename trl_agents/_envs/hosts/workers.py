@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from gymnasium.utils.env_checker import data_equivalence
 
+from trl_agents._base import imported_state
 from trl_agents._base.errors import InputError, summary
 from trl_agents._base.processes import kill_with_children, start
 from trl_agents._envs.batch import EnvError, Seeds
 from trl_agents._envs.hosts.base import BLAME_ENV, HostBatch
+from trl_agents._envs.hosts.contents import contents
 from trl_agents._envs.hosts.copying import trial
 from trl_agents._envs.hosts.parts import InParts, Reply, arrays
 from trl_agents._envs.spaces import GymEnv, Spaces
@@ -72,31 +74,38 @@ def objection(make: Callable[[], GymEnv]) -> str | None:
         return f"the environment can't be pickled ({summary(error)})"
     process, pipe = start(functools.partial(_try_out, recipe))
     try:
-        ours = _played(make)
-        theirs = cloudpickle.loads(pipe.recv())
+        ours = _played(make)[0]
+        answer = cloudpickle.loads(pipe.recv())
     except (EOFError, ConnectionError):
         return "a process that tried the environment died"
     finally:
         kill_with_children(process)
-    if isinstance(theirs, str):
-        return f"a new process can't make the environment ({theirs})"
-    if not data_equivalence(ours, theirs) and data_equivalence(ours, _played(make)):
+    if isinstance(answer, str):
+        return f"a new process can't make the environment ({answer})"
+    theirs, digests = answer
+    if name := imported_state.first_difference(digests):
+        return f"{name} is different in a new process"
+    if not data_equivalence(ours, theirs) and data_equivalence(ours, _played(make)[0]):
         return "the environment plays differently in a new process"
     return None
 
 
-def _played(make: Callable[[], GymEnv]) -> tuple[object, ...]:
+def _played(make: Callable[[], GymEnv]) -> tuple[tuple[object, ...], set[str]]:
+    """Also gives the modules that it is written in."""
     with contextlib.closing(make()) as env:
-        return trial(env)
+        kinds = {type(part) for part in contents(env) if hasattr(type(part), "step")}
+        return trial(env), {base.__module__ for kind in kinds for base in kind.__mro__}
 
 
 def _try_out(recipe: bytes, pipe: Connection) -> None:
     _ignore_stops()
     try:
-        played = cloudpickle.dumps(_played(cloudpickle.loads(recipe)))
+        played, modules = _played(cloudpickle.loads(recipe))
+        digests = imported_state.digests({*modules, *imported_state.users_modules()})
+        answer = cloudpickle.dumps((played, digests))
     except Exception as error:
-        played = cloudpickle.dumps(summary(error))
-    pipe.send(played)  # as bytes: a tensor would need this process to stay
+        answer = cloudpickle.dumps(summary(error))
+    pipe.send(answer)  # as bytes: a tensor would need this process to stay
 
 
 def _ignore_stops() -> None:

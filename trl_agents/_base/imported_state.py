@@ -1,0 +1,77 @@
+"""What imported modules hold. A program may change that, and a clean process would lack it."""
+
+import hashlib
+import io
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+
+import cloudpickle
+import numpy as np
+import torch
+
+Digests = dict[str, dict[str, bytes]]  # by module, then by a global's or a class attribute's name
+
+# The script's parts are pickled by value, and these libraries change as they are used.
+_LIBRARIES = ("trl_agents", "torch", "torchrl", "tensordict", *sys.stdlib_module_names)
+_LEFT_OUT = {"__main__", "__mp_main__", *_LIBRARIES}
+_INSTALLED = tuple(map(sysconfig.get_path, ("purelib", "platlib")))
+# Without a seed, these differ in each process.
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+
+
+def users_modules() -> list[str]:
+    files = {n: getattr(x, "__dict__", {}).get("__file__") for n, x in list(sys.modules.items())}
+    return [n for n, x in files.items() if isinstance(x, str) and not x.startswith(_INSTALLED)]
+
+
+def digests(modules: Iterable[str]) -> Digests:
+    found = {x: sys.modules.get(x) for x in modules if x.partition(".")[0] not in _LEFT_OUT}
+    return {name: dict(_entries(x, name)) for name, x in found.items() if x is not None}
+
+
+def first_difference(theirs: Digests) -> str | None:
+    """From what another process holds, among the modules that both have."""
+    for module, ours in digests(theirs).items():
+        for name in sorted(ours.keys() | theirs[module].keys()):
+            if ours.get(name) != theirs[module].get(name):
+                return name
+    return None
+
+
+def _entries(holder: object, label: str) -> Iterator[tuple[str, bytes]]:
+    for name, value in list(vars(holder).items()):
+        is_note = name.startswith("__") and not callable(value)  # of Python's, such as `__spec__`
+        if (
+            is_note
+            or not name.isidentifier()
+            or isinstance(value, (types.ModuleType, *_GENERATORS))
+        ):
+            continue
+        yield (place := f"{label}.{name}"), _digest(value)
+        if isinstance(value, type) and f"{value.__module__}.{value.__qualname__}" == place:
+            yield from _entries(value, place)
+
+
+def _digest(value: object) -> bytes:
+    pickler = _Pickler(file := io.BytesIO())
+    pickler.fast = True  # which objects are one differs from process to process
+    try:
+        pickler.dump(value)
+    except Exception:
+        return type(value).__qualname__.encode()
+    return hashlib.sha256(file.getbuffer()).digest()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def persistent_id(self, value: object) -> object:
+        """For what is pickled with an address, or in the order of its hashes."""
+        if isinstance(value, set | frozenset):
+            return sorted(map(_digest, value))
+        if isinstance(value, torch.Tensor):
+            return value.detach().cpu().double().numpy().tobytes()
+        if isinstance(value, types.FunctionType):
+            return value.__module__, value.__qualname__, value.__code__.co_firstlineno
+        return None
