@@ -8,6 +8,9 @@ import queue
 import random
 import sys
 import threading
+import time
+from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -231,6 +234,24 @@ def test_a_function_that_changes_python_state_runs_eagerly_or_is_refused(name):
 def test_a_generator_without_a_seed_is_refused(function):
     with pytest.raises(ta.InputError, match="would freeze the draws"):
         ta.jit(function, "traced")(X)
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda: lambda x: x * (time.time() > 0), "time.time gives"),
+        (lambda: lambda x: x * (datetime.now().year > 0), "datetime.now gives"),
+        (own(lambda self, x: x * (self.clock() > 0), clock=lambda: time.monotonic), "Own.clock"),
+        (lambda: lambda x: x * bool(Path(__file__).read_bytes()), "read_bytes gives"),
+        (own(lambda self, x: x * self.a[0], a=lambda: np.ones(2**22)), "items of 'Own.a'"),
+        (own(lambda self, x: x * self.a[0], a=lambda: [1] * 2**17), "items of 'Own.a'"),
+    ],
+)
+def test_what_cannot_be_watched_runs_eagerly_or_is_refused(make, named):
+    with pytest.raises(ta.InputError, match=named):
+        ta.jit(make(), "traced")(X)
+    with pytest.warns(Notice, match=f"{named}.*eager backend"):
+        assert ta.jit(make())(X).tolist() == [1, 2]
 
 
 def test_a_bare_scan_and_a_vmap_run_such_a_function_in_python():

@@ -134,9 +134,19 @@ def match_position(settings):
             return value
 
 
-def by_order():
-    items = collections.OrderedDict(a=1.0, b=0.5, c=0.25)
-    return lambda x: x * next(iter(items.values())), lambda: items.move_to_end(next(iter(items)))
+def by_order(kind):
+    items = kind(a=1.0, b=0.5, c=0.25)
+
+    def rotate():
+        first = next(iter(items))
+        items[first] = items.pop(first)
+
+    return lambda x: x * next(iter(items.values())), rotate
+
+
+def by_bytes():
+    items = bytearray([4])
+    return lambda x: x * items[0] / 4, lambda: items.insert(0, items[0] // 2)
 
 
 def by_weak(make, read):
@@ -204,7 +214,9 @@ CHANGED = {
     "ChainMap": lambda: by_wrapper(collections.ChainMap),
     "proxy": lambda: by_wrapper(types.MappingProxyType),
     "values": lambda: by_wrapper(dict.values, sum),
-    "order": by_order,
+    "order": lambda: by_order(collections.OrderedDict),
+    "order of a dict": lambda: by_order(dict),
+    "bytearray": by_bytes,
     "weak reference": lambda: by_weak(weakref.ref, lambda x: x().scale),
     "weak proxy": lambda: by_weak(weakref.proxy, lambda x: x.scale),
     "thread's own": lambda: through(threading.local(), lambda x: x.scale),

@@ -179,6 +179,37 @@ def test_a_change_that_cannot_be_traced_is_refused_after_a_checkpoint(tmp_path):
     assert any((tmp_path / "run" / "checkpoints").glob("step-000000004-*"))
 
 
+READ_ONCE = {
+    "weight": lambda env, network, loss: network.weight.data.mul_(2),
+    "bias": lambda env, network, loss: setattr(network, "bias", nn.Parameter(torch.ones(2))),
+    "gamma": lambda env, network, loss: loss.value_estimator.gamma.fill_(0.5),
+    "max_episode_steps": lambda env, network, loss: setattr(env, "max_episode_steps", 9),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "traced"])
+@pytest.mark.parametrize("name", READ_ONCE)
+def test_a_change_to_what_the_run_has_copied_is_refused(name, backend, tmp_path):
+    env, network = Paying(max_episode_steps=2), nn.Linear(1, 2)
+    agent, loss = dqn(env, network)
+
+    def change(rows):
+        READ_ONCE[name](env, network, loss)
+
+    with pytest.raises(ta.InputError, match=f"{name}' was changed during the run"):
+        ta.train(agent, env, backend=backend, callback=change, out=tmp_path / "run", **SHORT)
+    assert ta.load(tmp_path / "run")["counters", "steps"] == 4
+
+
+def test_a_callback_may_write_a_state_back():
+    agent = dqn(HOST)[0]
+    states = map(agent.init, ta.random.split(KEY, 3))
+    run = ta.train(
+        agent, HOST, backend="eager", callback=lambda _: agent.write_back(next(states)), **SHORT
+    )
+    assert_close(run.state, ta.train(agent, HOST, backend="eager", **SHORT).state)
+
+
 def test_a_change_by_a_host_environment_is_refused_only_if_the_step_reads_it():
     shared = {"scale": 1.0, "other": 1.0}
 

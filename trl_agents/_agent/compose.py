@@ -99,7 +99,7 @@ def compose(
         raise InputError(f"loss must be a LossModule, not {type(loss).__name__}.")
     if (optimizer is None) == (not phases):
         raise InputError("Give either `optimizer` or `phases`.")
-    target_update = None if updater is None else TargetUpdate.of(updater)
+    target_update = None if updater is None else TargetUpdate(updater)
     if updater is not None and updater.loss_module is not loss:
         raise InputError("The updater was made for another loss.")
     if env is None and (explore is not None or normalize):

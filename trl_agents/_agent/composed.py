@@ -13,7 +13,7 @@ from torch import nn
 from trl_agents import random, schedules
 from trl_agents._agent import weights
 from trl_agents._agent.acting import Acting
-from trl_agents._agent.agent import Agent, State
+from trl_agents._agent.agent import WRITTEN_BACK, Agent, State
 from trl_agents._agent.batches import UNCLIPPED
 from trl_agents._agent.carriers import carriers
 from trl_agents._agent.learning import Learning
@@ -46,7 +46,7 @@ class Composed(Agent):
         super().__init__(_traits(policy, acting, learning))
         self.policy_module, self.acting, self.learning = policy, acting, learning
         self._initializer, self._greedy_names = initializer, greedy_names
-        self._template = weights.Template(policy, learning.inventory)
+        self._template, self._written_back = weights.Template(policy, learning.inventory), 0
 
     def policy(self, state: State) -> TensorDictModule:
         nest = self.unpacked(state)
@@ -56,6 +56,16 @@ class Composed(Agent):
 
     def write_back(self, state: State) -> None:
         weights.write_back(self.learning.inventory, module_tensors(self.unpacked(state)))
+        self._written_back += 1
+
+    def read_once(self) -> dict[str, object]:
+        origin, learning = self.traits.origin, self.learning
+        if origin and origin.recipe.is_shipped and not origin.values.get("network"):
+            return {}  # the user has none of its parts
+        inventory = learning.inventory
+        held = {x.name: getattr(x.owner, x.attribute) for x in inventory.slots if not x.detached}
+        numbers = learning.numbers | self._numbers
+        return {**inventory.originals, **held, **numbers, WRITTEN_BACK: self._written_back}
 
     def as_plain(self, state: State) -> PlainPolicy:
         actions = self.traits.actions
@@ -73,6 +83,11 @@ class Composed(Agent):
             return self.learning.burned_in(self.unpacked(state), batch, steps, key)
 
     @property
+    def _numbers(self) -> dict[str, float]:
+        exploration = self.acting.exploration
+        return schedules.as_numbers(exploration.hyper, "explore") if exploration else {}
+
+    @property
     def _acting_alone(self) -> Acting:
         """For the policy without the critics."""
         if self.acting.recurrence is None:
@@ -88,10 +103,8 @@ class Composed(Agent):
     def _init(self, key: Key) -> State:
         acting = self.acting
         state = self.learning.init(self._initializer(key), key.cpu())
-        if acting.exploration is not None:
-            numbers = schedules.as_numbers(acting.exploration.hyper, "explore")
-            for name, number in numbers.items():
-                state.setdefault("hyper", {})[name] = torch.tensor(float(number))
+        for name, number in self._numbers.items():
+            state.setdefault("hyper", {})[name] = torch.tensor(float(number))
         if acting.remembers_noise and acting.actions is not None:
             state["noise"] = torch.zeros(acting.actions.shape)
         if acting.recurrence:

@@ -55,22 +55,26 @@ class Learning:
     def stages(self) -> list[StageRunner]:
         return [runner for runner in self.steps if isinstance(runner, StageRunner)]
 
+    @property
+    def numbers(self) -> dict[str, float]:
+        """The first values of its entries in "hyper" that no module holds."""
+        found = self.target_update.hyper if self.target_update else {}
+        for runner in self.phases:
+            found |= schedules.as_numbers(runner.optimizer.hyper, runner.name)
+        return found | {name: x for stage in self.stages for name, x in stage.hyper.items()}
+
     def init(self, values: Tensors, key: random.Key) -> Nest:
         """A state around the modules' tensors."""
         state: Nest = {r: {name: values[name] for name in self.inventory.names(r)} for r in ROLES}
-        numbers = dict(self.target_update.hyper) if self.target_update else {}
         state["optimizers"] = {}
         for runner in self.phases:
-            optimizer = runner.optimizer
-            numbers |= schedules.as_numbers(optimizer.hyper, runner.name)
             with KeyedRandomness(random.fold_in(key, -4)):
-                first = optimizer.init({name: values[name] for name in runner.trained})
+                first = runner.optimizer.init({name: values[name] for name in runner.trained})
             state["optimizers"][runner.name] = first
         state["stages"] = {}
         for stage in self.stages:
-            numbers |= stage.hyper
             state["stages"] |= stage.init(key)
-        state["hyper"] |= {name: torch.tensor(float(value)) for name, value in numbers.items()}
+        state["hyper"] |= {name: torch.tensor(float(x)) for name, x in self.numbers.items()}
         state["counters"] = {name: torch.tensor(0) for name in ("steps", "updates")}
         state["normalizer"] = self.normalizer.init() if self.normalizer else {}
         state["returns"] = return_scale.init() if self.scales_returns else {}

@@ -90,6 +90,10 @@ class Team(Agent):
         for name, learner in self._learners.items():
             learner.agent.write_back(state["groups", name])
 
+    def read_once(self) -> dict[str, object]:
+        found = {name: learner.agent.read_once() for name, learner in self._learners.items()}
+        return {f"{group}/{name}": x for group in found for name, x in found[group].items()}
+
     def _init(self, key: Key) -> State:
         counters = {name: torch.tensor(0, device=key.device) for name in ("steps", "updates")}
         state = TensorDict({"counters": counters}, [])

@@ -12,23 +12,23 @@ from trl_agents._base.errors import InputError
 
 @dataclass(frozen=True)
 class TargetUpdate:
-    hyper: dict[str, float]
+    updater: SoftUpdate | HardUpdate
 
-    @classmethod
-    def of(cls, updater: SoftUpdate | HardUpdate) -> "TargetUpdate":
+    def __post_init__(self) -> None:
         # A subclass would have a step of its own, which we would ignore without a word.
-        if type(updater) is SoftUpdate:
-            return cls({"tau": 1 - updater.eps})
-        if type(updater) is HardUpdate:
-            return cls({"target_every": updater.value_network_update_interval})
-        raise InputError(
-            f"updater must be a SoftUpdate or HardUpdate, not {type(updater).__name__}."
-        )
+        if (kind := type(self.updater)) not in (SoftUpdate, HardUpdate):
+            raise InputError(f"updater must be a SoftUpdate or HardUpdate, not {kind.__name__}.")
+
+    @property
+    def hyper(self) -> dict[str, float]:
+        if isinstance(self.updater, SoftUpdate):
+            return {"tau": 1 - self.updater.eps}
+        return {"target_every": self.updater.value_network_update_interval}
 
     def __call__(
         self, target: Tensor, online: Tensor, hyper: Mapping[str, Tensor], count: Tensor
     ) -> Tensor:
         """The target after the updater's step number `count`, from 1."""
-        if "tau" in self.hyper:
+        if isinstance(self.updater, SoftUpdate):
             return target + (online - target) * hyper["tau"]
         return torch.where(count % hyper["target_every"].long() == 0, online, target)

@@ -13,6 +13,7 @@ from trl_agents._runs.as_trained import Task, fixed_settings
 from trl_agents._runs.evaluation import Evaluator, evaluation_columns
 from trl_agents._runs.loggers import Logger
 from trl_agents._runs.loop import Loop
+from trl_agents._runs.read_once import ReadOnce
 from trl_agents._runs.records import Records, best_state
 from trl_agents._runs.revising import Revise
 from trl_agents._runs.run import Callback, Interrupted, Run
@@ -136,7 +137,8 @@ class Launch:
         subject["agent"] = origin.recipe.name if origin else None
         subject["env"] = (source.id or self.env_id) if isinstance(source, EnvSource) else None
         columns = evaluation_columns(source.spaces) if isinstance(source, EnvSource) else []
-        loop = Loop(trainer, subject, Records(trainer, columns), s, evaluator, folder, revise)
+        records, read_once = Records(trainer, columns), ReadOnce(self.agent, source)
+        loop = Loop(trainer, subject, records, s, evaluator, folder, revise, read_once)
         loop.fixed |= (
             {"replay" if isinstance(memory, Lent) else "memory": repr(memory)} if memory else {}
         )

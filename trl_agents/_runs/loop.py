@@ -9,6 +9,7 @@ from trl_agents._base.errors import InputError, RunError
 from trl_agents._envs.batch import EnvError
 from trl_agents._runs import snapshots
 from trl_agents._runs.evaluation import Evaluator
+from trl_agents._runs.read_once import ReadOnce
 from trl_agents._runs.records import Records, Scores
 from trl_agents._runs.revising import Revise, revise_members
 from trl_agents._runs.run import Callback
@@ -32,6 +33,7 @@ class Loop:
     evaluator: Evaluator | None
     folder: RunFolder | None
     revise: Revise | None
+    read_once: ReadOnce
     callbacks: Sequence[Callback] = ()
     fixed: SettingValues = field(default_factory=dict)  # settings that a resume can't change
     stopped: bool = False  # by a callback
@@ -124,8 +126,9 @@ class Loop:
         if all_ours and time.monotonic() < self._refreshed + MOMENT:
             return
         try:
+            self.read_once.check()
             self.trainer.stepper.refresh()
-        except InputError:  # what was changed can't be traced
+        except InputError:  # what was changed can't take effect
             self.save(None)
             raise
         self._refreshed = time.monotonic()

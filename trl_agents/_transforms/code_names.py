@@ -3,6 +3,7 @@
 import dis
 import enum
 import functools
+import itertools
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 _STANDARD = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
 _LOOKUPS = {"getattr", "setattr", "hasattr", "attrgetter", "methodcaller"}
 _REFLECTION = {"vars", "__dict__", "asdict", "astuple", "globals"}
+_DOTS = ("LOAD_METHOD", "LOAD_ATTR")
 _CALL = "PRECALL" if "PRECALL" in dis.opmap else "CALL"
 
 UNTRACED: list[object] = []
@@ -41,6 +43,7 @@ class Names(NamedTuple):
     searched: frozenset[str]  # the globals in which it looks up a name that it computes
     imports: frozenset[str]
     keys: frozenset[object]  # the literals in `name[key]` and `name.get(key)`
+    paths: frozenset[tuple[str, ...]]  # each global, with the attributes that follow it directly
     whole: frozenset[str]  # the names whose values it uses in any other way
 
 
@@ -76,7 +79,7 @@ def is_dependency(module: str | None, of: str | None) -> bool:
 def names_in(code: CodeType) -> Names:
     attributes, variables, strings, literals = set[str](), set[str](), set[str](), set[str]()
     searched, imports, keys, whole = set[str](), set[str](), set[object](), set[str]()
-    reflects = False
+    paths, reflects = set[tuple[str, ...]](), False
     for part in _nested(code):
         strings.update(x for x in part.co_consts if isinstance(x, str) and x.isidentifier())
         steps = [x for x in dis.get_instructions(part) if x.opname != "EXTENDED_ARG"]
@@ -92,6 +95,8 @@ def names_in(code: CodeType) -> Names:
                 attributes.update(() if last.opname == "LOAD_CONST" else ["__eq__"])
             elif step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
                 variables.add(name)
+                chain = itertools.takewhile(lambda x: x.opname in _DOTS, steps[k + 1 :])
+                paths.add((name, *(x.argval for x in chain)))
             elif step.opcode in dis.hasname:
                 is_of_new_object = step.opname == "STORE_ATTR" and part.co_name == "__init__"
                 is_of_torch = name == "grad" and last.argval in ("autograd", "func")
@@ -124,6 +129,7 @@ def names_in(code: CodeType) -> Names:
         frozenset(searched),
         frozenset(imports),
         frozenset(keys),
+        frozenset(paths),
         frozenset(whole),
     )
 
@@ -147,7 +153,7 @@ def _literal_key(steps: Sequence[dis.Instruction], k: int) -> dis.Instruction | 
     """The key, if the steps from `k` on only look that up."""
     if steps[k].opname == "LOAD_CONST":
         return steps[k] if steps[k + 1].opname == "BINARY_SUBSCR" else None
-    is_get = steps[k].opname in ("LOAD_METHOD", "LOAD_ATTR") and steps[k].argval == "get"
+    is_get = steps[k].opname in _DOTS and steps[k].argval == "get"
     given = _arguments(steps[k + 1 :]) if is_get else []
     return given[0] if given and given[0].opname == "LOAD_CONST" else None
 

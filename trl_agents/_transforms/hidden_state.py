@@ -21,6 +21,7 @@ FlatFunction = Callable[..., Sequence[Tensor]]
 
 _OF_A_TYPE = ("aten.new_", "aten.zeros_like", "aten.ones_like", "aten.full_like")
 _KEEP = "Keep what changes in a buffer or in the state, and report numbers as metrics."
+_READ = "Read it beforehand, and keep it in a tensor or pass it in."
 _DRAW = "Draw with torch, or from the key with ta.random."
 
 
@@ -60,6 +61,8 @@ def guarded(
             raise error(f"A trace would freeze what the {kind} '{label}' gives. {_KEEP}")
         if isinstance(value, random.SystemRandom):
             raise error(f"A trace would freeze the draws from the generator '{label}'. {_DRAW}")
+    for what in reach.unwatchable:
+        raise error(f"A trace would freeze {what}. {_READ}")
     unseen = [name for name in reach.imports if name not in sys.modules]
     settled: list[Change] = []
 

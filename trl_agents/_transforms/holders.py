@@ -4,7 +4,6 @@ import collections
 import contextlib
 import contextvars
 import ctypes
-import functools
 import threading
 import types
 import weakref
@@ -81,13 +80,23 @@ def view(value: Any) -> View | None:
         return attributes(value, lambda: vars(value))
     if kind is contextvars.ContextVar:
         return View(lambda: {0: _get(value)}, lambda _, x: x is ABSENT or value.set(x))
-    if issubclass(kind, collections.OrderedDict):
-        move = functools.partial(collections.OrderedDict.move_to_end, value)
-        return View(lambda: {0: tuple(value)}, lambda _, x: [move(k) for k in x if k in value])
+    if kind is bytearray:
+        return View(lambda: {0: bytes(value)}, lambda _, x: value.__setitem__(slice(None), x))
     if issubclass(kind, ctypes._SimpleCData | ctypes.Array):  # as in a `multiprocessing.Value`
         address = ctypes.addressof(value)
         return View(lambda: {0: bytes(value)}, lambda _, x: ctypes.memmove(address, x, len(x)))
     return None
+
+
+def order(items: dict[Any, Any]) -> View:
+    """Of the keys that it has now."""
+    is_old = set(items).__contains__
+
+    def write(_: object, keys: tuple[Any, ...]) -> None:
+        for key in filter(items.__contains__, keys):
+            items[key] = items.pop(key)
+
+    return View(lambda: {0: tuple(filter(is_old, items))}, write)
 
 
 def referent(weak: Any) -> object:

@@ -27,11 +27,12 @@ import numpy as np
 from tensordict import is_tensor_collection
 from torch import Tensor, nn
 
-from trl_agents._transforms import code_names, holders
+from trl_agents._transforms import code_names, holders, outside
 from trl_agents._transforms.code_names import Owner, owner_of, owner_of_class, untraced
 from trl_agents._transforms.holders import Table, contents, slots
 
 MOST_ITEMS = 100_000  # more than these are data, and too slow to go through
+MOST_BYTES = 2**24  # so is a larger array, which is too dear to copy
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 STREAMS = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
 # A generator that is made in the call is in no snapshot, and without a seed it draws anew.
@@ -62,6 +63,7 @@ class Reach:
     Attributes:
         leaves: The tensors, arrays, generators and streams, each with its label and its owner.
         imports: The modules that the user's functions import, whether they have yet or not.
+        unwatchable: What they may read that can't be watched.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Reach:
         self.tables: list[Table] = []
         self.leaves: list[tuple[Any, str, Owner]] = []
         self.attributes, self.globals, self.imports = set[str](), set[str](), set[str]()
+        self.unwatchable: list[str] = []
         self._reflects, self._captured = everything, captured
         self._seen: dict[object, object] = {}  # it keeps the objects, so that no id is used again
         self._globals: dict[int, set[str]] = {}
@@ -130,10 +133,14 @@ class Reach:
         kind = type(value)  # not `isinstance`, which a proxy may answer with code of its own
         if any(value is maker for maker in MAKERS):
             self.globals.add(value.__name__)  # under whatever name it was imported
+        if owner is Owner.USER and outside.reads_outside(value):
+            self.unwatchable.append(f"what '{label}' gives")
         if owner is Owner.USER and (view := holders.view(value)):
             self._table(Table(view, lambda x: self._if_named(x) if x else owner, _just(label)))
         if issubclass(kind, (Tensor, np.ndarray, *GENERATORS)):
             self.leaves.append((value, label, owner))
+            if owner is Owner.USER and issubclass(kind, np.ndarray) and value.nbytes > MOST_BYTES:
+                self.unwatchable.append(f"the {value.size:,} items of '{label}'")
         elif kind is types.FunctionType:
             self._function(value)
         elif issubclass(kind, types.ModuleType):
@@ -176,6 +183,7 @@ class Reach:
 
     def _container(self, value: Any, label: str, owner: Owner, lent: bool) -> None:
         if len(value) > MOST_ITEMS:
+            self.unwatchable += [f"the {len(value):,} items of '{label}'"] * (owner is Owner.USER)
             return
 
         def item(key: object) -> str:
@@ -189,6 +197,8 @@ class Reach:
             return
         if owner > Owner.OURS and not isinstance(value, tuple):
             self.tables.append(Table(value, lambda _: owner, item))
+        if owner is Owner.USER and isinstance(value, dict) and len(value) > 1:
+            self.tables.append(Table(holders.order(value), _users, _just(label)))
         for key, part in dict.items(value) if isinstance(value, dict) else enumerate(value):
             if type(part) not in _ATOMS:
                 self._add(part, item(key), owner, lent)
@@ -213,6 +223,11 @@ class Reach:
         names = code_names.names_in(code)
         self.attributes |= names.attributes
         self.globals |= names.globals
+        calls = [
+            *outside.named(names.paths, function.__globals__),
+            *names.attributes & outside.METHODS,
+        ]
+        self.unwatchable += [f"what {name} gives in {function.__qualname__}" for name in calls]
         self._keys |= names.keys
         self._whole_names |= names.whole
         self._reflects |= names.reflects

@@ -16,8 +16,8 @@ from trl_agents._base.errors import notify
 from trl_agents._transforms.code_names import Owner, untraced
 from trl_agents._transforms.holders import ABSENT, View, contents
 from trl_agents._transforms.locks import LOCK
-from trl_agents._transforms.reach import Reach
-from trl_agents._transforms.snapshot import MOST_BYTES, Change, Places
+from trl_agents._transforms.reach import MOST_BYTES, Reach
+from trl_agents._transforms.snapshot import Change, Places
 from trl_agents._transforms.tracing import Graph
 
 
