@@ -47,6 +47,17 @@ def test_a_carry_is_read_before_it_is_overwritten(backend):
     assert_close(found[3:], (six * 2, many.roll(1), (1 - many, many)))
 
 
+def test_one_index_or_value_from_the_table_is_read_before_the_write():
+    def function(table):
+        first, second = table + 1, table * 1
+        first[:, first[0, :1]] = 7
+        second[:, table[1, :2]] = second[0, 0] + 3
+        return first, second
+
+    table = torch.tensor([[-1, 2, 1], [0, 2, 1], [1, 1, 1]])
+    assert_close(ta.jit(function, "compiled")(table), function(table))
+
+
 def test_a_stage_rolls_its_state_in_a_run():
     run = ta.train(rolling_agent(), "pure/CartPole-v1", steps=17, warmup=10, batch_size=4)
     updates = int(run.state["counters", "updates"])

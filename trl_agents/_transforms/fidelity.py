@@ -146,12 +146,19 @@ def _stored_apart(user: fx.Node, derived: set[fx.Node], operand: fx.Node) -> fx.
 
     if operand not in derived:
         return operand
-    value = operand.meta["val"].clone(memory_format=torch.contiguous_format)
+
+    def then(target: Any, node: fx.Node, *rest: object) -> fx.Node:
+        result = user.graph.call_function(target, (node, *rest))
+        result.meta["val"] = target(node.meta["val"], *rest)
+        return result
+
+    shape = operand.meta["val"].shape
+    is_single = shape.numel() == 1  # which fits any strides, and so wouldn't be stored
     with user.graph.inserting_before(user):
-        copied = user.graph.call_function(aten.clone.default, (operand,))
-        stored = user.graph.call_function(force_stride_order, (copied, value.stride()))
-    copied.meta["val"], stored.meta["val"] = operand.meta["val"].clone(), value
-    return stored
+        copied = then(aten.expand.default, operand, [2, *shape]) if is_single else operand
+        strides = copied.meta["val"].clone(memory_format=torch.contiguous_format).stride()
+        stored = then(force_stride_order, then(aten.clone.default, copied), strides)
+        return then(aten.select.int, stored, 0, 0) if is_single else stored
 
 
 OPTIONS: dict[str, object] = {
