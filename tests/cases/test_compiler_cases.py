@@ -50,7 +50,7 @@ def test_a_carry_is_read_before_it_is_overwritten(backend):
 def test_one_index_or_value_from_the_table_is_read_before_the_write():
     def function(table):
         first, second = table + 1, table * 1
-        first[:, first[0, :1]] = 7
+        first[:, first[0, :1] % 3] = 7
         second[:, table[1, :2]] = second[0, 0] + 3
         return first, second
 
