@@ -311,6 +311,18 @@ def test_integers_wrap_around(backend):
     assert found[0][0, 0] == 32
 
 
+def test_reductions_of_narrow_integers():
+    def function(tables):
+        return [
+            (x.amin(1), x.amax(1), *x.min(1), x.argmax(1), x.all(1), x.prod(1, dtype=x.dtype))
+            for x in tables
+        ]
+
+    numbers = torch.randint(2, 9, (3, 16))
+    tables = [numbers.byte(), numbers.short(), -numbers.char(), -numbers.short()]
+    assert_close(ta.jit(function, "compiled")(tables), function(tables))
+
+
 def test_adding_into_flags_compiles():
     def function(flags, index):
         return flags.index_add(0, index, ~flags), flags.index_put((index,), flags.flip(1), True)

@@ -65,6 +65,10 @@ def test_some_programs_of_each_form(first, form, monkeypatch):
     check_pack(range(first, first + 15), form)
 
 
+def test_programs_in_which_inductor_reshapes_a_loop_that_must_wait_for_a_scatter():
+    check_pack(range(100_359, 100_362), Form((3,), mapped=True))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("first", range(FIRST, FIRST + COUNT, PACK))
 def test_thousands_of_programs(first, monkeypatch):

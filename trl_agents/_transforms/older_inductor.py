@@ -1,4 +1,4 @@
-"""Mends a fault of Inductor before torch 2.13, by which it overwrites an input too soon."""
+"""Mends a fault of Inductor before torch 2.16, by which it reads and writes out of order."""
 
 import functools
 from typing import Any
@@ -10,8 +10,8 @@ from trl_agents._transforms.cache import INDUCTOR
 
 @functools.cache
 def keep_order_of_writes() -> None:
-    """When it reshapes a loop to fuse it, it forgets which reads must come before that loop."""
-    if torch.__version__ >= "2.13":
+    """When it reshapes a loop to fuse it, it forgets what must come before that loop."""
+    if torch.__version__ >= "2.16":
         return
     from torch._inductor.dependencies import MemoryDep
     from torch._inductor.scheduler import SchedulerNode
