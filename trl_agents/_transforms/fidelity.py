@@ -167,7 +167,7 @@ def _stored_apart(user: fx.Node, derived: set[fx.Node], operand: fx.Node) -> fx.
     if operand not in derived:
         return operand
 
-    def then(target: Any, node: fx.Node, *rest: object) -> fx.Node:
+    def then(target: Any, node: fx.Node, *rest: Any) -> fx.Node:
         result = user.graph.call_function(target, (node, *rest))
         result.meta["val"] = target(node.meta["val"], *rest)
         return result
