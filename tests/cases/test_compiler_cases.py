@@ -314,12 +314,12 @@ def test_integers_wrap_around(backend):
 def test_reductions_of_narrow_integers():
     def function(tables):
         return [
-            (x.amin(1), x.amax(1), *x.min(1), x.argmax(1), x.all(1), x.prod(1, dtype=x.dtype))
+            (x.amin(1), x.amax(1), *x.min(1), *x.max(1), x.all(1), x.prod(1, dtype=x.dtype))
             for x in tables
         ]
 
     numbers = torch.randint(2, 9, (3, 16))
-    tables = [numbers.byte(), numbers.short(), -numbers.char(), -numbers.short()]
+    tables = [numbers.byte(), numbers.short(), -numbers.char(), -numbers.short(), numbers > 2]
     assert_close(ta.jit(function, "compiled")(tables), function(tables))
 
 

@@ -27,10 +27,12 @@ _FROM_ZERO = {
 _ADDING = (aten.index_add, aten.scatter_add, aten.scatter_reduce)
 _CLAMPS = (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default, aten.sign.default)
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
-_REDUCTIONS = (
-    *(aten.amax, aten.amin, aten.aminmax, aten.max, aten.min, aten.argmax, aten.argmin),
-    *(aten.sum, aten.prod, aten.any, aten.all),
-)
+_EXTREMES = (aten.amax, aten.amin, aten.aminmax, aten.max, aten.min, aten.argmax, aten.argmin)
+# The types in which each reduction goes wrong.
+_TOO_NARROW = {
+    **dict.fromkeys((*_EXTREMES, aten.prod), (torch.bool, *_NARROW[:-1])),
+    **dict.fromkeys((aten.sum, aten.any, aten.all), _NARROW[:-1]),
+}
 _SCATTERS = {
     aten.index_put.default,
     aten._unsafe_index_put.default,
@@ -66,8 +68,8 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
             ends = torch.tensor([limits.min, limits.max], dtype=dtype, device="cpu")
             node.args = (given[0], *node.target(ends, *given[1:], **node.kwargs).tolist())
             node.target, node.kwargs = aten.clamp.default, {}
-        elif kind in _REDUCTIONS and len(node.all_input_nodes) == 1:
-            if given[0].meta["val"].dtype in _NARROW[:-1]:
+        elif kind in _TOO_NARROW and len(node.all_input_nodes) == 1:
+            if given[0].meta["val"].dtype in _TOO_NARROW[kind]:
                 node.target = _widened(node.target, node.meta["val"])
         elif kind is aten.expm1:
             node.target = _expm1
@@ -110,11 +112,12 @@ def _counting(scatter: Any) -> Callable[..., Tensor]:
 
 
 def _widened(reduction: Any, like: Any) -> Callable[..., Any]:
-    """Inductor fills only part of a vector of narrow integers, and then reduces all of it."""
+    """Inductor fills only part of a vector of a narrow type, and then reduces all of it."""
 
     def widened(value: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
-        kwargs |= {"dtype": torch.int32 if dtype in _NARROW else dtype} if dtype else {}
-        found = reduction(value.int(), *args, **kwargs)
+        if dtype in (torch.bool, *_NARROW):
+            value, dtype = value.to(dtype), torch.int32
+        found = reduction(value.int(), *args, **kwargs, **{"dtype": dtype} if dtype else {})
         if isinstance(found, Tensor):
             return found.to(like.dtype)
         return tuple(x.to(y.dtype) for x, y in zip(found, like, strict=True))
