@@ -126,3 +126,13 @@ def test_both_passes_see_the_same_draws():
             return ys.detach().sum(0), torch.autograd.grad(ys.sum(), w)[0]
 
     torch.testing.assert_close(*ta.jit(noisy, "traced")(torch.ones(3)))
+
+
+def test_an_eager_step_may_write_into_a_carry_that_the_last_one_multiplied():
+    def step(carry, _):
+        carry += 1
+        return carry, carry * weight
+
+    weight = torch.tensor(1.0, requires_grad=True)
+    ta.scan(step, torch.tensor(0.0), length=3)[1].sum().backward()
+    assert weight.grad == 1 + 2 + 3

@@ -183,8 +183,9 @@ def _scan_in_python(body: _Body, rows: list[Tensor], length: int) -> list[Tensor
         carry, ys = list(map(tables.loops_copy, body.first)), []
         for index in range(length):
             results = body(*carry, *(tables.loops_copy(leaf[index]) for leaf in rows))
-            pairs = zip(carry, results, strict=False)  # what came back as it was is a copy already
-            carry = [new if new is old else tables.loops_copy(new) for old, new in pairs]
+            # What came back as it was is a copy already, but a backward pass may need its values.
+            pairs, may_stay = zip(carry, results, strict=False), not torch.is_grad_enabled()
+            carry = [x if x is old and may_stay else tables.loops_copy(x) for old, x in pairs]
             ys.append([y.clone() for y in results[len(carry) :]])
     return carry + [torch.stack(column) for column in zip(*ys, strict=True)]
 
