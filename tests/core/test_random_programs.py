@@ -70,6 +70,12 @@ def test_programs_in_which_inductor_reshapes_a_loop_that_must_wait_for_a_scatter
 
 
 @pytest.mark.long
+def test_programs_whose_kernels_gcc_gets_wrong_if_it_inlines_them(monkeypatch):
+    monkeypatch.setattr(aliasing, "_WORTH_IN_PLACE", 0)
+    check_pack(range(400_750, 400_800), Form((3,), gradients=True))
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("first", range(FIRST, FIRST + COUNT, PACK))
 def test_thousands_of_programs(first, monkeypatch):
     if first // PACK % 2:  # their tensors are too small to be worth writing in place

@@ -84,7 +84,9 @@ def _unaliased(call: KernelCall) -> KernelCall:
 
 def _definition(source: str, name: str) -> str:
     source = re.sub(r"#include .*cpp_prefix\.h.", "", source)
-    source, found = re.subn(r'extern "C"\s+void\s+kernel\(', f"void {name}(", source)
+    # Pointers are unaliased only within a kernel, and GCC loses stores if it inlines several.
+    head = f"__attribute__((noinline)) void {name}("
+    source, found = re.subn(r'extern "C"\s+void\s+kernel\(', head, source)
     if found != 1:
         raise UnsuitedError("Inductor's kernels have a form that we don't know")
     source = _catching(source) if "omp parallel" in source else _ERROR_FLAG.sub("", source)
