@@ -43,7 +43,7 @@ def test_stacks_of_bytes_through_convolutions_and_a_wide_layer(monkeypatch):
     [
         lambda x, w: functional.conv_transpose2d(x.float(), w, stride=2),
         lambda x, w: functional.conv2d(x[:, :, ::2].float() - 9, w[:, :, :1, :1]),
-        lambda x, w: functional.conv2d(x.float(), w).as_strided((5, 3), (7, 2)),
+        lambda x, w: functional.conv2d(x.float(), w).flatten()[:33].unfold(0, 5, 7)[:, ::2],
         lambda x, w: functional.conv1d(x.flatten(2).float(), w.flatten(2)),
         lambda x, w: functional.max_pool2d(functional.conv2d(x.float(), w), 2).view(2, -1),
         lambda x, w: functional.conv2d(x[:1, :, :1, :1].float() * torch.ones(5, 5), w),
