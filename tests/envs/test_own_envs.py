@@ -238,6 +238,11 @@ MISTAKES = {
     "clock": (
         {"reset": lambda self, key: (torch.tensor(time.perf_counter_ns()), torch.zeros(2))}
         | {"step": lambda self, x, a, key: (x, torch.zeros(2), 0.0, False)},
+        "Broken isn't pure.*time.perf_counter_ns",
+    ),
+    "clock under another name": (
+        {"reset": lambda self, key: (torch.tensor(vars(time)["time_ns"]()), torch.zeros(2))}
+        | {"step": lambda self, x, a, key: (x, torch.zeros(2), 0.0, False)},
         r"Two equal calls of Broken\.reset differ",
     ),
     "in place": (

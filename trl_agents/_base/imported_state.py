@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 import cloudpickle
 import numpy as np
 import torch
+from gymnasium import Space
 
 Digests = dict[str, dict[str, bytes]]  # by module, then by a global's or a class attribute's name
 
@@ -44,11 +45,7 @@ def first_difference(theirs: Digests) -> str | None:
 def _entries(holder: object, label: str) -> Iterator[tuple[str, bytes]]:
     for name, value in list(vars(holder).items()):
         is_note = name.startswith("__") and not callable(value)  # of Python's, such as `__spec__`
-        if (
-            is_note
-            or not name.isidentifier()
-            or isinstance(value, (types.ModuleType, *_GENERATORS))
-        ):
+        if is_note or not name.isidentifier() or isinstance(value, types.ModuleType):
             continue
         yield (place := f"{label}.{name}"), _digest(value)
         if isinstance(value, type) and f"{value.__module__}.{value.__qualname__}" == place:
@@ -67,7 +64,9 @@ def _digest(value: object) -> bytes:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: object) -> object:
-        """For what is pickled with an address, or in the order of its hashes."""
+        """For what is pickled with an address, in the order of its hashes, or with a generator."""
+        if isinstance(value, (Space, *_GENERATORS)):
+            return repr(value) if isinstance(value, Space) else "a generator"
         if isinstance(value, set | frozenset):
             return sorted(map(_digest, value))
         if isinstance(value, torch.Tensor):
