@@ -70,7 +70,8 @@ def in_new_process(function, *args, **variables):
         text=True,
         timeout=PATIENCE,
     )
-    return done.returncode, done.stdout.strip() or done.stderr[-3000:]
+    print(done.stderr)  # whole, for the report of a failure
+    return done.returncode, done.stdout.strip()
 
 
 @untraced
