@@ -159,6 +159,12 @@ def test_a_change_that_workers_would_lack_keeps_the_environments_here(monkeypatc
         assert collected("Pendulum-v1", 2).max() < -9_999
 
 
+def test_so_does_one_in_another_package_if_a_few_steps_show_it(monkeypatch):
+    monkeypatch.setattr(pendulum_module.np, "clip", lambda value, low, high: value * 0)
+    found = objection(pendulum_module.PendulumEnv)
+    assert found == "the environment plays differently in a new process"
+
+
 LATE = """
 from gymnasium.envs.classic_control import PendulumEnv
 

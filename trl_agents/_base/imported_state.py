@@ -18,14 +18,13 @@ Digests = dict[str, dict[str, bytes]]  # by module, then by a global's or a clas
 # The script's parts are pickled by value, and these libraries change as they are used.
 _LIBRARIES = ("trl_agents", "torch", "torchrl", "tensordict", *sys.stdlib_module_names)
 _LEFT_OUT = {"__main__", "__mp_main__", *_LIBRARIES}
-_INSTALLED = tuple(map(sysconfig.get_path, ("purelib", "platlib")))
-# Without a seed, these differ in each process.
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+INSTALLED = tuple(map(sysconfig.get_path, ("purelib", "platlib")))
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 
 
 def users_modules() -> list[str]:
     files = {n: getattr(x, "__dict__", {}).get("__file__") for n, x in list(sys.modules.items())}
-    return [n for n, x in files.items() if isinstance(x, str) and not x.startswith(_INSTALLED)]
+    return [n for n, x in files.items() if isinstance(x, str) and not x.startswith(INSTALLED)]
 
 
 def digests(modules: Iterable[str]) -> Digests:
@@ -65,7 +64,7 @@ def _digest(value: object) -> bytes:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: object) -> object:
         """For what is pickled with an address, in the order of its hashes, or with a generator."""
-        if isinstance(value, (Space, *_GENERATORS)):
+        if isinstance(value, (Space, *GENERATORS)):  # without a seed, unlike in each process
             return repr(value) if isinstance(value, Space) else "a generator"
         if isinstance(value, set | frozenset):
             return sorted(map(_digest, value))

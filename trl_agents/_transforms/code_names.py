@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import NamedTuple, TypeVar
 
+from trl_agents._base.imported_state import INSTALLED
+
 T = TypeVar("T")
 
 _LIBRARIES = {"torch", "torchrl", "tensordict", "numpy", "gymnasium", "typing_extensions"}
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 _STANDARD = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
 _LOOKUPS = {"getattr", "setattr", "hasattr", "attrgetter", "methodcaller"}
 _REFLECTION = {"vars", "__dict__", "asdict", "astuple", "globals"}
@@ -56,7 +57,7 @@ def owner_of(module: str | None) -> Owner:
     if package in _LIBRARIES:
         return Owner.LIBRARY
     file = _file(package)  # a file of the user's may have the name of a standard module
-    is_standard = not file or (file.startswith(_STANDARD) and not file.startswith(_INSTALLED))
+    is_standard = not file or (file.startswith(_STANDARD) and not file.startswith(INSTALLED))
     return Owner.PYTHON if package in sys.stdlib_module_names and is_standard else Owner.USER
 
 
@@ -72,7 +73,7 @@ def owner_of_class(kind: type) -> Owner:
 def is_dependency(module: str | None, of: str | None) -> bool:
     """Whether `module` is in another package, which pip has installed."""
     package = _package(module)
-    return package not in (_package(of), "__main__") and _file(package).startswith(_INSTALLED)
+    return package not in (_package(of), "__main__") and _file(package).startswith(INSTALLED)
 
 
 @functools.lru_cache(maxsize=4_096)
@@ -119,7 +120,7 @@ def names_in(code: CodeType) -> Names:
     literals |= strings if reflects or searched else set()
     variables |= strings if "globals" in variables else set()
     whole |= literals
-    if code.co_filename.startswith(_INSTALLED):
+    if code.co_filename.startswith(INSTALLED):
         # It looks things up in its own objects, and would have us watch everything.
         reflects, searched = False, set()
     return Names(

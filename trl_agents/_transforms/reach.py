@@ -27,13 +27,13 @@ import numpy as np
 from tensordict import is_tensor_collection
 from torch import Tensor, nn
 
+from trl_agents._base.imported_state import GENERATORS
 from trl_agents._transforms import code_names, holders, outside
 from trl_agents._transforms.code_names import Owner, owner_of, owner_of_class, untraced
 from trl_agents._transforms.holders import Table, contents, slots
 
 MOST_ITEMS = 100_000  # more than these are data, and too slow to go through
 MOST_BYTES = 2**24  # so is a larger array, which is too dear to copy
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 STREAMS = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
 # A generator that is made in the call is in no snapshot, and without a seed it draws anew.
 MAKERS = (np.random.default_rng, random.SystemRandom, *GENERATORS[:3])

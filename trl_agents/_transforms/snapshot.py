@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from trl_agents._base.imported_state import GENERATORS
 from trl_agents._transforms.captures import layers
 from trl_agents._transforms.code_names import Owner, untraced
 from trl_agents._transforms.holders import ABSENT, Table, View, contents
-from trl_agents._transforms.reach import GENERATORS, MOST_BYTES, Reach
+from trl_agents._transforms.reach import MOST_BYTES, Reach
 
 _NUMBERS = (int, float, complex, np.generic)
 _BY_VALUE = (*_NUMBERS, str, bytes, torch.dtype, torch.device)
