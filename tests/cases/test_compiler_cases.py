@@ -323,6 +323,17 @@ def test_reductions_of_narrow_integers():
     assert_close(ta.jit(function, "compiled")(tables), function(tables))
 
 
+def test_flags_that_are_known_beforehand_can_be_compared():
+    def function(x):
+        one, places = torch.ones(()), torch.arange(4)
+        pairs = [(places < 2, places % 2 == 0), (-one < 0, one < 0), (x > 0, x > 1)]
+        compared = [(a == b, a != b, a < b, a <= b, a > b, a >= b) for a, b in pairs]
+        return -one % 3, -one // 3, compared
+
+    x = torch.arange(20.0) % 3
+    torch.testing.assert_close(ta.jit(function, "compiled")(x), function(x))
+
+
 def test_adding_into_flags_compiles():
     def function(flags, index):
         return flags.index_add(0, index, ~flags), flags.index_put((index,), flags.flip(1), True)

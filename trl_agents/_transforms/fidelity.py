@@ -33,6 +33,15 @@ _TOO_NARROW = {
     **dict.fromkeys((*_EXTREMES, aten.prod), (torch.bool, *_NARROW[:-1])),
     **dict.fromkeys((aten.sum, aten.any, aten.all), _NARROW[:-1]),
 }
+# Inductor fails to compare flags whose range it knows.
+_OF_FLAGS: dict[object, Callable[[Tensor, Tensor], Tensor]] = {
+    aten.eq.Tensor: lambda a, b: ~(a ^ b),
+    aten.ne.Tensor: lambda a, b: a ^ b,
+    aten.lt.Tensor: lambda a, b: ~a & b,
+    aten.le.Tensor: lambda a, b: ~a | b,
+    aten.gt.Tensor: lambda a, b: a & ~b,
+    aten.ge.Tensor: lambda a, b: a | ~b,
+}
 _SCATTERS = {
     aten.index_put.default,
     aten._unsafe_index_put.default,
@@ -71,6 +80,8 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
         elif kind in _TOO_NARROW and len(node.all_input_nodes) == 1:
             if given[0].meta["val"].dtype in _TOO_NARROW[kind]:
                 node.target = _widened(node.target, node.meta["val"])
+        elif node.target in _OF_FLAGS and all(x.meta["val"].dtype == torch.bool for x in given):
+            node.target = _OF_FLAGS[node.target]
         elif kind is aten.expm1:
             node.target = _expm1
         elif division := _division(node):
@@ -138,12 +149,12 @@ def _fmod(above: Tensor, below: Tensor) -> Tensor:
 def _remainder(above: Tensor, below: Tensor) -> Tensor:
     """From `fmod`, which is exact. Inductor floors a rounded quotient, so 1 // 0.1 is 10."""
     rest = torch.fmod(above, below)
-    return torch.where((rest != 0) & ((rest < 0) != (below < 0)), rest + below, rest)
+    return torch.where((rest != 0) & ((rest < 0) ^ (below < 0)), rest + below, rest)
 
 
 def _floored(above: Tensor, below: Tensor) -> Tensor:
     rest = torch.fmod(above, below)
-    whole = ((above - rest) / below).round() - ((rest != 0) & ((rest < 0) != (below < 0))).int()
+    whole = ((above - rest) / below).round() - ((rest != 0) & ((rest < 0) ^ (below < 0))).int()
     return torch.where(torch.ones_like(rest) * below == 0, above / below, whole)
 
 
