@@ -166,9 +166,25 @@ def test_so_does_one_in_another_package_if_a_few_steps_show_it(monkeypatch):
 
 
 LATE = """
+import math
+import threading
+import types
+
 from gymnasium.envs.classic_control import PendulumEnv
 
 LIMITS = {"steps": 100, "names": {"a", "b", "c"}}
+LOCKED = types.SimpleNamespace(lock=threading.Lock(), level=0)
+
+
+def scaled(x, scale=1.0):
+    return x * scale
+
+
+def closure(level):
+    return lambda: level
+
+
+level = closure(0)
 
 
 class Late(PendulumEnv):
@@ -176,14 +192,27 @@ class Late(PendulumEnv):
 """
 
 
-@pytest.mark.parametrize("name", ["LIMITS", "Late.bonus", "Late.dt"])
+CHANGES = {
+    "LIMITS": "LIMITS.update(steps=50)",
+    "LOCKED": "LOCKED.level = 1",
+    "Late.bonus": "Late.bonus = 1.0",
+    "Late.dt": "Late.dt = 1.0",
+    "scaled": "scaled.__defaults__ = (2.0,)",
+    "scaled.__code__": "file = open(__file__, 'r+'); s = file.read(); file.seek(0); "
+    "file.write(s.replace('x * scale', 'x ** scale')); file.close(); del file, s",
+    "level": "level = closure(1)",
+    "math": "import cmath as math",
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
 def test_so_does_one_that_a_few_steps_would_not_show(name, tmp_path, monkeypatch):
     (tmp_path / "late.py").write_text(LATE)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "late", raising=False)
     late = importlib.import_module("late")
     assert objection(late.Late) is None
-    late.LIMITS.update(steps=50) if name == "LIMITS" else setattr(late.Late, name[5:], 1.0)
+    exec(CHANGES[name], vars(late))
     assert objection(late.Late) == f"late.{name} is different in a new process"
     with pytest.raises(UnsupportedError, match=f"late.{name} is different"):
         turns.once(late.Late, 1)

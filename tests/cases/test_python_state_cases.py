@@ -236,6 +236,12 @@ def test_a_generator_without_a_seed_is_refused(function):
         ta.jit(function, "traced")(X)
 
 
+def importing_a_clock(x):
+    from time import monotonic
+
+    return x * (monotonic() > 0)
+
+
 @pytest.mark.parametrize(
     ("make", "named"),
     [
@@ -243,6 +249,10 @@ def test_a_generator_without_a_seed_is_refused(function):
         (lambda: lambda x: x * (datetime.now().year > 0), "datetime.now gives"),
         (own(lambda self, x: x * (self.clock() > 0), clock=lambda: time.monotonic), "Own.clock"),
         (lambda: lambda x: x * bool(Path(__file__).read_bytes()), "read_bytes gives"),
+        (lambda: lambda x: x * Path(__file__).exists(), "Path.exists gives"),
+        (own(lambda self, x: x * self.p.is_file(), p=lambda: Path(__file__)), "p.is_file gives"),
+        (lambda: importing_a_clock, "time.monotonic gives"),
+        (lambda clock=time: lambda x: x * (clock.localtime()[0] > 0), "time.localtime gives"),
         (own(lambda self, x: x * self.a[0], a=lambda: np.ones(2**22)), "items of 'Own.a'"),
         (own(lambda self, x: x * self.a[0], a=lambda: [1] * 2**17), "items of 'Own.a'"),
     ],
@@ -252,6 +262,30 @@ def test_what_cannot_be_watched_runs_eagerly_or_is_refused(make, named):
         ta.jit(make(), "traced")(X)
     with pytest.warns(Notice, match=f"{named}.*eager backend"):
         assert ta.jit(make())(X).tolist() == [1, 2]
+
+
+class Loading(nn.Module):
+    FEE = 2
+
+    def __init__(self):
+        super().__init__()
+        self.size = len(Path(__file__).read_bytes())
+
+    @classmethod
+    def made(cls):
+        return cls()
+
+
+class Charging(Loading):
+    def forward(self, x):
+        return x * Charging.FEE * super(Charging, self).FEE  # noqa: UP008
+
+
+def test_what_a_constructor_reads_counts_only_if_the_call_may_make_an_instance():
+    assert ta.jit(Charging(), "traced")(X).tolist() == [4, 8]
+    for function in (lambda x: x * Loading().size, lambda x: x * Loading.made().size):
+        with pytest.raises(ta.InputError, match="read_bytes gives"):
+            ta.jit(function, "traced")(X)
 
 
 def test_a_bare_scan_and_a_vmap_run_such_a_function_in_python():

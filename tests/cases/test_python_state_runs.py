@@ -183,6 +183,7 @@ READ_ONCE = {
     "weight": lambda env, network, loss: network.weight.data.mul_(2),
     "bias": lambda env, network, loss: setattr(network, "bias", nn.Parameter(torch.ones(2))),
     "gamma": lambda env, network, loss: loss.value_estimator.gamma.fill_(0.5),
+    "_value_estimator": lambda env, network, loss: loss.make_value_estimator(gamma=0.5),
     "max_episode_steps": lambda env, network, loss: setattr(env, "max_episode_steps", 9),
 }
 
@@ -208,6 +209,50 @@ def test_a_callback_may_write_a_state_back():
         agent, HOST, backend="eager", callback=lambda _: agent.write_back(next(states)), **SHORT
     )
     assert_close(run.state, ta.train(agent, HOST, backend="eager", **SHORT).state)
+
+
+@pytest.mark.parametrize("name", ["weight", "max_episode_steps"])
+def test_writing_a_state_back_hides_no_other_change(name):
+    env, network = Paying(max_episode_steps=2), nn.Linear(1, 2)
+    agent, loss = dqn(env, network)
+
+    def change(rows):
+        agent.write_back(agent.init(KEY))
+        READ_ONCE[name](env, network, loss)
+
+    with pytest.raises(ta.InputError, match=f"{name}' was changed during the run"):
+        ta.train(agent, env, backend="eager", callback=change, **SHORT)
+
+
+def test_a_change_to_an_instance_is_refused_only_if_copies_of_it_train():
+    def train(envs):
+        env = gym.make(HOST)
+
+        def change(rows):
+            env.unwrapped.gravity /= 2
+
+        return ta.train(dqn(HOST)[0], env, backend="eager", callback=change, envs=envs, **SHORT)
+
+    assert len(train(1).metrics) == 3
+    with pytest.raises(ta.InputError, match=r"CartPoleEnv\.gravity' was changed"):
+        train(2)
+
+
+def test_a_change_to_what_environments_share_is_refused_only_if_they_are_in_workers():
+    shared = {"scale": 1.0, "other": 1.0}
+
+    class Scaling(gym.RewardWrapper):
+        def reward(self, reward):
+            return shared["scale"]
+
+    def train(name, workers):
+        settings = SHORT | {"envs": 2, "workers": workers, "backend": "eager"}
+        settings["callback"] = lambda _: shared.update({name: shared[name] / 2})
+        return ta.train(dqn(HOST)[0], lambda: Scaling(gym.make(HOST)), **settings)
+
+    assert len(train("scale", 0).metrics) == len(train("other", 1).metrics) == 3
+    with pytest.raises(ta.InputError, match=r"shared\['scale'\]' was changed"):
+        train("scale", 1)
 
 
 def test_a_change_by_a_host_environment_is_refused_only_if_the_step_reads_it():

@@ -20,7 +20,6 @@ from trl_agents.random import Key
 
 State: TypeAlias = TensorDict
 """All that changes in an agent, as a TensorDict of tensors. A population's has a leading axis."""
-WRITTEN_BACK = "calls of write_back"
 
 
 class Agent(abc.ABC):
@@ -107,7 +106,10 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def read_once(self) -> dict[str, object]:
-        """What its parts hold now, of the values that a state has its own copy of."""
+        """What its parts hold now, of the values that a state has its own copy of.
+
+        Those that came from a state, through `write_back`, are left out.
+        """
 
     def in_bfloat16(self) -> Self:
         """The same agent, but `act` and `update` run its networks' products in bfloat16."""

@@ -8,12 +8,12 @@ from contextlib import nullcontext
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, TensorDictModuleBase
-from torch import nn
+from torch import Tensor, nn
 
 from trl_agents import random, schedules
 from trl_agents._agent import weights
 from trl_agents._agent.acting import Acting
-from trl_agents._agent.agent import WRITTEN_BACK, Agent, State
+from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.batches import UNCLIPPED
 from trl_agents._agent.carriers import carriers
 from trl_agents._agent.learning import Learning
@@ -46,7 +46,8 @@ class Composed(Agent):
         super().__init__(_traits(policy, acting, learning))
         self.policy_module, self.acting, self.learning = policy, acting, learning
         self._initializer, self._greedy_names = initializer, greedy_names
-        self._template, self._written_back = weights.Template(policy, learning.inventory), 0
+        self._template = weights.Template(policy, learning.inventory)
+        self._written_back: dict[str, Tensor] = {}
 
     def policy(self, state: State) -> TensorDictModule:
         nest = self.unpacked(state)
@@ -55,8 +56,9 @@ class Composed(Agent):
         return Policy(online, greedy, self._acting_alone, nest)
 
     def write_back(self, state: State) -> None:
-        weights.write_back(self.learning.inventory, module_tensors(self.unpacked(state)))
-        self._written_back += 1
+        inventory = self.learning.inventory
+        weights.write_back(inventory, module_tensors(self.unpacked(state)))
+        self._written_back.update({k: x.detach().clone() for k, x in inventory.originals.items()})
 
     def read_once(self) -> dict[str, object]:
         origin, learning = self.traits.origin, self.learning
@@ -64,8 +66,13 @@ class Composed(Agent):
             return {}  # the user has none of its parts
         inventory = learning.inventory
         held = {x.name: getattr(x.owner, x.attribute) for x in inventory.slots if not x.detached}
-        numbers = learning.numbers | self._numbers
-        return {**inventory.originals, **held, **numbers, WRITTEN_BACK: self._written_back}
+        tensors, written = inventory.originals | held, self._written_back
+        return {
+            **{k: x for k, x in tensors.items() if k not in written or not x.equal(written[k])},
+            **inventory.holding_modules(),
+            **learning.numbers,
+            **self._numbers,
+        }
 
     def as_plain(self, state: State) -> PlainPolicy:
         actions = self.traits.actions

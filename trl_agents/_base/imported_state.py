@@ -1,12 +1,15 @@
 """What imported modules hold. A program may change that, and a clean process would lack it."""
 
+import gc
 import hashlib
 import io
 import random
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Iterable, Iterator
+from importlib.machinery import SourceFileLoader
 
 import cloudpickle
 import numpy as np
@@ -20,6 +23,8 @@ _LIBRARIES = ("trl_agents", "torch", "torchrl", "tensordict", *sys.stdlib_module
 _LEFT_OUT = {"__main__", "__mp_main__", *_LIBRARIES}
 INSTALLED = tuple(map(sysconfig.get_path, ("purelib", "platlib")))
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+_CODE = ".__code__"
+_UNPICKLED = (types.ModuleType, io.IOBase, type(threading.Lock()), type(threading.RLock()))
 
 
 def users_modules() -> list[str]:
@@ -36,7 +41,8 @@ def first_difference(theirs: Digests) -> str | None:
     """From what another process holds, among the modules that both have."""
     for module, ours in digests(theirs).items():
         for name in sorted(ours.keys() | theirs[module].keys()):
-            if ours.get(name) != theirs[module].get(name):
+            pair = ours.get(name), theirs[module].get(name)
+            if pair[0] != pair[1] and (all(pair) or not name.endswith(_CODE)):
                 return name
     return None
 
@@ -44,15 +50,23 @@ def first_difference(theirs: Digests) -> str | None:
 def _entries(holder: object, label: str) -> Iterator[tuple[str, bytes]]:
     for name, value in list(vars(holder).items()):
         is_note = name.startswith("__") and not callable(value)  # of Python's, such as `__spec__`
-        if is_note or not name.isidentifier() or isinstance(value, types.ModuleType):
+        if is_note or not name.isidentifier():
             continue
+        if isinstance(value, types.ModuleType) and value.__name__ == f"{label}.{name}":
+            continue  # a package has those of its modules that happen to be imported
         yield (place := f"{label}.{name}"), _digest(value)
+        # Its file may have been edited since. A loader such as pytest's rewrites it in one process.
+        if (
+            isinstance(value, types.FunctionType)
+            and type(value.__globals__.get("__loader__")) is SourceFileLoader
+        ):
+            yield place + _CODE, _digest(value.__code__)
         if isinstance(value, type) and f"{value.__module__}.{value.__qualname__}" == place:
             yield from _entries(value, place)
 
 
-def _digest(value: object) -> bytes:
-    pickler = _Pickler(file := io.BytesIO())
+def _digest(value: object, within: tuple[object, ...] = ()) -> bytes:
+    pickler = _Pickler(file := io.BytesIO(), within)
     pickler.fast = True  # which objects are one differs from process to process
     try:
         pickler.dump(value)
@@ -62,6 +76,10 @@ def _digest(value: object) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, within: tuple[object, ...]) -> None:
+        super().__init__(file)
+        self._within = within  # the functions whose closures led here
+
     def persistent_id(self, value: object) -> object:
         """For what is pickled with an address, in the order of its hashes, or with a generator."""
         if isinstance(value, (Space, *GENERATORS)):  # without a seed, unlike in each process
@@ -70,6 +88,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return sorted(map(_digest, value))
         if isinstance(value, torch.Tensor):
             return value.detach().cpu().double().numpy().tobytes()
+        if isinstance(value, _UNPICKLED):
+            return getattr(value, "__name__", type(value).__name__)
+        if isinstance(value, types.CodeType):
+            return value.co_code, value.co_names, list(map(_digest, value.co_consts))
         if isinstance(value, types.FunctionType):
-            return value.__module__, value.__qualname__, value.__code__.co_firstlineno
+            place = value.__module__, value.__qualname__, value.__code__.co_firstlineno
+            return place, self._held_by(value)
         return None
+
+    def _held_by(self, function: types.FunctionType) -> bytes | None:
+        if function in self._within or str(function.__module__).partition(".")[0] in _LIBRARIES:
+            return None
+        cells = [gc.get_referents(cell) for cell in function.__closure__ or ()]
+        held = (cells, function.__defaults__, function.__kwdefaults__)
+        return _digest(held, (*self._within, function))

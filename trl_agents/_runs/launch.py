@@ -137,7 +137,8 @@ class Launch:
         subject["agent"] = origin.recipe.name if origin else None
         subject["env"] = (source.id or self.env_id) if isinstance(source, EnvSource) else None
         columns = evaluation_columns(source.spaces) if isinstance(source, EnvSource) else []
-        records, read_once = Records(trainer, columns), ReadOnce(self.agent, source)
+        records = Records(trainer, columns)
+        read_once = ReadOnce(self.agent, source, process.envs, s.envs * len(members))
         loop = Loop(trainer, subject, records, s, evaluator, folder, revise, read_once)
         loop.fixed |= (
             {"replay" if isinstance(memory, Lent) else "memory": repr(memory)} if memory else {}

@@ -119,11 +119,13 @@ class Loop:
         if saves and self.folder and trainer.steps < s.steps:
             self.save(None)
 
+    def _calls_the_user(self) -> bool:
+        modules = (getattr(x, "__module__", None) for x in (*self.callbacks, self.revise) if x)
+        return any(owner_of(module) is not Owner.OURS for module in modules)
+
     def _refresh(self) -> None:
         """After the user's code has run, and now and then, as it may run on another thread."""
-        modules = (getattr(x, "__module__", None) for x in (*self.callbacks, self.revise) if x)
-        all_ours = all(owner_of(module) is Owner.OURS for module in modules)
-        if all_ours and time.monotonic() < self._refreshed + MOMENT:
+        if not self._calls_the_user() and time.monotonic() < self._refreshed + MOMENT:
             return
         try:
             self.read_once.check()
@@ -161,6 +163,8 @@ class Loop:
         if self.folder:
             append_metrics(self.folder.metrics_file, self.records.columns, rows)
             draw_samples(self.trainer, self.folder.path)
+        if self._calls_the_user():
+            self.read_once.watch_environment()
         for callback in self.callbacks:
             answer = callback([dict(row) for row in rows])
             # Not just anything truthy: a lambda may happen to return what it has written.

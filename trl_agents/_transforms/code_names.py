@@ -97,7 +97,8 @@ def names_in(code: CodeType) -> Names:
             elif step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
                 variables.add(name)
                 chain = itertools.takewhile(lambda x: x.opname in _DOTS, steps[k + 1 :])
-                paths.add((name, *(x.argval for x in chain)))
+                base = ["__mro__"] if last.argval == "super" else []  # all that `super` reads
+                paths.add((name, *base, *(x.argval for x in chain)))
             elif step.opcode in dis.hasname:
                 is_of_new_object = step.opname == "STORE_ATTR" and part.co_name == "__init__"
                 is_of_torch = name == "grad" and last.argval in ("autograd", "func")

@@ -123,6 +123,15 @@ class Inventory:
         expanded = tensor.ndim > 0 and len(tensor) > 0 and tensor.stride(0) == 0
         return self._names.get(_identity(tensor)) or (self.name_of(tensor[0]) if expanded else None)
 
+    def holding_modules(self) -> dict[str, object]:
+        """The children that have tensors, as they are now. One may have been replaced."""
+        return {
+            f"{type(parent).__name__}.{name}@{k}": child
+            for k, parent in enumerate(self.modules)
+            for name, child in parent.named_children()
+            if any(True for _, part in _modules(child, "") for _ in _own_tensors(part))
+        }
+
     def ensemble_templates(self) -> Iterator[tuple[Tensor, Slot]]:
         """The tensors of the modules that a loss made ensembles of, each with its stack."""
         for group in self.ensembles:

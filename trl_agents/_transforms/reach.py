@@ -73,6 +73,7 @@ class Reach:
         self.leaves: list[tuple[Any, str, Owner]] = []
         self.attributes, self.globals, self.imports = set[str](), set[str](), set[str]()
         self.unwatchable: list[str] = []
+        self._files, self._paths = list[str](), set[tuple[str, ...]]()
         self._reflects, self._captured = everything, captured
         self._seen: dict[object, object] = {}  # it keeps the objects, so that no id is used again
         self._globals: dict[int, set[str]] = {}
@@ -86,6 +87,8 @@ class Reach:
             while self._waiting:
                 self._enter(*self._waiting.pop())
             self._follow_names()
+        for name in sorted(self.attributes & outside.FILE_METHODS):
+            self.unwatchable += [f"what {label}.{name} gives" for label in self._files]
         if names := self.attributes & {"grad", "requires_grad"}:
             for x, label, _ in self.leaves:
                 if isinstance(x, Tensor) and x.is_leaf:
@@ -115,8 +118,9 @@ class Reach:
         """
         if type(value) is dict and not by_keys:
             self._whole.add(id(value))
-        if type(value) not in _ATOMS and (id(value), owner, lent) not in self._seen:
-            self._seen[id(value), owner, lent] = value
+        key = id(value), owner, lent, issubclass(type(value), type) and label
+        if type(value) not in _ATOMS and key not in self._seen:
+            self._seen[key] = value
             self._waiting.append((value, label, owner, lent))
 
     def _is_new(self, value: object, *aspect: object) -> bool:
@@ -135,6 +139,8 @@ class Reach:
             self.globals.add(value.__name__)  # under whatever name it was imported
         if owner is Owner.USER and outside.reads_outside(value):
             self.unwatchable.append(f"what '{label}' gives")
+        if owner is Owner.USER and outside.is_file(value):
+            self._files.append(label)
         if owner is Owner.USER and (view := holders.view(value)):
             self._table(Table(view, lambda x: self._if_named(x) if x else owner, _just(label)))
         if issubclass(kind, (Tensor, np.ndarray, *GENERATORS)):
@@ -149,7 +155,7 @@ class Reach:
                     Table(vars(value), self._if_named, _dotted(name), name=str), False, name
                 )
         elif issubclass(kind, type):
-            self._class(value, lent, constructed=True)
+            self._class(value, lent, label)
         elif issubclass(kind, dict | list | tuple | set | collections.deque):
             self._container(value, label, owner, lent)
             if owner_of_class(kind) is Owner.USER:
@@ -223,12 +229,15 @@ class Reach:
         names = code_names.names_in(code)
         self.attributes |= names.attributes
         self.globals |= names.globals
+        enclosed = [contents(cell).get("cell_contents") for cell in function.__closure__ or ()]
         calls = [
+            *outside.among([*enclosed, *map(sys.modules.get, names.imports)], names.attributes),
             *outside.named(names.paths, function.__globals__),
             *names.attributes & outside.METHODS,
         ]
         self.unwatchable += [f"what {name} gives in {function.__qualname__}" for name in calls]
         self._keys |= names.keys
+        self._paths |= names.paths
         self._whole_names |= names.whole
         self._reflects |= names.reflects
         for searched in map(function.__globals__.get, names.searched):
@@ -257,12 +266,18 @@ class Reach:
             self._table(table, importer=str(module))
         used |= names.globals
 
-    def _class(self, kind: type, lent: bool, constructed: bool = False) -> None:
-        if not self._is_new(kind, "class", lent, constructed):
+    def _class(self, kind: type, lent: bool, label: str | None = None) -> None:
+        """It has a `label` if code can reach the class itself, and so may make an instance."""
+        if not self._is_new(kind, "class", lent, label):
             return
         inherited = code_names.inherited_names(kind)
+        makers = {k for x in kind.__mro__ for k, y in vars(x).items() if type(y) is classmethod}
 
         def owner(name: str) -> Owner | None:
+            is_only_read = label in self.globals and (label,) not in self._paths
+            constructed = label is not None and not (
+                is_only_read and self.attributes.isdisjoint(makers)
+            )
             if name == "__eq__":  # that of a dataclass reads nothing without a second instance
                 has_two = constructed or self._instances[kind] > 1
                 is_used = has_two or not dataclasses.is_dataclass(kind)
