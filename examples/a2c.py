@@ -9,7 +9,9 @@ import trl_agents as ta
 
 
 def main(env: str = "CartPole-v1", steps: int = 300_000, backend: str = "auto") -> None:
-    agent = ta.a2c(env, shared=True, gae_lambda=1.0, value_coeff=0.5, entropy_coeff=0.001)
+    agent = ta.a2c(
+        env, preset=False, shared=True, gae_lambda=1.0, value_coeff=0.5, entropy_coeff=0.001
+    )
     run = ta.train(agent, env, steps=steps, envs=8, rollout=5, backend=backend)
     with tempfile.TemporaryDirectory() as folder:
         ta.save(run.state, Path(folder, "a2c.safetensors"))

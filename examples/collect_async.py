@@ -13,7 +13,7 @@ ENV = "Pendulum-v1"
 
 
 def main(steps: int = 10_000, workers: int = 2, frames: int = 200, backend: str = "auto") -> None:
-    agent = ta.sac(ENV, hidden=(64, 64), lr=2e-3, tau=0.02, gamma=0.98)
+    agent = ta.sac(ENV, preset=False, hidden=(64, 64), lr=2e-3, tau=0.02, gamma=0.98)
     update = ta.jit(agent.update, backend)
     key = ta.random.key(0)
     state = agent.init(key)

@@ -12,7 +12,7 @@ import trl_agents as ta
 def main(steps: int = 30_000, warmup: int = 500, backend: str = "auto") -> None:
     env = gym.make("CartPole-v1")
     schedules = {"epsilon_steps": steps // 5, "lr_decay_updates": steps - warmup}
-    agent = ta.dqn(env, lr=2e-3, target_every=100, **schedules)
+    agent = ta.dqn(env, preset=False, lr=2e-3, target_every=100, **schedules)
     act, update = ta.jit(agent.act, backend), ta.jit(agent.update, backend)
     replay = TensorDictReplayBuffer(storage=LazyTensorStorage(steps), batch_size=64)
 

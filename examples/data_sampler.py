@@ -39,7 +39,9 @@ def main(steps: int = 3_000, seeds: int = 5, seed: int = 0, backend: str = "auto
         cooldown=5,
     )
 
-    agent = ta.dqn(make, hidden=(32,), gamma=0.0, lr=3e-4, epsilon_steps=steps, epsilon_end=0.3)
+    agent = ta.dqn(
+        make, preset=False, hidden=(32,), gamma=0.0, lr=3e-4, epsilon_steps=steps, epsilon_end=0.3
+    )
     replay = {"warmup": 100, "batch_size": 32, "buffer_size": 1_000}
     run = ta.train(agent, make, steps=steps, seed=seed, seeds=seeds, backend=backend, **replay)
 

@@ -14,7 +14,13 @@ def main(
     env: str = "BipedalWalker-v3", steps: int = 50_000, save_every: int = 10, backend: str = "auto"
 ) -> None:
     agent = ta.ddpg(
-        env, loss="smooth_l1", actor_reduction="sum", exploit="target", noise="ou", sigma=0.2
+        env,
+        preset=False,
+        loss="smooth_l1",
+        actor_reduction="sum",
+        exploit="target",
+        noise="ou",
+        sigma=0.2,
     )
     with tempfile.TemporaryDirectory() as out:
         run = ta.train(

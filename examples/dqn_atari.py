@@ -18,6 +18,7 @@ def main(
 ) -> None:
     agent = ta.dqn(
         env,
+        preset=False,
         hidden=(512,),
         dueling=True,
         double=True,

@@ -41,7 +41,9 @@ def reward(rows: TensorDictBase) -> torch.Tensor:
 
 def main(steps: int = 60_000, seed: int = 0, backend: str = "auto") -> None:
     env = BitFlipping()
-    agent = ta.dqn(env, hidden=(256,), gamma=0.9, lr=1e-3, epsilon_steps=5_000, epsilon_end=0.1)
+    agent = ta.dqn(
+        env, preset=False, hidden=(256,), gamma=0.9, lr=1e-3, epsilon_steps=5_000, epsilon_end=0.1
+    )
     settings = {"steps": steps, "seed": seed, "envs": 8, "update_every": 8, "backend": backend}
     for name, share in (("with", 0.8), ("without", 0.0)):
         torch.manual_seed(seed)  # TorchRL's samplers draw from torch's generator

@@ -21,7 +21,7 @@ SETTINGS |= {"lr": 2e-3, "lr_decay_updates": 23_440}  # to zero in 300,000 steps
 
 def main(steps: int = 300_000, seeds: int = 1, seed: int = 0, backend: str = "auto") -> None:
     for name, memory in (("with", {"recurrent": "gru", "recurrent_size": 32}), ("without", {})):
-        agent = ta.ppo(without_velocities, **SETTINGS, **memory)
+        agent = ta.ppo(without_velocities, preset=False, **SETTINGS, **memory)
         run = ta.train(
             agent, without_velocities, steps=steps, seeds=seeds, seed=seed, backend=backend
         )

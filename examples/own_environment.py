@@ -30,7 +30,7 @@ class Chase(ta.Env):
 
 def main(steps: int = 30_000, seeds: int = 32, backend: str = "auto") -> None:
     env = Chase()
-    agent = ta.ppo(env, hidden=(32, 32), lr=3e-3, gamma=0.9)
+    agent = ta.ppo(env, preset=False, hidden=(32, 32), lr=3e-3, gamma=0.9)
     ta.check(agent, env)
     run = ta.train(agent, env, steps=steps, seeds=seeds, backend=backend)
     first = torch.vmap(agent.init)(ta.random.split(ta.random.key(0), seeds))

@@ -7,7 +7,9 @@ import trl_agents as ta
 
 
 def main(rollouts: int = 200, seeds: int = 4, backend: str = "auto") -> None:
-    agent = ta.ppo("pure/CartPole-v1", lr=1e-3, gamma=0.98, gae_lambda=0.8, minibatches=2)
+    agent = ta.ppo(
+        "pure/CartPole-v1", preset=False, lr=1e-3, gamma=0.98, gae_lambda=0.8, minibatches=2
+    )
     training = ta.training(agent, "pure/CartPole-v1", envs=8, rollout=32)
 
     def run(state):

@@ -28,7 +28,7 @@ TASKS = {
 def small(name, env=None, **settings):
     if name == "ppo":
         settings = {"epochs": 2, "minibatches": 2} | settings
-    return getattr(ta, name)(env or TASKS[name], **{"hidden": (16, 16)} | settings)
+    return getattr(ta, name)(env or TASKS[name], **{"preset": False, "hidden": (16, 16)} | settings)
 
 
 def rolling_agent(change=lambda x: x.roll(1)):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trl_agents._base.errors import InputError
 from trl_agents._settings.fields import Limits, checked
+from trl_agents._settings.shares import Share, as_share
 
 __all__ = ["cosine", "exponential", "linear"]
 
@@ -24,36 +25,46 @@ class Schedule:
     curve: Literal["linear", "cosine", "exponential"]
     start: float
     end: float
-    steps: int
+    steps: int | Share
     per: Clock | None
 
     def __post_init__(self) -> None:
-        checked("A schedule's steps", self.steps, int, low=1)
         if self.per not in (None, "step", "update"):
             raise InputError(f"A schedule counts per 'step' or per 'update', not {self.per!r}.")
+
+    @property
+    def usual_steps(self) -> int:
+        return self.steps.of(self.steps.usual) if isinstance(self.steps, Share) else self.steps
 
 
 Scalar = float | Schedule | Callable[[Tensor], Tensor | float]  # a function takes a count
 
 
-def linear(start: float, end: float, steps: int, per: Clock | None = None) -> Schedule:
+def linear(start: float, end: float, steps: int | str, per: Clock | None = None) -> Schedule:
     """A straight line from `start` to `end`.
 
     `steps` counts an optimizer's own gradient steps in a learning rate, and environment steps in
     exploration. `per="step"` counts environment steps, and `per="update"` calls of `update`.
+
+    A share, such as "100%", is of each run that the agent is given to. Outside a run, a learning
+    rate with a share stays at `start`.
     """
-    return Schedule("linear", start, end, steps, per)
+    return Schedule("linear", start, end, _length(steps), per)
 
 
-def cosine(start: float, end: float, steps: int, per: Clock | None = None) -> Schedule:
+def cosine(start: float, end: float, steps: int | str, per: Clock | None = None) -> Schedule:
     """Half a cosine from `start` to `end`. See `linear`."""
-    return Schedule("cosine", start, end, steps, per)
+    return Schedule("cosine", start, end, _length(steps), per)
 
 
-def exponential(start: float, end: float, steps: int, per: Clock | None = None) -> Schedule:
+def exponential(start: float, end: float, steps: int | str, per: Clock | None = None) -> Schedule:
     """The same factor at each step from `start` to `end`. See `linear`."""
     start, end = (checked("An exponential schedule's value", x, above=0) for x in (start, end))
-    return Schedule("exponential", start, end, steps, per)
+    return Schedule("exponential", start, end, _length(steps), per)
+
+
+def _length(steps: int | str) -> int | Share:
+    return as_share(steps) or checked("A schedule's steps", steps, int, low=1)
 
 
 def check(name: str, scalar: Scalar, **limits: Unpack[Limits]) -> Scalar:
@@ -72,7 +83,9 @@ def as_numbers(scalars: Mapping[str, Scalar], prefix: str) -> dict[str, float]:
     numbers: dict[str, float] = {}
     for name, scalar in scalars.items():
         if isinstance(scalar, Schedule):
-            parts = {"": scalar.start, "_end": scalar.end, "_steps": scalar.steps}
+            parts = {"": scalar.start, "_end": scalar.end, "_steps": scalar.usual_steps}
+            if isinstance(scalar.steps, Share):  # a run sets these two
+                parts |= {"_from": 0} | ({"_steps": math.inf} if name == "lr" else {})
         else:
             parts = {} if callable(scalar) else {"": scalar}
         numbers |= {f"{prefix}.{name}{suffix}": value for suffix, value in parts.items()}
@@ -96,7 +109,9 @@ def current(
         if isinstance(scalar, Schedule):
             clock = counters[f"{scalar.per}s"] if scalar.per else own_clock
             end, steps = hyper[f"{prefix}.{name}_end"], hyper[f"{prefix}.{name}_steps"]
-            value = _between(scalar.curve, value, end, (clock / steps).clamp(max=1))
+            if (first := hyper.get(f"{prefix}.{name}_from")) is not None:
+                clock = clock - first
+            value = _between(scalar.curve, value, end, (clock / steps).clamp(0, 1))
         values[name] = value.clone()  # a user's part may change it in place
     return values
 

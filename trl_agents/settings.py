@@ -8,14 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from gymnasium.spaces import Box
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from trl_agents import explore, networks, optim, schedules
-from trl_agents._base.errors import notify
 from trl_agents._envs.spaces import Spaces
 from trl_agents._settings.fields import Word, setting
 from trl_agents._settings.limits import WIDTH
+from trl_agents._settings.reading import read_so_far
 
 __all__ = [
     "ActorCritic",
@@ -54,7 +55,10 @@ class Common:
     weight_decay: float = _amount(0.0, "Weight decay (0: none).")
     max_grad_norm: float = _amount(0.0, "Clip each optimizer's gradient to this norm (0: never).")
     lr_decay_updates: int = setting(
-        0, "Gradient steps over which learning rates fall (0: constant).", low=0, vary=True
+        0,
+        "Gradient steps, or a share such as 100%, over which learning rates fall (0: constant).",
+        low=0,
+        vary=True,
     )
     lr_end_fraction: float = _fraction(0.0, "The share of each learning rate that is left then.")
 
@@ -84,6 +88,7 @@ class Reinforcement(Common):
     def make_trunk(self, env: Spaces, with_action: bool = False) -> networks.Trunk:
         """The trunk that these settings describe. A critic's also reads the action."""
         extra = networks.Bounds(env).features if with_action else 0
+        unread = {"hidden", "activation", "layer_norm"} - read_so_far()
         trunk = networks.Trunk(
             env,
             self.hidden,
@@ -92,13 +97,8 @@ class Reinforcement(Common):
             layer_norm=self.layer_norm,
             network=self.network,
         )
-        changed = [
-            name
-            for name in ("hidden", "activation")
-            if getattr(self, name) != getattr(type(self), name)
-        ]
-        if changed and not trunk.has_hidden_layers:
-            notify(f"Your network replaces the hidden layers, so {changed[0]} has no effect.")
+        if self.network and not trunk.has_hidden_layers:  # it takes their place
+            read_so_far().difference_update(unread)
         return trunk
 
 
@@ -118,8 +118,6 @@ class Remembering(Reinforcement):
         trunk = self.make_trunk(env)
         if self.recurrent != "none":
             return networks.Recurrent(trunk, self.recurrent, self.recurrent_size, name)
-        if self.recurrent_size != type(self).recurrent_size:
-            notify("recurrent_size has no effect unless recurrent is gru or lstm.")
         return trunk
 
 
@@ -143,7 +141,8 @@ class PolicyGradient(Remembering):
     def make_networks(self, env: Spaces) -> tuple[TensorDictModuleBase, TensorDictModuleBase]:
         """The actor and the critic that these settings describe."""
         body = self.make_body(env)
-        actor = networks.stochastic_actor(env, body, first_sigma=self.first_sigma)
+        sigma = self.first_sigma if isinstance(env.action, Box) else 1.0
+        actor = networks.stochastic_actor(env, body, first_sigma=sigma)
         critics = body if self.shared else self.make_body(env, "critic")
         return actor, networks.value_critic(env, critics)
 

@@ -64,7 +64,10 @@ def ppo_muon(env: ta.Spaces, s: Settings) -> ta.Agent:
 def main(env: str = "pure/Acrobot-v1", steps: int = 50_000, seeds: int = 5, backend: str = "auto"):
     from comparing import report  # here, so that the recipe can be copied alone
 
-    for name, agent in (("PPO with Muon", ppo_muon(env)), ("PPO with Adam", ta.ppo(env))):
+    for name, agent in (
+        ("PPO with Muon", ppo_muon(env)),
+        ("PPO with Adam", ta.ppo(env, preset=False)),
+    ):
         report(name, agent, env, steps=steps, seeds=seeds, backend=backend)
 
 

@@ -18,7 +18,7 @@ def exploit_and_explore(state, scores, key):
 
 def main(env: str = "pure/CartPole-v1", steps: int = 40_000, seeds: int = 5, backend: str = "auto"):
     """Each seed is a population of eight, and is judged by the member that it would pick."""
-    agent, rates = ta.a2c(env), np.geomspace(1e-5, 3e-2, 8).tolist()
+    agent, rates = ta.a2c(env, preset=False), np.geomspace(1e-5, 3e-2, 8).tolist()
     settings = {
         "steps": steps,
         "eval_every": steps // 10,

@@ -78,7 +78,10 @@ def rainbow(env: ta.Spaces, s: Settings) -> ta.Agent:
 def main(env: str = "pure/CartPole-v1", steps: int = 50_000, seeds: int = 5, backend: str = "auto"):
     from comparing import report  # here, so that the recipe can be copied alone
 
-    for name, agent in (("Rainbow", rainbow(env)), ("DQN", ta.dqn(env, target_every=250))):
+    for name, agent in (
+        ("Rainbow", rainbow(env)),
+        ("DQN", ta.dqn(env, preset=False, target_every=250)),
+    ):
         report(name, agent, env, steps=steps, seeds=seeds, backend=backend)
 
 

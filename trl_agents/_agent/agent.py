@@ -49,7 +49,7 @@ class Agent(abc.ABC):
                 "A composed agent can't be pickled. Compose it again where it is needed, and send "
                 "its state, or agent.policy(state)."
             )
-        return origin.recipe.made, (origin.subject, origin.values, origin.of_run)
+        return origin.recipe.made, (origin.subject, origin.values, origin.of_run, origin.given)
 
     def init(self, key: Key) -> State:
         """A new state, on the device of `key`. `torch.vmap` over keys gives a population."""
@@ -110,6 +110,10 @@ class Agent(abc.ABC):
 
         Those that came from a state, through `write_back`, are left out.
         """
+
+    @abc.abstractmethod
+    def parts(self) -> tuple[list[object], list[object]]:
+        """The classes and functions that it is made of: its policy's, and the others."""
 
     def in_bfloat16(self) -> Self:
         """The same agent, but `act` and `update` run its networks' products in bfloat16."""

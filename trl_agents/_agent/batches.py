@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import Path, Spaces
 from trl_agents._envs.teams import PRESENT, Group
 from trl_agents._parts.actions import Actions
@@ -88,9 +88,9 @@ class BatchFormat:
     def _check_without_spaces(self, batch: TensorDictBase, needs_outcome: bool) -> None:
         done, terminated = self.flags["done"], self.flags["terminated"]
         if self.bootstraps and needs_outcome and done in batch and terminated not in batch:
-            notify(
-                f"The key {_label(terminated)} is missing, so every end of an episode counts as "
-                f"final, time limits too. Add it: a copy of {_label(done)}, if there are none."
+            raise InputError(
+                f"The key {_label(terminated)} is missing, so every end of an episode would count "
+                f"as final, time limits too. Add it: a copy of {_label(done)}, if there are none."
             )
         action = batch.get(self._one_hot_at, None) if self._one_hot_at else None
         if action is not None and action.numel() == batch.numel():

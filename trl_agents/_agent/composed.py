@@ -1,8 +1,10 @@
 """The agent that `compose` returns: one policy, and one loss."""
 
 import dataclasses
+import inspect
 import itertools
 import math
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 
 import torch
@@ -11,7 +13,7 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, Tenso
 from torch import Tensor, nn
 
 from trl_agents import random, schedules
-from trl_agents._agent import weights
+from trl_agents._agent import numbers, weights
 from trl_agents._agent.acting import Acting
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.batches import UNCLIPPED
@@ -21,7 +23,7 @@ from trl_agents._agent.phases import module_tensors
 from trl_agents._agent.plain import PlainPolicy
 from trl_agents._agent.policy import Policy
 from trl_agents._agent.recurrence import RECURRENT, Recurrence
-from trl_agents._agent.traits import Traits
+from trl_agents._agent.traits import Timed, Traits
 from trl_agents._base.errors import InputError
 from trl_agents._parts.unrolling import state_keys
 from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS
@@ -74,6 +76,18 @@ class Composed(Agent):
             **self._numbers,
         }
 
+    def parts(self) -> tuple[list[object], list[object]]:
+        def code_in(modules: Iterable[nn.Module]) -> list[object]:
+            held = ([type(x), *filter(inspect.isfunction, vars(x).values())] for x in modules)
+            return list(itertools.chain(*held))
+
+        learning = self.learning
+        rest: list[object] = [self.acting.exploration, *(x.stage.function for x in learning.stages)]
+        for runner in learning.phases:
+            rest += [runner.phase.optimizer, runner.phase.until]
+            rest += filter(callable, runner.optimizer.hyper.values())
+        return code_in(self.policy_module.modules()), code_in(learning.inventory.modules) + rest
+
     def as_plain(self, state: State) -> PlainPolicy:
         actions = self.traits.actions
         assert actions is not None
@@ -117,6 +131,7 @@ class Composed(Agent):
         if acting.recurrence:
             blanks = tree.from_paths(acting.recurrence.blanks.items())
             state[RECURRENT] = tree.map_leaves(torch.clone, blanks)
+        state |= tree.from_paths(numbers.checksums(tree.by_path(state)).items())
         return TensorDict(tree.map_leaves(lambda x: x.to(key.device), state), [])
 
     def _act(
@@ -184,9 +199,24 @@ def _traits(policy: TensorDictModuleBase, acting: Acting, learning: Learning) ->
         time_axis=time_axis(learning.loss),
         carried=(*[("noise",)] * acting.remembers_noise, *blanks),
         recurrent=blanks,
+        schedules=tuple(_schedules(acting, learning)),
         in_sequences=learning.recurrence is not None,
         samples=not (policy.in_keys or acting.actions),
     )
+
+
+def _schedules(acting: Acting, learning: Learning) -> Iterator[Timed]:
+    clocks = {"step": (("counters", "steps"), None, 1), "update": (("counters", "updates"), 1, 1)}
+    parts: list[tuple[str, Mapping[str, schedules.Scalar], tuple[tree.Path, int | None, int]]] = []
+    for runner in learning.phases:
+        count, phase = ("optimizers", runner.name, "count"), runner.phase
+        own = count, phase.repeat * phase.minibatches, phase.every
+        parts.append((runner.name, runner.optimizer.hyper, own))
+    parts += [("explore", acting.exploration.hyper, clocks["step"])] if acting.exploration else []
+    for prefix, scalars, clock in parts:
+        for name, x in scalars.items():
+            if isinstance(x, schedules.Schedule):
+                yield Timed(x, ("hyper", f"{prefix}.{name}"), *(clocks[x.per] if x.per else clock))
 
 
 def _beside(state: State, key: Key) -> Key:

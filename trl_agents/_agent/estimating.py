@@ -27,12 +27,14 @@ class _Rehearsal:
         estimates: What each call of its estimator gave.
         reworked: Whether it changed the advantages after that.
         moved: The buffers that it changed, with their new values.
+        estimated: Those that its estimator changed, as that left them.
     """
 
     estimates: list[TensorDictBase] = field(default_factory=list)
     reworked: bool = False
     failed: bool = False
     moved: Tensors = field(default_factory=dict)
+    estimated: Tensors = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -56,42 +58,56 @@ class Estimating:
         rollout = rollout.exclude(advantage_key(self.loss))
         known = advantages.can_estimate(self.loss.value_estimator, rollout)
         if known and only_calls_its_estimator(self.loss) and not is_altered(self.loss):
-            return state, self._directly(state, rollout, key)
+            estimated, moved = self._directly(state, rollout, key)
+            if not moved:
+                return state, estimated
+            known = False  # how often the critic is called then matters
         # Any other loss may first change the rewards, say. So it is run, and its estimator watched.
-        first = self._rehearsed(state, rollout, key)
+        first = self._rehearsed(state, rollout, key, known)
+        if known and first.estimated:
+            first = self._rehearsed(state, rollout, key, known := False)
         if first.failed and not first.estimates:  # it expects a loop to have estimated them
-            return state, self._directly(state, rollout, key)
+            estimated, moved = self._directly(state, rollout, key)
+            return with_values(state, moved), estimated
         if not (known or self.shared or first.failed):
             return None
         if [x.shape for x in first.estimates] != [rollout.shape] or first.reworked:
             return None
         estimated = rollout.copy().update(first.estimates[0])
-        second = self._rehearsed(state, estimated, key)
+        second = self._rehearsed(state, estimated, key, known)
         if second.estimates:
             return None
         # Statistics that move only along with an estimate, as `advantage_norm` does, move now.
         moved = {name: x for name, x in first.moved.items() if name not in second.moved}
-        return with_values(state, moved), estimated
+        return with_values(state, first.estimated | moved), estimated
 
-    def _directly(self, state: Nest, rollout: TensorDictBase, key: random.Key) -> TensorDictBase:
+    def _directly(
+        self, state: Nest, rollout: TensorDictBase, key: random.Key
+    ) -> tuple[TensorDictBase, Tensors]:
+        """Also gives the buffers that the critic has changed."""
         estimator, draws = self.loss.value_estimator, KeyedRandomness(random.fold_in(key, -2))
-        with bound(self.inventory, module_tensors(state)), draws, explain_missing_keys():
+        with bound(self.inventory, module_tensors(state)) as read, draws, explain_missing_keys():
+            buffers = Changes(read())
             if advantages.can_estimate(estimator, rollout):
-                return advantages.with_advantages(estimator, rollout)
+                return advantages.with_advantages(estimator, rollout), buffers.among(read())
             found = estimator(rollout.clone()).select(*self._written, strict=False)
-        return rollout.copy().update(found.detach())
+            return rollout.copy().update(found.detach()), buffers.among(read())
 
-    def _rehearsed(self, state: Nest, rollout: TensorDictBase, key: random.Key) -> _Rehearsal:
+    def _rehearsed(
+        self, state: Nest, rollout: TensorDictBase, key: random.Key, known: bool
+    ) -> _Rehearsal:
         estimator, name, seen = self.loss.value_estimator, advantage_key(self.loss), _Rehearsal()
-        stock, known = estimator.forward, advantages.can_estimate(estimator, rollout)
+        stock = estimator.forward
         given: list[tuple[TensorDictBase, Changes]] = []
 
         def watched(data: TensorDictBase, **options: Any) -> TensorDictBase:
+            before = Changes(read_buffers())
             plain = options.keys() <= {"params", "target_params"}
             if known and plain and {*data.keys(True, True)} <= {*rollout.keys(True, True)}:
                 data.update(advantages.with_advantages(estimator, data, **options))
             else:
                 data = stock(data, **options)
+            seen.estimated |= {n: x.clone() for n, x in before.among(read_buffers()).items()}
             seen.estimates.append(data.select(*self._written, strict=False).detach().clone())
             given.append((data, Changes({"advantage": data[name]})))
             return data

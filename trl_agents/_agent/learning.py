@@ -178,8 +178,9 @@ class Learning:
             if given:
                 raise InputError("normalize_returns can't scale a batch that has its advantages.")
             state, batch = self._scaled(state, batch)
+        unknown = self.on_policy and batch.ndim > 1 and timing.is_unknown(self.loss)
         if given:
-            return state, Prepared(batch, recurrent=recurrent)
+            return state, Prepared(batch, None, unknown, recurrent)
         phases = [runner.phase for runner in self.phases]
         if not self.on_policy:
             timing.check_has_time(time_axis(self.loss), batch, sampled=False)
@@ -192,8 +193,8 @@ class Learning:
                 return fresh[1]
 
             timing.check_sequences(self.loss, batch, phases)
-            return found[0], Prepared(found[1], again, recurrent=recurrent)
-        in_time = timing.reads_time(self.loss, batch, self.on_policy)
+            return found[0], Prepared(found[1], again, unknown, recurrent)
+        in_time = unknown or time_axis(self.loss) is not None
         timing.check_minibatches(self.loss, batch, phases)
         return state, Prepared(batch, None, in_time, recurrent)
 

@@ -15,7 +15,7 @@ from trl_agents import random, schedules
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.epochs import PRIORITY, Epochs, Until
 from trl_agents._agent.optimizing import usable
-from trl_agents._base.errors import InputError, notify, suggestion, summary
+from trl_agents._base.errors import InputError, suggestion
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import STEPS_IN_A_ROW
 from trl_agents._transforms.binding import bound
@@ -23,7 +23,7 @@ from trl_agents._transforms.inventory import ROLES, Inventory
 from trl_agents._transforms.noise import KeptNoise
 from trl_agents._transforms.randomness import KeyedRandomness
 from trl_agents._transforms.tree import Nest
-from trl_agents.losses._stock_facts import reports_absolute_error, time_axis
+from trl_agents.losses._stock_facts import reports_absolute_error
 from trl_agents.optim import Optimizer, Tensors
 
 Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
@@ -114,7 +114,7 @@ class PhaseRunner:
         self, phase: Phase, name: str, loss: nn.Module, inventory: Inventory, noise: KeptNoise
     ) -> None:
         self.phase, self.name, self.loss, self.inventory = phase, name, loss, inventory
-        self.noise, self.needs_rows = noise, False
+        self.noise = noise
         self.optimizer = usable(phase.optimizer)
         self.trained = self._select(phase.weights)
 
@@ -139,19 +139,14 @@ class PhaseRunner:
             else Epochs(self._step, phase.repeat, phase.minibatches, refresh, phase.until)
         )
         try:
-            new, metrics = run(state, self.arranged(prepared), key)
+            return run(state, self.arranged(prepared), key)
         except (IndexError, RuntimeError, ValueError) as error:
-            guessed = self._guesses_time(prepared) and time_axis(self.loss) is None
-            if type(error) is InputError or not guessed:
-                raise
-            new, metrics = run(state, self.arranged(Prepared(prepared.batch)), key)
-            self.needs_rows = True
-            cause = summary(error.__cause__ or error)
-            notify(
-                f"This loss fails on [sequences, time] ({cause}), so it gets shuffled steps. Ask "
-                "for those with sequences=False."
-            )
-        return new, metrics
+            if self._guesses_time(prepared):
+                error.add_note(
+                    "The loss got [sequences, time]. If it needs single steps, give its Phase "
+                    "sequences=False."
+                )
+            raise
 
     def arranged(self, prepared: Prepared) -> TensorDictBase:
         """As the loss gets it. Once it has advantages, it needs no time axis."""
@@ -164,7 +159,13 @@ class PhaseRunner:
             single = self.phase.sequences is False or batch.numel() % parts
             batch = batch.reshape(-1, 1) if single else _in_stretches(batch, parts)
         elif self._guesses_time(prepared):
-            batch = batch.reshape(-1) if batch.numel() % parts else _in_stretches(batch, parts)
+            batch = batch.reshape(-1, batch.shape[-1]) if parts > 1 else batch
+            if len(batch) % parts:
+                raise InputError(
+                    f"This loss may read time, and {len(batch)} sequences don't make {parts} "
+                    f"minibatches. Use a multiple of {parts} environments, or sequences=False if "
+                    "single steps will do."
+                )
         elif prepared.estimate is not None or parts > 1:
             batch = batch.reshape(-1)
         if len(batch) % parts:
@@ -176,8 +177,7 @@ class PhaseRunner:
 
     def _guesses_time(self, prepared: Prepared) -> bool:
         """Whether sequences are kept whole though the phase didn't ask."""
-        unsaid = self.phase.sequences is None and not self.needs_rows
-        return unsaid and prepared.in_time and not prepared.recurrent and self.phase.minibatches > 1
+        return self.phase.sequences is None and prepared.in_time and not prepared.recurrent
 
     def gradients(
         self, state: Nest, batch: TensorDictBase, draws: KeyedRandomness
@@ -280,12 +280,6 @@ def _in_stretches(batch: TensorDictBase, parts: int) -> TensorDictBase:
     length = batch.shape[-1]
     sequences = batch.numel() // length
     pieces = parts // math.gcd(sequences, parts)
-    if pieces > 1:
-        notify(
-            f"{sequences} sequences don't make {parts} minibatches, so each is cut into stretches "
-            f"of {length // pieces} steps. Use a multiple of {parts} environments, or "
-            "sequences=False if nothing in the loss reads time or is recurrent."
-        )
     return batch.reshape(-1, length // pieces)
 
 

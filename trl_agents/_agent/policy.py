@@ -54,8 +54,15 @@ class Policy(TensorDictModule):  # type: ignore[misc]
 
     @property
     def data(self) -> TensorDictBase:
-        """The weights. A stock `Collector` asks whatever it is updated from for this."""
-        return TensorDict.from_module(self).data
+        """The weights. A stock `Collector` asks whatever it is updated from for this.
+
+        It takes those that it has a place for. So they are also there as the composed module has
+        them, if that can act alone.
+        """
+        leaves = tree.by_path(TensorDict.from_module(self).data)
+        if self.acting.normalizer is None:
+            leaves = tree.by_path(TensorDict.from_module(self.module).data) | leaves
+        return TensorDict(tree.from_paths(leaves.items()), [])
 
     def register_collector(self, collector: "Collector") -> None:
         """A collector calls this. A one-hot environment would take every index for action 0."""

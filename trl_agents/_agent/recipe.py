@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import hashlib
 import importlib
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -16,19 +15,22 @@ from trl_agents._agent.agent import Agent
 from trl_agents._agent.budget import WeightBudget
 from trl_agents._agent.team import groups, team
 from trl_agents._agent.traits import Origin
-from trl_agents._base.errors import InputError, notify, suggestion
+from trl_agents._base.errors import InputError, suggestion
 from trl_agents._base.naming import RECIPES, SHIPPED_RECIPES, agent_name, imported, name_of
+from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike, DataSource, SampleForm
-from trl_agents._envs.source import EnvLike, source_as_set, source_of, spaces_of
+from trl_agents._envs.source import EnvLike, source_as_set
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import Group, TeamSpaces
-from trl_agents._settings import config, presets
+from trl_agents._settings import config, presets, reading
 from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS, UNKNOWN, Experience
 from trl_agents._settings.fields import SettingValues, by_proper_name
 from trl_agents._settings.presets import Preset, Presets
-from trl_agents._settings.run import RunSettings
+from trl_agents._settings.run import OF_THE_SOURCE, RunSettings
 from trl_agents._settings.schema import Schema
+from trl_agents._settings.shares import Share
 from trl_agents._transforms import generators
+from trl_agents._transforms.reach import Reach
 
 Build = Callable[..., Agent]
 
@@ -94,17 +96,22 @@ class Recipe:
         names = [build.__name__, "teams"] if for_groups else [build.__name__]
         beside = [file.parent / "presets" / f"{name}.toml" for name in names if file.is_file()]
         self._presets_file = next(filter(Path.is_file, beside), None)
-        hashed = file.is_file() and not self.is_shipped
-        self.sha256 = hashlib.sha256(file.read_bytes()).hexdigest() if hashed else None
+        self.file = file
         functools.update_wrapper(self, build, updated=())
         self._document()
 
     def __call__(
-        self, /, env: EnvLike | Spaces | DataLike, *, preset: bool | str = False, **settings: object
+        self, /, env: EnvLike | Spaces | DataLike, *, preset: bool | str = True, **settings: object
     ) -> Agent:
-        own, of_run = config.layered(self.schema, self._asked_preset(preset, env))
-        given = self.schema.expand(by_proper_name(settings, self.schema.names))
-        return self.made(self._subject(env, of_run), own | given, of_run)
+        opened = functools.cache(lambda: self._opened(env, {}))
+        own, of_run = config.layered(self.schema, self._asked_preset(preset, env, opened))
+        given = by_proper_name(settings, self.schema.names)
+        source = opened() if of_run.keys().isdisjoint(OF_THE_SOURCE) else self._opened(env, of_run)
+        subject = source.spaces if isinstance(source, EnvSource) else source
+        agent = self.made(subject, own | self.schema.expand(given), of_run, given)
+        if not reading.in_a_recipe():  # which may well pass on all that it has
+            check_have_effect(agent, given)
+        return agent
 
     def __repr__(self) -> str:
         return f"<recipe {self.name}>"
@@ -141,20 +148,35 @@ class Recipe:
         return self.schema.complete(presets.fitted(values | unfitted, run, experience))
 
     def made(
-        self, subject: Spaces | SampleForm, given: SettingValues, of_run: Mapping[str, object]
+        self,
+        subject: Spaces | SampleForm,
+        chosen: SettingValues,
+        of_run: Mapping[str, object],
+        given: Collection[str] = (),
     ) -> Agent:
-        """The agent for these spaces. `of_run` adds to its defaults for a run."""
-        unfitted = presets.unfitted(given)
-        values = self.values(given, self._default_run(of_run) if unfitted else None)
+        """The agent for these spaces.
+
+        Args:
+            of_run: Adds to its defaults for a run.
+            given: The names of the settings that the user gave.
+        """
+        unfitted, run = presets.unfitted(chosen), self._default_run(of_run)
+        values = {
+            name: dataclasses.replace(x, usual=run.steps) if isinstance(x, Share) else x
+            for name, x in self.values(chosen, run).items()
+        }
         settings = self.Settings(**values)
         budget = WeightBudget(self.name, self.schema, values)
         # Building a layer draws weights, which `init` replaces.
-        with generators.private(), budget:
+        with generators.private(), budget, reading.noting(settings) as read:
             agent = self._fitted(subject, settings)
+        unread = frozenset(values.keys() - read)
+        unread -= set() if self.is_shipped else _read_later(agent, settings)
+        named = frozenset(x for name in given for x in self.schema.shorthands.get(name, [name]))
         agent.traits = dataclasses.replace(
             agent.traits,
             name=self.name,
-            origin=Origin(self, subject, values, settings, of_run, unfitted),
+            origin=Origin(self, subject, values, settings, of_run, unfitted, unread, named),
             run_defaults={**agent.traits.run_defaults, **self.run_defaults, **of_run},
         )
         return agent
@@ -162,31 +184,30 @@ class Recipe:
     def _default_run(self, of_run: Mapping[str, object]) -> RunSettings:
         return RunSettings.of({**self.experience.defaults, **self.run_defaults, **of_run})
 
-    def _subject(self, env: Any, of_run: SettingValues) -> Spaces | SampleForm:
-        """The spaces that a run of its agent will meet."""
+    def _opened(self, env: Any, of_run: SettingValues) -> EnvSource | Spaces | SampleForm:
+        """What a run of its agent will meet."""
         if isinstance(env, Spaces | SampleForm):
             return env
         run = RunSettings.of(self.run_defaults | of_run)
         if not self.experience.needs_env:
             return DataSource(env, run.env_kwargs).form
-        return source_as_set(env, run).spaces
+        return source_as_set(env, run)
 
-    def _asked_preset(self, asked: bool | str, env: Any) -> SettingValues:
-        if not asked:
-            return {}
-        task = asked if isinstance(asked, str) else env if isinstance(env, str) else None
-        if task is None and self.experience.needs_env and not isinstance(env, Spaces):
-            task = source_of(env).id
-        if (found := self.preset(task)).name:
+    def _asked_preset(
+        self, asked: bool | str, env: Any, opened: Callable[[], Any]
+    ) -> SettingValues:
+        """Bare spaces name no task, and get none unless it is named."""
+        if isinstance(asked, str):
+            if not (found := self.preset(asked)).name:
+                known = ", ".join(Presets(self._presets_file).names) or "none"
+                raise InputError(f"{self.name} has no preset for {asked}. It has: {known}.")
             return found.settings
-        found = self.preset(None, lambda: spaces_of(env))
-        if task is None and not found.name:
-            raise InputError("This environment has no id. Name its task: preset='CartPole-v1'.")
-        known = ", ".join(Presets(self._presets_file).names) or "none"
-        instead = f"the one for {found.name} holds" if found.name else "its defaults hold"
-        missing = task or "an environment without an id"
-        notify(f"{self.name} has no preset for {missing}, so {instead}. It has: {known}.")
-        return found.settings
+        if not (asked and self._presets_file) or isinstance(env, Spaces | SampleForm):
+            return {}
+        task = env if isinstance(env, str) else None
+        if task is None and isinstance(source := opened(), EnvSource):
+            task = source.id or (source.spec.id if source.spec else None)
+        return self.preset(task, lambda: opened().spaces).settings
 
     def _fitted(self, subject: Spaces | SampleForm, settings: object) -> Agent:
         if isinstance(subject, SampleForm):
@@ -194,10 +215,12 @@ class Recipe:
         if self.for_groups:
             return self._for_team(subject, settings)
         if isinstance(subject, TeamSpaces) and self._actions:
+            can_join = not self.experience.on_policy
             raise InputError(
-                f"This environment has several agents. Use one of: "
-                f"{_shipped(lambda other: other.for_groups)}. In Python, ta.team can also give a "
-                f"group to {self.name}."
+                "This environment has several agents. Use one of: "
+                f"{_shipped(lambda other: other.for_groups)}."
+                + f" In Python, ta.team can also give a group to {self.name}."
+                * can_join
             )
         spaces = subject.each if isinstance(subject, Group) else subject
         if self._actions and not self.acts_in(spaces):
@@ -235,13 +258,35 @@ class Recipe:
     def _document(self) -> None:
         """Show the settings in `help()` and in editors."""
         schema, parameter = self.schema, inspect.Parameter
-        defaults = {"preset": False} | dict.fromkeys(schema.shorthands) | schema.defaults
+        defaults = {"preset": True} | dict.fromkeys(schema.shorthands) | schema.defaults
         names = [parameter(name, parameter.KEYWORD_ONLY, default=x) for name, x in defaults.items()]
         env = parameter("env", parameter.POSITIONAL_OR_KEYWORD)
         self.__signature__ = inspect.Signature([env, *names], return_annotation=Agent)
         lines = [f"    {name}: {about.help}" for name, about in schema.declarations.items()]
-        preset = "    preset: Start from the settings for this environment, or for the task named."
+        preset = (
+            "    preset: Start from the settings that suit this environment, or the task named."
+        )
         self.__doc__ = "\n".join([inspect.getdoc(self._build) or "", "", "Args:", preset, *lines])
+
+
+def check_have_effect(agent: Agent, names: Iterable[str]) -> None:
+    """Refuse settings of its recipe that had no part in making `agent`."""
+    origin = agent.traits.origin
+    assert origin is not None
+    for name in names:
+        if origin.unread.issuperset(origin.recipe.schema.shorthands.get(name, [name])):
+            raise InputError(
+                f"{name} would have no effect: {origin.recipe.name} doesn't use it with this "
+                "environment and these other settings. Leave it out."
+            )
+
+
+def _read_later(agent: Agent, settings: object) -> set[str]:
+    """The settings that the user's code in it may read when it runs, as a stage may."""
+    reach = Reach(agent)
+    if not reach.has(settings):
+        return set()
+    return set(dir(settings)) if reach.reflects else reach.attributes
 
 
 def find_recipe(given: str) -> Recipe:

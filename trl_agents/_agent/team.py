@@ -64,6 +64,7 @@ class Team(Agent):
             stored=("action",),
             carried=tuple(("groups", n, *path) for n, t in learning.items() for path in t.carried),
             learners=tuple(("groups", name) for name in learning),
+            schedules=tuple(x.under("groups", n) for n, t in learning.items() for x in t.schedules),
             groups=groups,
             judged=tuple(name for name in groups if name in learning) or groups,
         )
@@ -93,6 +94,10 @@ class Team(Agent):
     def read_once(self) -> dict[str, object]:
         found = {name: learner.agent.read_once() for name, learner in self._learners.items()}
         return {f"{group}/{name}": x for group in found for name, x in found[group].items()}
+
+    def parts(self) -> tuple[list[object], list[object]]:
+        found = [learner.agent.parts() for learner in self._learners.values()]
+        return [x for policy, _ in found for x in policy], [x for _, rest in found for x in rest]
 
     def _init(self, key: Key) -> State:
         counters = {name: torch.tensor(0, device=key.device) for name in ("steps", "updates")}

@@ -6,30 +6,24 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from trl_agents._agent.phases import Phase
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._transforms.holdings import is_of_library
 from trl_agents.losses._stock_facts import advantage_key, time_axis
 
 
-def reads_time(loss: nn.Module, batch: TensorDictBase, on_policy: bool) -> bool:
-    """Whether it may. A loss of the user's is taken to, until a rollout has advantages."""
-    unknown = on_policy and not is_of_library(loss) and "advantage" not in batch
-    return unknown or time_axis(loss) is not None
+def is_unknown(loss: nn.Module) -> bool:
+    """Whether it is the user's, and so may read the time of a rollout."""
+    return not is_of_library(loss) and not type(loss).__module__.startswith("trl_agents.")
 
 
 def check_has_time(axis: int | None, batch: TensorDictBase, sampled: bool) -> None:
-    """Rows that weren't `sampled` by a run may be one trajectory, in order."""
+    """Rows that weren't `sampled` by a run may be one trajectory, but nothing says so."""
     if axis is None or batch.ndim > 1:
         return
-    if not sampled:
-        notify(
-            "This loss's value estimator sums over time, so these rows are taken to be in time "
-            "order. If they are, give them as [1, time]."
-        )
-        return
+    replay = "Use TD(0), with n_step for longer returns, or compose with on_policy=True."
     raise InputError(
-        "This loss's value estimator sums over time, and would take single rows from replay for "
-        "it. Use TD(0), with n_step for longer returns, or compose with on_policy=True."
+        "This loss's value estimator sums over time, and would take single rows for it. "
+        + (replay if sampled else "If they are in time order, give them as batch[None].")
     )
 
 

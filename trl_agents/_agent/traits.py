@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,13 +13,34 @@ from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import SettingValues
 from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest, Path
+from trl_agents.schedules import Schedule
 
 if TYPE_CHECKING:
     from trl_agents._agent.agent import Agent
     from trl_agents._agent.recipe import Recipe
 
-# TD3's have the shape of an action, so they are stored among the buffers.
-_TARGET_NOISE = ("policy_noise", "noise_clip")
+
+class Timed(NamedTuple):
+    """A schedule, and where it is in a state.
+
+    Attributes:
+        entry: Its first value. The names of its other numbers start with that one's.
+        clock: What it counts.
+        ticks: How far that goes in an update. None if it counts steps.
+        every: The clock moves only in each `every`-th update.
+    """
+
+    schedule: Schedule
+    entry: Path
+    clock: Path
+    ticks: int | None
+    every: int = 1
+
+    def part(self, name: str) -> Path:
+        return (*self.entry[:-1], f"{self.entry[-1]}_{name}")
+
+    def under(self, *place: str) -> "Timed":
+        return self._replace(entry=(*place, *self.entry), clock=(*place, *self.clock))
 
 
 @dataclass(frozen=True)
@@ -30,7 +51,9 @@ class Origin:
         values: The recipe's settings, by name.
         settings: The same, as its dataclass.
         of_run: What a preset gave as defaults for a run.
-        unfitted: What a preset left to the run, such as the length of a schedule.
+        unfitted: What a preset left to the run: its number of minibatches.
+        unread: The settings that had no part in making it.
+        given: The names of those that the user gave.
     """
 
     recipe: "Recipe"
@@ -39,10 +62,12 @@ class Origin:
     settings: Any
     of_run: Mapping[str, object]
     unfitted: SettingValues
+    unread: frozenset[str]
+    given: frozenset[str]
 
-    def remade(self, **changes: float) -> "Agent":
+    def remade(self, **changes: object) -> "Agent":
         values = self.values | self.recipe.schema.expand(changes)
-        return self.recipe.made(self.subject, values, self.of_run)
+        return self.recipe.made(self.subject, values, self.of_run, self.given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +86,7 @@ class Traits:
         recurrent: Those of them that greedy play needs too, each with its first value.
         in_sequences: Whether it must learn from [sequences, time].
         learners: Where its state holds weights, optimizers and hyperparameters.
+        schedules: Those whose numbers are in the state.
         groups: The groups whose returns are reported apart.
         judged: Those of them whose mean return is the agent's.
         samples: Whether it makes samples out of nothing, as a generator does.
@@ -79,6 +105,7 @@ class Traits:
     recurrent: Mapping[Path, Tensor] = field(default_factory=dict)
     in_sequences: bool = False
     learners: tuple[Path, ...] = ((),)
+    schedules: tuple[Timed, ...] = ()
     groups: tuple[str, ...] = ()
     judged: tuple[str, ...] = ()
     samples: bool = False
@@ -94,8 +121,3 @@ class Traits:
         places = [(*learner, role) for learner in self.learners]
         leaves = tree.by_path(state).items()
         return {path: x for path, x in leaves if any(path[: len(p)] == p for p in places)}
-
-    def numbers(self, state: Nest) -> dict[Path, Tensor]:
-        """The tensors that settings give, and learning leaves as they are."""
-        noise = {p: x for p, x in self.entries(state, "buffers").items() if p[-1] in _TARGET_NOISE}
-        return self.entries(state, "hyper") | noise

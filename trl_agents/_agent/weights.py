@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torchrl.objectives import RNDLoss
 
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._parts.resetting import reset, reset_even_if_frozen
 from trl_agents._transforms import generators
 from trl_agents._transforms.inventory import Inventory
@@ -68,10 +68,11 @@ class Initializer:
         self._initialize = how if callable(how) else reset if how == "fresh" else None
         self._networks = Template(nn.ModuleList([*inventory.networks, policy]), inventory)
         self._ensembles = [(g, Template(g.network, inventory)) for g in inventory.ensembles]
-        self._redrawn = [self._template_of(module) for module in _modules_in(redraw)]
+        targets = [x.target_network for x in inventory.modules if isinstance(x, RNDLoss)]
+        frozen = [*_modules_in(redraw), *targets * (how == "fresh")]
+        self._redrawn = [self._template_of(module) for module in dict.fromkeys(frozen)]
         if how == "fresh":
-            self._warn_of_weights_without_reset()
-            self._warn_of_shared_random_targets()
+            self._check_all_are_redrawn()
 
     def __call__(self, key: Key) -> Tensors:
         values = {name: value.clone() for name, value in self.kept.items()}
@@ -104,16 +105,7 @@ class Initializer:
             raise InputError(f"redraw has a {name} with no reset_parameters. Give it one.")
         return template
 
-    def _warn_of_shared_random_targets(self) -> None:
-        redrawn = {name for template in self._redrawn for name in template.names.values()}
-        for loss in (x for x in self.inventory.modules if isinstance(x, RNDLoss)):
-            if redrawn.isdisjoint(map(self.inventory.name_of, loss.target_network.parameters())):
-                notify(
-                    "RNDLoss's target network is frozen, so every seed shares it. To draw one for "
-                    "each, pass it in `redraw`."
-                )
-
-    def _warn_of_weights_without_reset(self) -> None:
+    def _check_all_are_redrawn(self) -> None:
         first, second = (self(torch.tensor(seed)) for seed in (0, 1))
         for name in self.inventory.names("params"):
             value = self.kept[name]
@@ -123,9 +115,9 @@ class Initializer:
                 and torch.equal(first[name], value)
                 and torch.equal(second[name], value)
             ):
-                notify(
-                    f"No reset_parameters redraws '{name}', so every seed starts from its present "
-                    "value. Give its module one, or pass a function as `weights`."
+                raise InputError(
+                    f"No reset_parameters redraws '{name}', so every seed would start from its "
+                    "present value. Give its module one, or pass a function as `weights`."
                 )
 
 

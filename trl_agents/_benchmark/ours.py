@@ -6,6 +6,8 @@ from trl_agents._benchmark.workloads import Play, Tick, Workload
 from trl_agents._runs.evaluation import evaluate_on
 from trl_agents._runs.run import Run
 from trl_agents._runs.train import train
+from trl_agents._training.assembly import run_settings
+from trl_agents._training.lengths import ENDLESS
 
 _SHORT_LOG = 100
 _MEMBER_STEPS_A_ROW = 8_000
@@ -29,7 +31,7 @@ def log_every(workload: Workload) -> int:
 
 def endless(workload: Workload, **changes: object) -> Run:
     """Train until a callback stops it."""
-    settings = workload.train_settings()
-    settings.update(steps=2**60, eval_every=0, checkpoint_every=0)
-    settings.update(changes)
+    usual = run_settings(workload.agent, {}, None).as_dict()
+    settings = {name: x for name, x in workload.train_settings().items() if x != usual[name]}
+    settings |= {"steps": ENDLESS, "eval_every": 0, "checkpoint_every": 0} | changes
     return train(workload.agent, workload.env, progress=False, **settings)

@@ -10,7 +10,7 @@ from collections.abc import Collection
 import torch
 
 from trl_agents._agent.agent import Agent, check_is_agent
-from trl_agents._base.errors import InputError, RunError, notify, suggestion
+from trl_agents._base.errors import InputError, RunError, suggestion
 from trl_agents._benchmark import turns, whole_process
 from trl_agents._benchmark.contenders import Contender, line_up
 from trl_agents._benchmark.race import race
@@ -60,7 +60,10 @@ def benchmark(
     runs = 0 if "score" in skip else checked("score_seeds", score_seeds, int, low=1)
     workload = _workload(agent, env, settings)
     for name in (x for x in ("workers", "clip_rewards") if getattr(workload.settings, x)):
-        notify(f"Only our rows get '{name}'. The other libraries run without it.")
+        raise InputError(
+            f"The other libraries would run without '{name}', so the rows couldn't be compared. "
+            f"Give {name}={type(getattr(workload.settings, name))()}."
+        )
     entries = line_up(workload, sizes, skip, "log_every" in map(canonical, settings))
     contenders = {name: x for name, x in entries.items() if isinstance(x, Contender)}
 

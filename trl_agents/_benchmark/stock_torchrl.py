@@ -263,7 +263,7 @@ def _course(scalar: Scalar) -> tuple[float, float, int]:
     if callable(scalar):
         raise UnsupportedError("the stock loop has no schedules that are functions")
     return (
-        (scalar.start, scalar.end, scalar.steps)
+        (scalar.start, scalar.end, scalar.usual_steps)
         if isinstance(scalar, Schedule)
         else (scalar, scalar, 1)
     )

@@ -15,6 +15,8 @@ from trl_agents._envs.teams import TeamSpaces
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.ids import PURE, is_atari
 from trl_agents._settings.run import RunSettings
+from trl_agents._settings.shares import Share, gradient_steps
+from trl_agents._training.assembly import with_preset_fitted
 from trl_agents._training.collecting import check_fit
 
 # A contender calls this with its step count as it goes, and stops when it returns True.
@@ -44,7 +46,9 @@ class Workload:
     def of(cls, agent: Agent, env: EnvLike, settings: RunSettings) -> "Workload":
         source = source_as_set(env, settings)
         check_fit(agent, source)
-        return cls(agent, env, source, settings)
+        return cls(
+            _without_shares(with_preset_fitted(agent, settings), settings), env, source, settings
+        )
 
     @property
     def name(self) -> str:
@@ -140,3 +144,16 @@ class Workload:
         if self.source.id is None or self.source.spec is None or s.wrappers or s.mask_from_info:
             raise UnsupportedError("a process of its own needs a Gymnasium id, without wrappers")
         return self.source.id
+
+
+def _without_shares(agent: Agent, settings: RunSettings) -> Agent:
+    """The other libraries' schedules take numbers."""
+    if (origin := agent.traits.origin) is None:
+        return agent
+    counts = gradient_steps(origin.values | settings.used_for(agent.traits.experience))
+    lengths = {
+        name: x.of(counts if name.endswith("_updates") else settings.steps)
+        for name, x in origin.values.items()
+        if isinstance(x, Share)
+    }
+    return origin.remade(**lengths) if lengths else agent

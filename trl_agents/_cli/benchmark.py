@@ -12,10 +12,8 @@ from trl_agents._base.errors import InputError
 from trl_agents._base.naming import agent_name
 from trl_agents._benchmark.results import Result
 from trl_agents._cli.flags import parse_with_settings, recipe_named
-from trl_agents._settings.config import layered
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.ids import PURE
-from trl_agents._settings.run import RunSettings
 
 
 @dataclass(frozen=True)
@@ -136,19 +134,17 @@ def _named(algo: str, env: str) -> Task:
 
 def _measure(task: Task, options: Options, given: SettingValues) -> Result:
     from trl_agents._benchmark.speed import benchmark
-    from trl_agents._training.assembly import make_agent, open_source
+    from trl_agents._training.assembly import configured
 
     recipe = recipe_named(task.algo)
     preset = recipe.preset(task.env).settings if task.preset else {}
-    agent_settings, settings = layered(recipe.schema, preset, task.settings, given)
-    run = RunSettings.of(recipe.run_defaults | settings)
-    source = open_source(recipe.experience, task.env, run)
+    agent, settings = configured(recipe, task.env, [preset], [task.settings, given])
     skip = options.skip + task.skip
     if options.brief:
         is_dqn = (task.algo, task.env.removeprefix(PURE)) == ("dqn", "CartPole-v1")
         skip += ("score",) if is_dqn else _LONG_PARTS
     return benchmark(
-        make_agent(recipe, source, recipe.values(agent_settings, run)),
+        agent,
         task.env,
         seconds=options.seconds,
         rounds=options.rounds,

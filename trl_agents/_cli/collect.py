@@ -29,6 +29,8 @@ class Options:
     """Chooses the episodes, and the random actions."""
     max_steps: int | None = None
     """Cut episodes off at this length."""
+    changed_code: bool = False
+    """Take the weights although the code that made them has been edited."""
 
 
 def main(arguments: list[str]) -> None:
@@ -45,6 +47,7 @@ def main(arguments: list[str]) -> None:
         options.member,
         options.seed,
         options.max_steps,
+        options.changed_code,
     )
     print(
         f"Recorded {len(returns):,} episodes, {steps:,} steps in all, with mean return "

@@ -37,6 +37,8 @@ class Options:
     """Record the first episode, of the first member that is played, as a .gif or .mp4 file."""
     json: bool = False
     """Print JSON, and nothing else, on standard output."""
+    changed_code: bool = False
+    """Take the weights although the code that made them has been edited."""
 
 
 def main(arguments: list[str]) -> None:
@@ -60,6 +62,7 @@ def main(arguments: list[str]) -> None:
             options.env,
             given.get("env_kwargs"),
             RunSettings.schema().read("info", given.get("info", ())),
+            options.changed_code,
         )
     if options.json:
         print(json.dumps(result))

@@ -20,6 +20,8 @@ class Options:
     """latest, best, step:N or episode:N."""
     member: int | None = None
     """Which member of a population, counting from 0."""
+    changed_code: bool = False
+    """Take the weights although the code that made them has been edited."""
 
 
 def main(arguments: list[str]) -> None:
@@ -27,5 +29,9 @@ def main(arguments: list[str]) -> None:
 
     from trl_agents._runs.export import export_run
 
-    export_run(options.dir, options.out, options.checkpoint, options.member)
+    wrappers = export_run(
+        options.dir, options.out, options.checkpoint, options.member, options.changed_code
+    )
     print(f"Saved in {options.out}")
+    if wrappers:
+        print(f"Put these wrappers around its environment, innermost first: {', '.join(wrappers)}")

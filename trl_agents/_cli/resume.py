@@ -12,7 +12,7 @@ from trl_agents._settings.run import ADJUSTABLE, RunSettings
 
 @dataclass
 class Options:
-    """Finish a run, or extend it to --steps in all, as if it had never stopped."""
+    """Finish a run, or extend it to --steps in all."""
 
     dir: tyro.conf.Positional[Path]
     """The run folder."""
@@ -20,6 +20,8 @@ class Options:
     """latest, step:N or episode:N. An older one needs --out."""
     out: Path | None = None
     """Continue in this new folder, and leave the old one as it is."""
+    changed_code: bool = False
+    """Go on although the code that made the run has been edited."""
 
 
 def main(arguments: list[str]) -> None:
@@ -28,4 +30,12 @@ def main(arguments: list[str]) -> None:
 
     from trl_agents._runs.stored import resume
 
-    report(resume(options.dir, checkpoint=options.checkpoint.lower(), out=options.out, **given))
+    report(
+        resume(
+            options.dir,
+            checkpoint=options.checkpoint.lower(),
+            out=options.out,
+            changed_code=options.changed_code,
+            **given,
+        )
+    )

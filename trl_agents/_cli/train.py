@@ -7,25 +7,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._base.naming import refuse_code_inside
 from trl_agents._cli.flags import Algo, Env, parse_with_settings, recipe_named
 from trl_agents._cli.report import report
 from trl_agents._settings.config import Config, layered
-from trl_agents._settings.fields import SettingValues
+from trl_agents._settings.fields import SettingValues, canonical
 from trl_agents._settings.presets import Preset
-from trl_agents._settings.run import RunSettings
+from trl_agents._settings.run import GROUPS, RunSettings
 
 if TYPE_CHECKING:
     from trl_agents._agent.recipe import Recipe
 
-_FIRST_VALUES = {"init", "alpha", "first_sigma"}  # of weights
+# What makes the task, and how it is learned from. `--from` keeps these for the same environment.
+_OF_THE_TASK = {*GROUPS["environment"], *GROUPS["experience"]} - {"workers", "data", "online"}
 
 
 @dataclass
 class Options:
     """Train an agent. Settings come from, in rising order: defaults, the preset for ALGO and ENV,
-    the agent's settings in --from, --config, and flags. `trl-agents train ALGO --help`
+    the settings of --from, --config, and flags. `trl-agents train ALGO --help`
     lists that agent's own settings."""
 
     algo: Algo
@@ -49,30 +50,37 @@ class Options:
     """Start every member from this one of its population, counting from 0."""
     weights_only: bool = False
     """Take only its weights and statistics, with new optimizers and counters."""
+    changed_code: bool = False
+    """Take the weights although the code that made them has been edited."""
 
 
 def main(arguments: list[str]) -> None:
-    options, given = parse_with_settings(Options, "train", arguments)
+    options, flags = parse_with_settings(Options, "train", arguments)
     recipe = recipe_named(options.algo)
-    config = _config_file(options, recipe.name)
-    chosen = [_origin_settings(options, recipe), config.settings, given]
-    asked = layered(recipe.schema, *chosen)[1]
-    recipe.schema.check_not_overruled(given.get("vary", {}), given)
+    config, origin = _config_file(options, recipe.name), _origin(options, recipe)
+    recipe.schema.check_not_overruled(flags.get("vary", {}), flags)
+    inherited = [_inherited(origin, recipe, options.env, config.settings | flags)] if origin else []
+    # A run's own file names every setting, whether or not it had an effect.
+    inherited += [config.settings] * config.is_a_runs
+    given = [flags] if config.is_a_runs else [config.settings, flags]
+    layered(recipe.schema, *inherited, *given)  # so that a slip is reported before the slow import
 
-    from trl_agents._runs.stored import state_to_go_on_from
+    from trl_agents._runs.storage.folder import RunFolder
+    from trl_agents._runs.stored import check_agents_code, state_to_go_on_from
     from trl_agents._runs.train import train
-    from trl_agents._training.assembly import make_agent, open_source, preset_for
+    from trl_agents._runs.warm_start import check_sets_no_weights
+    from trl_agents._training.assembly import configured, preset_for
 
     uses_preset = options.preset and not config.is_a_runs
-    preset = preset_for(recipe, options.env, asked) if uses_preset else Preset()
-    agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset.settings, *chosen)
-    source = open_source(recipe.experience, options.env, RunSettings.of(settings))
-    agent = make_agent(recipe, source, agent_settings)
-    if options.origin is not None:
-        for name in sorted(given.keys() & _FIRST_VALUES) if recipe.is_shipped else ():
-            notify(f"{name} has no effect, as --from gives the weights.")
+    preset = preset_for(recipe, options.env, *inherited, *given) if uses_preset else Preset()
+    agent, settings = configured(recipe, options.env, [preset.settings, *inherited], given)
+    if options.origin and origin:
+        if not options.changed_code:
+            check_agents_code(RunFolder(options.origin), origin, agent)
+        for name in layered(recipe.schema, *given)[0].keys() & origin.settings.keys():
+            check_sets_no_weights(agent, name, origin.settings[name])
         choice = options.from_checkpoint or "latest", options.from_member
-        settings["state"] = state_to_go_on_from(options.origin, agent, *choice)
+        settings["state"] = state_to_go_on_from(options.origin, *choice)
     out = options.out or _new_folder(recipe.name, options.env)
     if options.preset:
         file = "" if recipe.is_shipped else f" in presets/{recipe.name.rpartition(':')[2]}.toml"
@@ -83,30 +91,46 @@ def main(arguments: list[str]) -> None:
     report(train(agent, options.env, out=out, weights_only=options.weights_only, **settings))
 
 
-def _origin_settings(options: Options, recipe: "Recipe") -> SettingValues:
+def _origin(options: Options, recipe: "Recipe") -> Config | None:
+    """What the run of --from was trained with."""
     if options.origin is None:
-        if options.weights_only or options.from_checkpoint or options.from_member is not None:
-            raise InputError("--weights-only, --from-checkpoint and --from-member need --from DIR.")
-        return {}
+        taken = options.weights_only, options.from_checkpoint, options.changed_code
+        if any(taken) or options.from_member is not None:
+            raise InputError(
+                "--weights-only, --from-checkpoint, --from-member and --changed-code need "
+                "--from DIR."
+            )
+        return None
     config = Config.read(options.origin.expanduser() / "config.toml")
-    if config.agent != recipe.name:
-        other = f"{options.origin} is a run of {config.agent or 'a composed agent'}"
-        if recipe.is_shipped and ":" not in str(config.agent):
-            raise InputError(f"{other}, not of {recipe.name}.")
-        notify(f"{other}, not of {recipe.name}.")  # an edited copy's state may well fit
+    if config.agent != recipe.name and recipe.is_shipped and ":" not in str(config.agent):
+        maker = config.agent or "a composed agent"
+        raise InputError(f"{options.origin} is a run of {maker}, not of {recipe.name}.")
+
     from trl_agents._runs.as_trained import trained_config
     from trl_agents._runs.storage.folder import RunFolder
 
-    maker = recipe if config.agent == recipe.name else None
-    config = trained_config(RunFolder(options.origin), config, maker)
-    known = set(recipe.schema.names) - set(recipe.schema.in_code)
-    stored = {name: value for name, value in config.settings.items() if name in known}
-    if maker is None:
-        return stored
-    # A setting that is newer than the run was off in it, whatever a preset says now.
-    return {n: x for n, x in recipe.schema.defaults.items() if n in known} | recipe.schema.expand(
-        stored
+    _refuse_wrappers_inside(options.origin.expanduser(), config)
+    return trained_config(
+        RunFolder(options.origin), config, recipe if config.agent == recipe.name else None
     )
+
+
+def _inherited(origin: Config, recipe: "Recipe", env: str, given: SettingValues) -> SettingValues:
+    from trl_agents._runs.as_trained import same_task
+
+    known = set(recipe.schema.names) - set(recipe.schema.in_code)
+    # A setting that is newer than the run was off in it, whatever a preset says now.
+    found = {
+        n: x
+        for n, x in recipe.schema.defaults.items()
+        if n in known and origin.agent == recipe.name
+    }
+    found |= recipe.schema.expand({n: x for n, x in origin.settings.items() if n in known})
+    if origin.env and same_task(origin.env, env):
+        names = _OF_THE_TASK - set(map(canonical, given))
+        names -= set(GROUPS["experience"]) if origin.settings.get("data") else set()
+        found |= {name: x for name, x in origin.settings.items() if name in names}
+    return found
 
 
 def _config_file(options: Options, algo: str) -> Config:
@@ -117,12 +141,14 @@ def _config_file(options: Options, algo: str) -> Config:
     config = Config.read(options.config)
     if config.agent not in (None, algo):
         raise InputError(f"{options.config} is for {config.agent}, not for {algo}.")
-    if config.env not in (None, options.env):
-        notify(f"{options.config} is for {config.env}. Using its settings on {options.env}.")
-    if (folder := RunFolder(options.config.parent)).saved():
-        for wrapper in RunSettings.of({"wrappers": config.settings.get("wrappers", ())}).wrappers:
-            refuse_code_inside(folder.path, wrapper, "wrapper")
+    if RunFolder(options.config.parent).saved():
+        _refuse_wrappers_inside(options.config.parent, config)
     return config
+
+
+def _refuse_wrappers_inside(folder: Path, config: Config) -> None:
+    for wrapper in RunSettings.of({"wrappers": config.settings.get("wrappers", ())}).wrappers:
+        refuse_code_inside(folder, wrapper, "wrapper")
 
 
 def _new_folder(algo: str, env: str) -> Path:

@@ -13,6 +13,7 @@ from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
+Purpose = Literal["train", "evaluate", "select", "collect", "rank"]  # each has episodes of its own
 REWARD, DONE, TERMINATED, TRUNCATED = (
     ("next", name) for name in ("reward", "done", "terminated", "truncated")
 )
@@ -29,7 +30,7 @@ class Seeds:
 
     members: tuple[int, ...]
     per_member: int
-    purpose: Literal["train", "select", "evaluate", "collect"] = "train"
+    purpose: Purpose = "train"
 
     def __len__(self) -> int:
         return len(self.members) * self.per_member
@@ -86,11 +87,13 @@ class EnvSource(abc.ABC):
         spec: What Gymnasium noted of how it was made, if anything.
         time_limit: The longest that an episode can be, if that is declared.
         num_envs: Its size, if it is a batch already.
+        parts: The classes that it is made of.
     """
 
     spaces: Spaces
     id: str | None
     time_limit: int | None
+    parts: list[object]
     num_envs: int | None = None
     spec: EnvSpec | None = None
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from PIL.ImageOps import exif_transpose as upright
 from torch import Tensor
 
-from trl_agents._base.errors import InputError, notify, summary
+from trl_agents._base.errors import InputError, summary
 from trl_agents._envs.brightness import Scales, as_bytes, extremes, is_deep, scale_alone, scales_of
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import IMAGE_SIDE
@@ -43,11 +43,11 @@ def load_images(folder: str | Path, size: int | None = None) -> Tensor:
     files = list(_files(folder, set()))
     images, unread = _readable(files), Counter(path.suffix.lower() for path in files)
     left_out = ", ".join(f"{unread[end]} {end}" for end in sorted(_foreign() & unread.keys()))
-    advice = f"Can't read {left_out} in {folder}. Convert such files to PNG or JPEG."
-    if not images:
+    advice = (
+        f"Can't read {left_out} in {folder}. Convert such files to PNG or JPEG, or move them away."
+    )
+    if left_out or not images:
         raise InputError(advice if left_out else f"{folder} holds no images.")
-    if left_out:
-        notify(f"{advice} Going on with the other {len(images):,}.")
     scales = scales_of(_opened(path, extremes) for path in images)
     return stack_images(
         [_opened(path, lambda x: _shrunk(upright(x), scales, size)) for path in images]

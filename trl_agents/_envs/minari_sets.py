@@ -1,6 +1,7 @@
 """Reading and writing Minari's data sets. Nothing is ever downloaded."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -87,7 +88,12 @@ def transitions_of(stored: Any, spaces: Spaces, noun: str) -> TensorDict:
 
 
 def write(
-    folder: Path, name: str, episodes: Iterable[TensorDict], source: EnvSource, about: str
+    folder: Path,
+    name: str,
+    episodes: Iterable[TensorDict],
+    source: EnvSource,
+    longest: int,
+    about: str,
 ) -> int:
     """Gives the number of steps. The id is written last, so that it marks a whole data set."""
     minari, spaces = require("minari", "minari"), source.spaces
@@ -99,7 +105,7 @@ def write(
         folder / "data",
         spaces.observation,
         spaces.action,
-        _storable_spec(source),
+        _storable_spec(source, longest),
         "hdf5",
         jpeg_encoding=False,  # which would change the pictures
     )
@@ -167,9 +173,12 @@ def _built_like(
     return arrays[route].astype(space.dtype)
 
 
-def _storable_spec(source: EnvSource) -> object:
+def _storable_spec(source: EnvSource, longest: int) -> object:
     """What lets Minari make the environment again, if that can be written as JSON."""
+    if (spec := source.spec) is None:
+        return None
+    spec = dataclasses.replace(spec, max_episode_steps=min(longest, source.time_limit or longest))
     try:
-        return source.spec if source.spec and source.spec.to_json() else None
+        return spec if spec.to_json() else None
     except (TypeError, ValueError):
         return None

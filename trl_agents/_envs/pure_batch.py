@@ -8,7 +8,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.pure import Env
 from trl_agents._envs.rules import Rules
@@ -102,7 +102,7 @@ class PureBatch(Batch):
 
 class PureSource(EnvSource):
     def __init__(self, env: Env[object], id: str | None = None, limit: object = None) -> None:
-        self.env, self.id, self.spaces = env, id, _spaces(env)
+        self.env, self.id, self.spaces, self.parts = env, id, _spaces(env), [type(env)]
         limit = env.max_episode_steps if limit is None else limit
         self.time_limit = None if limit is None else checked("max_episode_steps", limit, int, low=1)
 
@@ -116,7 +116,10 @@ class PureSource(EnvSource):
         self, seeds: Seeds, *, workers: int = 0, borrow: bool = True, longest: int | None = None
     ) -> PureBatch:
         if workers:
-            notify("A pure environment is stepped inside the program, so workers has no effect.")
+            raise InputError(
+                "workers would have no effect, as a pure environment is stepped inside the "
+                "program. Leave it out."
+            )
         limits = [limit for limit in (self.time_limit, longest) if limit]
         return PureBatch(self.rules, seeds.per_member, min(limits, default=None))
 

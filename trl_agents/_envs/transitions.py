@@ -13,6 +13,7 @@ from trl_agents._transforms import tree
 from trl_agents._transforms.tree import path_of
 
 STEPS = "steps_to_next_obs"
+_PADDING = ("mask",)  # false in the rows that `split_trajectories` adds
 _ROUNDING = 1e-5  # an action may be beyond its bound by this share of the range
 # Of the run that collected them. A loss would take these for its own.
 _STALE = OF_A_BATCH - {STEPS} | {"collector"}
@@ -26,7 +27,7 @@ def checked_transitions(data: TensorDictBase, spaces: Spaces, noun: str) -> Tens
     """
     if not data.ndim:
         raise InputError(f"{noun} has no batch size. Give it one, as TensorDict(..., [rows]) does.")
-    rows = _Rows(data.reshape(-1), noun)
+    rows = _Rows(data.reshape(-1), noun, any(x.key == _PADDING for x in spaces.fields))
     found = {key: x for key, x in rows.leaves.items() if _STALE.isdisjoint(key)}
     for field in spaces.fields:
         for key in (field.key, ("next", *field.key)):
@@ -51,12 +52,15 @@ def checked_transitions(data: TensorDictBase, spaces: Spaces, noun: str) -> Tens
 class _Rows:
     """Reads entries. An error names the entry, and the first row that is at fault."""
 
-    def __init__(self, data: TensorDictBase, noun: str) -> None:
+    def __init__(self, data: TensorDictBase, noun: str, observes_mask: bool) -> None:
         leaves = ((key, x) for key, x in data.items(True, True) if isinstance(x, Tensor))
         self.leaves: dict[Path, Tensor] = {path_of(key): x.detach().cpu() for key, x in leaves}
         self._noun, self.real = noun, torch.ones(len(data), dtype=torch.bool)
         if REAL in self.leaves:  # padding, or a step that only reset
             self.real = self.shaped(REAL, ()).bool()
+        if not observes_mask and self.leaves.get(_PADDING, torch.empty(0)).dtype == torch.bool:
+            self.real = self.real & self.shaped(_PADDING, ()).bool()
+            del self.leaves[_PADDING]
 
     def shaped(self, key: Path, shape: tuple[int, ...]) -> Tensor:
         """A lone number may have a dimension of its own, or none."""

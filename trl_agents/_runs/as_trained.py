@@ -2,25 +2,28 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import re
+from pathlib import Path
 from typing import NamedTuple
 
+from trl_agents._agent.numbers import checksums, numbers, was_made_with
 from trl_agents._agent.recipe import Recipe, find_recipe
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.batch import EnvSource
+from trl_agents._runs.identity import Code
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import RunFolder
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues, as_stored, canonical
 from trl_agents._settings.ids import PURE
-from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
+from trl_agents._settings.run import ADJUSTABLE, OF_THE_SOURCE, REPORTING, RunSettings
 from trl_agents._settings.schema import Schema
 from trl_agents._training.assembly import Source
-
-# To play a policy elsewhere is fair, so an edit of these holds.
-_OF_THE_ENV = ("env_kwargs", "wrappers", "mask_from_info")
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
 
 
 class Task(NamedTuple):
@@ -60,8 +63,10 @@ def settings_since_added(config: Config) -> SettingValues:
     return fixed_settings({n: x for s in schemas for n, x in s.stored(s.defaults).items()})
 
 
-def trained_config(folder: RunFolder, config: Config, recipe: Recipe | None = None) -> Config:
-    """`config` with the settings that were trained, and a notice of each edit.
+def trained_config(
+    folder: RunFolder, config: Config, recipe: Recipe | None = None, strict: bool = True
+) -> Config:
+    """`config` with the settings that were trained. If `strict`, an edit of them is refused.
 
     Args:
         recipe: A user's, whose settings are otherwise compared as they are spelt.
@@ -82,56 +87,80 @@ def trained_config(folder: RunFolder, config: Config, recipe: Recipe | None = No
         found = _as_json(name, written, schema)
         if found == trained or (schema and name in schema.in_code):
             continue
-        edits.append(f"{name} = {found}, not {trained}")
-        undone |= {} if name in _OF_THE_ENV else {name: trained}
-    if "task" in facts:
-        if config.agent != facts["agent"]:
-            edits.append(f"agent = {config.agent}, not {facts['agent']}")
-        if config.env and facts["env"] and not _same_task(facts["env"], config.env):
-            edits.append(f"env = {config.env}, not {facts['env']}")
-    if edits:
-        used = f"what was trained for {', '.join(undone)}" if undone else "the file as it is"
-        notify(
-            f"{folder.config_file} differs from what was trained: {'; '.join(edits)}. Using {used}."
+        if name not in OF_THE_SOURCE:  # to play a policy elsewhere is fair
+            edits.append(f"{name} = {found}, not {trained}")
+            undone[name] = trained
+    if "task" in facts and config.agent != facts["agent"]:
+        edits.append(f"agent = {config.agent}, not {facts['agent']}")
+    if edits and strict:
+        raise InputError(
+            f"{folder.config_file} differs from what was trained: {'; '.join(edits)}. Undo that. "
+            "To go on with other settings, give them to `train --from`."
         )
     return dataclasses.replace(config, settings=written | undone)
 
 
 def check_same_task(config: Config, saved: Checkpoint, source: Source) -> bool:
-    """Refuse another one. Gives False, with a notice, where it may be another."""
+    """Refuse another one. Gives False if only the user can know, as it has no name."""
     if not isinstance(source, EnvSource):  # its checksum has been compared
         return True
     now = Task.of(source)
     # A checkpoint that doesn't name its task leaves only `config` to go by.
     then = Task(*saved.facts.get("task", (config.env, now.time_limit, now.made_with)))
     names = [name for name in (now.name, source.id) if name]
-    if then.name and names and not any(_same_task(then.name, name) for name in names):
+    if then.name and names and not any(same_task(then.name, name) for name in names):
         change = f"on {then.name}, and a resume can't change that to {now.name}"
     elif then.time_limit != now.time_limit:
         change = (
             f"with max_episode_steps = {then.time_limit}, and a resume can't change that to "
             f"{now.time_limit}"
         )
+    elif source.id is None and then.name and now.name and then.made_with != now.made_with:
+        was, given = (f"{task.name}({task.made_with or ''})" for task in (then, now))
+        change = f"on {was}, and a resume can't change that to {given}"
     else:
-        return source.id is not None or _looks_alike(then, now)
+        return bool(now.name or not then.name)
     raise InputError(
         f"The run was trained {change}. To go on from its state there, use `train --from`, or "
         "`state=` in ta.train."
     )
 
 
-def _looks_alike(then: Task, now: Task) -> bool:
-    if then.name and not now.name:
-        notify(f"The run was trained on {then.name}. This environment has no id, so it may differ.")
-    elif then.name and then.made_with != now.made_with:
-        was, given = (f"{task.name}({task.made_with or ''})" for task in (then, now))
-        notify(f"The run was trained on {was}, and goes on with {given}.")
-    else:
-        return True
-    return False
+def check_same_code(folder: RunFolder, config: Config, now: Code, file: Path | None) -> None:
+    """Of the parts that `now` names. Weights that fit can still mean something else to other code.
+
+    Args:
+        file: The recipe's, of which format 1 has a checksum.
+    """
+    then = config.provenance.get("code", {})
+    if "file" in then and file and file.is_file():
+        now = {"file": hashlib.sha256(file.read_bytes()).hexdigest()}
+    for part in (part for part in now if then.get(part, now[part]) != now[part]):
+        noun = {"file": "agent", "env": "environment"}.get(part, part)
+        raise InputError(
+            f"The code of the {noun} has changed since it made {folder.path}. If the weights mean "
+            "the same to it, give --changed-code, or changed_code=True."
+        )
 
 
-def _same_task(first: str, second: str) -> bool:
+def check_same_numbers(saved: Checkpoint, fresh: Nest) -> None:
+    """Refuse an agent that was made with another number than the one that the run began with."""
+    for member in range(len(fresh["counters"]["steps"])):
+        then, now = (
+            {path: x[member] for path, x in tree.by_path(nest).items() if len(x) > member}
+            for nest in (saved.tensors["state"], fresh)
+        )
+        made = checksums(now)
+        for path, value in numbers(now).items():
+            is_new = was_made_with(made, path, value) and not was_made_with(then, path, value)
+            if is_new and then.get(path, value).tolist() != value.tolist():
+                raise InputError(
+                    f"The run was trained with another {path[-1]} than {value.tolist()}, and a "
+                    "resume can't change that. Go on with `state=` in ta.train."
+                )
+
+
+def same_task(first: str, second: str) -> bool:
     """Its module may move, and an id without a version stands for any."""
     names = {name.removeprefix(PURE).rpartition(":")[2] for name in (first, second)}
     return len(names) == 1 or any(re.sub(r"-v\d+$", "", name) in names - {name} for name in names)

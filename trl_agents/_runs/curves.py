@@ -104,7 +104,10 @@ def _logs(runs: Sequence[Run | Path], x: str, y: str) -> Iterator[_Log]:
             as_in_a_file = json.loads(json.dumps(run.config.settings, default=str))
             yield _Log(name, name, replace(run.config, settings=as_in_a_file), run.metrics)
         else:
-            config, metrics = trained_config(run, run.read_config()), run.read_metrics()
+            config, metrics = (
+                trained_config(run, run.read_config(), strict=False),
+                run.read_metrics(),
+            )
             rows = metrics.rows([y], needed=["member", "seed", x, *_varied(config)])
             yield _Log(str(run.path), str(metrics.path), config, rows)
 

@@ -1,7 +1,7 @@
 """Bringing what the user has changed in a finished `Run` into its checkpoint."""
 
 from trl_agents._agent.agent import State, check_is_state
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._runs.records import best_scores, best_state
 from trl_agents._runs.run import Run
 from trl_agents._runs.storage.checkpoint import Checkpoint
@@ -47,7 +47,8 @@ def _stacked(given: State, original: Nest, noun: str) -> Nest:
 def _check_replay(run: Run) -> None:
     size = run.checkpoint.facts.get("memory", {}).get("size")
     if run.replay is not None and size is not None and len(run.replay) != size * len(run.members):
-        notify(
-            f"run.replay has gained or lost rows. Each member's first {size:,} are saved, as the "
-            "run filled them. To keep it as it is now, use run.replay.dumps(folder)."
+        raise InputError(
+            f"run.replay has gained or lost rows, and a run's checkpoint holds the {size:,} "
+            "that it filled for each member. Keep the two apart, with run.replay.dumps(folder) and "
+            "ta.save(run.state, file)."
         )

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ import torch
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_state
 from trl_agents._base.errors import InputError, RunError, notify
-from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
+from trl_agents._envs.batch import Batch, EnvError, EnvSource, Purpose, Seeds
 from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.source import EnvLike, reporting
 from trl_agents._envs.spaces import Array, Spaces
@@ -83,6 +83,7 @@ def evaluate_on(
     seed: int,
     max_steps: int | None,
     video: str | Path | None = None,
+    purpose: Purpose = "evaluate",
 ) -> Returns:
     check_fit(agent, source)
     check_is_state(state)
@@ -95,7 +96,7 @@ def evaluate_on(
         with recording(source, Path(video).expanduser()) as filmed:
             evaluate_on(agent, state[0] if many else state, filmed, 1, seed, max_steps)
     with machine.using_threads(machine.threads_for(population.weight_count(agent, stacked))):
-        evaluator = Evaluator(agent, stacked, source, episodes, seed, max_steps, selecting=False)
+        evaluator = Evaluator(agent, stacked, source, episodes, seed, max_steps, purpose)
         with contextlib.closing(evaluator):
             evaluator.prepare("auto" if evaluator.likely_calls >= _WORTH_COMPILING else "traced")
             columns = iter(evaluator() if many else evaluator()[:, 0])
@@ -112,9 +113,9 @@ class _Greedy(Collecting):
 
     explores = False
 
-    def __init__(self, agent: Agent, envs: Batch, selecting: bool) -> None:
+    def __init__(self, agent: Agent, envs: Batch, purpose: Purpose) -> None:
         super().__init__(agent, envs)
-        self._selecting = selecting
+        self._purpose = purpose
 
     def start(self, agent_state: Nest, key: Key) -> Nest:
         state, ended = super().start(agent_state, key), self._ended(self.envs.blank_outcome())
@@ -122,7 +123,7 @@ class _Greedy(Collecting):
 
     def episodes_key(self, keys: Key) -> Key:
         """Other episodes than training's with the same seed."""
-        return random.split(keys[ENVS])[int(self._selecting)]
+        return random.split(keys[ENVS], 4)[get_args(Purpose).index(self._purpose) - 1]
 
     def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
         return state | {"steps": state["steps"] + 1, "ended": self._ended(outcome)}
@@ -135,7 +136,7 @@ class _Greedy(Collecting):
 class Evaluator:
     """Plays whatever the stacked `state` holds when it is called: [scores, members, episodes].
 
-    While `selecting` the best policy it has episodes, and environments, of its own, so that
+    To select the best policy, it has episodes, and environments, of its own, so that
     neither the training nor the final score is touched by it.
     """
 
@@ -147,15 +148,15 @@ class Evaluator:
         episodes: int,
         seed: int,
         max_steps: int | None,
-        selecting: bool,
+        purpose: Purpose,
     ) -> None:
         clock = state["counters"]["steps"]
         self._members, self._episodes, self._slots = len(clock), episodes, source.at_once(episodes)
         self._unasked_limit = not (max_steps or source.time_limit)
         self._longest = max_steps or source.time_limit or LONGEST_WITHOUT_LIMIT
-        seeds = Seeds((seed,) * self._members, self._slots, "select" if selecting else "evaluate")
-        self._envs = source.open(seeds, borrow=not selecting, longest=self._longest)
-        greedy = _Greedy(agent, self._envs, selecting)
+        seeds = Seeds((seed,) * self._members, self._slots, purpose)
+        self._envs = source.open(seeds, borrow=purpose != "select", longest=self._longest)
+        greedy = _Greedy(agent, self._envs, purpose)
         self._first = greedy.start({}, random.key(seed, clock.device))
         rest = tree.map_leaves(lambda leaf: torch.stack([leaf] * self._members), self._first)
         self._stepper = stepper(greedy, rest | {"agent": state})

@@ -1,9 +1,10 @@
 """A greedy policy as a file that runs without this package."""
 
 import contextlib
+import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -17,12 +18,14 @@ from trl_agents._transforms import locks
 from trl_agents._transforms.torchrl_internals import branch_free
 
 
-def export(agent: Agent, state: State, path: str | Path) -> None:
+def export(agent: Agent, state: State, path: str | Path, wrappers: Sequence[str] = ()) -> None:
     """Write the greedy policy as an .onnx or .pt2 file, with its normalisation and scaling.
 
     It takes a batch of any size for each entry of the observation, in the order of their keys, and
     gives "action" as Gymnasium takes it. A team gives one action for each group that learns.
     A recurrent policy also takes its states, zeros at an episode's start, and gives the next ones.
+
+    The file's metadata has the names of the `wrappers` that must go around its environment.
     """
     path = Path(path).expanduser()
     if (kind := path.suffix.lower()) not in (".onnx", ".pt2"):
@@ -62,15 +65,24 @@ def export(agent: Agent, state: State, path: str | Path) -> None:
             raise InputError(f"Can't export this policy: {cause}") from error
         if kind == ".onnx":
             assert converted is not None
-            partial.write_bytes(converted.model_proto.SerializeToString())
+            model = converted.model_proto
+            model.metadata_props.add(key="wrappers", value=json.dumps(list(wrappers)))
+            partial.write_bytes(model.SerializeToString())
         else:
             with partial.open("wb") as file:
-                torch.export.save(program, file)
+                torch.export.save(
+                    program, file, extra_files={"wrappers": json.dumps(list(wrappers))}
+                )
 
 
-def export_run(folder: Path, path: Path, checkpoint: str, member: int | None) -> None:
-    stored = StoredRun.open(folder)
-    export(stored.agent, one_member(stored.folder, checkpoint, member), path)
+def export_run(
+    folder: Path, path: Path, checkpoint: str, member: int | None, changed_code: bool
+) -> list[str]:
+    """Gives the wrappers that the run had around its environment."""
+    stored = StoredRun.open(folder, changed_code=changed_code)
+    wrappers = list(stored.settings.wrappers)
+    export(stored.agent, one_member(stored.folder, checkpoint, member), path, wrappers)
+    return wrappers
 
 
 @contextlib.contextmanager

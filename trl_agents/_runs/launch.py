@@ -8,7 +8,7 @@ from torchrl.data import TensorDictReplayBuffer
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource
-from trl_agents._runs import closed_world, history, loggers, machine, population, progress
+from trl_agents._runs import closed_world, history, identity, loggers, machine, population, progress
 from trl_agents._runs.as_trained import Task, fixed_settings
 from trl_agents._runs.evaluation import Evaluator, evaluation_columns
 from trl_agents._runs.loggers import Logger
@@ -24,6 +24,7 @@ from trl_agents._runs.trainer import Trainer
 from trl_agents._runs.varying import check_one_program
 from trl_agents._runs.warm_start import WarmStart
 from trl_agents._settings.config import Config
+from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 from trl_agents._training import assembly, stored_data
 from trl_agents._training.stored_data import Stored
@@ -55,6 +56,8 @@ class Launch:
     given: Given
     warm_start: WarmStart | None = None
     env_id: str | None = None  # what a resumed run's file says, for a source that has no id
+    provenance: SettingValues = dataclasses.field(default_factory=dict)  # of a resumed run
+    must_evaluate: bool = False
 
     def run(
         self,
@@ -67,16 +70,13 @@ class Launch:
         with contextlib.ExitStack() as stack:
             loop, threads = self._loop(stack, folder)
             config, trainer = self._config(), loop.trainer
+            loop.ends = config.provenance.get("ended", ())
             loop.fixed |= fixed_settings(config.settings)
             columns = loop.records.own_columns
             rows = history.earlier_rows(metrics, columns, trainer.members) if metrics else []
-            loop.start(saved, rows)
-            if trainer.steps < self.settings.steps:
-                population.warn_if_rates_have_run_out(self.agent, trainer.agent_state)
+            loop.start(saved, rows, may_stop=self.callback is not None)
             if isinstance(memory := trainer.process.memory, Lent):
                 stack.callback(memory.flush)
-                if trainer.steps and not len(memory.buffer):
-                    notify("The replay is empty. Checkpoints don't hold a buffer of your own.")
             facts = closed_world.facts(config, self.source, trainer.process)
             with progress.compiling_notice(self.progress), trace_cache.determined_by(facts):
                 backend = trainer.prepare(self.settings.backend)
@@ -101,6 +101,8 @@ class Launch:
         run = self._result(loop, checkpoint, config, trainer.stepper.backend)
         if signals:
             raise Interrupted(signals[0], run)
+        if not (loop.length.updates or loop.stopped):
+            notify(f"The run made no update in its {run.steps:,} steps, so nothing was learned.")
         return run
 
     def _loop(
@@ -112,7 +114,7 @@ class Launch:
         memory, revise = self._memory(), self.given.revise
         population.check_room(self.agent, self.source, s, memory, members)
         states = population.initial_states(self.agent, members, machine.usable_device(s.device))
-        states = self.warm_start(states) if self.warm_start else states
+        states = self.warm_start(self.agent, members, states) if self.warm_start else states
         weights = population.weight_count(self.agent, states[0])
         apart = len(members) if population.can_run_apart(states[0], s.backend) else 1
         threads = machine.threads_for(weights, s.threads, apart)
@@ -165,8 +167,10 @@ class Launch:
         if not (s.eval_every and isinstance(source, EnvSource)):
             return None
         try:
-            evaluator = Evaluator(self.agent, state, source, s.eval_episodes, 0, None, True)
+            evaluator = Evaluator(self.agent, state, source, s.eval_episodes, 0, None, "select")
         except InputError as error:
+            if self.must_evaluate:
+                raise
             notify(f"Training without evaluation. {error}")
             return None
         return stack.enter_context(contextlib.closing(evaluator))
@@ -174,13 +178,11 @@ class Launch:
     def _listeners(self, stack: contextlib.ExitStack, loop: Loop) -> list[Callback]:
         folder, step = loop.folder, loop.trainer.steps
         found = stack.enter_context(progress.progress_bar(step, self.settings.steps, self.progress))
+        loop.loggers = [] if self.logger is None else [loggers.as_scalars(self.logger.log_scalar)]
         if folder and self.settings.tensorboard:
-            found.append(
-                stack.enter_context(loggers.tensorboard(folder, loop.records.last_row_step))
-            )
-        if self.logger is not None:
-            found.append(loggers.as_scalars(self.logger.log_scalar))
-        return found + ([self.callback] if self.callback else [])
+            board = loggers.tensorboard(folder, loop.records.last_row_step)
+            loop.loggers.append(stack.enter_context(board))
+        return found + loop.loggers + ([self.callback] if self.callback else [])
 
     def _config(self) -> Config:
         origin, s = self.agent.traits.origin, self.settings
@@ -192,10 +194,13 @@ class Launch:
             of_run = {name: x for name, x in of_run.items() if name not in idle}
         of_run["vary"] = population.varied_values(self.agent, s)
         env = self.source.id or self.env_id
+        code = identity.of_agent(self.agent) | identity.of_source(self.source)
+        edited = self.warm_start.edited if self.warm_start else {}
+        provenance = {"code": code, "edited": edited} | self.provenance
         if origin is None:
-            return Config(None, env, of_run)
+            return Config(None, env, of_run, provenance)
         recipe, values = origin.recipe, origin.recipe.schema.stored(origin.values)
-        return Config(recipe.name, env, values | of_run, recipe.sha256)
+        return Config(recipe.name, env, values | of_run, provenance)
 
     def _result(self, loop: Loop, checkpoint: Checkpoint, config: Config, backend: str) -> Run:
         trainer, best = loop.trainer, best_state(checkpoint)

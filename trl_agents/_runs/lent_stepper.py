@@ -62,10 +62,16 @@ class LentStepper(Stepper):
         form = (batch.shape, *((key, x.shape, x.dtype) for key, x in leaves.items()))
         rows = tree.as_nest(batch.select(*leaves))
         if form not in self._updates:
+            self._check_additions(TensorDict(rows, batch.shape))
             self._updates[form] = self._update_for(rows, batch.shape)
         errors = self._updates[form](rows)
         if self._memory.prioritized:
             _blamed(self._memory.revise, batch, errors)
+
+    def _check_additions(self, batch: TensorDictBase) -> None:
+        """Only a real batch shows what the buffer's transforms add."""
+        if "steps_to_next_obs" in batch or "priority_weight" in batch:
+            self._process.learner.check_additions(tree.first_row(self.state), batch)
 
     def _update_for(self, example: Nest, shape: torch.Size) -> Update:
         device = self.state["keys"].device

@@ -1,5 +1,6 @@
 """The training loop: steps, with logs, evaluations and checkpoints as they fall due."""
 
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -7,7 +8,8 @@ from dataclasses import dataclass, field
 
 from trl_agents._base.errors import InputError, RunError
 from trl_agents._envs.batch import EnvError
-from trl_agents._runs import snapshots
+from trl_agents._runs import migrations, snapshots
+from trl_agents._runs.as_trained import check_same_numbers
 from trl_agents._runs.evaluation import Evaluator
 from trl_agents._runs.read_once import ReadOnce
 from trl_agents._runs.records import Records, Scores
@@ -20,8 +22,11 @@ from trl_agents._runs.storage.metrics import Row, append_metrics, write_metrics
 from trl_agents._runs.trainer import Trainer
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
+from trl_agents._training.lengths import ENDLESS, Length, check_rates_last, fit_schedules
+from trl_agents._transforms import tree
 from trl_agents._transforms.code_names import Owner, owner_of
 from trl_agents._transforms.program import MOMENT
+from trl_agents.memory._lent import Lent
 
 
 @dataclass
@@ -35,20 +40,33 @@ class Loop:
     revise: Revise | None
     read_once: ReadOnce
     callbacks: Sequence[Callback] = ()
+    # Those of them that also get what is added to a row later.
+    loggers: list[Callback] = field(default_factory=list)
     fixed: SettingValues = field(default_factory=dict)  # settings that a resume can't change
+    ends: Sequence[int] = ()  # the steps at which it had finished before it was extended
     stopped: bool = False  # by a callback
     # Scores that `revise` gets if the run goes on. So a run ends on the state that was scored.
     unrevised: list[float | None] | None = None
     _refreshed: float = -math.inf
 
-    def start(self, saved: Checkpoint | None, rows: list[Row]) -> None:
+    @functools.cached_property
+    def length(self) -> Length:
+        return self._length_of(self.settings.steps)
+
+    def start(self, saved: Checkpoint | None, rows: list[Row], may_stop: bool) -> None:
+        """If a callback `may_stop` the run, nothing says beforehand that a rate will run out."""
+        trainer, length = self.trainer, self.length
+        fit_schedules(trainer.agent.traits, trainer.agent_state, length, anew=True)
         try:
             if saved is None:
-                self.trainer.stepper.start()
+                trainer.stepper.start()
             else:
                 self._restore(saved, rows)
         except EnvError as error:
-            raise RunError(f"{error}, at step {self.trainer.steps:,}.") from error
+            raise RunError(f"{error}, at step {trainer.steps:,}.") from error
+        if saved and saved.facts["length"] != length.steps:
+            fit_schedules(trainer.agent.traits, trainer.agent_state, length, anew=False)
+        self._check_rates(trainer.steps + 1 if may_stop else length.steps)
 
     def run(self, signals: list[int]) -> Checkpoint:
         """Train up to the last step, a signal, or a callback's stop. Gives the last checkpoint."""
@@ -61,6 +79,16 @@ class Loop:
             self.records.check_health(weights_too=False)  # what broke first is the cause
             step = self.trainer.steps + self.settings.envs
             raise RunError(f"{error}, at step {step:,}.") from error
+
+    def _length_of(self, steps: int) -> Length:
+        return Length.of(self.trainer.process, steps, tree.first_row(self.trainer.state))
+
+    def _check_rates(self, until: int) -> None:
+        trainer = self.trainer
+        if trainer.steps < self.settings.steps != ENDLESS and trainer.agent.traits.schedules:
+            done, whole = self._length_of(trainer.steps), self._length_of(until)
+            ahead = Length(whole.steps - done.steps, whole.updates - done.updates)
+            check_rates_last(trainer.agent.traits, trainer.agent_state, ahead)
 
     def _restore(self, saved: Checkpoint, rows: list[Row]) -> None:
         for name in (
@@ -77,6 +105,10 @@ class Loop:
                     f"The run was trained with {name} = {value}, and a resume can't change that to "
                     f"{self.fixed[name]}."
                 )
+        if isinstance(memory := self.trainer.process.memory, Lent):
+            memory.check_holds(saved.facts.get("replay_rows", 1))
+        migrations.add_entries(saved, self.trainer.agent_state)
+        check_same_numbers(saved, self.trainer.agent_state)
         snapshots.restore(self.trainer, saved)
         records = Checkpoint(saved.tensors.get("records", {}), saved.facts["records"])
         self.records.restore(records, rows)
@@ -129,8 +161,9 @@ class Loop:
             return
         try:
             self.read_once.check()
+            self._check_rates(self.trainer.steps + 1)
             self.trainer.stepper.refresh()
-        except InputError:  # what was changed can't take effect
+        except InputError:  # what was changed can't take effect, or a rate has run out
             self.save(None)
             raise
         self._refreshed = time.monotonic()
@@ -154,6 +187,9 @@ class Loop:
                 row |= records.evaluation(scores, row["member"])
             if self.folder:
                 write_metrics(self.folder.metrics_file, records.columns, records.rows)
+            added = ("step", "member", *scores)
+            for logger in self.loggers:
+                logger([{name: row[name] for name in added} for row in rows])
         return checkpoint
 
     def _scores(self) -> Scores | None:
@@ -180,13 +216,16 @@ class Loop:
             "members": [{"seed": m.seed, **m.settings} for m in self.trainer.members],
             **self.subject,
             "settings": self.fixed,
+            "length": self.settings.steps,
             "last_scores": None if last_scores is None else self.records.usable(last_scores),
         }
         facts |= {"unrevised": self.unrevised} if self.unrevised else {}
+        if isinstance(memory := self.trainer.process.memory, Lent):
+            facts["replay_rows"] = len(memory.buffer)
         tensors = trainer.tensors | {"records": records.tensors}
         checkpoint = Checkpoint(tensors, trainer.facts | facts)
         if self.folder:
-            self.folder.write_checkpoint(checkpoint, self.settings.keep)
+            self.folder.write_checkpoint(checkpoint, self.settings.keep, self.ends)
         return checkpoint
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trl_agents._agent.agent import Agent
-from trl_agents._base.errors import notify
+from trl_agents._agent.numbers import MADE_WITH
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataSource
 from trl_agents._envs.hosts.source import HostSource
@@ -13,6 +13,7 @@ from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._settings.run import RunSettings
 from trl_agents._training.assembly import Source
 from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
 
 _TABLES = ("rows", "next", "observation")
 
@@ -25,7 +26,6 @@ def data_as_in(saved: Checkpoint, source: Source, settings: RunSettings) -> Sour
     earlier = DataSource(load_each_on_its_own_scale(Path(source.id), **settings.env_kwargs))
     if earlier.signature != spaces:
         return source
-    notify("Going on with each image scaled alone, as this run began. A new run has one scale.")
     earlier.id = source.id
     return earlier
 
@@ -37,10 +37,22 @@ def counters_as_in(saved: Checkpoint, agent: Agent, source: Source) -> tuple[Age
         return agent, source
     if (earlier := source.with_counters()).signature != spaces:
         return agent, source
-    notify("Going on with the counters observed, as this run began. A new run leaves them out.")
     if (origin := agent.traits.origin) is not None:
-        agent = origin.recipe.made(earlier.spaces, origin.values, origin.of_run)
+        agent = origin.recipe.made(earlier.spaces, origin.values, origin.of_run, origin.given)
     return agent, earlier
+
+
+def add_entries(saved: Checkpoint, fresh: Nest) -> None:
+    """Format 1 knows neither where a share starts, nor what its agent made. In place."""
+    made = tree.by_path(fresh).items()
+    new = {
+        p: x
+        for p, x in made
+        if p[-1] == MADE_WITH or (p[-2:-1] == ("hyper",) and p[-1].endswith("_from"))
+    }
+    for part in saved.tensors.keys() & {"state", "records"} if saved.format == 1 else ():
+        leaves = tree.by_path(saved.tensors[part]) | {p: x.cpu().clone() for p, x in new.items()}
+        saved.tensors[part] = tree.from_paths(leaves.items())
 
 
 def rename_entries(saved: Checkpoint, spaces: Spaces) -> None:

@@ -8,10 +8,13 @@ import torch
 from tensordict import TensorDict
 
 from trl_agents import random
+from trl_agents._agent import numbers
 from trl_agents._agent.agent import Agent, State
-from trl_agents._base.errors import InputError, notify, suggestion
+from trl_agents._agent.recipe import check_have_effect
+from trl_agents._base.errors import InputError, suggestion
 from trl_agents._settings.fields import checked, without_none
 from trl_agents._settings.run import RunSettings
+from trl_agents._settings.shares import Share
 from trl_agents._training.assembly import Source
 from trl_agents._training.footprint import check_footprint
 from trl_agents._transforms import tree
@@ -52,28 +55,15 @@ def as_built_for(agent: Agent, member: Member) -> Agent:
 def check_all_matter(
     agent: Agent, members: list[Member], state: Nest, read: set[tree.Path]
 ) -> None:
-    """Refuse to vary a number of a composed agent that neither `act` nor `update` reads."""
+    """Refuse to vary a number that neither `act` nor `update` reads."""
+    if agent.traits.origin:
+        check_have_effect(agent, _agent_values(members[0]))
     for name in _agent_values(members[0]) if agent.traits.origin is None else ():
         if read.isdisjoint(("agent", *path) for path in _hyper_entries(agent, state, name)):
             raise InputError(f"Can't vary '{name}': once the agent is made, nothing reads it.")
     for name in members[0].settings.keys() & RunSettings.names():
         if ("memory", name) not in read:
-            notify(f"Varying {name} has no effect, as the replay isn't prioritized.")
-
-
-def warn_if_rates_have_run_out(agent: Agent, state: Nest) -> None:
-    hyper = agent.traits.entries(state, "hyper")
-    for path, count in agent.traits.entries(state, "optimizers").items():
-        group, (phase, entry) = path[:-3], path[-2:]
-        end, steps = (hyper.get((*group, "hyper", f"{phase}.lr_{x}")) for x in ("end", "steps"))
-        if entry != "count" or end is None or steps is None:
-            continue
-        if ((end == 0) & (count >= steps)).all():
-            notify(
-                "A learning rate has fallen to 0, so more steps teach nothing. To go on, use "
-                "`train --from` with --weights-only and a new --lr-decay-updates."
-            )
-            return
+            raise InputError(f"Can't vary '{name}': the replay isn't prioritized.")
 
 
 def check_room(
@@ -100,7 +90,7 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
                 for name, value in values.items():
                     for path in _hyper_entries(agent, state, name):
                         leaves[path] = torch.tensor(value).to(leaves[path])
-                state = tree.from_paths(leaves.items())
+                state = tree.from_paths((leaves | numbers.checksums(leaves)).items())
             states.append(state)
     forms = [{path: x.shape for path, x in tree.by_path(state).items()} for state in states]
     if any(form.keys() == forms[0].keys() and form != forms[0] for form in forms):
@@ -175,14 +165,18 @@ def _read(agent: Agent, name: str, value: object) -> float:
             f"Can't vary '{name}': it is structural, and the members of a population share one "
             "program. Train each value in a run of its own."
         )
-    if (number := schema.read(name, value)) is None:
-        raise InputError(f"Can't vary '{name}' to none. Train that value in a run of its own.")
+    if isinstance(number := schema.read(name, value), Share | None):
+        raise InputError(
+            f"Can't vary '{name}' to {str(number).lower()}. Train that value in a run of its own."
+        )
     return number
 
 
 def _hyper_entries(agent: Agent, state: Nest, name: str) -> list[tree.Path]:
     """The entries of a composed agent's `hyper` that `name` stands for, whole or by its end."""
-    paths = list(agent.traits.entries(state, "hyper"))
+    shares = [x for x in agent.traits.schedules if isinstance(x.schedule.steps, Share)]
+    of_the_run = [x.part(part) for x in shares for part in ("steps", "from")]
+    paths = [path for path in agent.traits.entries(state, "hyper") if path not in of_the_run]
     found = [path for path in paths if f".{path[-1]}".endswith(f".{name}")]
     if not found:
         known = {word for *_, entry in paths for word in (entry, entry.rpartition(".")[2])}

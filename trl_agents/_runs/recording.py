@@ -12,9 +12,10 @@ from tensordict import TensorDict
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
-from trl_agents._base.errors import InputError, RunError, notify
+from trl_agents._base.errors import InputError, RunError
 from trl_agents._envs import minari_sets
 from trl_agents._envs.batch import Batch, EnvError, Seeds
+from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.source import reporting
 from trl_agents._envs.teams import TeamSpaces
 from trl_agents._runs import machine, population
@@ -44,19 +45,24 @@ def record(
     member: int | None,
     seed: int,
     max_steps: int | None,
+    changed_code: bool,
 ) -> tuple[list[float], int]:
     """Gives each episode's return, and the number of steps."""
     episodes = checked("episodes", episodes, int, low=1, high=EPISODES)
     seed = checked("seed", seed, int, low=0)
     max_steps = max_steps if max_steps is None else checked("max_steps", max_steps, int, low=1)
-    stored = StoredRun.open(folder)
+    stored = StoredRun.open(folder, changed_code=changed_code or policy == "random")
     agent, source = stored.agent, reporting(stored.env_source(), ())
+    if isinstance(source, HostSource):
+        source.in_own_units = True
+        with contextlib.closing(source.make()) as bare:
+            source.spec = bare.spec
     name = minari_sets.id_for(out := out.expanduser())
     if isinstance(source.spaces, TeamSpaces) or source.num_envs:
         raise InputError("A Minari data set is of one agent, in single environments.")
     if policy == "random":
         if member is not None or checkpoint != "latest":
-            notify("A random policy has no use for --member or --checkpoint.")
+            raise InputError("A random policy has no use for --member or --checkpoint.")
         state = tree.as_nest(agent.init(random.key(seed)))
     else:
         state = tree.as_nest(one_member(stored.folder, checkpoint, member))
@@ -75,7 +81,7 @@ def record(
             player.prepare("eager", 1, Crew(1))
         played, about = _episodes(player, envs, episodes, returns), f"{agent.traits.name}, {policy}"
         try:
-            steps = minari_sets.write(partial, name, played, source, about)
+            steps = minari_sets.write(partial, name, played, source, longest, about)
         except EnvError as error:
             raise RunError(f"{error}, after {len(returns):,} episodes.") from error
     return returns, steps

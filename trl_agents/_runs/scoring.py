@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from trl_agents._envs.batch import Purpose
 from trl_agents._envs.source import reporting
 from trl_agents._runs.evaluation import evaluate_on
 from trl_agents._runs.stored import StoredRun, chosen_members, stored_state
@@ -21,9 +22,14 @@ def score(
     env: str | None = None,
     env_kwargs: SettingValues | None = None,
     info: Sequence[str] = (),
+    changed_code: bool = False,
+    ranking: bool = False,
 ) -> dict[str, Any]:
-    """Each member's returns, in the form that `eval --json` prints. `env` replaces the run's."""
-    stored = StoredRun.open(path, env=env, env_kwargs=env_kwargs)
+    """Each member's returns, in the form that `eval --json` prints. `env` replaces the run's.
+
+    A `ranking` has episodes of its own: the winner's luck in those must not become its score.
+    """
+    stored = StoredRun.open(path, env=env, env_kwargs=env_kwargs, changed_code=changed_code)
     state, saved = stored_state(stored.folder, checkpoint)
     if env is not None:
         stored.check_matches(saved)
@@ -31,7 +37,10 @@ def score(
     diverged = saved.facts["records"]["diverged"]
     chosen = chosen_members(member, len(members))
     source = reporting(stored.env_source(), info or stored.settings.info)
-    returns = evaluate_on(stored.agent, state[chosen], source, episodes, seed, max_steps, video)
+    purpose: Purpose = "rank" if ranking else "evaluate"
+    returns = evaluate_on(
+        stored.agent, state[chosen], source, episodes, seed, max_steps, video, purpose
+    )
     # Each member's best policy is from a step of its own.
     steps = state["counters", "steps"].clamp(max=saved.facts["steps"]).tolist()
     results = [

@@ -38,7 +38,7 @@ class _OtherNoise(Exception):
 
 def differences(learning: Learning, state: Nest, batch: TensorDictBase, key: Key) -> Iterator[str]:
     """In losses, gradients and buffers, with the same weights, batch and noise."""
-    flat = any(x.needs_rows or x.phase.sequences is False for x in learning.phases)
+    flat = any(x.phase.sequences is False for x in learning.phases)
     if flat and not (learning.estimating or learning.stages):
         batch = batch.reshape(-1)  # as its minibatches are
     learning = _as_one_call(learning)
@@ -62,7 +62,7 @@ def differences(learning: Learning, state: Nest, batch: TensorDictBase, key: Key
         except Exception as error:
             cause = summary(error)
         else:
-            yield from _compared(ours, stock, prepared.estimate is not None)
+            yield from _compared(ours, stock)
             return
     notify(f"Skipped the comparison with stock TorchRL, where this loss fails ({cause}).")
 
@@ -140,7 +140,7 @@ def _refusing_draws(learning: Learning, draws: KeyedRandomness) -> Iterator[None
         yield
 
 
-def _compared(ours: _Call, stock: _Call, estimated: bool) -> Iterator[str]:
+def _compared(ours: _Call, stock: _Call) -> Iterator[str]:
     for found, expected in zip(ours.objectives, stock.objectives, strict=True):
         for name, value in expected.items():
             if differing(found, {name: value}):
@@ -151,13 +151,9 @@ def _compared(ours: _Call, stock: _Call, estimated: bool) -> Iterator[str]:
             yield f"the gradient of '{name}' differs from that in stock TorchRL."
             return
     for name, value in stock.buffers.items():
-        if not differing(ours.buffers, {name: value}):
-            continue
-        if estimated and name.startswith("critic_network."):
-            notify(f"'{name}' moves less than in stock TorchRL: estimating advantages leaves it.")
-        else:
+        if differing(ours.buffers, {name: value}):
             yield f"the buffer '{name}' differs from what one call of the loss leaves in it."
-        return
+            return
 
 
 def differing(found: Tensors, expected: Tensors) -> str:

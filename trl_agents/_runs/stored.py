@@ -7,15 +7,16 @@ from typing import Any
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import TensorDictReplayBuffer
 
-from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_agent, check_is_state
 from trl_agents._agent.recipe import Recipe, find_recipe
-from trl_agents._base.errors import InputError, notify
+from trl_agents._agent.traits import Origin
+from trl_agents._base.errors import InputError
 from trl_agents._base.naming import refuse_code_inside
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.source import EnvLike
-from trl_agents._runs import as_trained, migrations, population
+from trl_agents._runs import as_trained, identity, migrations, population
+from trl_agents._runs.as_trained import check_same_code
 from trl_agents._runs.edits import checkpoint_of
 from trl_agents._runs.launch import Given, Launch
 from trl_agents._runs.loggers import Logger
@@ -27,9 +28,10 @@ from trl_agents._runs.storage.folder import RunFolder
 from trl_agents._runs.storage.metrics import write_metrics
 from trl_agents._settings.config import Config, layered
 from trl_agents._settings.fields import SettingValues, by_proper_name
-from trl_agents._settings.run import ADJUSTABLE, RunSettings
+from trl_agents._settings.run import ADJUSTABLE, RunSettings, refuse_idle
+from trl_agents._settings.schema import Schema
 from trl_agents._training import stored_data
-from trl_agents._training.assembly import Source, make_agent, open_source
+from trl_agents._training.assembly import Source, open_source, subject_of
 from trl_agents._training.stored_data import Stored
 from trl_agents._transforms import tree
 from trl_agents.memory import Memory
@@ -52,14 +54,25 @@ def save(what: State | Run, path: str | Path) -> None:
         raise InputError(f"save takes a state or a run, then a path, not {type(what).__name__}.")
 
 
-def load(path: str | Path, agent: Agent | None = None, checkpoint: str | int = "latest") -> State:
+def load(
+    path: str | Path,
+    agent: Agent | None = None,
+    checkpoint: str | int = "latest",
+    *,
+    changed_code: bool = False,
+) -> State:
     """The state in a file, or in a run folder, on the CPU. With `agent`, it is checked to fit.
 
-    In a folder, `checkpoint` is "latest", "best", "step:N" or "episode:N".
+    In a folder, `checkpoint` is "latest", "best", "step:N" or "episode:N". `changed_code` takes an
+    agent whose code has been edited since.
     """
     path = Path(path).expanduser()
     if path.is_dir():
-        state = stored_state(RunFolder(path), checkpoint)[0]
+        state, saved = stored_state(folder := RunFolder(path), checkpoint)
+        if agent is not None and folder.config_file.is_file():
+            _check_plays_alike(folder, saved, agent, changed_code)
+    elif checkpoint != "latest":
+        raise InputError(f"{path} is one file. Only a run folder has checkpoints to choose from.")
     else:
         saved = Checkpoint.read(path)
         nest = tree.map_leaves(lambda leaf: leaf.clone(), saved.tensors["state"])
@@ -70,9 +83,9 @@ def load(path: str | Path, agent: Agent | None = None, checkpoint: str | int = "
     return state
 
 
-def load_agent(path: str | Path) -> Agent:
+def load_agent(path: str | Path, *, changed_code: bool = False) -> Agent:
     """The agent that a run folder trained, from its recipe and its settings."""
-    return StoredRun.open(path).agent
+    return StoredRun.open(path, changed_code=changed_code).agent
 
 
 def resume(
@@ -89,9 +102,13 @@ def resume(
     data: Stored | None = None,
     replay: TensorDictReplayBuffer | None = None,
     revise: Revise | None = None,
+    changed_code: bool = False,
     **settings: Any,
 ) -> Run:
-    """Finish the run in a folder, or extend it to `steps` in all, as if it had never stopped.
+    """Finish the run in a folder, or extend it to `steps` in all.
+
+    At its own length it is as if it had never stopped. At another, schedules that are a share of
+    the run stretch with it.
 
     Args:
         agent: Needed if it was composed in code.
@@ -100,6 +117,7 @@ def resume(
         data: Needed if it was made in code, or has moved.
         checkpoint: "latest", "step:N" or "episode:N". An older one needs `out`.
         out: Continue in this new folder, and leave the old one as it is.
+        changed_code: Go on although the code of the agent or the environment has been edited.
         settings: `steps`, `backend`, `device`, `threads`, `workers`, `checkpoint_every`, `keep`,
             `tensorboard`.
     """
@@ -113,7 +131,10 @@ def resume(
             "Resuming from an older checkpoint would overwrite what came after it. Give a new "
             "folder with --out."
         )
-    stored = StoredRun.open(path, agent, env, as_written=True)  # an edit is refused further on
+    # An edit of its settings is refused further on.
+    stored = StoredRun.open(path, agent, env, as_written=True, changed_code=changed_code)
+    if not changed_code:
+        check_same_code(stored.folder, stored.config, identity.of_source(stored.source), None)
     target = stored.folder if out is None else RunFolder(out)
     with target.locked():
         if out is not None:
@@ -121,10 +142,12 @@ def resume(
         changes |= stored_data.as_settings(data)
         if "data" in changes and not stored.settings.data:
             raise InputError("The run had no data. To go on with some, use `state=` in ta.train.")
-        chosen = dataclasses.replace(stored.settings, **changes)
+        chosen = dataclasses.replace(stored.settings, **changes).keeping(changes)
+        refuse_idle(changes, stored.agent.traits.experience.unused, "the run has no environments")
         saved, same_task, metrics = None, False, stored.folder.read_metrics()
         if stored.folder.saved() or checkpoint != "latest":
-            saved = stored.folder.read_checkpoint(str(checkpoint).lower())
+            saved = stored.folder.read_checkpoint(str(checkpoint).lower(), or_earlier=True)
+            saved.facts.setdefault("length", stored.settings.steps)
             stored = stored.as_it_began(saved)
             stored.check_matches(saved)
             same_task = as_trained.check_same_task(stored.config, saved, stored.source)
@@ -140,6 +163,7 @@ def resume(
         given = Given(memory, data, replay, revise)
         launch = Launch(stored.agent, stored.source, chosen, callback, logger, progress, given)
         launch.env_id = stored.config.env if same_task else None
+        launch.provenance = _provenance(stored, saved, chosen)
         return launch.run(target, saved, metrics)
 
 
@@ -159,6 +183,7 @@ class StoredRun:
         env: EnvLike | DataLike | None = None,
         env_kwargs: SettingValues | None = None,
         as_written: bool = False,
+        changed_code: bool = False,
     ) -> "StoredRun":
         """With the settings that were trained, or `as_written` in a file that may be edited."""
         folder = RunFolder(path)
@@ -171,7 +196,6 @@ class StoredRun:
             )
         if agent is None:
             recipe = _stored_recipe(folder, config)
-            check_recipe(folder, config, recipe)
             config = config if as_written else as_trained.trained_config(folder, config, recipe)
             (of_agent, rest), experience = (
                 layered(recipe.schema, config.settings),
@@ -180,10 +204,7 @@ class StoredRun:
         else:
             check_is_agent(agent)
             if origin := agent.traits.origin:
-                check_recipe(folder, config, origin.recipe)
-                # Its preset's schedules were fitted to the run when that began.
-                fitted = {n: x for n, x in config.settings.items() if n in origin.unfitted}
-                agent = origin.remade(**fitted) if fitted else agent
+                agent = _with_stored_settings(origin, config) or agent
             rest, experience = config.run_settings(), agent.traits.experience
         settings = RunSettings.of(rest if env_kwargs is None else rest | {"env_kwargs": env_kwargs})
         if env is None and experience.needs_env:
@@ -191,7 +212,10 @@ class StoredRun:
         for wrapper in settings.wrappers:
             refuse_code_inside(folder.path, wrapper, "wrapper")
         source = open_source(experience, config.env if env is None else env, settings)
-        return cls(folder, config, agent or make_agent(recipe, source, of_agent), source, settings)
+        agent = agent or recipe.made(subject_of(source), of_agent, {})
+        if not changed_code:
+            check_agents_code(folder, config, agent)
+        return cls(folder, config, agent, source, settings)
 
     def as_it_began(self, saved: Checkpoint) -> "StoredRun":
         """With the data or the observations of `saved`, where a new run would get others."""
@@ -224,15 +248,9 @@ def stored_state(folder: RunFolder, choice: str | int) -> tuple[State, Checkpoin
     return population.as_state(stacked), saved
 
 
-def state_to_go_on_from(path: Path, agent: Agent, choice: str, member: int | None) -> State:
-    """A run's state with the numbers of `agent`, whose settings may differ from the run's."""
+def state_to_go_on_from(path: Path, choice: str, member: int | None) -> State:
     states = stored_state(RunFolder(path), choice)[0].reshape(-1)
-    chosen = tree.as_nest(states[chosen_members(member, len(states))])
-    old, new = map(agent.traits.numbers, (chosen, tree.as_nest(agent.init(random.key(0)))))
-    shape = chosen["counters"]["steps"].shape
-    leaves = {name: x for name, x in tree.by_path(chosen).items() if name not in old}
-    leaves |= {name: x.expand(*shape, *x.shape) for name, x in new.items()}
-    return TensorDict(tree.from_paths(leaves.items()), shape)
+    return states[chosen_members(member, len(states))]
 
 
 def one_member(folder: RunFolder, checkpoint: str, member: int | None) -> State:
@@ -274,9 +292,64 @@ def _stored_recipe(folder: RunFolder, config: Config) -> Recipe:
         ) from error
 
 
-def check_recipe(folder: RunFolder, config: Config, recipe: Recipe) -> None:
-    """Weights that fit can still mean something else to another recipe."""
-    if config.agent not in (None, recipe.name):
-        notify(f"{folder.path} was made by {config.agent}, and now gets {recipe.name}.")
-    elif config.recipe_sha256 not in (None, recipe.sha256):
-        notify(f"The file of {recipe.name} has changed since it made {folder.path}.")
+def check_agents_code(folder: RunFolder, config: Config, agent: Agent, part: str = "") -> None:
+    """All of it, or the one `part`."""
+    origin, code = agent.traits.origin, identity.of_agent(agent)
+    if origin and config.agent and origin.recipe.is_shipped != (":" not in config.agent):
+        raise InputError(
+            f"{folder.path} was made by {config.agent}, not by {origin.recipe.name}. If the "
+            "weights mean the same to it, give --changed-code, or changed_code=True."
+        )
+    code = {name: x for name, x in code.items() if part in ("", name)}
+    check_same_code(folder, config, code, origin.recipe.file if origin else None)
+
+
+def _with_stored_settings(origin: Origin, config: Config) -> Agent | None:
+    """What the user left to a default or a preset is as it was, whatever those are now."""
+    schema = origin.recipe.schema
+    if config.agent != origin.recipe.name:
+        return None
+    stored = schema.defaults | layered(schema, _plain(config, schema))[0]
+    left = stored.keys() - origin.given - set(schema.in_code)
+    changes = {name: schema.read(name, stored[name]) for name in left}
+    return None if changes.items() <= origin.values.items() else origin.remade(**changes)
+
+
+def _plain(config: Config, schema: Schema) -> SettingValues:
+    return {name: x for name, x in config.settings.items() if name not in schema.in_code}
+
+
+def _check_plays_alike(folder: RunFolder, saved: Checkpoint, agent: Agent, changed: bool) -> None:
+    """Its numbers may differ, as the state has its own."""
+    check_is_agent(agent)
+    config, origin = folder.read_config(), agent.traits.origin
+    if not changed:
+        check_agents_code(folder, config, agent, "" if origin else "policy")
+    if origin is None:
+        return
+    schema = origin.recipe.schema
+    for name, value in as_trained.fixed_settings(schema.stored(origin.values)).items():
+        trained = saved.facts["settings"].get(name, value)
+        if trained != value and not (schema.can_vary(name) or name in origin.unfitted):
+            raise InputError(
+                f"{folder.path} was trained with {name} = {trained}, and this agent has {value}. "
+                "ta.load_agent gives the one that was trained."
+            )
+
+
+def _provenance(stored: StoredRun, saved: Checkpoint | None, chosen: RunSettings) -> SettingValues:
+    """Code counts from the first step that it takes."""
+    before, steps = stored.config.provenance, saved.facts["steps"] if saved else 0
+    if steps >= chosen.steps:
+        return {"code": {}} | before
+    code = identity.of_agent(stored.agent) | identity.of_source(stored.source)
+    found = before | {"code": code}
+    if saved and steps >= saved.facts["length"]:
+        found["ended"] = [*before.get("ended", ()), steps]
+    try:
+        check_agents_code(stored.folder, stored.config, stored.agent)
+        check_same_code(stored.folder, stored.config, identity.of_source(stored.source), None)
+    except InputError:
+        earlier = {"until_step": steps} | before.get("code", {})
+        found["earlier_code"] = [*before.get("earlier_code", ()), earlier]
+    return found

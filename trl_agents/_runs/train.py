@@ -16,7 +16,8 @@ from trl_agents._runs.revising import Revise
 from trl_agents._runs.run import Callback, Run
 from trl_agents._runs.storage.folder import RunFolder
 from trl_agents._runs.warm_start import WarmStart
-from trl_agents._settings.fields import canonical
+from trl_agents._settings.fields import by_proper_name
+from trl_agents._settings.run import CHECKPOINTS, RunSettings, refuse_idle
 from trl_agents._training import assembly, stored_data
 from trl_agents._training.stored_data import Stored
 from trl_agents.memory import Memory, _lent
@@ -54,7 +55,8 @@ def train(
         data: Transitions to learn from, offline unless `online` is set: a TensorDict, a TorchRL
             replay buffer, the path or id of a local Minari data set, or a list of those.
         replay: Your own buffer, which the run fills and samples. That leaves the compiled step.
-        state: Start from this state: one member's for all, or a population's for one each.
+        state: Start from this state: one member's for all, or a population's for one each. The
+            agent's numbers hold, but for those that were edited in the state.
         weights_only: Take only its weights and statistics, with new optimizers and counters.
         revise: `revise(state, scores, key)` gives the population's state after each evaluation.
         settings: By the names of the flags: `steps`, `seed`, `seeds`, `vary`, `envs`,
@@ -65,8 +67,11 @@ def train(
     """
     settings |= stored_data.as_settings(data)
     chosen = assembly.run_settings(agent, settings, memory, **({} if out else {"eval_every": 0}))
+    named = by_proper_name(settings, RunSettings.names())
+    if out is None:
+        refuse_idle(named, CHECKPOINTS, "nothing is written without `out`")
     if replay is not None:
-        _lent.check_settings(replay, chosen, [canonical(name) for name in settings])
+        _lent.check_settings(replay, chosen, named)
     source = assembly.open_source(agent.traits.experience, env, chosen)
     count = source.num_envs if isinstance(source, EnvSource) else None
     if count not in (None, chosen.envs) and "envs" in settings:
@@ -75,9 +80,10 @@ def train(
         raise InputError("weights_only needs a `state` to take them from.")
     envs = count or chosen.envs
     agent = assembly.with_preset_fitted(agent, dataclasses.replace(chosen, envs=envs))
-    start = None if state is None else WarmStart(agent, state, weights_only, bool(chosen.vary))
+    start = None if state is None else WarmStart(state, weights_only)
     given = Given(memory, data, replay, revise)
     launch = Launch(agent, source, chosen, callback, logger, progress, given, start)
+    launch.must_evaluate = "eval_every" in named or "eval_episodes" in named
     if out is None:
         return launch.run(None)
     folder = RunFolder(out)

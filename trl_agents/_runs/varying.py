@@ -4,7 +4,7 @@ import copy
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._runs.population import Member
 from trl_agents._training.assembly import Process
 from trl_agents._training.online import Online
@@ -41,7 +41,7 @@ def check_one_program(agent: Agent, members: list[Member], process: Process, exa
                 "`hyper` or a module's buffer, or train each value in a run of its own."
             )
         if tree.equal(*(each.init(random.key(0)) for each in (agent, variant))):
-            notify(f"Varying {name} has no effect: {value} gives the same agent as {first[name]}.")
+            raise InputError(f"Can't vary '{name}': {value} gives the same agent as {first[name]}.")
 
 
 def _traced(agent: Agent, process: Process, state: Nest) -> tuple[str, object]:

@@ -1,69 +1,99 @@
 """Starting a run's members from a state that the user gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from tensordict import TensorDict
 
+from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_state
-from trl_agents._base.errors import InputError, notify
+from trl_agents._agent.numbers import MADE_WITH, numbers, was_made_with
+from trl_agents._base.errors import InputError
+from trl_agents._runs.population import Member
 from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest, Path
 
 # Weights mean what they did only with these statistics.
 _WEIGHTS = ("params", "targets", "buffers", "normalizer", "returns")
 
+Leaves = dict[Path, torch.Tensor]
 
-@dataclass(frozen=True)
+
+@dataclass
 class WarmStart:
-    """One member's `state` goes to every member, and a population's to one each."""
+    """One member's `state` goes to every member, and a population's to one each.
 
-    agent: Agent
+    A number is the agent's, unless it was edited or learned in the state and the agent is, in that,
+    still the one that made the state.
+
+    Attributes:
+        edited: Each member's value of the numbers that were taken from the state.
+    """
+
     state: State
     weights_only: bool
-    varied: bool  # whether the members have numbers of their own, which then hold
+    edited: dict[str, list[object]] = field(default_factory=dict)
 
-    def __call__(self, fresh: list[Nest]) -> list[Nest]:
+    def __call__(self, agent: Agent, members: list[Member], fresh: list[Nest]) -> list[Nest]:
         """The members' states. What belongs to an episode stays new."""
         check_is_state(self.state)
-        state = TensorDict(tree.as_nest(self.state), self.state["counters", "steps"].shape).reshape(
-            -1
-        )
+        shape = self.state["counters", "steps"].shape
+        state = TensorDict(tree.as_nest(self.state), shape).reshape(-1)
         if len(state) not in (1, len(fresh)):
             raise InputError(
                 f"The state has {len(state)} members, and the run {len(fresh)}. Give one member, "
                 "or as many as the run has."
             )
-        givens = [self._taken(tree.as_nest(member)) for member in state]
-        wanted = self._taken(fresh[0])
-        for path in sorted(wanted.keys() | givens[0].keys()):
-            shapes = [list(x[path].shape) if path in x else "none" for x in (givens[0], wanted)]
+        for name, first in members[0].settings.items():
+            others = {member.settings[name] for member in members} - {first}
+            check_sets_no_weights(agent, name, *sorted(others)[:1])
+        givens = [tree.as_nest(member) for member in state] * len(fresh)
+        merged = [self._merged(agent, *pair) for pair in zip(fresh, givens, strict=False)]
+        for path in numbers(merged[0]):
+            if any(
+                not x[path].equal(tree.by_path(y)[path]) for x, y in zip(merged, fresh, strict=True)
+            ):
+                self.edited[".".join((*path[1:-2], path[-1]))] = [x[path].tolist() for x in merged]
+        return [tree.from_paths(leaves.items()) for leaves in merged]
+
+    def _merged(self, agent: Agent, fresh: Nest, given: Nest) -> Leaves:
+        wanted, taken = self._learned(agent, fresh), self._learned(agent, given)
+        for path in sorted(wanted.keys() | taken.keys()):
+            shapes = [list(x[path].shape) if path in x else "none" for x in (taken, wanted)]
             if shapes[0] != shapes[1]:
                 raise InputError(
                     f"This state is another agent's: for '{'.'.join(path)}' it has {shapes[0]}, "
-                    f"and the agent {shapes[1]}."
+                    f"and the agent {shapes[1]}. If it was made without a preset, make the agent "
+                    "with preset=False."
                 )
-        members = [tree.by_path(nest) for nest in fresh]
-        numbers = self.agent.traits.numbers(fresh[0])
-        shared = {p: x for p, x in numbers.items() if all(m[p].equal(x) for m in members)}
-        if differing := [
-            p[-1] for p, x in shared.items() if not all(g.get(p, x).to(x).equal(x) for g in givens)
-        ]:
-            whose = ("agent", "state") if self.varied else ("state", "agent")
-            notify(f"Going on with the {whose[0]}'s {', '.join(differing)}, not the {whose[1]}'s.")
-        kept = numbers if self.varied else {}
-        return [
-            tree.from_paths(
-                (path, x if path in kept else given.get(path, x).detach().to(x))
-                for path, x in member.items()
-            )
-            for member, given in zip(members, givens * len(fresh), strict=False)
-        ]
+        own, theirs = tree.by_path(fresh), tree.by_path(given)
+        for path, value in {} if self.weights_only else numbers(own).items():
+            if path in theirs and was_made_with(theirs, path, value):
+                taken[path] = theirs[path]
+        return {path: taken.get(path, x).detach().to(x) for path, x in own.items()}
 
-    def _taken(self, nest: Nest) -> dict[Path, torch.Tensor]:
-        traits = self.agent.traits
+    def _learned(self, agent: Agent, nest: Nest) -> Leaves:
+        traits, leaves = agent.traits, tree.by_path(nest)
+        left = {*numbers(leaves), *traits.carried, *((*x, MADE_WITH) for x in traits.learners)}
         if self.weights_only:
-            found = {p: x for role in _WEIGHTS for p, x in traits.entries(nest, role).items()}
-            numbers = traits.numbers(nest)
-            return {path: x for path, x in found.items() if path not in numbers}
-        return {path: x for path, x in tree.by_path(nest).items() if path not in traits.carried}
+            leaves = {p: x for role in _WEIGHTS for p, x in traits.entries(nest, role).items()}
+        return {path: x for path, x in leaves.items() if path not in left}
+
+
+def check_sets_no_weights(agent: Agent, name: str, *others: object) -> None:
+    """Refuse a setting whose other values give other first weights, where a state gives those."""
+    origin = agent.traits.origin
+    for value in others if origin and name in origin.recipe.schema.names else ():
+        assert origin is not None
+        ours, theirs = (
+            agent.traits.entries(tree.as_nest(x.init(random.key(0))), "params")
+            for x in (agent, origin.remade(**{name: value}))
+        )
+        alike = [
+            (x, theirs[p]) for p, x in ours.items() if p in theirs and x.shape == theirs[p].shape
+        ]
+        if len(alike) == len(ours) == len(theirs) and not all(a.equal(b) for a, b in alike):
+            raise InputError(
+                f"{name} would have no effect: it sets first weights, and the state that the run "
+                "starts from has those. Leave it out, or change them in that state."
+            )

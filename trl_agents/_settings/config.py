@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,40 +12,65 @@ import tomli_w
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import agent_name
 from trl_agents._base.text import read_text
-from trl_agents._settings.fields import SettingValues, by_proper_name, canonical, checked
+from trl_agents._settings import format_1
+from trl_agents._settings.fields import (
+    Declaration,
+    SettingValues,
+    Table,
+    by_proper_name,
+    canonical,
+    checked,
+    read_value,
+)
 from trl_agents._settings.limits import check_nesting, too_deep
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.schema import Schema
 
-FORMAT = 1  # of all that we store
+FORMAT = 2  # of all that we store
 TABLES = ("env_kwargs", "vary")  # merged name by name, where other settings are replaced
 _ENDLESS_KEY = re.compile(r"(?:\.[^.,=\n]++){1000}")  # the parser's cost is the square of its parts
 
 
 @dataclass(frozen=True)
 class Config:
-    """What a `config.toml` says. What was made in code has no name, and is None."""
+    """What a `config.toml` says. What was made in code has no name, and is None.
+
+    Attributes:
+        provenance: What else made the run. It has the checksums of the user's "code", any
+            "earlier_code" with the step up to which that ran, the steps at which the run "ended"
+            before it was extended, and the "edited" numbers of the state that it started from.
+    """
 
     agent: str | None
     env: str | None
     settings: SettingValues
-    recipe_sha256: str | None = None  # of the file of a user's recipe
+    provenance: SettingValues = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> "Config":
         values = read_toml(path)
         header = {name: values.pop(name) for name in list(values) if canonical(name) in HEADER}
         header = by_proper_name(header, HEADER)
-        if checked(f"The format in {path}", header.get("format", FORMAT), int) != FORMAT:
+        format = checked(f"The format in {path}", header.get("format", FORMAT), int, low=1)
+        if format > FORMAT:
             raise InputError(
-                f"{path} has format {header['format']}, and this version of trl-agents reads "
-                f"format {FORMAT}. Upgrade trl-agents."
+                f"{path} has format {format}, and this version of trl-agents reads formats up to "
+                f"{FORMAT}. Upgrade trl-agents."
             )
         agent = agent_name(header["agent"]) if "agent" in header else None
         if "env_kwargs" in values:
             values["env_kwargs"] = _with_tuples(values["env_kwargs"])
-        env, digest = (str(header[x]).strip() if x in header else None for x in HEADER[2:])
-        return cls(agent, env, values, digest)
+        env = str(header["env"]).strip() if "env" in header else None
+        provenance = read_value("provenance", header.get("provenance", {}), Table, Declaration())
+        config = cls(agent, env, values, provenance)  # type: ignore[arg-type]
+        if format == 1 and config.is_a_runs:
+            code = (
+                {"code": {"file": str(header["recipe_sha256"])}}
+                if "recipe_sha256" in header
+                else {}
+            )
+            return cls(agent, env, format_1.of_a_config(values, env), code)
+        return config
 
     @property
     def is_a_runs(self) -> bool:
@@ -58,8 +83,10 @@ class Config:
         return {n: x for n, x in self.settings.items() if not self.agent or canonical(n) in names}
 
     def text(self) -> str:
-        header = dict(zip(HEADER, (FORMAT, self.agent, self.env, self.recipe_sha256), strict=True))
+        header = {"format": FORMAT, "agent": self.agent, "env": self.env}
         values = {name: x for name, x in header.items() if x is not None} | self.settings
+        if provenance := {name: x for name, x in self.provenance.items() if x}:
+            values["provenance"] = provenance
         values["env_kwargs"] = _marked(values.get("env_kwargs", {}))
         check_nesting("env_kwargs", values)  # so that the file can be read again
         try:
@@ -71,8 +98,8 @@ class Config:
             ) from error
 
 
-HEADER = ("format", "agent", "env", "recipe_sha256")
-_IN_EVERY_RUN = {"steps", "seed", "seeds", "vary", "paired", "backend", "device", "threads", "keep"}
+HEADER = ("format", "agent", "env", "provenance", "recipe_sha256")  # the last is of format 1
+_IN_EVERY_RUN = {"steps", "seed", "seeds", "vary", "paired", "backend", "device", "threads"}
 _TUPLE = "__tuple__"  # TOML has only lists, and an environment may insist on a tuple
 
 

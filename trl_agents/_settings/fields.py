@@ -14,6 +14,7 @@ from typing import Any, Literal, NewType, TypedDict, TypeVar, Unpack, overload
 
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._settings.limits import LIST, check_nesting
+from trl_agents._settings.shares import Share
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
@@ -129,7 +130,7 @@ def as_stored(value: object) -> object:
         return type(value)(map(as_stored, value))
     if isinstance(value, enum.Enum):
         return value.name
-    return "none" if value is None else str(value) if isinstance(value, Path) else value
+    return "none" if value is None else str(value) if isinstance(value, Path | Share) else value
 
 
 def read_value(name: str, value: object, kind: Any, declaration: Declaration) -> object:

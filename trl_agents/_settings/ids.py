@@ -25,6 +25,11 @@ def is_atari(env: str) -> bool:
     )
 
 
+def has_sticky_actions(env: str) -> bool:
+    """Whether it is an Atari game whose emulator repeats actions at random."""
+    return is_atari(env) and not with_version(env).endswith("-v4")
+
+
 def is_minatar(env: str) -> bool:
     return env.rpartition(":")[2].startswith("MinAtar/")
 

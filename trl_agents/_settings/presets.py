@@ -1,7 +1,6 @@
 """Presets: the settings that suit a task, a family of tasks, or a kind of actions."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,13 +27,6 @@ class Preset:
 
     name: str = ""
     settings: SettingValues = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Share:
-    """A schedule's length, as a share of the run."""
-
-    percent: float
 
 
 @dataclass(frozen=True)
@@ -78,39 +70,17 @@ class Presets:
 
 
 def _read(name: str, value: object) -> object:
-    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?%", value):
-        return Share(float(value[:-1]))
     is_count = type(value) is int and value > 0
     return Parts(value) if canonical(name) == "minibatches" and is_count else value  # type: ignore[arg-type]
 
 
-def unfitted(values: Mapping[str, object]) -> dict[str, Share | Parts]:
+def unfitted(values: Mapping[str, object]) -> dict[str, Parts]:
     """Those of an agent's settings that depend on the run."""
-    return {name: x for name, x in values.items() if isinstance(x, Share | Parts)}
+    return {name: x for name, x in values.items() if isinstance(x, Parts)}
 
 
 def fitted(values: Mapping[str, Any], run: RunSettings, experience: Experience) -> SettingValues:
     """All of an agent's settings, with plain numbers for this run."""
-    plain = dict(values)
-    for name, value in values.items():
-        if isinstance(value, Parts):
-            whole_sequences = plain.get("recurrent", "none") != "none"
-            rows = run.envs * (1 if whole_sequences else run.rollout)
-            plain[name] = math.gcd(value.most, rows) if experience.on_policy else value.most
-    for name, value in values.items():
-        if isinstance(value, Share):
-            whole = run.steps
-            by_updates = name == "epsilon_steps" and plain.get("epsilon_per") == "update"
-            if name.endswith("_updates") or by_updates:
-                each = plain.get("epochs", 1) * plain.get("minibatches", 1)
-                whole = _updates(run, experience) * each
-            plain[name] = max(1, round(whole * value.percent / 100))
-    return plain
-
-
-def _updates(run: RunSettings, experience: Experience) -> int:
-    if run.offline or not experience.needs_env:
-        return run.steps
-    if experience.on_policy:
-        return math.ceil(run.steps / run.envs) // run.rollout
-    return (run.steps // run.update_every - run.warmup // run.update_every) * run.updates
+    rows = run.envs * (run.rollout if values.get("recurrent", "none") == "none" else 1)
+    parts = unfitted(values).items()
+    return {**values} | {n: math.gcd(x.most, rows * experience.on_policy) for n, x in parts}

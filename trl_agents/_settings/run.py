@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal, Self
 
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._base.naming import name_of
 from trl_agents._settings import limits
 from trl_agents._settings.experience import OFFLINE, Experience
@@ -32,8 +32,10 @@ ADJUSTABLE = (
     "keep",
     "tensorboard",
 )
+OF_THE_SOURCE = ("env_kwargs", "wrappers", "mask_from_info")  # which make the environment
 _FOR_DATA = ("data", "online")
 IN_CODE = "<made in code>"  # stands in `data` for what has no path
+CHECKPOINTS = ("checkpoint_every", "checkpoint_episodes", "keep")
 REPORTING = ("log_every", "eval_every", "eval_episodes", "checkpoint_episodes")
 # How `--help` arranges the settings.
 GROUPS = {
@@ -120,7 +122,12 @@ class RunSettings(Checked):
     eval_episodes: int = setting(10, "Episodes in each evaluation.", low=1, high=limits.EPISODES)
     checkpoint_every: int = setting(50_000, "Steps between checkpoints (0: only the last).", low=0)
     checkpoint_episodes: int = setting(0, "Episodes between checkpoints (0: never).", low=0)
-    keep: int = setting(2, "How many of the newest checkpoints to keep (0: all).", low=0)
+    keep: int | None = setting(
+        None,
+        "How many of the newest checkpoints to keep (0: all). By default all that you ask for, and "
+        "otherwise two, and the last of each finished run.",
+        low=0,
+    )
 
     def __post_init__(self) -> None:
         given = self.wrappers if isinstance(self.wrappers, tuple | list) else [self.wrappers]
@@ -158,15 +165,23 @@ class RunSettings(Checked):
         if asked_for.online and not asked_for.data:
             raise InputError("online puts data in the replay, so it needs data.")
         experience = OFFLINE if asked_for.offline else experience
-        if asked_for.online:  # the data is there to learn from at once
+        if asked_for.online and "online" in given:  # the data is there to learn from at once
             defaults = {**defaults, "warmup": 0}
-        if idle := ", ".join(name for name in experience.unused if name in given):
-            notify(
-                f"This agent learns from {experience.noun}, "
-                f"so these settings have no effect: {idle}."
-            )
-        used = {name: value for name, value in given.items() if name not in experience.unused}
-        return cls.of({**experience.defaults, **defaults, **used})
+        refuse_idle(given, experience.unused, f"this agent learns from {experience.noun}")
+        chosen = {**experience.defaults, **defaults, **given}
+        settings = cls.of({n: x for n, x in chosen.items() if n not in experience.unused})
+        for is_on, names, reason in (
+            (settings.prioritized, ("priority_alpha", "priority_beta"), "prioritized is off"),
+            (settings.vary, ("paired",), "nothing is varied"),
+            (settings.eval_every, ("eval_episodes",), "eval_every is 0"),
+        ):
+            refuse_idle(given, () if is_on else names, reason)
+        return settings.keeping(given)
+
+    def keeping(self, given: Mapping[str, object]) -> Self:
+        """With every checkpoint that was asked for."""
+        asked = any(name in given and getattr(self, name) for name in CHECKPOINTS[:2])
+        return dataclasses.replace(self, keep=0) if asked and self.keep is None else self
 
     @property
     def offline(self) -> bool:
@@ -174,7 +189,21 @@ class RunSettings(Checked):
 
     def used_for(self, experience: Experience) -> SettingValues:
         unused = (OFFLINE if self.offline else experience).unused
-        return {name: x for name, x in self.as_dict().items() if name not in unused}
+        return {
+            name: x for name, x in self.as_dict().items() if name not in unused and x is not None
+        }
+
+
+def refuse_idle(given: Mapping[str, object], idle: Collection[str], reason: str) -> None:
+    """To switch off what is off anyway does no harm."""
+    read = RunSettings.schema().read
+    if found := [
+        x
+        for x, value in given.items()
+        if x in idle and ((x == "wrappers" and value) or read(x, value))
+    ]:
+        them = "them" if found[1:] else "it"
+        raise InputError(f"{', '.join(found)} would have no effect, as {reason}. Leave {them} out.")
 
 
 def _wrapper_name(wrapper: object) -> str:

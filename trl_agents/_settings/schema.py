@@ -17,7 +17,9 @@ from trl_agents._settings.fields import (
     canonical,
     is_plain,
     read_value,
+    without_none,
 )
+from trl_agents._settings.shares import as_share
 
 
 class Schema:
@@ -28,7 +30,8 @@ class Schema:
         shorthands: Each sets several settings, unless the same source names them too.
     """
 
-    def __init__(self, settings: type) -> None:
+    def __init__(self, settings: type, shares: bool = True) -> None:
+        self._takes_shares = shares
         _check_nothing_is_overlooked(settings)
         fields = [field for field in dataclasses.fields(settings) if field.init]
         try:
@@ -62,6 +65,8 @@ class Schema:
     def read(self, name: str, value: object) -> Any:
         if name in self.in_code:
             return value
+        if self._takes_shares and without_none(self.kind(name)) is int and (x := as_share(value)):
+            return x
         if name in self._unbounded and str(value).lower() in ("inf", "-inf"):
             return float(str(value))
         return read_value(name, value, self.kind(name), self.declarations[self.declared(name)])
@@ -108,7 +113,7 @@ class Checked:
     @classmethod
     @functools.cache
     def schema(cls) -> Schema:
-        return Schema(cls)
+        return Schema(cls, shares=False)
 
     @classmethod
     def names(cls) -> list[str]:

@@ -1,22 +1,23 @@
 """From what the user gave to the pure functions of a run."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from trl_agents._agent.agent import Agent, check_is_agent
-from trl_agents._agent.recipe import Recipe
+from trl_agents._agent.recipe import Recipe, check_have_effect
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
-from trl_agents._envs.datasets import DataSource
+from trl_agents._envs.datasets import DataSource, SampleForm
 from trl_agents._envs.source import EnvLike, reporting, source_as_set
 from trl_agents._envs.spaces import Spaces
-from trl_agents._settings.experience import OFFLINE, Experience
-from trl_agents._settings.fields import SettingValues, canonical
+from trl_agents._settings.config import layered
+from trl_agents._settings.experience import Experience
+from trl_agents._settings.fields import SettingValues, by_proper_name, canonical
 from trl_agents._settings.presets import Preset
-from trl_agents._settings.run import Precision, RunSettings
+from trl_agents._settings.run import OF_THE_SOURCE, Precision, RunSettings, refuse_idle
 from trl_agents._training.collecting import check_fit
 from trl_agents._training.offline import Offline
 from trl_agents._training.online import Online
@@ -40,6 +41,7 @@ def run_settings(
     if traits.in_sequences and not traits.experience.on_policy:
         defaults = {n: x for n, x in _SEQUENCES.items() if n not in traits.run_defaults} | defaults
     defaults = {**traits.run_defaults, **defaults}
+    given = by_proper_name(given, RunSettings.names())
     settings = RunSettings.for_agent(traits.experience, defaults, given)
     single_steps = not (traits.experience.on_policy or settings.sequence_length or settings.data)
     if traits.in_sequences and single_steps and memory is None:
@@ -52,8 +54,7 @@ def run_settings(
             raise InputError(f"memory must be a ta.memory.Memory, not {type(memory).__name__}.")
         if settings.data and not (settings.online and type(memory) is Replay):
             raise InputError("data takes the place of a memory, or goes online into a Replay.")
-        if idle := ", ".join(name for name in names if name in _choosing.SETTINGS):
-            notify(f"The memory that was given decides these, so they have no effect: {idle}.")
+        refuse_idle(given, _choosing.SETTINGS, "the memory that was given decides")
     return settings
 
 
@@ -112,28 +113,36 @@ def _in_precision(agent: Agent, precision: Precision, device: torch.device) -> A
     return agent.in_bfloat16()
 
 
-def make_agent(recipe: Recipe, source: Source, settings: SettingValues) -> Agent:
-    return recipe.made(
-        source.form if isinstance(source, DataSource) else source.spaces, settings, {}
-    )
+def subject_of(source: Source) -> Spaces | SampleForm:
+    return source.form if isinstance(source, DataSource) else source.spaces
 
 
-def preset_for(recipe: Recipe, env: str, given: Mapping[str, object]) -> Preset:
-    """The one that suits `env`, as the run's settings in `given` make it."""
+def preset_for(recipe: Recipe, env: str, *layers: Mapping[str, object]) -> Preset:
+    """The one that suits `env`, as these layers of settings make it."""
+    of_run = layered(recipe.schema, recipe.run_defaults, *layers)[1]
+    settings = RunSettings.of({name: of_run[name] for name in OF_THE_SOURCE if name in of_run})
+    return recipe.preset(env, lambda: source_as_set(env, settings).spaces)
 
-    def spaces() -> Spaces:
-        s = RunSettings.of({**recipe.run_defaults, **given})
-        return source_as_set(env, s).spaces
 
-    preset = recipe.preset(env, spaces)
-    if not given.get("data"):
-        return preset
-    idle = ("warmup",) if given.get("online") else OFFLINE.unused  # a preset knows of no data
-    return Preset(preset.name, {n: x for n, x in preset.settings.items() if n not in idle})
+def configured(
+    recipe: Recipe,
+    env: str,
+    defaults: Sequence[Mapping[str, object]],
+    given: Sequence[Mapping[str, object]],
+) -> tuple[Agent, SettingValues]:
+    """The agent for these layers of settings, and what of those `given` is for `train`."""
+    own, of_run = layered(recipe.schema, recipe.run_defaults, *defaults, *given)
+    source = open_source(recipe.experience, env, RunSettings.of(of_run))
+    named = [canonical(name) for layer in given for name in layer]
+    of_agent = [name for name in named if name in recipe.schema.names]
+    usual = layered(recipe.schema, *defaults)[1]
+    agent = recipe.made(subject_of(source), own, usual, of_agent)
+    check_have_effect(agent, of_agent)
+    return agent, {name: value for name, value in of_run.items() if name in named}
 
 
 def with_preset_fitted(agent: Agent, settings: RunSettings) -> Agent:
-    """The agent with its preset's schedules as long as this run needs."""
+    """The agent with as many minibatches as its preset and this run's rollout allow."""
     origin = agent.traits.origin
     if origin is None or not origin.unfitted:
         return agent

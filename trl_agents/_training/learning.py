@@ -12,7 +12,7 @@ from trl_agents._agent import timing
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.epochs import rehearsal
 from trl_agents._agent.skipping import Skipping
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._training.streams import SAMPLE, UPDATE
 from trl_agents._transforms import devices, tree
 from trl_agents._transforms.tree import Nest
@@ -58,8 +58,7 @@ class Learner:
         on_memory(memory.revised, state, batch, metrics)
         self.names = sorted(name for name, value in metrics.items() if not value.ndim)
         if action is not None or "steps_to_next_obs" in batch:
-            with rehearsal():
-                self._check_additions(state, batch, metrics)
+            self.check_additions(state, batch)
 
     def blank_tally(self, device: torch.device) -> Nest:
         # In float32, a sum of millions of updates would round each further one badly.
@@ -103,25 +102,32 @@ class Learner:
             on_device = self.agent.burned_in(agent, on_device, self.memory.burn_in, key)
         return self.agent.update(agent, on_device, key)
 
-    def _check_additions(self, state: Nest, batch: TensorDictBase, metrics: TensorDict) -> None:
+    def check_additions(self, state: Nest, batch: TensorDictBase) -> None:
         """A loss that ignores what a replay adds to a batch would learn something else, unseen."""
+
+        @rehearsal()
+        def metrics_of(batch: TensorDictBase) -> TensorDict:
+            return self._update(state, batch)[1]
 
         def ignores(name: str) -> bool:
             if name not in batch:
                 return False
             try:
-                found = self._update(state, batch.copy().set(name, batch[name] * torch.nan))[1]
+                found = metrics_of(batch.copy().set(name, batch[name] * torch.nan))
             except RuntimeError:  # it noticed
                 return False
-            return bool((found == metrics).all())
+            return bool((found == metrics_of(batch)).all())
 
         if state["agent"].get("hyper", {}).get("gamma") != 1 and ignores("steps_to_next_obs"):
             raise InputError(
                 "n_step needs a loss that raises gamma to the batch's 'steps_to_next_obs', and "
-                "this one doesn't. So does data that has that entry."
+                "this one doesn't. So does data, or a replay, that has that entry."
             )
-        if ignores("priority_weight"):
-            notify("This loss ignores 'priority_weight', so nothing corrects for the priorities.")
+        if self.memory.corrects and ignores("priority_weight"):
+            raise InputError(
+                "This loss ignores 'priority_weight', so nothing would correct for the priorities. "
+                "Use one that reads it, or do without the correction: set priority_beta to 0."
+            )
 
 
 def computed(tally: Nest, updates: Tensor | int) -> Tensor:

@@ -19,6 +19,7 @@ from trl_agents._settings.ids import PURE
 from trl_agents._training import assembly, stored_data
 from trl_agents._training.footprint import check_footprint
 from trl_agents._training.learning import SUMS, computed
+from trl_agents._training.lengths import Length, check_rates_last, fit_schedules
 from trl_agents._training.random_play import play_randomly
 from trl_agents._training.stored_data import Stored
 from trl_agents._transforms import loops, tables, tree
@@ -28,6 +29,7 @@ from trl_agents.memory import Memory, _choosing
 from trl_agents.random import Key
 
 _SHAPE_A_STEP = (
+    "steps",
     "envs",
     "env_kwargs",
     "clip_rewards",
@@ -50,13 +52,17 @@ class Training:
         memory: The functions for the state's "memory".
     """
 
-    def __init__(self, process: assembly.Process) -> None:
+    def __init__(self, process: assembly.Process, length: Length | None) -> None:
+        self._length = length
         self.memory, self._process = process.memory, process
         self._mappable_step = jit(self._step, "eager")
 
     def init(self, key: Key) -> State:
         """The state from which `ta.train` starts, for the key of its seed. It can be vmapped."""
-        state = self._process.start(tree.as_nest(self._process.agent.init(key)), key)
+        agent = self._process.agent
+        state = self._process.start(tree.as_nest(agent.init(key)), key)
+        if self._length:
+            fit_schedules(agent.traits, state["agent"], self._length, anew=True)
         return TensorDict(tree.as_nest(tree.map_leaves(tables.dense, state)), [])
 
     def step(self, state: State) -> tuple[State, TensorDict]:
@@ -117,6 +123,8 @@ def training(
         memory: Takes the place of the one that the settings describe.
         data: Transitions to learn from. Unless `online` is set, `env` only gives the spaces.
         settings: Those of `ta.train` that shape a step, such as `envs`, `rollout` and `warmup`.
+            `steps` is the length of which schedules take their shares. Without it, such a learning
+            rate stays at its first value.
     """
     named = stored_data.as_settings(data)
     chosen = assembly.run_settings(agent, settings | named, memory, eval_every=0)
@@ -129,12 +137,18 @@ def training(
     if isinstance(source, HostSource) and not chosen.offline:
         source = reporting(_made_pure(source), chosen.info)
     chosen = assembly.fitted(agent, source, chosen)
+    agent = assembly.with_preset_fitted(agent, chosen)
     if isinstance(source, PureSource):
         play_randomly(source, _TRIAL_STEPS)  # later, nothing can raise
     example = tree.as_nest(agent.init(random.key(0)))
     check_footprint(agent, source, chosen, memory, 1, example)
     rows = stored_data.loaded(data, agent, chosen)
-    return Training(assembly.assemble(agent, source, chosen, memory, (0,), example, rows))
+    process = assembly.assemble(agent, source, chosen, memory, (0,), example, rows)
+    if "steps" not in map(canonical, settings):
+        return Training(process, None)
+    length = Length.of(process, chosen.steps, process.start(example, random.key(0)))
+    check_rates_last(agent.traits, example, length)
+    return Training(process, length)
 
 
 def _made_pure(source: HostSource) -> PureSource:

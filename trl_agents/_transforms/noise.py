@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.modules import NoisyLinear
 
 from trl_agents import random
-from trl_agents._base.errors import notify
+from trl_agents._base.errors import InputError
 from trl_agents._transforms.binding import bound
 from trl_agents._transforms.inventory import Inventory, Slot
 from trl_agents._transforms.randomness import KeyedRandomness
@@ -49,9 +49,9 @@ class KeptNoise:
                 self.names |= names
         for module in inventory.modules:
             if hasattr(module, "reset_noise") and not any(map(is_noisy, module.modules())):
-                notify(
-                    f"Nothing calls {type(module).__name__}.reset_noise, as it has no buffers. "
-                    "Keep its noise in buffers, or draw it in `forward`."
+                raise InputError(
+                    f"Nothing would call {type(module).__name__}.reset_noise, as it has no "
+                    "buffers. Keep its noise in buffers, or draw it in `forward`."
                 )
 
     def redrawn(self, values: Mapping[str, Tensor], key: random.Key) -> dict[str, Tensor]:

@@ -63,6 +63,7 @@ class Reach:
     Attributes:
         leaves: The tensors, arrays, generators and streams, each with its label and its owner.
         imports: The modules that the user's functions import, whether they have yet or not.
+        reflects: Whether the code may use attributes that it doesn't name.
         unwatchable: What they may read that can't be watched.
     """
 
@@ -74,7 +75,7 @@ class Reach:
         self.attributes, self.globals, self.imports = set[str](), set[str](), set[str]()
         self.unwatchable: list[str] = []
         self._files, self._paths = list[str](), set[tuple[str, ...]]()
-        self._reflects, self._captured = everything, captured
+        self.reflects, self._captured = everything, captured
         self._seen: dict[object, object] = {}  # it keeps the objects, so that no id is used again
         self._globals: dict[int, set[str]] = {}
         self._keys, self._whole_names, self._whole = set[object](), set[str](), set(map(id, roots))
@@ -95,13 +96,16 @@ class Reach:
                     view = holders.attributes(x, names.__iter__)
                     self.tables.append(Table(view, _users, _dotted(label)))
 
+    def has(self, value: object) -> bool:
+        return any(x is value for x in self._seen.values())
+
     def _follow_names(self) -> None:
         """Code that was just found may name more of what was found before."""
         for table, rest, lends, importer in self._unfollowed:
             for key, value in list(rest.items()):
                 if (owner := table.owner(key)) is None:
                     continue
-                name = table.name(key) if type(value) is dict and not self._reflects else None
+                name = table.name(key) if type(value) is dict and not self.reflects else None
                 by_keys = name is not None and name not in self._whole_names
                 if owner is Owner.USER and not by_keys:
                     del rest[key]
@@ -239,10 +243,10 @@ class Reach:
         self._keys |= names.keys
         self._paths |= names.paths
         self._whole_names |= names.whole
-        self._reflects |= names.reflects
+        self.reflects |= names.reflects
         for searched in map(function.__globals__.get, names.searched):
             is_module = type(searched) is types.ModuleType
-            self._reflects |= not is_module
+            self.reflects |= not is_module
             if is_module and owner_of(searched.__name__) is Owner.USER:  # type: ignore[union-attr]
                 self.attributes.update(vars(searched))
                 self._whole_names.update(vars(searched))
@@ -287,7 +291,7 @@ class Reach:
                 is_used = name not in _NOT_IN_A_CALL or (constructed and name in _CONSTRUCTORS)
                 return Owner.USER if is_method and is_used else None
             is_used = name in inherited or (lent and not inherited and not name.startswith("_"))
-            return Owner.USER if is_used or self._reflects else self._if_named(name)
+            return Owner.USER if is_used or self.reflects else self._if_named(name)
 
         for base in kind.__mro__:
             if owner_of_class(base) is Owner.USER:
@@ -338,7 +342,7 @@ class Reach:
                 return Owner.LIBRARY
             is_matched = name in matched and "__match_args__" in self.attributes
             is_lent = lent and not issubclass(type(own.get(name)), STREAMS)
-            return Owner.USER if is_lent or is_matched or self._reflects else None
+            return Owner.USER if is_lent or is_matched or self.reflects else None
 
         def only_name(name: str) -> str | None:
             is_matched = name in matched and "__match_args__" in self.attributes

@@ -34,6 +34,11 @@ class Memory(abc.ABC):
         """A resume must be given a memory that reads the same."""
         return f"{type(self).__name__}()"
 
+    @property
+    def corrects(self) -> bool:
+        """Whether any "priority_weight" in its batches matters."""
+        return True
+
     @abc.abstractmethod
     def init(self, example: TensorDictBase) -> Nest:
         """An empty state, for transitions like `example`: one for each environment."""

@@ -1,14 +1,16 @@
 """A user's TorchRL replay buffer, which is filled and sampled between compiled steps."""
 
+from collections.abc import Mapping
+
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import PrioritizedSampler, SliceSampler, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import DONE, REAL, TRUNCATED
-from trl_agents._settings.run import RunSettings
+from trl_agents._settings.run import RunSettings, refuse_idle
 from trl_agents._transforms import tree
 from trl_agents._transforms.code_names import untraced
 from trl_agents._transforms.tree import Nest
@@ -45,6 +47,10 @@ class Lent(Memory):
     def __repr__(self) -> str:
         return type(self.buffer).__name__
 
+    @property
+    def corrects(self) -> bool:
+        return self.prioritized and getattr(self.buffer.sampler, "beta", 1) > 0
+
     def init(self, example: TensorDictBase) -> Nest:
         return {"last": tree.map_leaves(torch.zeros_like, tree.as_nest(example))}
 
@@ -63,13 +69,26 @@ class Lent(Memory):
     def as_buffer(self, state: Nest, seed: int = 0) -> TensorDictReplayBuffer:
         return self.buffer
 
+    def check_holds(self, rows: int) -> None:
+        """Before a resume."""
+        if len(self.buffer) < rows:
+            raise InputError(
+                f"The replay has {len(self.buffer):,} rows, fewer than when the run was saved, and "
+                "checkpoints don't hold a buffer of your own. Fill it with replay.loads(...), from "
+                "what replay.dumps(...) wrote, or start a new run with `state=`."
+            )
+
     def draw(self) -> TensorDictBase:
         batch: TensorDictBase = self.buffer.sample(self.batch_size)
+        if len(self._shape) > 1 and not self.buffer.sampler.strict_length:
+            return _padded(batch.reshape(-1), self._shape[-1], self.buffer.sampler.truncated_key)
         return batch.reshape(-1, self._shape[-1]) if len(self._shape) > batch.ndim else batch
 
     def revise(self, batch: TensorDictBase, errors: Tensor) -> None:
         buffer, rows = self.buffer, batch.reshape(-1)
         priority = errors.reshape(-1).to(rows["index"].device, copy=True)
+        if REAL in rows:
+            rows, priority = rows[rows[REAL]], priority[rows[REAL]]
         if isinstance(buffer.sampler, PrioritizedSampler):
             buffer.update_tensordict_priority(rows.set(buffer.priority_key, priority))
         else:  # which that would pass over
@@ -112,20 +131,27 @@ class Lent(Memory):
         self.buffer.extend(episode)
 
 
-def check_settings(buffer: TensorDictReplayBuffer, settings: RunSettings, given: list[str]) -> None:
-    """Say which of the `given` settings the buffer overrules."""
-    own = Lent(buffer, settings).batch_size
-    idle = [name for name in given if name in _choosing.SETTINGS and name not in SETTINGS]
-    if idle := idle + ["batch_size"] * ("batch_size" in given and own != settings.batch_size):
-        notify(
-            f"The replay that was given decides these, so they have no effect: {', '.join(idle)}."
-        )
+def check_settings(
+    buffer: TensorDictReplayBuffer, settings: RunSettings, given: Mapping[str, object]
+) -> None:
+    """Refuse the `given` settings that the buffer overrules."""
+    idle = [name for name in _choosing.SETTINGS if name not in SETTINGS]
+    idle += ["batch_size"] * (Lent(buffer, settings).batch_size != settings.batch_size)
+    refuse_idle(given, idle, "the replay that was given decides")
+
+
+def _padded(rows: TensorDictBase, length: int, ends: NestedKey) -> TensorDictBase:
+    """Slices of several lengths as [sequences, time]. A short one repeats its last row, masked."""
+    last = (rows[ends] | rows[DONE]).flatten().nonzero()
+    first = torch.cat([last.new_zeros(1, 1), last[:-1] + 1])
+    index = first + torch.arange(length, device=last.device)
+    return rows[index.minimum(last)].set(REAL, index <= last)
 
 
 def _slices(sampler: Sampler, rows: int) -> list[int]:
     """A batch's shape as [sequences, time]."""
-    if not (isinstance(sampler, SliceSampler) and sampler.strict_length):
-        raise InputError("A recurrent agent's replay needs a SliceSampler of one length.")
+    if not (isinstance(sampler, SliceSampler) and (sampler.strict_length or sampler.truncated_key)):
+        raise InputError("A recurrent agent's replay needs a SliceSampler that marks its slices.")
     if rows % (unit := sampler.slice_len or sampler.num_slices):
         raise InputError(
             f"The batch_size of a SliceSampler counts steps, so it must be a multiple of {unit}, "

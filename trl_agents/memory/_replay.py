@@ -52,6 +52,10 @@ class Replay(Memory):
         if self.burn_in and not self.sequence_length:
             raise InputError("burn_in needs a sequence_length.")
 
+    @property
+    def corrects(self) -> bool:
+        return self.priority_beta > 0
+
     def init(self, example: TensorDictBase) -> Nest:
         capacity, envs = self.buffer_size, len(example)
         if capacity < envs * max(2 if self.n_step > 1 or self._span else 1, self._span):

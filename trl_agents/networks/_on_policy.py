@@ -10,7 +10,7 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from torchrl.modules import MaskedCategorical, OneHotCategorical, ProbabilisticActor
 from torchrl.modules.distributions import MaskedOneHotCategorical
 
-from trl_agents._base.errors import notify
+from trl_agents._base.errors import InputError
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents._settings.fields import checked
@@ -30,7 +30,7 @@ def stochastic_actor(
     """
     env, sigma = spaces_of(env), checked("first_sigma", first_sigma, above=0)
     if sigma != 1 and not isinstance(env.action, Box):
-        notify(f"first_sigma has no effect: it is for actions in a Box, not in {env.action}.")
+        raise InputError(f"first_sigma is for actions in a Box, not in {env.action}.")
     head, outputs, distribution = _policy_head(env, trunk.features, sigma)
     discrete = isinstance(env.action, Discrete)
     keys = {name: env.unused_key(name) for name in outputs}

@@ -38,6 +38,11 @@ def of_kind(parts: Iterable[object], kind: type[Kind]) -> list[Kind]:
     return [part for part in parts if isinstance(part, kind)]
 
 
+def stepping_classes(env: object) -> set[type]:
+    """Its own, its wrappers', and those of the environments in it."""
+    return {type(part) for part in contents(env) if hasattr(type(part), "step")}
+
+
 def attributes(holder: object) -> dict[str, object]:
     try:  # not through `getattr`, which a wrapper or a proxy may pass on
         return {} if isinstance(holder, _SHARED) else object.__getattribute__(holder, "__dict__")

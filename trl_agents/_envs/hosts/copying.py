@@ -19,7 +19,7 @@ from gymnasium.utils import EzPickle
 from gymnasium.utils.env_checker import data_equivalence
 from torchrl.envs import TrajCounter
 
-from trl_agents._base.errors import InputError, notify, summary
+from trl_agents._base.errors import InputError, summary
 from trl_agents._envs.hosts.contents import attributes, contents, of_kind
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Path
 
@@ -91,7 +91,7 @@ def check_alike(env: GymEnv | GymVectorEnv, make_copy: Callable[[], GymEnv | Gym
             "More than one environment is needed, and a copy of this one plays differently: it "
             f"holds something that copying loses. {_WAY_OUT}"
         )
-    notify(
+    raise InputError(
         "A copy of this environment may lack what you changed in it. That can't be tested, as it "
         f"doesn't play the same twice from one seed. {_WAY_OUT}"
     )

@@ -87,9 +87,16 @@ class TeamEnv(GymEnv):
             name: (env.observation_space(agents[0]), env.action_space(agents[0]))
             for name, agents in self._members.items()
         }
+        # Only a reset shows whether its infos have masks.
+        infos: Any = env.reset(seed=0, options=None)[1] or {}
+        with_masks = {
+            agent for agent, info in infos.items() if isinstance(info, Mapping) and MASK in info
+        }
         self.spaces = TeamSpaces.of(
             {
-                name: _group(len(self._members[name]), *pair)
+                name: _group(
+                    len(self._members[name]), *pair, bool(with_masks & {*self._members[name]})
+                )
                 for name, pair in self._agent_spaces.items()
             }
         )
@@ -100,23 +107,29 @@ class TeamEnv(GymEnv):
     def reset(
         self, *, seed: int | None = None, options: Info | None = None
     ) -> tuple[Observation, Info]:
-        self._seen, _ = self._env.reset(seed=seed, options=options)
+        self._seen, infos = self._env.reset(seed=seed, options=options)
+        self._finished: set[AgentId] = set()
+        self._note_masks(infos)
         self._returns = dict.fromkeys(self._env.possible_agents, 0.0)
         self._last_infos: Info = {}  # an agent may finish before the others
         return self._observation({}, {}), {}
 
     def step(self, action: Array) -> tuple[Observation, float, bool, bool, Info]:
-        actions, acting = {}, set(self._env.agents)
+        actions, acting = {}, self._acting
         for name, agents in self._members.items():
             rows = action[self.spaces.columns[name]].reshape(len(agents), -1)
             for agent, row in zip(agents, rows, strict=True):
                 if agent in acting:
-                    actions[agent] = _played(row, self._agent_spaces[name][1], self._seen[agent])
+                    space = self._agent_spaces[name][1]
+                    actions[agent] = _played(row, space, self._masks.get(agent, True))
         self._seen, rewards, terminated, truncated, infos = self._env.step(actions)
+        self._finished |= {x for flags in (terminated, truncated) for x in flags if flags[x]}
+        self._finished &= set(self._env.agents)  # one that has left may come back
+        self._note_masks(infos)
         rewards = {agent: float(rewards.get(agent, 0)) for agent in self._returns}
         for agent, reward in rewards.items():
             self._returns[agent] += reward
-        over, cut = not self._env.agents, any(truncated.values())
+        over, cut = not self._acting, any(truncated.values())
         reward = sum(rewards.values()) / len(self._returns)
         self._last_infos |= {str(agent): found for agent, found in (infos or {}).items()}
         info = self._last_infos if over else {}
@@ -128,10 +141,28 @@ class TeamEnv(GymEnv):
     def close(self) -> None:
         self._env.close()
 
+    @property
+    def _acting(self) -> set[AgentId]:
+        """Some environments go on listing the agents that have finished."""
+        return set(self._env.agents) - self._finished
+
+    def _note_masks(self, infos: Any) -> None:
+        self._masks: dict[AgentId, Any] = {}
+        for name, agents in self._members.items():
+            for agent in (agent for agent in agents if agent in self._seen):
+                places = (self._seen[agent], (infos or {}).get(agent))
+                masks = [x[MASK] for x in places if isinstance(x, Mapping) and MASK in x]
+                if masks and not self.spaces.groups[name].each.masked:
+                    raise InputError(
+                        f"{agent} has an '{MASK}' that can't be used. It needs Discrete actions, "
+                        "and a mask from the first reset on."
+                    )
+                self._masks |= {agent: masks[0]} if masks else {}
+
     def _observation(
         self, rewards: dict[AgentId, float], terminated: dict[AgentId, bool]
     ) -> Observation:
-        acting = set(self._env.agents)
+        acting = self._acting
         return {
             name: {
                 **{key: self._stacked(name, key) for key in self.spaces.groups[name].observed},
@@ -149,9 +180,11 @@ class TeamEnv(GymEnv):
         rows: Any = np.full(group.observed[key].shape, key == MASK, group.observed[key].dtype)
         inner = space["observation"] if _is_wrapped(space) else space
         for row, agent in enumerate(self._members[name]):
-            if agent in self._seen:
+            if key == MASK:
+                rows[row] = self._masks.get(agent, True)
+            elif agent in self._seen:
                 seen = self._seen[agent][key] if _is_wrapped(space) else self._seen[agent]
-                rows[row] = seen if key == MASK or isinstance(inner, Box) else flatten(inner, seen)
+                rows[row] = seen if isinstance(inner, Box) else flatten(inner, seen)
         return rows
 
 
@@ -180,8 +213,9 @@ def _is_wrapped(space: AnySpace) -> TypeGuard[Dict]:
     return isinstance(space, Dict) and {"observation"} <= set(space) <= {"observation", MASK}
 
 
-def _group(size: int, observations: AnySpace, actions: Any) -> Group:
+def _group(size: int, observations: AnySpace, actions: Any, mask_in_info: bool) -> Group:
     masked = Spaces(observations, actions).masked  # which also refuses what can't be used
+    masked = masked or (mask_in_info and isinstance(actions, Discrete))
     seen = observations["observation"] if _is_wrapped(observations) else observations
     if not isinstance(seen, Box):
         seen = Box(-np.inf, np.inf, (flatdim(seen),))
@@ -189,12 +223,11 @@ def _group(size: int, observations: AnySpace, actions: Any) -> Group:
         actions = Box(actions.low.astype(np.float32), actions.high.astype(np.float32))
     elif isinstance(actions, MultiDiscrete):
         actions = Box(0, 1, (flatdim(actions),))
-    return Group.of(size, seen, actions, masked and _is_wrapped(observations))
+    return Group.of(size, seen, actions, masked)
 
 
-def _played(numbers: Array, space: AnySpace, observation: object) -> int | Array:
+def _played(numbers: Array, space: AnySpace, allowed: Any) -> int | Array:
     if isinstance(space, Discrete):
-        allowed = observation.get(MASK, True) if isinstance(observation, dict) else True
         return int(space.start + np.where(allowed, numbers, -np.inf).argmax())
     if isinstance(space, MultiDiscrete):
         entries = np.split(numbers, space.nvec.cumsum()[:-1])

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import RecordEpisodeStatistics
 
-from trl_agents._base.errors import notify
+from trl_agents._envs.batch import EnvError
 from trl_agents._envs.hosts.base import Episode
 from trl_agents._envs.spaces import GymEnv
 
@@ -21,16 +21,15 @@ class Scores:
     def of(self, episode: Episode, info: object, slot: int | None = None) -> float:
         """The recorded return, or else the sum of its rewards. `slot` is its row in `info`."""
         summed, recorded = episode.score, _recorded(info, slot, episode.length)
-        mixed_before = self._some_differ and self._some_lack
         if recorded is None:
             self._some_lack = True
         else:
             self._some_differ |= not np.isclose(recorded, summed, rtol=1e-4, atol=1e-4)
-        if self._some_differ and self._some_lack and not mixed_before:
-            notify(
-                "Only some episodes end with their true return in info['episode'], so the others "
-                "are reported with the rewards that the agent gets. Use single environments with "
-                "Gymnasium's RecordEpisodeStatistics inside the wrappers that change rewards."
+        if self._some_differ and self._some_lack:
+            raise EnvError(
+                "Only some episodes end with their true return in info['episode'], so returns "
+                "would be of two kinds. Use single environments, with Gymnasium's "
+                "RecordEpisodeStatistics inside the wrappers that change rewards"
             )
         return summed if recorded is None else recorded
 

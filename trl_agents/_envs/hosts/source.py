@@ -14,7 +14,9 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
 from trl_agents._envs.hosts import atari, making
 from trl_agents._envs.hosts.base import HostBatch
+from trl_agents._envs.hosts.contents import stepping_classes
 from trl_agents._envs.hosts.copying import Original, check_alike
+from trl_agents._envs.hosts.other_vectors import OtherVector, is_other_vector
 from trl_agents._envs.hosts.parts import Joined
 from trl_agents._envs.hosts.pettingzoo_adapter import TeamEnv, is_parallel_env
 from trl_agents._envs.hosts.serial import SerialBatch
@@ -22,7 +24,12 @@ from trl_agents._envs.hosts.statistics import Statistics
 from trl_agents._envs.hosts.torchrl_adapter import from_torchrl
 from trl_agents._envs.hosts.vector import VectorBatch, loses_final_observations
 from trl_agents._envs.hosts.workers import WorkerBatch, objection
-from trl_agents._envs.hosts.wrappers import Wrap, stacks_frames
+from trl_agents._envs.hosts.wrappers import (
+    Wrap,
+    stacks_frames,
+    with_true_returns,
+    without_reward_aids,
+)
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Spaces
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.ids import is_atari
@@ -45,17 +52,17 @@ class HostSource(EnvSource):
         self.given, self.kwargs, self.wrappers = given, kwargs, wrappers
         self.is_instance, self.id = first is given, _id(given)
         self._original: Original | None = None
-        self._opened_before = self.observes_counters = False
+        self.observes_counters = self.in_own_units = False
         with making.explaining(given):
             sample = self._adapted(first)
         try:
             self.num_envs = sample.num_envs if isinstance(sample, VectorEnv) else None
             self.spaces = _spaces(sample)
             self.time_limit = sample.spec.max_episode_steps if sample.spec else None
-            self.spec = sample.spec
+            self.spec, self.parts = sample.spec, [*stepping_classes(sample)]
             with making.explaining(given):
                 self._statistics = Statistics.of(sample)
-            self._complaints = self._statistics.complaints + atari.vector_complaints(sample)
+            atari.check_vector(sample)
         finally:
             if not self.is_instance:
                 sample.close()
@@ -92,9 +99,8 @@ class HostSource(EnvSource):
     def open(
         self, seeds: Seeds, *, workers: int = 0, borrow: bool = True, longest: int | None = None
     ) -> HostBatch:
-        for complaint in () if self._opened_before else self._complaints:
-            notify(complaint)
-        self._opened_before = True
+        if self._statistics.objection:
+            raise InputError(self._statistics.objection)
         batch = self._batch(seeds, workers, borrow and self.is_instance, longest)
         batch.unsaved = self._statistics.moving
         return batch
@@ -180,18 +186,19 @@ class HostSource(EnvSource):
 
     def _adapted(self, env: Any) -> GymEnv | GymVectorEnv:
         env = from_torchrl(env, self.observes_counters) if isinstance(env, EnvBase) else env
+        env = OtherVector(env) if is_other_vector(env) else env
         env = TeamEnv(env) if is_parallel_env(env) else env
         if not isinstance(env, gym.Env | VectorEnv):
             raise InputError(f"The factory returned a {type(env).__name__}, not an environment.")
         for wrap in self.wrappers:
             env = wrap(env)
-        return env
+        return without_reward_aids(env) if self.in_own_units else with_true_returns(env)
 
 
 def _id(given: object) -> str | None:
     if isinstance(given, str):
         return given
-    spec = given.spec if isinstance(given, gym.Env) else None
+    spec = given.spec if isinstance(given, gym.Env) and not is_other_vector(given) else None
     if spec is None or spec.id not in gym.registry or is_atari(spec.id):
         return None
     registered = gym.registry[spec.id]

@@ -9,10 +9,11 @@ from gymnasium.vector import VectorWrapper
 from gymnasium.wrappers import vector
 from torchrl.envs import ObservationNorm, VecNorm, VecNormV2
 
-from trl_agents._base.errors import notify
+from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.contents import attributes, with_remote_contents
+from trl_agents._envs.hosts.wrappers import is_monitor
 
-_OF_REWARDS = (wrappers.NormalizeReward, vector.NormalizeReward)
+_OF_REWARDS = (wrappers.NormalizeReward, vector.NormalizeReward, vector.ClipReward)
 _RECORDERS = (wrappers.RecordEpisodeStatistics, vector.RecordEpisodeStatistics)
 _INSTEAD = "give the agent normalize=True (--normalize), whose statistics are part of its state"
 
@@ -24,32 +25,32 @@ class Statistics:
     Attributes:
         moving: The names of the wrappers and transforms whose statistics change as it plays.
         fixed: The numbers of the others, by name.
-        complaints: What to tell whoever plays in it.
+        objection: Why it can't be played in, if so.
     """
 
     moving: list[str]
     fixed: list[tuple[str, list[float]]]
-    complaints: list[str]
+    objection: str | None
 
     @classmethod
     def of(cls, env: object) -> "Statistics":
         with with_remote_contents(env) as parts:
             moving = [part for part in parts if _moves(part)]
             fixed = [(type(x).__name__, _numbers(x)) for x in parts if not _moves(x)]
-            complaints = {text for part in moving if (text := _complaint(part))}
+            clipping = [part for part in parts if isinstance(part, vector.ClipReward)]
+            objection = next(filter(None, map(_objection, moving + clipping)), None)
         names = {type(part).__name__ for part in moving}
-        return cls(sorted(names), [entry for entry in fixed if entry[1]], sorted(complaints))
+        return cls(sorted(names), [entry for entry in fixed if entry[1]], objection)
 
     def check_same(self, env: object) -> None:
         """A factory that measures statistics gives each environment others."""
         for ours, theirs in zip(self.fixed, Statistics.of(env).fixed, strict=False):
             if ours != theirs:
-                notify(
+                raise InputError(
                     f"{ours[0]} has other statistics in each environment that the factory makes, "
                     f"so one observation means different things. Give it fixed numbers, or "
                     f"remove it and {_INSTEAD}."
                 )
-                return
 
 
 def _moves(part: object) -> bool:
@@ -72,23 +73,18 @@ def _numbers(part: object) -> list[float]:
     return [number for array in found for number in np.ravel(array).tolist()]
 
 
-def _complaint(part: object) -> str | None:
+def _objection(part: object) -> str | None:
     name = type(part).__name__
     if not (isinstance(part, _OF_REWARDS) or "return_rms" in attributes(part)):
         return (
             f"{name} keeps running statistics in each environment. So training and evaluation "
-            f"scale a value differently, and a resume or an export forgets them. Remove it, and "
+            f"would scale a value differently, and an export would forget them. Remove it, and "
             f"{_INSTEAD}."
         )
     with with_remote_contents(part) as inside:
-        if any(isinstance(inner, _RECORDERS) or _is_monitor(inner) for inner in inside):
+        if any(isinstance(inner, _RECORDERS) or is_monitor(inner) for inner in inside):
             return None
     return (
-        f"{name} scales rewards by running statistics, so returns can't be compared. Put "
-        "RecordEpisodeStatistics inside it, and the true ones are reported."
+        f"{name} changes rewards, so returns wouldn't be the task's. Put RecordEpisodeStatistics "
+        "inside it, or use the agent's normalize_returns or the run's clip_rewards instead."
     )
-
-
-def _is_monitor(part: object) -> bool:
-    """Stable-Baselines3's recorder."""
-    return isinstance(part, gym.Wrapper) and type(part).__name__ == "Monitor"

@@ -9,7 +9,17 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 from tensordict import NestedKey, TensorDictBase
 from torchrl.data import Binary, Bounded, Categorical, Composite, OneHot, TensorSpec, Unbounded
-from torchrl.envs import EnvBase, InitTracker, RewardSum, StepCounter, Timer, TrajCounter, step_mdp
+from torchrl.envs import (
+    EnvBase,
+    InitTracker,
+    RewardSum,
+    StepCounter,
+    TensorDictPrimer,
+    Timer,
+    TrajCounter,
+    Transform,
+    step_mdp,
+)
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.contents import of_kind, with_remote_contents
@@ -31,7 +41,7 @@ _BOOKKEEPERS = {
 
 
 def from_torchrl(env: EnvBase, with_counters: bool = False) -> GymEnv | GymVectorEnv:
-    """`with_counters` observes `TrajCounter` and `Timer`, for a run whose network reads them."""
+    """`with_counters` observes `TrajCounter`, `Timer` and primers, for a run that reads them."""
     if len(env.batch_size) > 1 or len(env.action_keys) != 1:
         raise InputError(
             "A TorchRL environment needs one action key and at most one batch dimension, but this "
@@ -124,6 +134,11 @@ class _Batched(_Adapter, GymVectorEnv):
 
 def _bookkeeping(parts: list[object]) -> set[Path]:
     found = _NEVER_OBSERVED | {("traj_count",)}
+    # A primer only makes room for what a policy carries, unless a transform writes there.
+    written = {path_of(key) for x in of_kind(parts, Transform) for key in x.out_keys or ()}
+    for primer in of_kind(parts, TensorDictPrimer):
+        if type(primer) is TensorDictPrimer and not primer.random:
+            found |= set(map(path_of, primer.primers.keys(True, True))) - written
     return found | {
         path_of(key)
         for kind, attribute in _BOOKKEEPERS.items()

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trl_agents._agent.numbers import checksums
 from trl_agents._base.errors import InputError
 from trl_agents._parts.normalization import LOST
 from trl_agents._runs.storage.files import replacing
@@ -31,6 +33,7 @@ class DamagedError(InputError):
 class Checkpoint:
     tensors: tree.Nest
     facts: dict[str, Any]  # JSON values
+    format: int = FORMAT  # of the file that it was read from
 
     def write(self, path: Path) -> None:
         flat = {
@@ -56,13 +59,10 @@ class Checkpoint:
                 if header["format"] > FORMAT:
                     raise InputError(
                         f"{path} has format {header['format']}, and this version of trl-agents "
-                        f"reads format {FORMAT}. Upgrade trl-agents."
+                        f"reads formats up to {FORMAT}. Upgrade trl-agents."
                     )
                 flat = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if (header["format"], header["sha256"]) != (
-                FORMAT,
-                _digest(header["facts"], flat.items()),
-            ):
+            if header["format"] < 1 or header["sha256"] != _digest(header["facts"], flat.items()):
                 raise DamagedError(f"{path} is damaged: its checksum doesn't match.")
         except InputError:
             raise
@@ -71,22 +71,30 @@ class Checkpoint:
         except _DAMAGE as error:
             raise DamagedError(f"{path} is damaged, or is no checkpoint ({error}).") from error
         leaves = {tuple(map(unquote, name.split("/"))): x for name, x in flat.items()}
-        return cls(tree.from_paths(_with_nothing_lost(leaves).items()), header["facts"])
+        leaves = _from_format_1(leaves) if header["format"] == 1 else leaves
+        return cls(tree.from_paths(leaves.items()), header["facts"], header["format"])
 
     @staticmethod
-    def read_facts(path: Path) -> dict[str, Any] | None:
-        """From the header alone, so unchecked. None where `read` would say what is wrong."""
+    def read_header(path: Path) -> "Checkpoint | None":
+        """Without its tensors, so unchecked. None where `read` would say what is wrong."""
         try:
             with safe_open(path, "pt") as file:
                 header = json.loads((file.metadata() or {})[_HEADER])
-            sound = header["format"] == FORMAT and isinstance(header["facts"]["settings"], dict)
-            return header["facts"] if sound else None
+            sound = header["format"] <= FORMAT and isinstance(header["facts"]["settings"], dict)
+            return Checkpoint({}, header["facts"], header["format"]) if sound else None
         except (OSError, *_DAMAGE):
             return None
 
 
-def _with_nothing_lost(leaves: dict[tree.Path, Tensor]) -> dict[tree.Path, Tensor]:
-    """Running statistics may be stored without what rounding took from them."""
+def _from_format_1(leaves: dict[tree.Path, Tensor]) -> dict[tree.Path, Tensor]:
+    """It lacked the checksums of a state's numbers, and what rounding took from its statistics."""
+    for part in ("state", "records"):
+        state = {path[1:]: x for path, x in leaves.items() if path[0] == part}
+        shape = state.get(("counters", "steps"), torch.empty(0)).shape
+        members = [{p: x[k] for p, x in state.items()} for k in np.ndindex(shape)]
+        sums = [checksums(member) for member in members]
+        for path in sums[0] if sums else ():
+            leaves[part, *path] = torch.stack([x[path] for x in sums]).reshape(*shape, -1)
     for path, leaf in list(leaves.items()):
         is_statistic = path[-2:-1] == ("returns",) or path[-3:-2] == ("normalizer",)
         if is_statistic and path[-1] == "variance" and (*path[:-1], "count") in leaves:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from trl_agents._runs.storage.checkpoint import Checkpoint, DamagedError
 from trl_agents._runs.storage.files import replacing, sync, writing
 from trl_agents._runs.storage.metrics import Metrics
 from trl_agents._runs.storage.metrics import Row as Row
+from trl_agents._settings import format_1
 from trl_agents._settings.config import Config
 
 _NAME = re.compile(r"step-(\d+)-episode-(\d+)\.safetensors")
@@ -91,24 +92,31 @@ class RunFolder:
         names = ((_NAME.fullmatch(path.name), path) for path in self.checkpoints.glob("step-*"))
         return sorted(Saved(int(match[1]), int(match[2]), path) for match, path in names if match)
 
-    def write_checkpoint(self, checkpoint: Checkpoint, keep: int) -> None:
+    def write_checkpoint(
+        self, checkpoint: Checkpoint, keep: int | None, ends: Collection[int] = ()
+    ) -> None:
+        """With no `keep`, the newest two stay, and those at which the run has had its `ends`."""
         with writing(self.metrics_file):
             sync(self.metrics_file)  # the checkpoint counts on these rows
         step, episode = checkpoint.facts["steps"], checkpoint.facts["episodes"]
         checkpoint.write(self.checkpoints / f"step-{step:09d}-episode-{episode:06d}.safetensors")
         # Hidden files are what a killed process was writing.
         torn = [*self.checkpoints.glob(".*.partial"), *self.checkpoints.glob(".tmp*")]
-        for path in [old.path for old in self.saved()[:-keep]] + torn:
+        older = self.saved()[: -2 if keep is None else -keep]
+        for path in [x.path for x in older if keep is not None or x.step not in ends] + torn:
             with contextlib.suppress(OSError):  # no reason to stop a run
                 path.unlink()
 
-    def read_checkpoint(self, choice: str | int = "latest") -> Checkpoint:
-        """The newest sound checkpoint, or the one named as "step:N" or "episode:N"."""
+    def read_checkpoint(self, choice: str | int = "latest", or_earlier: bool = False) -> Checkpoint:
+        """The newest, or the one named as "step:N" or "episode:N".
+
+        A run that goes on can do with a sound one `or_earlier`, as it takes those steps again.
+        """
         saved = self.saved()
         if not saved:
             raise InputError(f"{self.path} has no checkpoint yet.")
         if choice != "latest":
-            return Checkpoint.read(_chosen(saved, str(choice)))
+            return self._as_now(Checkpoint.read(_chosen(saved, str(choice))))
         problems = []
         for entry in reversed(saved):
             try:
@@ -116,17 +124,28 @@ class RunFolder:
             except DamagedError as error:
                 problems.append(str(error))
                 continue
+            if problems and not or_earlier:
+                raise DamagedError(
+                    f"{' '.join(problems)} Resume the run, or ask for checkpoint step:{entry.step}."
+                )
             if problems:
-                notify(f"{' '.join(problems)} Using the one before, from step {entry.step:,}.")
-            return checkpoint
+                notify(f"{' '.join(problems)} Going on from step {entry.step:,}.")
+            return self._as_now(checkpoint)
         raise DamagedError(f"{' '.join(problems)} There is no earlier checkpoint.")
 
     def newest_facts(self) -> dict[str, Any] | None:
         """What the checkpoints say of the run, without reading any tensor."""
         for entry in reversed(self.saved()):
-            if facts := Checkpoint.read_facts(entry.path):
-                return facts
+            if header := Checkpoint.read_header(entry.path):
+                return self._as_now(header).facts
         return None
+
+    def _as_now(self, saved: Checkpoint) -> Checkpoint:
+        if saved.format == 1 and self.config_file.is_file():
+            config, facts = self.read_config(), saved.facts
+            env = facts.get("env", config.env)
+            facts["settings"] = format_1.of_a_checkpoint(facts["settings"], env, config.settings)
+        return saved
 
     def set_aside_after(self, step: int) -> None:
         """Rename damaged checkpoints, so that they don't count among the newest that are kept."""

@@ -14,10 +14,9 @@ from trl_agents._runs.storage.folder import RunFolder
 from trl_agents._runs.stored import resume
 from trl_agents._runs.sweep.search import Trial
 from trl_agents._runs.train import train
-from trl_agents._settings.config import layered
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import ADJUSTABLE, RunSettings
-from trl_agents._training.assembly import make_agent, open_source, preset_for
+from trl_agents._training.assembly import configured, preset_for
 
 RETRIES = 3  # for a job whose process dies
 
@@ -60,7 +59,7 @@ class Job:
         """Train, or go on training, and then score."""
         try:
             self._train()
-            scored = score(self.folder, self.episodes)
+            scored = score(self.folder, self.episodes, ranking=True)
             result = JobResult(steps=scored["steps"], members=scored["members"], asked=self._asked)
             with replacing(self.folder / "result.json") as file:
                 file.write_text(json.dumps(result), "utf-8")
@@ -80,9 +79,10 @@ class Job:
             changes = {key: value for key, value in self.settings.items() if key in ADJUSTABLE}
             resume(self.folder, progress=False, **changes)
             return
-        asked = layered(recipe.schema, *self.given)[1]
-        preset = preset_for(recipe, env, asked).settings if self.preset else {}
-        agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset, *self.given)
-        source = open_source(recipe.experience, env, RunSettings.of(settings))
-        agent = make_agent(recipe, source, agent_settings)
+        preset = preset_for(recipe, env, *self.given).settings if self.preset else {}
+        # Where trials are built in several ways, a setting may well count in only some of them.
+        structural = self.trials[0].searched.keys() - self.settings["vary"].keys()
+        given = {n: x for layer in self.given for n, x in layer.items()}
+        checked = {n: x for n, x in given.items() if structural <= {n} and n != "paired"}
+        agent, settings = configured(recipe, env, [preset, *self.given], [checked])
         train(agent, env, out=self.folder, progress=False, **settings)

@@ -1,24 +1,27 @@
 """Packing trials into populations."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from trl_agents._agent.recipe import Recipe, find_recipe
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError
+from trl_agents._envs.source import source_as_set
+from trl_agents._runs.as_trained import check_same_code
+from trl_agents._runs.identity import Code, of_recipe, of_source
 from trl_agents._runs.storage.folder import RunFolder, folder_name
-from trl_agents._runs.stored import check_recipe
 from trl_agents._runs.sweep.jobs import Job
 from trl_agents._runs.sweep.notes import digest, read_note, write_note
 from trl_agents._runs.sweep.search import SweepSettings, Trial, owner
 from trl_agents._settings.config import layered
 from trl_agents._settings.fields import SettingValues
-from trl_agents._settings.presets import Share, unfitted
-from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
+from trl_agents._settings.presets import unfitted
+from trl_agents._settings.run import ADJUSTABLE, OF_THE_SOURCE, REPORTING, RunSettings
+from trl_agents._settings.shares import as_share
 from trl_agents._training.assembly import preset_for
 
 _NOTES = "populations"
-_DECIDE_THE_PRESET = ("env_kwargs", "wrappers", "mask_from_info", "data", "online")
 
 
 def pack(trials: list[Trial], sweep: SweepSettings, out: Path) -> list[Job]:
@@ -67,11 +70,11 @@ def _earlier_populations(
 
 
 def _varied(trial: Trial) -> list[str]:
-    """Members can't differ in a 0, which may switch a part of the agent off."""
+    """Members can't differ in a 0, which may switch a part of the agent off, or in a share."""
     return [
         name
         for name, value in trial.searched.items()
-        if owner(trial.agent, name).can_vary(name) and value not in (0, "none")
+        if owner(trial.agent, name).can_vary(name) and value != 0 and not isinstance(value, str)
     ]
 
 
@@ -84,7 +87,7 @@ class _Presets:
     def for_trial(self, trial: Trial, of_run: SettingValues) -> SettingValues:
         if not self._wanted:
             return {}
-        deciding = {name: of_run[name] for name in _DECIDE_THE_PRESET if name in of_run}
+        deciding = {name: of_run[name] for name in OF_THE_SOURCE if name in of_run}
         if (key := repr((trial.agent, trial.env, deciding))) not in self._found:
             try:
                 self._found[key] = preset_for(
@@ -92,6 +95,14 @@ class _Presets:
                 ).settings
             except InputError:  # its job says why, unless only the cluster has this environment
                 self._found[key] = {}
+        return self._found[key]
+
+    def code_of_env(self, trial: Trial, of_run: SettingValues) -> Code:
+        deciding = {name: of_run[name] for name in OF_THE_SOURCE if name in of_run}
+        if (key := repr((trial.env, deciding))) not in self._found:
+            self._found[key] = {}
+            with contextlib.suppress(InputError):  # as above
+                self._found[key] = of_source(source_as_set(trial.env, RunSettings.of(deciding)))
         return self._found[key]
 
 
@@ -115,22 +126,26 @@ def _job(trials: list[Trial], sweep: SweepSettings, presets: _Presets, out: Path
     identity += [] if recipe.is_shipped else [recipe.name]
     stem = folder_name(first.agent, first.env)
     folder = RunFolder(out / f"{stem}-{digest(identity)}")
-    # Schedules that fit the steps have run out at the end, so other steps need another run.
-    if any(isinstance(x, Share) for x in agent_settings.values()) and not folder.holds_run():
-        folder = RunFolder(out / f"{stem}-{digest([identity, RunSettings.of(settings).steps])}")
-    if folder.holds_run():
-        if not recipe.is_shipped:
-            check_recipe(folder, folder.read_config(), recipe)
-        in_use = recipe.schema.expand(preset).items()
-        _compare_with_preset(folder, recipe, {n: x for n, x in in_use if n not in own | of_run})
+    # A run whose schedules were stretched isn't the run that these steps would give.
+    steps = RunSettings.of(settings).steps
+    has_shares = any(map(as_share, agent_settings.values()))
+    if has_shares and not (folder.holds_run() and folder.read_config().settings["steps"] == steps):
+        identity = [identity, steps]
+        folder = RunFolder(out / f"{stem}-{digest(identity)}")
+    in_use = {n: x for n, x in recipe.schema.expand(preset).items() if n not in own | of_run}
+    code = of_recipe(recipe) | presets.code_of_env(first, of_run)
+    if folder.holds_run() and not _is_current(folder, recipe, in_use, code):
+        folder = RunFolder(out / f"{stem}-{digest([identity, repr(in_use), code])}")
     return Job(trials, folder.path, given, sweep.preset, settings, sweep.episodes)
 
 
-def _compare_with_preset(folder: RunFolder, recipe: Recipe, preset: SettingValues) -> None:
-    trained = recipe.schema.stored(recipe.schema.defaults) | folder.read_config().settings
+def _is_current(folder: RunFolder, recipe: Recipe, preset: SettingValues, code: Code) -> bool:
+    """Whether it was trained with today's code and preset."""
+    config = folder.read_config()
+    try:
+        check_same_code(folder, config, code, recipe.file)
+    except InputError:
+        return False
+    trained = recipe.schema.stored(recipe.schema.defaults) | config.settings
     free = {*unfitted(preset), *ADJUSTABLE, *REPORTING}
-    if changed := [n for n, x in preset.items() if n not in free and trained.get(n, x) != x]:
-        notify(
-            f"{folder.path} was trained with other values of {', '.join(changed)} than the preset "
-            "has now, and keeps them. To compare like with like, use another --out."
-        )
+    return all(n in free or as_share(x) or trained.get(n, x) == x for n, x in preset.items())

@@ -1,0 +1,68 @@
+"""How long a run is, for the schedules that are a share of it and for those that would run out."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from trl_agents._agent.traits import Timed, Traits
+from trl_agents._base.errors import InputError
+from trl_agents._settings.shares import Share
+from trl_agents._training.assembly import Process
+from trl_agents._training.learning import on_memory
+from trl_agents._transforms import tree
+from trl_agents._transforms.tree import Nest
+from trl_agents.memory import Dataset, Replay
+from trl_agents.memory._lent import Lent
+
+ENDLESS = 2**60  # the steps of a run that is only timed
+
+
+@dataclass(frozen=True)
+class Length:
+    steps: int
+    updates: int
+
+    @classmethod
+    def of(cls, process: Process, steps: int, state: Nest) -> "Length":
+        """`state` is one member's. For a memory of the user's, the updates are an estimate."""
+        memory, ends = process.memory, (torch.tensor(0), torch.tensor(steps))
+        at_once = int(on_memory(memory.updates_due, state, *ends))
+        if isinstance(memory, Replay | Lent | Dataset) or at_once > 1:
+            return cls(steps, at_once)
+        envs = process.envs.count if process.envs else 1
+        return cls(steps, math.ceil(steps / envs) // memory.period)
+
+    def on_clock_of(self, timed: Timed) -> int:
+        return self.steps if timed.ticks is None else self.updates * timed.ticks
+
+
+def fit_schedules(traits: Traits, state: Nest, length: Length, anew: bool) -> None:
+    """Make each share one of `length`, in place. In a new run it starts from where its clock is."""
+    leaves = tree.by_path(state)
+    for timed in traits.schedules if length.steps != ENDLESS else ():
+        if isinstance(share := timed.schedule.steps, Share):
+            leaves[timed.part("steps")].fill_(share.of(length.on_clock_of(timed)))
+            if anew:
+                leaves[timed.part("from")].copy_(leaves[timed.clock])
+
+
+def check_rates_last(traits: Traits, state: Nest, ahead: Length) -> None:
+    """Refuse to go so far `ahead` if a learning rate would be left at 0 before that."""
+    leaves = tree.by_path(state)
+    for timed in (x for x in traits.schedules if x.entry[-1].endswith(".lr")):
+        count = leaves[timed.clock] - leaves.get(timed.part("from"), torch.tensor(0))
+        more, steps = ahead.on_clock_of(timed) // timed.every, leaves[timed.part("steps")]
+        share = timed.schedule.steps
+        # A whole run's fits, but for a last step of many environments, or a wrong estimate.
+        fits = isinstance(share, Share) and share.percent >= 100
+        needed = count * 0.99 - 64 if fits else count + more
+        spent = (needed > steps) & (leaves[timed.part("end")] == 0) & (leaves[timed.entry] != 0)
+        if spent.any():
+            raise InputError(
+                f"The learning rate {timed.entry[-1]} is 0 from count {int(steps[spent][0]):,} of "
+                f"its schedule, and this run goes to {int(count[spent][0]) + more:,}. Those steps "
+                "would teach nothing. Make the schedule '100%' of the run, as with "
+                "--lr-decay-updates 100%, or let it end above 0. To go on from a folder with that, "
+                "use `train --from`."
+            )
