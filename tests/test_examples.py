@@ -46,6 +46,15 @@ def test_example(path, capsys, tmp_path, monkeypatch):
     )
 
 
+def has_moved(before, after):
+    """Whether each tensor of weights of every member is another, and by more than rounding."""
+    members = after.batch_size.numel()
+    steps = [
+        (x - before["params", name]).reshape(members, -1) for name, x in after["params"].items()
+    ]
+    return all(x.abs().amax(1).min() > 1e-6 for x in steps)
+
+
 def code_of(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
@@ -59,15 +68,47 @@ def test_the_code_in_a_page(page, tmp_path, monkeypatch):
     """Runs are cut short and nothing is compiled. The rest is as it is written."""
     monkeypatch.chdir(tmp_path)
     train, resume, jit = ta.train, ta.resume, ta.jit
-    monkeypatch.setattr(
-        ta, "train", lambda *a, **k: train(*a, **k | {"steps": 1016, "backend": "traced"})
-    )
-    monkeypatch.setattr(ta, "resume", lambda *a, **k: resume(*a, **k | {"steps": 1024}))
+
+    def short_train(*args, **given):
+        run = train(*args, **given | {"steps": 1016, "backend": "traced"})
+        assert "state" not in given or has_moved(given["state"], run.state)
+        return run
+
+    def short_resume(folder, **given):
+        before, run = ta.load(folder), resume(folder, **given | {"steps": 1024})
+        assert has_moved(before, run.state)
+        return run
+
+    monkeypatch.setattr(ta, "train", short_train)
+    monkeypatch.setattr(ta, "resume", short_resume)
     monkeypatch.setattr(ta, "jit", lambda function: jit(function, "traced"))
     names = {}
     for block in code_of(page):
         exec(compile(block, page.name, "exec"), names)
     assert isinstance(names["agent"], ta.Agent)
+
+
+def test_the_commands_that_continue_a_run(cli):
+    """Those of resuming.md and offline.md, cut short."""
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("resuming.md", "offline.md"))
+    quick = "--backend eager --eval-every 0 --batch-size 4"
+    resuming = re.search(r"`trl-agents (resume .*) --steps \d+`", text)[1]
+    online = re.search(r"`(--data .* --from offline)`", text)[1]
+    for line in (
+        f"train dqn CartPole-v1 --steps 20 --warmup 8 {quick} --out runs/mine",
+        f"train sac Pendulum-v1 --steps 12 --warmup 8 {quick} --out expert",
+        "collect expert --episodes 1 --max-steps 8 --out good",
+        "collect expert --episodes 1 --max-steps 8 --policy random --out bad",
+        f"train iql Pendulum-v1 --data good bad --steps 8 {quick} --out offline",
+    ):
+        assert not cli(line)[0]
+    for line, first, second in (
+        (f"{resuming} --steps 40", "runs/mine", "runs/mine"),
+        (f"train iql Pendulum-v1 {online} --steps 8 {quick} --out online", "offline", "online"),
+    ):
+        before = ta.load(first)
+        assert not cli(line)[0]
+        assert has_moved(before, ta.load(second))
 
 
 def test_the_docs_name_every_setting_and_export():

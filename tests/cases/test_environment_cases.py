@@ -15,6 +15,8 @@ from torchrl import envs as torchrl_envs
 
 import trl_agents as ta
 
+from helpers import assert_same, small
+
 SMALL = {"hidden": (4,)}
 COLLECT = {"warmup": 10**6, "buffer_size": 100, "backend": "eager"}
 
@@ -175,10 +177,16 @@ def scaled(**options):
     return wrappers.NormalizeReward(wrappers.RecordEpisodeStatistics(Ramp(), **options))
 
 
-def test_a_resume_says_that_reward_statistics_start_afresh(tmp_path):
-    run, _ = collected(scaled, 8, out=tmp_path, eval_every=0)  # it stops between two episodes
-    with pytest.warns(UserWarning, match="statistics of NormalizeReward aren't saved"):
-        ta.resume(tmp_path, run.agent, scaled, steps=9)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resume_goes_on_with_the_statistics_of_rewards(workers, tmp_path):
+    def make():
+        return wrappers.NormalizeReward(gym.make("CartPole-v1", max_episode_steps=5))
+
+    agent = small("dqn")
+    settings = {"warmup": 8, "batch_size": 8, "envs": 2, "workers": workers, "backend": "eager"}
+    ta.train(agent, make, steps=26, out=tmp_path, eval_every=0, **settings)
+    whole = ta.train(agent, make, steps=40, eval_every=0, **settings)
+    assert_same(ta.resume(tmp_path, agent, make, steps=40).state, whole.state)
 
 
 # Returns

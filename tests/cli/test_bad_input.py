@@ -80,7 +80,7 @@ def test_mistakes_on_the_command_line(refuses, command, words):
         ("steps = true", ["steps must be a whole number"]),
         ("lr = 1e-3\nloss = l2", ["mine.toml", "line 2"]),
         ('agent = "a2c"', ["is for a2c"]),
-        ("format = 2", ["Upgrade"]),
+        ("format = 3", ["Upgrade"]),
     ],
 )
 def test_mistakes_in_a_file(refuses, content, words):
@@ -97,9 +97,10 @@ def test_mistakes_in_python():
         ta.train(ta.dqn("CartPole-v1"), "CartPole-v1", lr=0.1)
 
 
-def test_a_setting_without_effect_is_pointed_out(cli):
-    status, _, errors = cli("train a2c Counter-v0 --steps 8 --backend eager --batch-size 8")
-    assert (status, "no effect: batch_size" in errors) == (0, True)
+def test_a_setting_without_effect(refuses):
+    refuses(
+        "train a2c Counter-v0 --steps 8 --backend eager --batch-size 8", "batch_size", "no effect"
+    )
 
 
 @pytest.mark.parametrize(
@@ -183,13 +184,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(cli, refuses, damage):
     cli(TRAIN)
     expected, newest = ta.load(RUN), last_checkpoint(RUN)
     newest.write_bytes(damage(newest.read_bytes()))
-    for command in ("eval run", "resume run"):
-        status, _, errors = cli(command)
-        assert (status, "is damaged" in errors, "the one before, from step 30" in errors) == (
-            0,
-            True,
-            True,
-        )
+    refuses("eval run", "is damaged", "step:30")
+    status, _, errors = cli("resume run")
+    assert (status, "is damaged" in errors, "Going on from step 30" in errors) == (0, True, True)
     assert_same(ta.load(RUN), expected)
     for path in (RUN / "checkpoints").glob("*.safetensors"):
         path.write_bytes(damage(path.read_bytes()))

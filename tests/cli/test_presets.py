@@ -7,7 +7,6 @@ import pytest
 from gymnasium.wrappers import TimeLimit
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._settings.config import layered
 from trl_agents._settings.presets import Presets
@@ -52,14 +51,14 @@ def test_the_command_says_which_preset_it_used(cli, names, env, preset, needs):
             0,
             f"Training {name} with the preset for {preset}.",
         )
-        assert config_of(name)["lr_decay_updates"] > 0
+        assert config_of(name)["lr_decay_updates"] == "100%"
 
 
 def test_without_a_preset_the_defaults_hold(cli):
     out = cli(f"train iql MountainCarContinuous-v0 --steps 4 {EAGER}")[1]
     assert "with no preset" in out
     assert "preset" not in cli(f"train ppo MountainCar-v0 --steps 8 {EAGER} --no-preset --out a")[1]
-    for settings in (config_of("a"), ta.ppo("MountainCar-v0").traits.origin.values):
+    for settings in (config_of("a"), ta.ppo("MountainCar-v0", preset=False).traits.origin.values):
         assert (settings["normalize_returns"], settings["lr_decay_updates"]) == (False, 0)
 
 
@@ -74,40 +73,28 @@ def test_without_a_preset_the_defaults_hold(cli):
 )
 def test_a_presets_rate_runs_out_with_the_run(cli, flags):
     assert cli(f"train {flags} {EAGER} --out run")[0] == 0
-    assert config_of("run")["lr_decay_updates"] == ta.load("run")["optimizers", "loss", "count"]
+    state = ta.load("run")
+    assert state["hyper", "loss.lr_steps"] == state["optimizers", "loss", "count"]
 
 
-def test_schedules_are_stored_as_numbers_and_flags_win(cli):
+def test_a_share_is_stored_as_one_and_flags_win(cli):
     cli(f"train dqn CartPole-v1 --steps 50 --lr-decay-updates 7 {EAGER} --out run")
     assert cli("resume run --steps 100")[0] == 0
-    assert [config_of("run")[name] for name in ("epsilon_steps", "lr_decay_updates")] == [8, 7]
-
-
-def test_extending_a_run_whose_rate_has_run_out_gets_a_warning(cli):
-    cli(f"train a2c CartPole-v1 --steps 160 --checkpoint-every 40 --keep 0 {EAGER} --out run")
-    assert cli("resume run --checkpoint step:40 --out again")[2] == ""
-    assert "has fallen to 0" in cli("resume run --steps 240")[2]
-    again = f"train a2c CartPole-v1 --from run --steps 40 {EAGER}"
-    assert ["has fallen to 0" in cli(again, *x)[2] for x in ([], ["--weights-only"])] == [
-        True,
-        False,
-    ]
+    assert [config_of("run")[name] for name in ("epsilon_steps", "lr_decay_updates")] == ["16%", 7]
 
 
 def test_an_agent_from_python_is_fitted_to_its_run_and_resumes(tmp_path):
-    agent = ta.a2c("CartPole-v1", preset=True)
-    assert agent.traits.origin.values["lr_decay_updates"] == 500_000 / (8 * 5)
+    agent = ta.a2c("CartPole-v1")
     settings = {"steps": 80, "backend": "eager", "checkpoint_every": 40, "eval_every": 0}
     whole = ta.train(agent, "CartPole-v1", out=tmp_path / "run", **settings)
-    assert config_of(tmp_path / "run")["lr_decay_updates"] == 2
+    assert whole.state["hyper", "loss.lr_steps"] == 2
     again = ta.resume(tmp_path / "run", agent, checkpoint="step:40", out=tmp_path / "again")
     assert_same(again.state, whole.state)
 
 
-def test_python_says_when_it_takes_the_general_preset():
+def test_python_takes_the_general_preset_or_one_that_is_named():
     for env in ("MountainCar-v0", TimeLimit(gym.make("CartPole-v1"), 3)):
-        with pytest.warns(Notice, match="so the one for discrete actions holds"):
-            assert ta.ppo(env, preset=True).traits.origin.values["normalize_returns"]
+        assert ta.ppo(env).traits.origin.values["normalize_returns"]
     assert ta.ppo("Pendulum-v1", preset="MuJoCo").traits.origin.values["fresh_advantages"]
 
 
@@ -115,7 +102,7 @@ def test_a_run_from_before_a_preset_keeps_its_meaning(cli):
     shutil.copytree(FORMAT_1 / "ppo", "old")
     assert cli("train ppo Pendulum-v1 --config old/config.toml --out same")[0] == 0
     assert cli(f"train ppo Pendulum-v1 --from old --steps 8 {EAGER} --out further")[0] == 0
-    assert config_of("same").items() >= config_of("old").items()
+    assert config_of("same").items() >= (config_of("old") | {"format": 2}).items()
     for folder in ("same", "further"):
         assert (config_of(folder)["normalize_returns"], config_of(folder)["first_sigma"]) == (
             False,

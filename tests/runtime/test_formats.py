@@ -1,5 +1,6 @@
 """What earlier releases stored. These folders never change: if a test fails, write a migration."""
 
+import importlib
 import shutil
 import tomllib
 from pathlib import Path
@@ -12,10 +13,11 @@ from tensordict import TensorDict
 import trl_agents as ta
 from trl_agents._base.naming import SHIPPED_RECIPES
 
-from helpers import assert_close, metrics_of
+from helpers import assert_close, config_of, metrics_of
 from toy_envs import counted_episodes, named_entries
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FORMAT_1 = FIXTURES / "format-1"
 WGAN_DATA = torch.arange(24.0).reshape(12, 2)
 SEEN = torch.arange(36.0).reshape(12, 3) / 64
 IQL_DATA = TensorDict({"observation": SEEN, "action": SEEN[:, :1]}, [12])
@@ -69,6 +71,46 @@ def test_a_policy_of_format_1_plays_as_it_did(name):
     found = ta.evaluate(ta.load_agent(folder), ta.load(folder), config["env"], 2, env_kwargs=kwargs)
     found = list(found.values()) if isinstance(found, dict) else found
     np.testing.assert_allclose(found, RETURNS[name], atol=0.005)
+
+
+# Runs of 24 steps with a checkpoint half way, and what their release gave for those episodes.
+WITH_TWO_CHECKPOINTS = {
+    "preset": [8, 9],
+    "preset-ppo": [-160.427, -208.673],
+    "recipe": [8, 9],
+    "offline": [-211.777, -129.043],
+}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", WITH_TWO_CHECKPOINTS)
+def test_a_run_plays_and_resumes_as_in_its_release(name, version, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(FIXTURES)
+    out = shutil.copytree(FIXTURES / f"format-{version}" / name, tmp_path / name)
+    given = {"data": FORMAT_1 / "episodes"} if name == "offline" else {}
+    env, last = config_of(out)["env"], ta.load(out)
+    agent = (
+        importlib.import_module("stored_recipe").narrow(env)
+        if name == "recipe"
+        else ta.load_agent(out)
+    )
+    found = ta.evaluate(agent, ta.load(out, agent), env, 2, env_kwargs={"max_episode_steps": 30})
+    np.testing.assert_allclose(found, WITH_TWO_CHECKPOINTS[name], atol=0.005)
+    own = [agent] if name == "recipe" else []
+    again = ta.resume(out, *own, checkpoint="step:12", out=tmp_path / "again", **given).state
+    assert_close(again.select("params", "counters"), last.select("params", "counters"), atol=2e-5)
+    longer = ta.resume(out, *own, steps=48, **given).state
+    assert any(not x.equal(last["params", k]) for k, x in longer["params"].items())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_sweep_of_a_preset_is_found_finished_and_its_runs_resume(version, cli):
+    shutil.copytree(FIXTURES / f"format-{version}" / "preset-sweep", "sweep")
+    ranking = Path("sweep/results.csv").read_text()
+    assert "2 finished" in cli("sweep", FIXTURES / "sweep.toml", "--out", "sweep")[2]
+    assert Path("sweep/results.csv").read_text() == ranking
+    run = next(Path("sweep").glob("dqn-*"))
+    assert ta.resume(run, steps=32).state["counters", "steps"] == 32
 
 
 def test_a_sweep_of_format_1_is_found_finished(cli):

@@ -2,7 +2,6 @@
 
 import abc
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,6 +34,7 @@ class _BlameEnv:
 
 
 BLAME_ENV = _BlameEnv()
+Moments = list[tuple[str, object]]  # the type and the values of each running statistic of rewards
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Episode:
     score: float = 0.0
     length: int = 0
     actions: list[object] = field(default_factory=list)
+    moments: Moments = field(default_factory=list, compare=False)
 
 
 @untraced
@@ -53,8 +54,6 @@ class HostBatch(Batch):
 
     It serves a whole population: a row is a slot, and each member has `count` of them in a row.
     """
-
-    unsaved: Sequence[str] = ()  # wrappers whose statistics no checkpoint holds
 
     def __init__(self, spaces: Spaces, count: int, slots: int) -> None:
         super().__init__(spaces, count)

@@ -1,5 +1,7 @@
 """The episodes under way in host environments, which are restored by playing them again."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -7,7 +9,7 @@ from trl_agents._base.errors import notify
 from trl_agents._envs.hosts.base import Episode, HostBatch
 from trl_agents._transforms.tree import Nest
 
-Progress = list[tuple[int, float, int]]  # each episode's number, score and length
+Progress = list[tuple[Any, ...]]  # each episode's number, score and length, and then its moments
 
 
 def saved_episodes(envs: HostBatch) -> tuple[Nest, Progress]:
@@ -16,14 +18,14 @@ def saved_episodes(envs: HostBatch) -> tuple[Nest, Progress]:
         "actions": {str(slot): torch.tensor(e.actions) for slot, e in enumerate(episodes)},
         "observation": {"/".join(key): torch.tensor(x) for key, x in envs.observation.items()},
     }
-    return tensors, [(e.number, e.score, e.length) for e in episodes]
+    return tensors, [(e.number, e.score, e.length, *e.moments) for e in episodes]
 
 
 def restore_episodes(envs: HostBatch, tensors: Nest, progress: Progress) -> list[int]:
     """Play each episode again. Gives the slots where that failed, and a new one was started."""
     wanted = [
-        Episode(number, score, length, tensors["actions"][str(slot)].tolist())
-        for slot, (number, score, length) in enumerate(progress)
+        Episode(number, score, length, tensors["actions"][str(slot)].tolist(), moments)
+        for slot, (number, score, length, *moments) in enumerate(progress)
     ]
     envs.start(wanted)
     same = np.array([found == e for found, e in zip(envs.episodes(), wanted, strict=True)])
@@ -31,11 +33,6 @@ def restore_episodes(envs: HostBatch, tensors: Nest, progress: Progress) -> list
         equal = array == tensors["observation"]["/".join(key)].numpy()
         same &= equal.reshape(envs.slots, -1).all(1)
     lost: list[int] = np.flatnonzero(~(same & envs.seeds_episodes)).tolist()
-    if envs.unsaved:
-        notify(
-            f"The statistics of {' and '.join(envs.unsaved)} aren't saved, and start afresh. The "
-            "run won't match an uninterrupted one. Unlike them, those of `normalize` are saved."
-        )
     if lost:
         notify(
             f"Playing their actions again didn't restore {len(lost)} of {envs.slots} environments, "

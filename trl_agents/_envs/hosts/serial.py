@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trl_agents._envs.batch import DONE, REWARD, TERMINATED, TRUNCATED, EnvError
+from trl_agents._envs.hosts import statistics
 from trl_agents._envs.hosts.base import BLAME_ENV, Arrays, Episode, HostBatch
 from trl_agents._envs.hosts.reseeding import seeded_reset
 from trl_agents._envs.hosts.scores import Recorder, Scores
@@ -59,6 +60,9 @@ class SerialBatch(HostBatch):
                 self._reset(slot, wanted.number)
                 if wanted.actions:
                     self._play_again(slot, wanted.actions)
+                if wanted.moments:  # with others, the same steps gave other rewards
+                    statistics.restore(self._envs[slot], wanted.moments)
+                    self._episodes[slot].score = wanted.score
         self._check_observation()
 
     def step(self, actions: Array) -> None:
@@ -101,6 +105,8 @@ class SerialBatch(HostBatch):
             self._check_choices()
 
     def episodes(self) -> list[Episode]:
+        for episode, env in zip(self._episodes, self._envs, strict=True):
+            episode.moments = statistics.saved(env)
         return self._episodes
 
     def abandon(self, slots: list[int]) -> None:

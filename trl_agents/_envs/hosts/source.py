@@ -101,9 +101,7 @@ class HostSource(EnvSource):
     ) -> HostBatch:
         if self._statistics.objection:
             raise InputError(self._statistics.objection)
-        batch = self._batch(seeds, workers, borrow and self.is_instance, longest)
-        batch.unsaved = self._statistics.moving
-        return batch
+        return self._batch(seeds, workers, borrow and self.is_instance, longest)
 
     def _batch(self, seeds: Seeds, workers: int, borrow: bool, longest: int | None) -> HostBatch:
         if self.num_envs is not None:

@@ -1,5 +1,7 @@
-"""Wrappers and transforms that keep statistics of their own, which a run can't share or save."""
+"""Wrappers and transforms that keep statistics of their own. Only those of rewards may move."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import gymnasium as gym
@@ -10,11 +12,13 @@ from gymnasium.wrappers import vector
 from torchrl.envs import ObservationNorm, VecNorm, VecNormV2
 
 from trl_agents._base.errors import InputError
-from trl_agents._envs.hosts.contents import attributes, with_remote_contents
+from trl_agents._envs.hosts.base import Moments
+from trl_agents._envs.hosts.contents import attributes, contents, with_remote_contents
 from trl_agents._envs.hosts.wrappers import is_monitor
 
 _OF_REWARDS = (wrappers.NormalizeReward, vector.NormalizeReward, vector.ClipReward)
 _RECORDERS = (wrappers.RecordEpisodeStatistics, vector.RecordEpisodeStatistics)
+_RETURNS = ("discounted_reward", "accumulated_reward")  # of NormalizeReward, and its vector form
 _INSTEAD = "give the agent normalize=True (--normalize), whose statistics are part of its state"
 
 
@@ -23,12 +27,10 @@ class Statistics:
     """What one environment keeps.
 
     Attributes:
-        moving: The names of the wrappers and transforms whose statistics change as it plays.
-        fixed: The numbers of the others, by name.
+        fixed: The numbers of the wrappers and transforms whose statistics stay put, by name.
         objection: Why it can't be played in, if so.
     """
 
-    moving: list[str]
     fixed: list[tuple[str, list[float]]]
     objection: str | None
 
@@ -39,8 +41,7 @@ class Statistics:
             fixed = [(type(x).__name__, _numbers(x)) for x in parts if not _moves(x)]
             clipping = [part for part in parts if isinstance(part, vector.ClipReward)]
             objection = next(filter(None, map(_objection, moving + clipping)), None)
-        names = {type(part).__name__ for part in moving}
-        return cls(sorted(names), [entry for entry in fixed if entry[1]], objection)
+        return cls([entry for entry in fixed if entry[1]], objection)
 
     def check_same(self, env: object) -> None:
         """A factory that measures statistics gives each environment others."""
@@ -51,6 +52,23 @@ class Statistics:
                     f"so one observation means different things. Give it fixed numbers, or "
                     f"remove it and {_INSTEAD}."
                 )
+
+
+def saved(env: object) -> Moments:
+    arrays = (np.asarray(vars(holder)[name]) for holder, name in _moving_places(env))
+    return [(x.dtype.name, x.tolist()) for x in arrays]
+
+
+def restore(env: object, moments: Moments) -> None:
+    for (holder, name), (dtype, values) in zip(_moving_places(env), moments, strict=False):
+        setattr(holder, name, np.array(values, dtype))
+
+
+def _moving_places(env: object) -> Iterator[tuple[object, str]]:
+    parts = contents(env, None) if isinstance(env, VectorWrapper) else contents(env)
+    for part in filter(_moves, parts):
+        yield from ((part, name) for name in _RETURNS if name in vars(part))
+        yield from itertools.product(_running_moments(part), ("mean", "var", "count"))
 
 
 def _moves(part: object) -> bool:

@@ -8,6 +8,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from trl_agents._envs.batch import DONE, REAL, REWARD, TERMINATED, TRUNCATED, Seeds
+from trl_agents._envs.hosts import statistics
 from trl_agents._envs.hosts.base import BLAME_ENV, Arrays, Episode, HostBatch
 from trl_agents._envs.hosts.scores import Scores
 from trl_agents._envs.spaces import Array, GymVectorEnv, Spaces
@@ -32,6 +33,7 @@ class VectorBatch(HostBatch):
 
     def start(self, episodes: list[Episode] | None = None) -> None:
         self._episodes = [Episode(e.number) for e in episodes or [Episode()] * self.count]
+        statistics.restore(self._env, episodes[0].moments if episodes else [])
         self._reset_all()
 
     def step(self, actions: Array) -> None:
@@ -62,6 +64,7 @@ class VectorBatch(HostBatch):
         self._count(np.asarray(reward), real, done, info)
 
     def episodes(self) -> list[Episode]:
+        self._episodes[0].moments = statistics.saved(self._env)
         return self._episodes
 
     def abandon(self, slots: list[int]) -> None:

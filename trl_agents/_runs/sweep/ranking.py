@@ -50,9 +50,8 @@ def rows_of(job: Job, result: JobResult) -> Iterator[RankedTrial]:
 
 def ranked(rows: list[RankedTrial], by: RankBy) -> list[RankedTrial]:
     """For each environment. A trial with a diverged seed comes last."""
-    rows = sorted(
-        rows, key=lambda x: (x["env"], x["diverged"] > 0, -x[by], -x["median"], -x["worst"])
-    )
+    rows = sorted(rows, key=lambda x: (x["agent"], str(x["settings"])))  # for ties
+    rows.sort(key=lambda x: (x["env"], x["diverged"] > 0, -x[by], -x["median"], -x["worst"]))
     for before, row in zip([None, *rows], rows, strict=False):
         row["rank"] = before["rank"] + 1 if before and before["env"] == row["env"] else 1
     return rows
