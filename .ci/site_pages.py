@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 REFERENCE = """# Reference
 
 Every public name, as in `import trl_agents as ta`. The ready-made agents come last. Each is called
-as in `ta.dqn(env, preset=True, **settings)`, with [these settings](settings.md).
+as in `ta.dqn(env, **settings)`, with [these settings](settings.md).
 """
 
 

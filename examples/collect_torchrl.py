@@ -9,7 +9,7 @@ import trl_agents as ta
 
 def main(steps: int = 20_480, rollout: int = 512, backend: str = "auto") -> None:
     env = GymEnv("CartPole-v1")
-    agent = ta.ppo(env)
+    agent = ta.ppo(env, preset=False)
     update = ta.jit(agent.update, backend)
     key = ta.random.key(0)
     state = agent.init(key)

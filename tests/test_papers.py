@@ -178,7 +178,11 @@ def test_the_worst_members_become_the_best_with_another_rate(backend):
 
 def test_the_meta_gradient_equals_a_finite_difference():
     agent = meta_gradient.meta_a2c(CARTPOLE, lr=0.01, meta_lr=0.1)
-    plain, state, batch = ta.a2c(CARTPOLE), agent.init(KEY), transitions("CartPole-v1", 8, 5)
+    plain, state, batch = (
+        ta.a2c(CARTPOLE, preset=False),
+        agent.init(KEY),
+        transitions("CartPole-v1", 8, 5),
+    )
     batch.update({"advantage": torch.randn(8, 5, 1), "value_target": torch.randn(8, 5, 1)})
 
     def loss(rate):

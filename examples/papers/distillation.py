@@ -83,7 +83,7 @@ def main(steps: int = 150_000, seeds: int = 5, backend: str = "auto"):
 
     env = Lock()
     for name, recipe in (("PPO with distillation", ppo_rnd), ("PPO", ta.ppo)):
-        agent = recipe(env, entropy_coeff=0.01)
+        agent = recipe(env, preset=False, entropy_coeff=0.01)
         report(name, agent, env, steps=steps, seeds=seeds, backend=backend)
 
 

@@ -68,7 +68,8 @@ def main(
     from comparing import report  # here, so that the recipe can be copied alone
 
     for name, recipe in (("A2C with a tuned rate", meta_a2c), ("A2C", ta.a2c)):
-        run = report(name, recipe(env, lr=1e-5), env, steps=steps, seeds=seeds, backend=backend)
+        agent = recipe(env, preset=False, lr=1e-5)
+        run = report(name, agent, env, steps=steps, seeds=seeds, backend=backend)
         print("Last rates:", ", ".join(f"{x:.2g}" for x in run.state[RATE].reshape(-1)))
 
 

@@ -65,9 +65,8 @@ def main(env: str = "pure/Pendulum-v1", steps: int = 6_900, seeds: int = 5, back
     # Resets are meant for many updates on few steps.
     settings = {"hidden": (64, 64), "gamma": 0.98, "lr": 2e-3, "tau": 0.02}
     for name, recipe in (("SAC with resets", sac_resets), ("SAC", ta.sac)):
-        report(
-            name, recipe(env, **settings), env, steps=steps, seeds=seeds, backend=backend, updates=4
-        )
+        agent = recipe(env, preset=False, **settings)
+        report(name, agent, env, steps=steps, seeds=seeds, backend=backend, updates=4)
 
 
 if __name__ == "__main__":

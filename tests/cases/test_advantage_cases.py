@@ -176,5 +176,4 @@ def test_check_passes_a_critic_whose_buffers_move_in_each_pass():
     )
     torch.nn.init.normal_(critic.module[0].parametrizations.weight.original)  # now out of step
     loss = o.A2CLoss(softmax(), critic)
-    with pytest.warns(UserWarning, match="moves less than in stock"):
-        assert "gradients" in ta.check(joined(DISCRETE, loss.actor_network, loss), DISCRETE)
+    assert "gradients" in ta.check(joined(DISCRETE, loss.actor_network, loss), DISCRETE)

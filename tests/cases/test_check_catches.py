@@ -74,7 +74,7 @@ MENDS = {
     ),
     "shuffled time": (
         shuffling,
-        ("_agent.timing.reads_time", always(False)),
+        ("_agent.timing.is_unknown", always(False)),
         "'loss' depends on the order",
     ),
     "an option of the estimator": (
@@ -117,7 +117,7 @@ REFUSALS = {
     ),
     "a missing flag": (
         lambda: (joined(None, *dqn()), transitions(DISCRETE, 8).exclude(("next", "terminated"))),
-        ("_agent.batches.notify", always(None)),
+        ("_agent.batches.BatchFormat._check_without_spaces", always(None)),
         "takes time limits for final",
     ),
 }

@@ -17,7 +17,7 @@ import trl_agents as ta
 
 from helpers import assert_same, small
 
-SMALL = {"hidden": (4,)}
+SMALL = {"hidden": (4,), "preset": False}
 COLLECT = {"warmup": 10**6, "buffer_size": 100, "backend": "eager"}
 
 
@@ -153,12 +153,12 @@ def running_norm():
         (lambda: torchrl_envs.SerialEnv(2, running_norm), "VecNormV2"),
     ],
 )
-def test_running_statistics_in_an_environment_are_pointed_out(make, name):
-    with pytest.warns(UserWarning, match=f"{name} keeps running statistics.*normalize=True"):
+def test_running_statistics_in_an_environment_are_refused(make, name):
+    with pytest.raises(ta.InputError, match=f"{name} keeps running statistics.*normalize=True"):
         collected(make, 2)
 
 
-def test_statistics_that_a_factory_measures_are_pointed_out_and_fixed_ones_are_not():
+def test_statistics_that_a_factory_measures_are_refused_and_fixed_ones_are_not():
     means = iter(range(100))
 
     def make(mean=None):
@@ -169,7 +169,9 @@ def test_statistics_that_a_factory_measures_are_pointed_out_and_fixed_ones_are_n
 
     _, rows = collected(lambda: make(2), 4, envs=2)
     assert rows["observation"].flatten().tolist() == pytest.approx([-2, -2, -1, -1])
-    with pytest.warns(UserWarning, match="other statistics in each environment.*normalize=True"):
+    with pytest.raises(
+        ta.InputError, match=r"other statistics in each environment.*normalize=True"
+    ):
         collected(make, 4, envs=2)
 
 
@@ -231,11 +233,11 @@ def test_an_episode_that_is_cut_off_has_its_true_return_too():
     assert ta.evaluate(run.agent, run.state, scaled, episodes=1, max_steps=2).tolist() == [6]
 
 
-def test_returns_that_are_left_scaled_are_pointed_out():
-    with pytest.warns(UserWarning, match="Put RecordEpisodeStatistics inside it"):
-        collected(lambda: wrappers.NormalizeReward(Ramp()), 2)
+def test_returns_that_would_be_left_scaled_are_refused():
+    with pytest.raises(ta.InputError, match="Put RecordEpisodeStatistics inside it"):
+        collected(lambda: vector.NormalizeReward(SyncVectorEnv([Ramp])), 2)
     limits = iter([9, 5] * 9)
-    with pytest.warns(UserWarning, match="Only some episodes end with their true return"):
+    with pytest.raises(ta.RunError, match="Only some episodes end with their true return"):
         collected(lambda: wrappers.TimeLimit(OwnRecorder(Ramp()), next(limits)), 16, envs=2)
 
 

@@ -101,7 +101,7 @@ def test_an_atari_episode_is_that_of_its_seed_without_loading_the_game_again(gam
 
     env, loads, load = Diary(make()), [], ale.AtariEnv.load_game
     monkeypatch.setattr(ale.AtariEnv, "load_game", lambda self: loads.append(load(self)))
-    ta.train(ta.dqn(env, hidden=(4,)), env, steps=100, warmup=200, backend="eager")
+    ta.train(ta.dqn(env, preset=False, hidden=(4,)), env, steps=100, warmup=200, backend="eager")
     assert "load_game" not in vars(env.unwrapped)
     if sys.platform == "linux":
         assert len(loads) == 1

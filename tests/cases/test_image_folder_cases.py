@@ -6,7 +6,6 @@ import torch
 from PIL import Image
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 
 TINY = {"hidden": (4,), "latent": 2, "critic_steps": 1}
 
@@ -46,8 +45,7 @@ def test_a_run_whose_images_were_scaled_alone_goes_on_with_those(tmp_path):
     ta.train(agent, then, steps=1, out=tmp_path / "run", **settings)
     for number, value in enumerate((0.99, 1.01)):
         flat(value, np.float32).save(tmp_path / f"{number}.tiff")
-    with pytest.warns(Notice, match="each image scaled alone"):
-        run = ta.resume(tmp_path / "run", env=tmp_path, steps=2)
+    run = ta.resume(tmp_path / "run", env=tmp_path, steps=2)
     assert (run.state == ta.train(agent, then, steps=2, **settings).state).all()
 
 
@@ -57,14 +55,14 @@ def test_a_pixel_that_is_no_number_names_its_file(tmp_path):
         ta.data.load_images(tmp_path)
 
 
-def test_pictures_that_cannot_be_read_are_counted(tmp_path):
+def test_pictures_that_cannot_be_read_are_counted_and_refused(tmp_path):
     for name in ("a.heic", "b.HEIC", "c.nef"):
         (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic")
     with pytest.raises(ta.InputError, match=r"2 \.heic, 1 \.nef"):
         ta.data.load_images(tmp_path)
     flat(7, np.uint8).save(tmp_path / "d.png")
-    with pytest.warns(Notice, match=r"2 \.heic, 1 \.nef .* Convert"):
-        assert len(ta.data.load_images(tmp_path)) == 1
+    with pytest.raises(ta.InputError, match=r"2 \.heic, 1 \.nef .* Convert"):
+        ta.data.load_images(tmp_path)
 
 
 @pytest.mark.parametrize(

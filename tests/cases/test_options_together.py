@@ -4,7 +4,6 @@ A refusal would hide the other pairs in its combination, so every pair that can 
 one that does.
 """
 
-import contextlib
 import functools
 import itertools
 import random
@@ -18,7 +17,6 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from tensordict import TensorDict
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._transforms.tree import by_path
 
@@ -85,7 +83,10 @@ def reasons_to_refuse(case):
     rules = {
         f"{case.agent} can't act in": not (team or acts_in(case.agent, case.action)),
         "action_mask' needs a Discrete": case.mask == "observed" and case.action != "discrete",
-        "Masks from info need": case.mask == "info" and (team or case.action != "discrete"),
+        "Masks from info need": case.mask == "info" and not team and case.action != "discrete",
+        "action_mask' that can't be used": case.mask == "info"
+        and team
+        and case.action != "discrete",
         "n_step needs a single agent": team and "n_step" in REPLAYS[case.replay],
         "n_step needs a loss": case.agent == "iql" and "n_step" in REPLAYS[case.replay],
     }
@@ -131,7 +132,7 @@ class Strict(gym.Env):
 
     def _info(self):
         self.mask = self.np_random.permutation([1, 1, 0, 0]).astype(np.int8)
-        return {"action_mask": self.mask}
+        return {"action_mask": self.mask} if self.case.mask == "info" else {}
 
 
 def single(case):
@@ -161,7 +162,8 @@ def team(case):
 
         def reset(self, seed=None, options=None):
             self.agents = list(self.envs)
-            return {name: env.reset(seed=seed)[0] for name, env in self.envs.items()}, {}
+            firsts = [env.reset(seed=seed) for env in self.envs.values()]
+            return [dict(zip(self.envs, part, strict=True)) for part in zip(*firsts, strict=True)]
 
         def step(self, actions):
             steps = [self.envs[name].step(action) for name, action in actions.items()]
@@ -172,9 +174,10 @@ def team(case):
 
 
 def train(case):
-    """Settings that mean nothing to the agent must be named in a notice."""
+    """Settings that mean nothing to the agent must be refused by name. It trains without them."""
     recipe, options = case.recipe, REPLAYS[case.replay] | POPULATIONS[case.population]
-    options |= {"mask_from_info": True} if case.mask == "info" else {}
+    from_info = case.mask == "info" and not recipe.for_groups  # a team's are always read
+    options |= {"mask_from_info": True} if from_info else {}
     if not recipe.experience.needs_env:
         rows = torch.rand(6, *OBSERVATIONS[case.observation]().shape or (1,))
         env = made_for = (
@@ -183,7 +186,7 @@ def train(case):
         options |= {"steps": 2, "batch_size": 4}
     else:
         env = made_for = team(case) if recipe.for_groups else functools.partial(single, case)
-        if case.mask == "info":
+        if from_info:
             made_for = ta.MaskFromInfo(env())
         on_policy = recipe.experience.on_policy
         options |= {"rollout": 4} if on_policy else {"warmup": 12, "batch_size": 4}
@@ -191,9 +194,12 @@ def train(case):
     brief = {"epochs": 1, "minibatches": 2, "critic_steps": 2, "hidden": (8,)}
     agent = recipe(made_for, **{n: x for n, x in brief.items() if n in recipe.schema.names})
     idle = [name for name in options if name in recipe.experience.unused]
-    named = "".join(f"(?=.*{name})" for name in idle)
-    with pytest.warns(Notice, match=f"no effect{named}") if idle else contextlib.nullcontext():
-        return ta.train(agent, env, backend=case.backend, **options)
+    if idle:
+        named = "".join(f"(?=.*{name})" for name in idle)
+        with pytest.raises(ta.InputError, match=f"{named}.*no effect"):
+            ta.train(agent, env, backend=case.backend, **options)
+    used = {name: value for name, value in options.items() if name not in idle}
+    return ta.train(agent, env, backend=case.backend, **used)
 
 
 DRAWN = drawn_cases()

@@ -129,9 +129,8 @@ def test_a_rollout_is_shuffled_only_when_that_is_asked_for():
     metrics, stock = clocked(4)
     assert (metrics["in_order"], metrics["rows"]) == (1, 12)
     torch.testing.assert_close(metrics["loss"], stock["loss"].detach())
-    with pytest.warns(UserWarning, match="stretches of 3 steps"):
-        metrics, _ = clocked(3)
-    assert (metrics["in_order"], metrics["rows"]) == (1, 9)
+    with pytest.raises(ta.InputError, match="3 sequences don't make 2 minibatches"):
+        clocked(3)
     assert clocked(4, sequences=False)[0]["in_order"] == 0
 
 
@@ -147,9 +146,10 @@ def test_an_estimator_over_time_is_refused_on_replay(kind):
         with pytest.raises(ta.InputError, match=r"sums over time.*on_policy=True"):
             call()
     state, trajectory = agent.init(KEY), transitions(DISCRETE, 8)
-    with pytest.warns(UserWarning, match="taken to be in time order"):
-        found = agent.update(state, trajectory, KEY)[1]["loss"]
-    torch.testing.assert_close(found, agent.update(state, trajectory[None], KEY)[1]["loss"])
+    with pytest.raises(ta.InputError, match=r"give them as batch\[None\]"):
+        agent.update(state, trajectory, KEY)
+    found = agent.update(state, trajectory[None], KEY)[1]["loss"]
+    torch.testing.assert_close(found, loss(trajectory[None])["loss"].detach())
 
 
 @pytest.mark.parametrize("on_policy", [False, True])
@@ -285,9 +285,9 @@ def test_a_key_that_a_loss_only_declares_is_not_asked_for():
     assert all((x != agent.init(KEY)["params", n]).any() for n, x in run.state["params"].items())
 
 
-def test_a_missing_terminated_is_pointed_out_without_an_environment():
+def test_a_missing_terminated_is_refused_without_an_environment():
     agent, batch = joined(None, *dqn()), transitions(DISCRETE, 8)
-    with pytest.warns(UserWarning, match="'terminated'.*time limits"):
+    with pytest.raises(ta.InputError, match=r"'terminated'.*time limits"):
         agent.update(agent.init(KEY), batch.exclude(("next", "terminated")), KEY)
     derived = agent.update(agent.init(KEY), batch.exclude(("next", "done")), KEY)[0]
     assert_same(derived, agent.update(agent.init(KEY), batch, KEY)[0])
@@ -297,12 +297,12 @@ def test_a_frozen_random_network_is_drawn_for_each_seed_on_request():
     encoder, target = nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 2)
     predictor = nn.Sequential(encoder, nn.Linear(4, 2))
     policy, loss = QValueActor(predictor, action_space="categorical"), o.RNDLoss(predictor, target)
-    with pytest.warns(UserWarning, match="every seed shares it.*redraw"):
-        joined(DISCRETE, policy, loss, weights="fresh")
-    agent = joined(DISCRETE, policy, loss, weights="fresh", redraw=[target])
-    buffers = torch.vmap(agent.init)(ta.random.split(KEY))["buffers"]
-    assert not torch.equal(*buffers["target_network.weight"])
-    assert all(torch.equal(x, encoder.weight) for x in buffers["predictor_network.0.weight"])
+    for redraw in ([], [encoder]):  # RNDLoss's target is random by its nature
+        agent = joined(DISCRETE, policy, loss, weights="fresh", redraw=redraw)
+        buffers = torch.vmap(agent.init)(ta.random.split(KEY))["buffers"]
+        assert not torch.equal(*buffers["target_network.weight"])
+        kept = [x.equal(encoder.weight) for x in buffers["predictor_network.0.weight"]]
+        assert kept == [not redraw] * 2
     assert_same(agent.init(KEY), agent.init(KEY))
     assert not target.weight.requires_grad
     for wrong, message in (([nn.Linear(1, 1)], "neither loss nor policy"), (target, "a list")):
@@ -326,7 +326,7 @@ def test_a_loss_may_call_its_network_policy():
 
 
 @BOTH
-def test_an_own_loss_that_needs_flat_rows_gets_them(backend):
+def test_an_own_loss_that_needs_flat_rows_has_to_ask_for_them(backend):
     class Rows(Returns):
         def forward(self, batch):
             values = self.q(batch.copy())["action_value"]
@@ -336,7 +336,9 @@ def test_an_own_loss_that_needs_flat_rows_gets_them(backend):
 
     loss, batch = Rows(), rollout()
     agent = joined(DISCRETE, loss.q, loss, still(minibatches=2), on_policy=True)
-    with pytest.warns(UserWarning, match="gets shuffled steps"):
-        metrics = ta.jit(agent.update, backend)(agent.init(KEY), batch, KEY)[1]
+    with pytest.raises((IndexError, ta.InputError), match="give its Phase sequences=False"):
+        ta.jit(agent.update, backend)(agent.init(KEY), batch, KEY)
+    agent = joined(DISCRETE, loss.q, loss, still(minibatches=2, sequences=False), on_policy=True)
+    metrics = ta.jit(agent.update, backend)(agent.init(KEY), batch, KEY)[1]
     torch.testing.assert_close(metrics["loss"], loss(batch.reshape(-1))["loss"])
     assert "gradients" in ta.check(agent, DISCRETE)

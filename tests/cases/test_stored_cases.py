@@ -10,9 +10,8 @@ import pytest
 import torch
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 
-from helpers import assert_same, metrics_of, observe, small
+from helpers import assert_same, metrics_of, small
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 QUICK = {"steps": 6, "warmup": 100, "backend": "eager", "eval_every": 0}
@@ -29,41 +28,33 @@ def files_of(folder):
 
 
 @pytest.mark.parametrize("new", ['activation = "tanh"', "ACTIVATION = 'Tanh'"])
-def test_eval_plays_what_was_trained_whatever_the_config_says(cli, new):
+def test_eval_refuses_an_edit_of_what_was_trained(cli, new):
     shutil.copytree(FIXTURES / "ddpg", "run")
-    _, before, errors = cli("eval run --json --episodes 1")
-    assert not errors
+    assert cli("eval run --episodes 1")[::2] == (0, "")
     edit("run", 'activation = "relu"', new)
-    status, after, errors = cli("eval run --json --episodes 1")
-    assert (status, json.loads(after)) == (0, json.loads(before))
-    assert "activation = tanh, not relu" in errors
+    status, _, errors = cli("eval run --episodes 1")
+    assert (status, "activation = tanh, not relu" in errors) == (2, True)
 
 
-def test_export_load_agent_and_a_warm_start_get_what_was_trained(cli):
-    run = ta.train(small("ddpg", activation="tanh"), "Pendulum-v1", out="run", **QUICK)
-    seen = observe([0.6, 0.8, 5.0], [-1.0, 0.0, -3.0])
-    expected = run.agent.policy(run.state)(seen.clone())["action"]
+def test_so_do_export_load_agent_and_a_warm_start(cli):
+    ta.train(small("ddpg", activation="tanh"), "Pendulum-v1", out="run", **QUICK)
     edit("run", 'activation = "tanh"\n', "")  # which leaves the default
-
-    assert "activation = relu, not tanh" in cli("export run --out policy.pt2")[2]
-    exported = torch.export.load("policy.pt2").module()(seen["observation"])
-    torch.testing.assert_close(exported, expected)
-    with pytest.warns(Notice, match="Using what was trained for activation"):
-        agent = ta.load_agent("run")
-    assert torch.equal(agent.policy(run.state)(seen.clone())["action"], expected)
-    cli("train ddpg Pendulum-v1 --from run --steps 1 --backend eager --eval-every 0 --out next")
-    assert 'activation = "tanh"' in Path("next/config.toml").read_text()
+    for line in ("export run --out policy.pt2", "train ddpg Pendulum-v1 --from run --out next"):
+        status, _, errors = cli(line)
+        assert (status, "activation = relu, not tanh" in errors) == (2, True)
+    assert not any(map(Path.exists, map(Path, ("policy.pt2", "next"))))
+    with pytest.raises(ta.InputError, match="activation = relu, not tanh"):
+        ta.load_agent("run")
 
 
-def test_another_spelling_is_no_edit_and_an_edited_environment_is_played_with_a_notice(cli):
+def test_another_spelling_is_no_edit_and_an_edited_environment_is_played(cli):
     shutil.copytree(FIXTURES / "dqn", "run")
     edit("run", "epsilon_steps = 10000", 'Epsilon-Steps = "1e4"')
     edit("run", "format = 1", 'format = "1"')
     assert cli("eval run --episodes 1")[::2] == (0, "")
     edit("run", "max_episode_steps = 7", "max_episode_steps = 3")
-    _, out, errors = cli("eval run --episodes 1 --json")
+    out = cli("eval run --episodes 1 --json")[1]
     assert json.loads(out)["members"][0]["returns"] == [3]
-    assert "{'max_episode_steps': 3}, not {'max_episode_steps': 7}" in errors
 
 
 def test_a_setting_that_is_newer_than_the_run_cannot_be_slipped_in(cli):
@@ -96,19 +87,18 @@ def test_another_task_is_refused_in_the_file_and_for_a_stored_run(cli):
     ta.train(small("dqn"), "CartPole-v1", out="run", **QUICK)
     edit("run", "CartPole-v1", "CartPole-v0")
     assert "can't change that to CartPole-v0" in cli("resume run --steps 9")[2]
-    assert "env = CartPole-v0, not CartPole-v1" in cli("eval run --episodes 1")[2]
+    assert cli("eval run --episodes 1")[0] == 0
     shutil.copytree(FIXTURES / "dqn", "old")
     with pytest.raises(ta.InputError, match="can't change that to CartPole-v0"):
         ta.resume("old", env="CartPole-v0", steps=20)
 
 
-def test_the_same_task_from_a_factory_keeps_its_name_and_a_changed_one_is_told(tmp_path):
+def test_the_same_task_from_a_factory_keeps_its_name_and_a_changed_one_is_refused(tmp_path):
     ta.train(small("ddpg"), "Pendulum-v1", out=tmp_path, **QUICK)
     ta.resume(tmp_path, env=lambda: gym.make("Pendulum-v1"), steps=7)
     assert 'env = "Pendulum-v1"' in (tmp_path / "config.toml").read_text()
-    with pytest.warns(Notice) as notices:
+    with pytest.raises(ta.InputError, match=r"change that to Pendulum-v1\(g=1\.62\)"):
         ta.resume(tmp_path, env=gym.make("Pendulum-v1", g=1.62), steps=8)
-    assert "goes on with Pendulum-v1(g=1.62)" in str(notices.pop(Notice).message)
 
 
 @pytest.mark.parametrize("seeds", [1, 2])
@@ -140,7 +130,7 @@ def test_every_other_edit_of_a_run_is_saved_or_named(tmp_path):
         ta.save(dataclasses.replace(run, state=wider), tmp_path / "c")
     assert not (tmp_path / "c").exists()
     run.replay.extend(run.replay[:2].exclude("index").clone())
-    with pytest.warns(Notice, match="gained or lost rows"):
+    with pytest.raises(ta.InputError, match="gained or lost rows"):
         ta.save(run, tmp_path / "d")
 
 

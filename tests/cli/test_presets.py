@@ -93,8 +93,8 @@ def test_an_agent_from_python_is_fitted_to_its_run_and_resumes(tmp_path):
 
 
 def test_python_takes_the_general_preset_or_one_that_is_named():
-    for env in ("MountainCar-v0", TimeLimit(gym.make("CartPole-v1"), 3)):
-        assert ta.ppo(env).traits.origin.values["normalize_returns"]
+    assert ta.ppo("MountainCar-v0").traits.origin.values["normalize_returns"]
+    assert ta.ppo(TimeLimit(gym.make("CartPole-v1"), 3)).traits.origin.values["gamma"] == 0.98
     assert ta.ppo("Pendulum-v1", preset="MuJoCo").traits.origin.values["fresh_advantages"]
 
 

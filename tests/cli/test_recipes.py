@@ -16,7 +16,6 @@ import pytest
 from PIL import Image
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._runs.curves import read_curves
 
@@ -59,6 +58,7 @@ def my_dqn(env, s: Settings) -> ta.Agent:
     """A DQN of my own."""
     policy = ta.networks.q_actor(env, ta.networks.Trunk(env, [s.width]))
     loss = ta.losses.dqn_loss(policy)
+    loss.about = s.note, s.tags, s.limit, s.size, s.mood
 
     def add_bonus(state, batch, key):
         batch["next", "reward"] += s.bonus
@@ -202,7 +202,7 @@ def test_a_plain_number_varies_if_it_is_in_the_state(module):
     ):
         with pytest.raises(ta.InputError, match=f"Can't vary '?{name}.*{cause}"):
             train(agent, vary={name: [2, 3]})
-    with pytest.warns(Notice, match="Varying unused has no effect"):
+    with pytest.raises(ta.InputError, match=r"Can't vary 'unused'.*gives the same agent"):
         train(agent, vary={"unused": [1, 2]})
 
 
@@ -212,13 +212,15 @@ def test_an_edited_copy_is_never_loaded_as_the_shipped_recipe(cli, module):
     assert cli(f"train copied:dqn CartPole-v1 {QUICK} --out run")[0] == 0
     assert not ta.load_agent("run").learning.loss.double_dqn
     module("copied", edited.replace("double=False", "double=not False"))
-    assert "The file of copied:dqn has changed since" in cli("eval run --episodes 1")[2]
+    assert "The code of the agent has changed since" in cli("eval run --episodes 1")[2]
     Path("copied.py").unlink()
     del sys.modules["copied"]
     status, _, message = cli("eval run")
     assert (status, "there is no module copied" in message) == (2, True)
-    with pytest.warns(Notice, match="made by copied:dqn, and now gets dqn"):
-        assert ta.resume("run", ta.dqn("CartPole-v1"), steps=14).steps == 14
+    shipped = ta.dqn("CartPole-v1", preset=False)
+    with pytest.raises(ta.InputError, match="changed_code"):
+        ta.resume("run", shipped, steps=14)
+    assert ta.resume("run", shipped, steps=14, changed_code=True).steps == 14
 
 
 def test_its_file_of_presets_is_named(cli, module):
@@ -317,7 +319,7 @@ def test_a_recipe_that_is_not_what_it_says():
         ta.recipe(learns_from="replay")(lambda env: ta.ppo(env))("CartPole-v1")
     wrapped = ta.recipe(lambda env: ta.ppo(env, lr=0.1))("CartPole-v1")
     assert wrapped.traits.run_defaults == {"rollout": 64}
-    assert_same(wrapped.init(KEY), ta.ppo("CartPole-v1", lr=0.1).init(KEY))
+    assert_same(wrapped.init(KEY), ta.ppo("CartPole-v1", lr=0.1, preset=False).init(KEY))
 
 
 def test_a_new_default_is_never_passed_over():

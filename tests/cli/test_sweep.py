@@ -16,7 +16,6 @@ import pytest
 from filelock import FileLock
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 from trl_agents._runs.sweep.packing import pack
 from trl_agents._runs.sweep.ranking import ranked
 from trl_agents._runs.sweep.search import read_sweep
@@ -249,12 +248,12 @@ def test_other_steps_get_new_runs_where_a_schedule_was_fitted(tmp_path):
         assert len({plan(text.format(x, fixed), tmp_path)[0].folder for x in (40, 80)}) == count
 
 
-def test_a_run_from_before_a_preset_is_kept_with_a_notice(tmp_path):
+def test_a_run_from_before_a_preset_is_trained_anew(tmp_path):
     text = 'agent = "a2c"\nenv = "MountainCar-v0"\nlr_decay_updates = 9'
     (job,) = plan(text, tmp_path)
-    ta.train(ta.a2c("MountainCar-v0"), "MountainCar-v0", steps=8, backend="eager", out=job.folder)
-    with pytest.warns(Notice, match="other values of normalize, normalize_returns"):
-        assert plan(text, tmp_path)[0].folder == job.folder
+    earlier = ta.a2c("MountainCar-v0", preset=False)
+    ta.train(earlier, "MountainCar-v0", steps=8, backend="eager", out=job.folder)
+    assert plan(text, tmp_path)[0].folder != job.folder
 
 
 @pytest.mark.parametrize(

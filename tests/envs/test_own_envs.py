@@ -13,7 +13,6 @@ from PIL import Image
 from torchrl.envs import GymEnv, PendulumEnv, SerialEnv, StepCounter, TransformedEnv
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 
 from helpers import KEY, assert_close, assert_same, last_checkpoint, metrics_of, small, stored
 from pure_envs import Cards, Count, Walk
@@ -298,7 +297,7 @@ def test_check_passes_a_sound_one_and_options_that_cannot_apply_are_named(tmp_pa
     sound = Walk()
     sound.grid, sound.order = np.asarray(["SFF", "FHG"], dtype="c"), np.arange(4.0)[::-1]
     assert ta.check(agent, sound)[:2] == ["environment", "purity"]
-    with pytest.warns(Notice, match="workers has no effect"):
+    with pytest.raises(ta.InputError, match="workers would have no effect"):
         ta.train(agent, Walk(), steps=1, workers=2, backend="eager")
     with pytest.raises(ta.InputError, match="has no info"):
         ta.train(agent, Walk(), mask_from_info=True)

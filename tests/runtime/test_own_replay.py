@@ -12,7 +12,6 @@ from torchrl.data import (
 from torchrl.envs import RewardScaling
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 
 from helpers import TRACED_OR_LONG, assert_close, assert_same, small, stored, transitions
 from pure_envs import Count, Recall
@@ -100,7 +99,7 @@ def test_resume_needs_it_again(tmp_path):
     with pytest.raises(ta.InputError, match="replay"):
         ta.resume(tmp_path, steps=28)
     assert len(ta.resume(tmp_path, replay=own, steps=28).replay) == 28
-    with pytest.warns(Notice, match="replay is empty"):
+    with pytest.raises(ta.InputError, match="replay has 0 rows"):
         ta.resume(tmp_path, replay=buffer(), steps=30)
 
 
@@ -119,7 +118,7 @@ def test_what_can_not_be_honoured_is_refused(name, options, message):
 
 
 def test_settings_that_it_overrules_are_named():
-    with pytest.warns(Notice, match="no effect: n_step, batch_size"):
+    with pytest.raises(ta.InputError, match="n_step, batch_size would have no effect"):
         ta.train(small("dqn"), "CartPole-v1", replay=buffer(), n_step=3, batch_size=5, **RUN)
 
 

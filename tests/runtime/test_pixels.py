@@ -157,9 +157,9 @@ def test_ales_vector_environment_trains_on_what_it_plays(mode, tmp_path):
         assert ta.resume(tmp_path, agent, make, steps=44).steps >= 44
 
 
-def test_ales_clipped_rewards_are_pointed_out_and_its_partial_steps_refused():
+def test_ales_clipped_rewards_and_its_partial_steps_are_refused():
     agent = small("dqn", ale_vector)
-    with pytest.warns(Notice, match="aren't the game's scores"):
+    with pytest.raises(ta.InputError, match="wouldn't be the game's scores"):
         ta.train(
             agent,
             lambda: ale_vector(reward_clipping=True),

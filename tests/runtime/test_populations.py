@@ -58,6 +58,8 @@ def test_every_sweepable_setting_lives_in_the_state(name):
 
     def agent(whole, share, **changes):
         values = {x: whole if schema.kind(x) is int else share for x in varying}
+        if name == "dqn" and not changes:
+            del values["target_every"]
         return small(name, TASKS[like], **noisy | values | changes)
 
     def play(act, update, state):
@@ -142,7 +144,7 @@ def test_one_of_many_is_saved_loaded_and_used_alone(tmp_path):
         ("dqn", "weight_decay", [0.01, 10.0]),
         ("dqn", "max_grad_norm", [10.0, 1e-3]),
         ("dqn", "tau", [0.01, 0.5]),
-        ("dqn", "lr_decay_updates", [99, 2]),
+        ("dqn", "lr_decay_updates", [99, 4]),
         ("ddpg", "noise_steps", [999, 2]),
     ],
 )

@@ -6,7 +6,6 @@ from tensordict import TensorDict
 from torchrl.data import TensorDictReplayBuffer
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 from trl_agents._transforms.tree import by_path
 
 from helpers import (
@@ -185,15 +184,16 @@ def test_what_training_cannot_take_is_named():
         ta.training(agent, "pure/Acrobot-v1")
     with pytest.raises(ta.InputError, match="Did you mean 'pure/CartPole-v1'"):
         ta.training(agent, "pure/Cartpole-v1")
-    with pytest.warns(Notice, match="no effect: warmup"):
-        training = ta.training(agent, CARTPOLE, memory=Latest(), warmup=5)
+    with pytest.raises(ta.InputError, match="warmup would have no effect"):
+        ta.training(agent, CARTPOLE, memory=Latest(), warmup=5)
+    training = ta.training(agent, CARTPOLE, memory=Latest())
     with pytest.raises(ta.InputError, match=r"state from training\.init"):
         training.step(agent.init(KEY))
     with pytest.raises(ta.InputError, match=r"The agent's is state\['agent'\]"):
         ta.evaluate(agent, training.init(KEY), CARTPOLE)
     with pytest.raises(ta.InputError, match="learns from rollouts"):
         ta.training(small("a2c"), CARTPOLE, memory=ta.memory.Replay())
-    with pytest.warns(Notice, match="isn't prioritized"):
+    with pytest.raises(ta.InputError, match=r"priority_alpha.*prioritized"):
         ta.train(agent, CARTPOLE, steps=1, vary={"priority_alpha": [0.3, 0.5]}, backend="traced")
     with pytest.raises(ta.InputError, match="population"):
         training.step(torch.vmap(training.init)(ta.random.split(KEY)))

@@ -124,7 +124,7 @@ class Loop:
             self.unrevised = None
         self._refresh()
         before, episodes_before = trainer.steps, trainer.episodes[0]
-        periods = (s.log_every, s.eval_every, s.checkpoint_every)
+        periods = (s.log_every, s.eval_every if self.evaluator else 0, s.checkpoint_every)
         stop = min(s.steps, *((before // period + 1) * period for period in periods if period))
         every = s.checkpoint_episodes
         episodes_stop = (episodes_before // every + 1) * every if every else math.inf
