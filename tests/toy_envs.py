@@ -1,7 +1,6 @@
 """Small real environments whose right answers are known."""
 
 import contextlib
-import itertools
 import os
 import signal
 
@@ -123,14 +122,12 @@ class Fatal(CartPoleEnv):
 class Unrepeatable(Counter):
     """Never shows the same thing twice, whatever its seed."""
 
-    clock = itertools.count()
-
     def __init__(self):
         super().__init__(length=7)
 
     def step(self, action):
         observation, *rest = super().step(action)
-        return observation + next(self.clock) % 1000 / 1000, *rest
+        return observation + np.random.default_rng().random(), *rest
 
 
 class Spaces(Counter):

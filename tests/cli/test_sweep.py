@@ -248,12 +248,15 @@ def test_other_steps_get_new_runs_where_a_schedule_was_fitted(tmp_path):
         assert len({plan(text.format(x, fixed), tmp_path)[0].folder for x in (40, 80)}) == count
 
 
-def test_a_run_from_before_a_preset_is_trained_anew(tmp_path):
+def test_a_run_from_before_a_preset_is_kept_until_a_newer_one_would_join_it(tmp_path):
     text = 'agent = "a2c"\nenv = "MountainCar-v0"\nlr_decay_updates = 9'
     (job,) = plan(text, tmp_path)
     earlier = ta.a2c("MountainCar-v0", preset=False)
     ta.train(earlier, "MountainCar-v0", steps=8, backend="eager", out=job.folder)
-    assert plan(text, tmp_path)[0].folder != job.folder
+    assert plan(text, tmp_path)[0].folder == job.folder
+    both = text.replace('"MountainCar-v0"', '["MountainCar-v0", "Acrobot-v1"]')
+    assert plan(both, tmp_path / "empty")[0].folder.name == job.folder.name
+    assert job.folder not in [x.folder for x in plan(both, tmp_path)]
 
 
 @pytest.mark.parametrize(

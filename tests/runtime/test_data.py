@@ -14,15 +14,20 @@ import trl_agents as ta
 
 from helpers import KEY, assert_close, assert_same, last_checkpoint, metrics_of
 
-TINY = {"hidden": (8,), "latent": 4, "critic_steps": 2, "channels": 2}
+TINY = {"latent": 4, "critic_steps": 2}
 QUICK = {"batch_size": 4, "backend": "eager"}
 
 
 def test_a_tensor_and_a_dataset_give_the_same_run_and_each_epoch_is_reported(tmp_path):
     data = torch.randint(256, (10, 1, 5, 5), dtype=torch.uint8)
     labelled = TensorDataset(data / 255, torch.arange(10))
-    run = ta.train(ta.wgan(data, **TINY), data, steps=4, log_every=2, out=tmp_path, **QUICK)
-    assert_same(ta.train(ta.wgan(labelled, **TINY), labelled, steps=4, **QUICK).state, run.state)
+    run = ta.train(
+        ta.wgan(data, hidden=(8,), **TINY), data, steps=4, log_every=2, out=tmp_path, **QUICK
+    )
+    assert_same(
+        ta.train(ta.wgan(labelled, hidden=(8,), **TINY), labelled, steps=4, **QUICK).state,
+        run.state,
+    )
     averages = ["loss_critic", "loss_generator", "score_generated", "score_real"]
     assert list(run.metrics[0]) == ["step", "member", "seed", *averages, "seconds"]
     assert run.state["optimizers", "loss_critic", "count"] == 8
@@ -35,7 +40,10 @@ def test_a_tensor_and_a_dataset_give_the_same_run_and_each_epoch_is_reported(tmp
 
 def test_a_population_is_its_seeds_alone_and_resumes_exactly(tmp_path):
     data = torch.randn(30, 2).double()
-    agent, settings = ta.wgan(data, **TINY), {"batch_size": 4, "log_every": 2, "backend": "traced"}
+    agent, settings = (
+        ta.wgan(data, hidden=(8,), **TINY),
+        {"batch_size": 4, "log_every": 2, "backend": "traced"},
+    )
     for name, steps in (("whole", 6), ("parts", 3)):
         ta.train(
             agent, data, steps=steps, vary={"penalty": [1, 10]}, out=tmp_path / name, **settings
@@ -89,7 +97,7 @@ def test_deep_images_links_and_run_folders(tmp_path):
     (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "data/loop").symlink_to(tmp_path / "data")
     folder = tmp_path / "data"
-    ta.train(ta.wgan(folder, **TINY), folder, steps=1, out=folder / "run", **QUICK)
+    ta.train(ta.wgan(folder, hidden=(8,), **TINY), folder, steps=1, out=folder / "run", **QUICK)
     assert ta.data.load_images(folder).tolist() == [[[[51] * 4] * 4]] * 2
 
 
@@ -101,14 +109,14 @@ def test_a_dataset_of_pillow_images_with_random_transforms_and_any_labels(tmp_pa
         def __getitem__(self, index):
             return Image.new("L", (70 + index, 9), int(torch.randint(255, ()))), "a cat"
 
-    ta.train(ta.wgan(Photos(), **TINY), Photos(), steps=1, out=tmp_path, **QUICK)
+    ta.train(ta.wgan(Photos(), channels=2, **TINY), Photos(), steps=1, out=tmp_path, **QUICK)
     run = ta.resume(tmp_path, env=Photos(), steps=2)
     assert run.agent.act(run.state, TensorDict(), KEY)[1]["sample"].shape == (1, 64, 64)
 
 
 def test_channels_may_come_last(tmp_path):
     data = np.zeros((6, 16, 17, 3), np.uint8)
-    run = ta.train(ta.wgan(data, **TINY), data, steps=1, out=tmp_path, **QUICK)
+    run = ta.train(ta.wgan(data, channels=2, **TINY), data, steps=1, out=tmp_path, **QUICK)
     assert (2, 3, 4, 4) in [weight.shape for weight in run.state["params"].values()]
     assert Image.open(tmp_path / "samples/step-000000001.png").mode == "RGB"
 

@@ -122,7 +122,7 @@ def test_a_sweep_of_format_1_is_found_finished(cli):
 
 def test_a_run_with_an_entry_that_now_has_another_key_resumes(tmp_path):
     out = Path(shutil.copytree(FORMAT_1 / "named-entries", tmp_path / "run"))
-    agent = ta.dqn(named_entries, hidden=(4,), normalize=True)
+    agent = ta.dqn(named_entries, preset=False, hidden=(4,), normalize=True)
     resumed = ta.resume(out, agent, named_entries, steps=24)
     settings = {"warmup": 10, "batch_size": 4, "buffer_size": 12, "backend": "eager"}
     assert_close(resumed.state, ta.train(agent, named_entries, steps=24, **settings).state)
@@ -130,7 +130,5 @@ def test_a_run_with_an_entry_that_now_has_another_key_resumes(tmp_path):
 
 def test_a_run_that_observed_a_counter_goes_on_with_it(tmp_path):
     out = Path(shutil.copytree(FORMAT_1 / "counter", tmp_path / "run"))
-    with pytest.warns(UserWarning) as notices:  # noqa: PT030
-        run = ta.resume(out, env=counted_episodes, steps=24)
-    assert any("with the counters observed" in str(notice.message) for notice in notices)
+    run = ta.resume(out, env=counted_episodes, steps=24)
     assert run.state["counters", "updates"] == 6

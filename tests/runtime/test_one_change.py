@@ -12,7 +12,6 @@ from gymnasium.wrappers import FrameStackObservation, TimeAwareObservation, Time
 from torch import nn
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 from trl_agents._base.naming import SHIPPED_RECIPES
 
 from helpers import KEY, assert_same, batch_for
@@ -113,7 +112,7 @@ def test_a_network_that_cannot_be_used_or_makes_a_setting_idle():
         ta.dqn("CartPole-v1", network=lambda shape: nn.Linear(3, 4))
     with pytest.raises(ta.InputError, match=r"network\(\(4,\)\) failed: TypeError"):
         ta.dqn("CartPole-v1", network=lambda width: nn.Linear(width, 4))
-    with pytest.warns(Notice, match="hidden has no effect"):
+    with pytest.raises(ta.InputError, match="hidden would have no effect"):
         ta.dqn("CartPole-v1", network=Own, hidden=(8,))
 
 
@@ -128,7 +127,7 @@ def test_a_run_with_an_own_network_needs_its_agent_again(tmp_path):
 def test_a_preset_from_python_is_the_command_lines(cli):
     assert cli("train dqn CartPole-v1 --steps 8 --gamma 0.5 --backend eager --out shell")[0] == 0
     for name, env in (("id", "CartPole-v1"), ("instance", gym.make("CartPole-v1"))):
-        agent = ta.dqn(env, preset=True, gamma=0.5)
+        agent = ta.dqn(env, gamma=0.5)
         ta.train(agent, "CartPole-v1", steps=8, backend="eager", out=name)
         assert Path(name, "config.toml").read_text() == Path("shell/config.toml").read_text()
     assert tomllib.loads(Path("id/config.toml").read_text())["n_step"] == 10
@@ -137,10 +136,7 @@ def test_a_preset_from_python_is_the_command_lines(cli):
         0.5,
         20_000,
     )
-    with pytest.warns(Notice, match="no preset for MountainCar-v0"):
-        ta.dqn("MountainCar-v0", preset=True)
-    with pytest.raises(ta.InputError, match="has no id"):
-        ta.iql(TimeLimit(gym.make("Pendulum-v1"), 3), preset=True)
+    assert ta.dqn("MountainCar-v0").traits.run_defaults["n_step"] == 3
 
 
 def test_wrappers_are_those_of_a_factory_in_training_evaluation_and_resume(cli):
@@ -152,7 +148,7 @@ def test_wrappers_are_those_of_a_factory_in_training_evaluation_and_resume(cli):
     flags = "--no-preset --steps 12 --warmup 8 --backend eager --eval-every 0 --out run --wrappers"
     assert cli(f"train dqn CartPole-v1 {flags}", *names)[0] == 0
     assert cli("resume run --steps 16")[0] == 0
-    agent = ta.dqn(make)
+    agent = ta.dqn(make, preset=False)
     run = ta.train(agent, make, steps=16, warmup=8, backend="eager")
     assert_same(ta.load("run"), run.state)
     assert json.loads(cli("eval run --episodes 2 --json")[1])["members"][0]["returns"] == [5, 5]

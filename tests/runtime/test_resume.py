@@ -44,7 +44,8 @@ EVERYTHING = {
 
 def start(name, out, steps, **more):
     own, settings = EVERYTHING[name]
-    often = {"log_every": 10, "eval_every": 50, "eval_episodes": 1, "checkpoint_every": 12}
+    often = {"log_every": 10, "eval_every": 50, "eval_episodes": 1}
+    often |= {"checkpoint_every": 12, "keep": 2} if out else {}
     short = {"env_kwargs": {"max_episode_steps": 11}, "backend": "traced"}
     settings = quick(name) | settings | often | short | more
     return ta.train(small(name, **own), TASKS[name], out=out, steps=steps, **settings)
@@ -329,5 +330,5 @@ def test_tuples_in_env_kwargs_come_back_as_tuples(tmp_path):
 
 
 def test_a_checkpoint_can_be_read_by_whoever_can_read_the_run(tmp_path):
-    start("dqn", tmp_path, 2, backend="eager", eval_every=0)
+    start("dqn", tmp_path, 2, backend="eager")
     assert last_checkpoint(tmp_path).stat().st_mode == (tmp_path / "config.toml").stat().st_mode

@@ -40,14 +40,12 @@ def test_from_a_first_state_it_is_the_ordinary_run():
     assert_same(warm.state, plain.state)
 
 
-def test_the_states_numbers_hold_unless_the_run_varies_some(trained):
+def test_the_agents_numbers_hold_and_those_that_the_run_varies(trained):
     agent = small("ddpg", noise="ou", normalize=True, gamma=0.5)
-    with pytest.warns(Notice, match="state's gamma, not"):
-        run = ta.train(agent, ENV, state=trained.state[0], **SHORT)
-    assert run.state["hyper", "gamma"].item() == pytest.approx(0.99)
+    run = ta.train(agent, ENV, state=trained.state[0], **SHORT)
+    assert run.state["hyper", "gamma"].item() == 0.5
     assert run.metrics[0]["updates"] == 8
-    with pytest.warns(Notice, match="agent's gamma, not"):
-        run = ta.train(agent, ENV, state=trained.state[0], vary={"tau": [0.25, 0.5]}, **IDLE)
+    run = ta.train(agent, ENV, state=trained.state[0], vary={"tau": [0.25, 0.5]}, **IDLE)
     assert run.state["hyper", "tau"].tolist() == [0.25, 0.5]
     assert run.state["hyper", "gamma"].tolist() == [0.5, 0.5]
 
@@ -111,15 +109,14 @@ def test_target_noise_is_one_of_the_agents_numbers(cli):
     idle = "--steps 2 --backend eager --eval-every 0 --no-preset"
     assert cli(f"train td3 {ENV} --hidden 4 {idle} --out first")[0] == 0
     onward = f"train td3 {ENV} --from first --target-noise 0.5 {idle} --out second"
-    assert cli(onward)[::2] == (0, "")
+    assert cli(onward)[0] == 0
     assert noise_of(ta.load("second")) == [1.0]  # Pendulum's actions go up to 2
 
-    agent, state = ta.td3(ENV, hidden=(4,), target_noise=0.25), ta.load("second")
+    agent, state = ta.td3(ENV, preset=False, hidden=(4,), target_noise=0.25), ta.load("second")
     assert noise_of(ta.train(agent, ENV, state=state, weights_only=True, **IDLE).state) == [0.5]
     varied = ta.train(agent, ENV, state=state, vary={"target_noise": [0, 0.125]}, **IDLE)
     assert noise_of(varied.state) == [0, 0.25]
-    with pytest.warns(Notice, match="the state's policy_noise"):
-        ta.train(agent, ENV, state=state, **IDLE)
+    assert noise_of(ta.train(agent, ENV, state=state, **IDLE).state) == [0.5]
 
 
 OFTEN = {"eval_every": 4, "eval_episodes": 1, "env_kwargs": {"max_episode_steps": 3}}

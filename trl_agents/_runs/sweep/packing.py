@@ -25,8 +25,19 @@ _NOTES = "populations"
 
 
 def pack(trials: list[Trial], sweep: SweepSettings, out: Path) -> list[Job]:
+    """Runs from before a shipped preset changed stay, as long as no newer one would join them."""
+    presets = _Presets(sweep)
+    jobs = _packed(trials, sweep, presets, out)
+    if any(RunFolder(job.folder).holds_run() for job in jobs):
+        return jobs
+    presets.may_have_changed = True
+    earlier = _packed(trials, sweep, presets, out)
+    return earlier if all(RunFolder(job.folder).holds_run() for job in earlier) else jobs
+
+
+def _packed(trials: list[Trial], sweep: SweepSettings, presets: "_Presets", out: Path) -> list[Job]:
     """New trials that differ only in numbers share a job. Earlier ones stay in theirs."""
-    new, jobs, presets = {trial.key: trial for trial in trials}, [], _Presets(sweep)
+    new, jobs = {trial.key: trial for trial in trials}, []
     for name, population in _earlier_populations(trials, sweep, out):
         asked = [trial for trial in population if trial.key in new]
         if not asked or (job := _job(population, sweep, presets, out)).folder.name != name:
@@ -82,6 +93,7 @@ class _Presets:
     """Finding one may open its environment, so each is found once."""
 
     def __init__(self, sweep: SweepSettings) -> None:
+        self.may_have_changed = False
         self._wanted, self._found = sweep.preset, dict[str, SettingValues]()
 
     def for_trial(self, trial: Trial, of_run: SettingValues) -> SettingValues:
@@ -133,6 +145,7 @@ def _job(trials: list[Trial], sweep: SweepSettings, presets: _Presets, out: Path
         identity = [identity, steps]
         folder = RunFolder(out / f"{stem}-{digest(identity)}")
     in_use = {n: x for n, x in recipe.schema.expand(preset).items() if n not in own | of_run}
+    in_use = {} if presets.may_have_changed and recipe.is_shipped else in_use
     code = of_recipe(recipe) | presets.code_of_env(first, of_run)
     if folder.holds_run() and not _is_current(folder, recipe, in_use, code):
         folder = RunFolder(out / f"{stem}-{digest([identity, repr(in_use), code])}")
