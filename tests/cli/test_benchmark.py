@@ -14,7 +14,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchrl.objectives import SoftUpdate
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 from trl_agents._benchmark import (
     baselines3,
     display,
@@ -325,6 +324,6 @@ def test_the_stock_loop_is_left_out_where_it_would_take_fewer_gradient_steps():
         stock_torchrl.run(workload_of(agent, "CartPole-v1"), 0, lambda _: True)
 
 
-def test_a_setting_that_only_we_get_is_named():
-    with pytest.raises(Notice, match="Only our rows get 'workers'"):
+def test_a_setting_that_only_we_get_is_refused():
+    with pytest.raises(ta.InputError, match="would run without 'workers'"):
         ta.benchmark(small("dqn"), "CartPole-v1", envs=2, workers=2)

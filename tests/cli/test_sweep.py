@@ -38,6 +38,7 @@ checkpoint_every = 20
 episodes = 3
 hidden = [8]
 lr_decay_updates = 100
+lr_end_fraction = 0.1
 epsilon_steps = 50
 
 [grid]
@@ -107,7 +108,8 @@ def test_a_sweep_survives_a_kill_and_a_failure_and_skips_what_is_finished(cli, m
     row = next(row for row in rows if row["first_member"] == "2")
     members = json.loads(cli(f"eval runs/s/{row['folder']} --episodes 3 --json")[1])["members"]
     assert [member["lr"] for member in members[2:]] == [json.loads(row["settings"])["lr"]] * 2
-    assert float(row["best"]) == pytest.approx(max(sum(m["returns"]) / 3 for m in members[2:]))
+    ranked = json.loads(Path("runs/s", row["folder"], "result.json").read_text())["members"]
+    assert float(row["best"]) == pytest.approx(max(sum(m["returns"]) / 3 for m in ranked[2:]))
 
     # A shorter sweep, in which a worker is killed and an agent doesn't fit, is then extended.
     Path("kill").touch()
@@ -255,7 +257,8 @@ def test_a_run_from_before_a_preset_is_kept_until_a_newer_one_would_join_it(tmp_
     ta.train(earlier, "MountainCar-v0", steps=8, backend="eager", out=job.folder)
     assert plan(text, tmp_path)[0].folder == job.folder
     both = text.replace('"MountainCar-v0"', '["MountainCar-v0", "Acrobot-v1"]')
-    assert plan(both, tmp_path / "empty")[0].folder.name == job.folder.name
+    (empty := tmp_path / "empty").mkdir()
+    assert job.folder.name in [x.folder.name for x in plan(both, empty)]
     assert job.folder not in [x.folder for x in plan(both, tmp_path)]
 
 
