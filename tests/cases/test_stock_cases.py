@@ -13,6 +13,7 @@ from torchrl import objectives as o
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 from torchrl.modules import ConsistentDropoutModule, NoisyLinear, QValueActor
 from torchrl.modules.models.exploration import gSDEModule
+from torchrl.objectives.value import functional
 
 import trl_agents as ta
 
@@ -283,6 +284,27 @@ def test_a_key_that_a_loss_only_declares_is_not_asked_for():
     run = ta.train(agent, CONTINUOUS, steps=7, warmup=4, batch_size=4, backend="traced")
     assert run.state["counters", "updates"] == 3
     assert all((x != agent.init(KEY)["params", n]).any() for n, x in run.state["params"].items())
+
+
+@pytest.mark.parametrize("name", ["td1", "td_lambda", "gae"])
+def test_torchrls_vectorized_returns_are_discounted_in_a_loss(name):
+    def estimate(batch, vectorized):
+        vec, after = "vec_" * vectorized, batch["next"]
+        outcome = after["observation"][..., :1], after["reward"], after["done"], after["terminated"]
+        if name == "gae":
+            function = getattr(functional, f"{vec}generalized_advantage_estimate")
+            return function(torch.tensor(0.5), 0.8, after["reward"], *outcome)[0]
+        numbers = [torch.tensor(0.5), 0.8][: 1 + (name == "td_lambda")]
+        return getattr(functional, f"{vec}{name}_return_estimate")(*numbers, *outcome)
+
+    class Estimating(Returns):
+        def forward(self, batch):
+            return super().forward(batch).set("estimate", estimate(batch, True).mean())
+
+    loss, batch = Estimating(), rollout()
+    agent = joined(DISCRETE, loss.q, loss, on_policy=True)
+    found = agent.update(agent.init(KEY), batch, KEY)[1]["estimate"]
+    torch.testing.assert_close(found, estimate(batch, False).mean())
 
 
 def test_a_missing_terminated_is_refused_without_an_environment():

@@ -151,6 +151,7 @@ def test_ranking_by_the_worst_seed():
     scores = {"steady": (5, 4), "erratic": (9, 1), "diverged": (9, 9)}
     rows = [
         {"env": "a", "agent": name, "median": median, "worst": worst, "diverged": worst == 9}
+        | {"settings": {}}
         for name, (median, worst) in scores.items()
     ]
     assert [row["agent"] for row in ranked(rows, "median")] == ["erratic", "steady", "diverged"]

@@ -7,7 +7,6 @@ import torch
 from torch.nn.functional import linear
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 
 from helpers import (
     KEY,
@@ -130,7 +129,7 @@ def test_the_first_spread_of_actions(name):
     seen = transitions("Pendulum-v1", 4000).select("observation")
     actions = agent.act(agent.init(KEY), seen, KEY)[1]["action"]
     assert actions.std().item() == pytest.approx(0.25 * 2, rel=0.05)
-    with pytest.warns(Notice, match="first_sigma has no effect"):
+    with pytest.raises(ta.InputError, match="first_sigma would have no effect"):
         small(name, first_sigma=0.25)
 
 

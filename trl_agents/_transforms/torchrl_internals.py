@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase
 from torchrl.modules.distributions.utils import has_analytic_entropy
 from torchrl.modules.tensordict_module.rnn import recurrent_mode_state_manager
 from torchrl.objectives import PPOLoss, hold_out_net
-from torchrl.objectives.value import ValueEstimatorBase
+from torchrl.objectives.value import ValueEstimatorBase, functional
 
 from trl_agents._transforms import distributional, tracing
 from trl_agents._transforms.patches import Patches
@@ -39,6 +39,11 @@ def _without_nan(_: Stock, data: TensorDictBase, in_keys: list[NestedKey]) -> Te
         if all(isinstance(x, Tensor) for x in (now, after)) and now.shape == after.shape:
             data["next", key] = torch.where(after.isnan(), now, after)
     return data
+
+
+def _discounts(stock: Stock, like: Tensor, ratio: Tensor | float, thr: float) -> Tensor:
+    """When compiled, it writes the first 1 through an expanded `ratio`, so that all are 1."""
+    return stock(like, ratio * torch.ones_like(like), thr)
 
 
 def _hold_out(_: Stock, context: hold_out_net) -> None:
@@ -70,6 +75,7 @@ _BRANCH_FREE.replace(hold_out_net, "__enter__", _hold_out)
 _BRANCH_FREE.replace(hold_out_net, "__exit__", _release)
 _BRANCH_FREE.replace(PPOLoss, "_get_entropy", _entropy)
 _BRANCH_FREE.replace(ValueEstimatorBase, "_sanitize_next_obs_nan", _without_nan)
+_BRANCH_FREE.replace(functional, "_geom_series_like", _discounts)
 _BRANCH_FREE.replace(Distribution, "__init__", _unvalidated)
 _BRANCH_FREE.replace(Distribution, "_validate_sample", _sample_validated_if_asked)
 # These modules branch on a tensor's value unless they believe that they are being compiled.
