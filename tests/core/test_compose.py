@@ -104,7 +104,7 @@ def test_the_three_ways_to_initialise():
     assert not network.weight.any()
 
 
-def test_a_weight_that_fresh_cannot_redraw_is_reported():
+def test_a_weight_that_fresh_cannot_redraw_is_refused():
     class Bare(nn.Module):
         def __init__(self):
             super().__init__()
@@ -113,7 +113,7 @@ def test_a_weight_that_fresh_cannot_redraw_is_reported():
         def forward(self, x):
             return x @ self.matrix
 
-    with pytest.warns(Notice, match="No reset_parameters redraws .*matrix"):
+    with pytest.raises(ta.InputError, match=r"No reset_parameters redraws .*matrix"):
         dqn_of(Bare())
 
 

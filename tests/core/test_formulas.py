@@ -41,7 +41,13 @@ def assert_weights(state, group, prefix, expected):
 
 def test_dueling_double_dqn_with_rmsprop():
     agent = ta.dqn(
-        "CartPole-v1", dueling=True, init="orthogonal", optimizer="rmsprop", lr=3e-4, target_every=4
+        "CartPole-v1",
+        preset=False,
+        dueling=True,
+        init="orthogonal",
+        optimizer="rmsprop",
+        lr=3e-4,
+        target_every=4,
     )
     state, prefix = agent.init(KEY), "value_network.module.0.module."
     online, target = weights(state, "params", prefix), weights(state, "targets", f"target_{prefix}")
@@ -75,7 +81,14 @@ def test_dueling_double_dqn_with_rmsprop():
 def test_ddpg(huber):
     extra = {"loss": "smooth_l1", "actor_reduction": "sum", "exploit": "target"} if huber else {}
     agent = ta.ddpg(
-        Walker(), hidden=(256, 128), actor_lr=1e-4, critic_lr=1e-3, tau=1e-3, sigma=0, **extra
+        Walker(),
+        preset=False,
+        hidden=(256, 128),
+        actor_lr=1e-4,
+        critic_lr=1e-3,
+        tau=1e-3,
+        sigma=0,
+        **extra,
     )
     state, prefixes = agent.init(KEY), ("actor_network.module.", "value_network.module.")
     actor, critic = (weights(state, "params", prefix) for prefix in prefixes)
@@ -122,7 +135,7 @@ def test_ddpg(huber):
 
 
 def test_a2c_with_a_shared_trunk():
-    agent = ta.a2c("CartPole-v1", shared=True, max_grad_norm=0)
+    agent = ta.a2c("CartPole-v1", preset=False, shared=True, max_grad_norm=0)
     state, prefixes = agent.init(KEY), ("actor_network.module.0.module.", "critic_network.module.")
     body, value_head = (weights(state, "params", prefix) for prefix in prefixes)
     assert set(value_head) == {"head.0.weight", "head.0.bias"}  # the trunk is stored once

@@ -60,7 +60,7 @@ def on_backends(first, *others):
     on_backends({"double": True, "dueling": True}, {"double": False}, {"double": True, "tau": 0.1}),
 )
 def test_dqn(variant, backend):
-    agent = small("dqn", gamma=0.9, target_every=7, **variant)
+    agent = small("dqn", gamma=0.9, **variant, **{} if "tau" in variant else {"target_every": 7})
 
     def stock_loop():
         (q,) = networks_of(agent, "value_network")

@@ -10,7 +10,6 @@ from torchrl.modules import MLP, EGreedyModule, QValueActor
 from torchrl.objectives import DQNLoss, KLPENPPOLoss, ReinforceLoss, SACLoss, SoftUpdate
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 
 from helpers import KEY, TASKS, assert_same, batch_for, small
 
@@ -65,7 +64,7 @@ def test_normalising_leaves_the_first_probability_ratio_at_one():
     assert run.metrics[-1]["kl_approx"] == pytest.approx(0, abs=1e-6)
 
 
-def test_replay_options_that_a_loss_ignores_are_pointed_out():
+def test_replay_options_that_a_loss_ignores_are_refused():
     class OneStep(DQNLoss):
         def forward(self, batch):
             batch.exclude("steps_to_next_obs", "priority_weight", inplace=True)
@@ -75,7 +74,7 @@ def test_replay_options_that_a_loss_ignores_are_pointed_out():
     agent = joined("CartPole-v1", q, OneStep(q, action_space="categorical"))
     with pytest.raises(ta.InputError, match="steps_to_next_obs"):
         ta.train(agent, "CartPole-v1", n_step=3)
-    with pytest.warns(Notice, match="ignores 'priority_weight'"):
+    with pytest.raises(ta.InputError, match="ignores 'priority_weight'"):
         ta.train(agent, "CartPole-v1", steps=1, prioritized=True, backend="eager")
 
 

@@ -258,7 +258,7 @@ def test_training_takes_the_steps_of_train():
 
 def test_a_team_is_rounded():
     env = "pure/simple_spread_v4"
-    agent = ta.bicnet(env, hidden=(8,))
+    agent = ta.bicnet(env, preset=False, hidden=(8,))
     training = ta.training(agent, env, warmup=0, batch_size=2, update_every=1, **ROUNDED)
     state = training.init(KEY)
     with Products() as seen:

@@ -119,7 +119,8 @@ def test_a_hyperparameter_changes_without_a_new_trace():
     update(state, batch, KEY)
     state["hyper", "gamma"], state["hyper", "loss.lr"] = torch.tensor(0.5), torch.tensor(0.1)
     other = small("dqn", gamma=0.5, lr=0.1)
-    assert_close(update(state, batch, KEY)[0], other.update(other.init(KEY), batch, KEY)[0])
+    both = update(state, batch, KEY)[0], other.update(other.init(KEY), batch, KEY)[0]
+    assert_close(*(x.exclude("made_with") for x in both))
     assert len(update._traces) == 1
 
 

@@ -53,7 +53,7 @@ def follow(slow, fast, tau):
 
 def test_bicnet():
     """Three rows of three agents: a broadcast between the two would go unseen by shapes."""
-    agent = ta.bicnet("mpe2:simple_spread_v4", hidden=(8, 6), action_penalty=0.1)
+    agent = ta.bicnet("mpe2:simple_spread_v4", preset=False, hidden=(8, 6), action_penalty=0.1)
     state, actor, critic = agent.init(KEY), Plain(18, 5), Plain(23, 1)
     prefixes = {"actor_network.module.body.": actor, "value_network.module.body.": critic}
     for prefix, network in prefixes.items():
