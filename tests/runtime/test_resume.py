@@ -125,6 +125,7 @@ def test_twenty_kills_of_the_compiled_command(task, tmp_path):
     program = [sys.executable, "-m", "trl_agents"]
     out, chance = tmp_path / "killed", random.Random(1)
     train = [*program, "train", *task.split(), "--checkpoint-every", "300", "--log-every", "100"]
+    train += ["--no-preset"]  # whose schedules are shares of a length, which changes below
     mid_write = 0
     for number in range(20):
         rows = out / "metrics.csv"
