@@ -72,8 +72,50 @@ def with_a_gradient_inside(scan, w, b, h, xs):
     return torch.autograd.grad(last.sum(), w, create_graph=True)[0], ys
 
 
+def steep(x):
+    """Its derivative is infinite, so a slope of 0 comes out as NaN."""
+    return (x - x.detach()).sqrt()
+
+
+def unused_values(scan, w, b, h, xs):
+    return scan(lambda h, x: (torch.tanh(h + b * x), steep(h) + h.log() @ w), h, xs)[:1]
+
+
+def an_unused_carry(scan, w, b, h, xs):
+    def step(carry, x):
+        return (torch.tanh(carry[0] @ w + x), steep(carry[0] + carry[1] + x + b)), carry[0]
+
+    (h, _), ys = scan(step, (h, steep(h)), xs)
+    return h, ys
+
+
+def an_unused_last_carry(scan, w, b, h, xs):
+    ending_in_zeros = torch.cat([xs, 0 * xs[:1]])
+    return scan(lambda h, x: (((h * h + 1) * x.abs()).sqrt(), h @ w), h, ending_in_zeros)[1:]
+
+
+def carries_that_are_used_in_turns(scan, w, b, h, xs):
+    (h, _), _ = scan(lambda c, x: ((torch.tanh(c[1] @ w + x), c[0] * b), x), (h, h.cos()), xs)
+    return (h,)
+
+
+def unused_values_of_an_inner_scan(scan, w, b, h, xs):
+    def inner(h, x):
+        return scan(lambda h, x: (torch.tanh(h @ w + x), steep(h)), h, torch.stack([x, -x]))
+
+    return scan(inner, h, xs)[:1]
+
+
+def an_unused_carry_without_a_derivative(scan, w, b, h, xs):
+    (h, _), _ = scan(lambda c, x: ((torch.tanh(c[0] @ w + x), c[1]), x), (h, h // 2), xs)
+    return (h,)
+
+
 LOOPS = [cell, backwards, a_weight_used_twice, stopped_gradients, mixed_carry, nested]
-UNROLLED = [one_weight_from_another, with_a_gradient_inside]
+LOOPS += [unused_values, an_unused_carry]
+IN_PARTS = [an_unused_last_carry, carries_that_are_used_in_turns]
+UNROLLED = [one_weight_from_another, with_a_gradient_inside, unused_values_of_an_inner_scan]
+UNROLLED += [an_unused_carry_without_a_derivative]
 
 
 def inputs(length=5, members=()):
@@ -92,7 +134,7 @@ def with_gradients(function, scan):
     return call
 
 
-@pytest.mark.parametrize("function", LOOPS + UNROLLED)
+@pytest.mark.parametrize("function", LOOPS + IN_PARTS + UNROLLED)
 def test_gradients_are_those_of_a_python_loop(function):
     found = ta.jit(with_gradients(function, ta.scan), "traced")(*inputs())
     torch.testing.assert_close(found, with_gradients(function, looped)(*inputs()))
@@ -108,10 +150,11 @@ def test_the_graph_does_not_grow_with_the_length(function):
     assert sum(map(is_loop, long)) == 2
 
 
-def test_it_compiles_and_vmaps():
-    many, expected = inputs(members=(2,)), with_gradients(cell, looped)
-    compiled = ta.jit(with_gradients(cell, ta.scan), "compiled")
-    together = torch.vmap(ta.jit(with_gradients(cell, ta.scan), "traced"))(*many)
+@pytest.mark.parametrize("function", [cell, an_unused_last_carry])
+def test_it_compiles_and_vmaps(function):
+    many, expected = inputs(members=(2,)), with_gradients(function, looped)
+    compiled = ta.jit(with_gradients(function, ta.scan), "compiled")
+    together = torch.vmap(ta.jit(with_gradients(function, ta.scan), "traced"))(*many)
     for k in range(2):
         own = [x[k] for x in many]
         torch.testing.assert_close([x[k] for x in together], expected(*own))

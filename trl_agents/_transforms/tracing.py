@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -59,8 +60,8 @@ class HiddenStateError(TraceError):
     """A function changes Python state, or draws from a generator that isn't torch's."""
 
 
-class SecondDerivative(BaseException):
-    """A loop's backward pass has none of its own, so the trace starts again with loops unrolled.
+class Unroll(BaseException):
+    """A loop can't give a derivative, such as a second, so the trace starts again without loops.
 
     It is no `Exception`, which the code between the two might catch.
     """
@@ -290,8 +291,14 @@ def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
 
 
 def _record_with_loops(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
-    with contextlib.suppress(SecondDerivative):
+    try:
         return _record(function, fakes)
+    except Unroll:
+        pass
+    except RuntimeError as error:
+        # Autograd visits all that leads to a loop, even what only an unused result depends on.
+        if not re.search("derivative for .* is not implemented", str(error)):
+            raise
     token = _UNROLLING.set(True)
     try:
         return _record(function, fakes)
@@ -305,6 +312,7 @@ def _made_traceable(function: FlatFunction) -> FlatFunction:
             control_flow.in_python(),
             devices.resumed(),
             generators.unseedable(),
+            torch.autograd.set_multithreading_enabled(False),  # a loop's backward pass traces
             _force_original_view_tracking(True),  # or a view's gradient would depend on strides
             readings.Conversions(),
             readings.Scalars(),
