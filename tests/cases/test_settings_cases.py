@@ -192,3 +192,13 @@ def test_atari_options_are_honoured_and_each_id_has_one_protocol():
     assert made("PongNoFrameskip-v4")[1] == (0, 30)
     assert made("PongNoFrameskip-v4", noop_max=0)[1] == (0, 0)
     assert ta.dqn("ALE/Pong-v5", hidden=(8,)).traits.run_defaults["clip_rewards"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["td3_bc", "iql"])
+def test_an_offline_preset_keeps_up_with_an_experts_data(name, cli):
+    assert not cli("train sac Pendulum-v1 --eval-every 0 --out expert")[0]
+    assert not cli("collect expert --episodes 200 --out data")[0]
+    assert not cli(f"train {name} Pendulum-v1 --data data --seeds 2 --eval-every 0 --out run")[0]
+    returns = ta.evaluate(ta.load_agent("run"), ta.load("run"), "Pendulum-v1", episodes=50).mean(1)
+    assert returns.min() > -250  # cloning gets about -150, and a random policy -1,200
