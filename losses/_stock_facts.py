@@ -37,6 +37,11 @@ def reports_absolute_error(loss: nn.Module) -> bool:
     return isinstance(loss, _ABSOLUTE)
 
 
+def takes_single_steps(loss: nn.Module) -> bool:
+    """Whether it is known to keep "steps_to_next_obs" from its estimator."""
+    return type(loss) in (objectives.IQLLoss, objectives.DiscreteIQLLoss)
+
+
 def advantage_key(loss: nn.Module) -> NestedKey | None:
     """Where a policy-gradient loss reads advantages. None for a loss that ranks by replay error."""
     names = getattr(loss, "tensor_keys", None)

@@ -40,6 +40,14 @@ def test_padding_is_left_out():
     assert torch.equal(run.replay[:8]["observation"], rollout["observation"])
 
 
+def test_update_leaves_padding_out_too():
+    rollout, agent = transitions(ENV, 8), small("dqn", normalize=True)
+    padded = split_trajectories(rollout.clone().set("traj_ids", (torch.arange(8) > 1).long()))
+    found, right = (agent.update(agent.init(KEY), batch, KEY) for batch in (padded, rollout))
+    torch.testing.assert_close(found[1]["loss"], right[1]["loss"])
+    torch.testing.assert_close(found[0]["normalizer"], right[0]["normalizer"])
+
+
 def test_a_primer_and_slices_of_several_lengths():
     gru = GRUModule(4, 8, in_key="observation", out_key="features")
     head = TensorDictModule(nn.Linear(8, 2), ["features"], ["action_value"])
@@ -63,8 +71,12 @@ def test_n_step_rows_that_the_loss_would_misread_are_refused():
     replay = TensorDictReplayBuffer(
         storage=LazyTensorStorage(32), transform=MultiStepTransform(3, 0.5), batch_size=4
     )
+    agent = ta.iql("Pendulum-v1", hidden=(8,))
     with pytest.raises(ta.InputError, match="steps_to_next_obs"):
-        ta.train(ta.iql("Pendulum-v1", hidden=(8,)), "Pendulum-v1", replay=replay, **QUICK)
+        ta.train(agent, "Pendulum-v1", replay=replay, **QUICK)
+    batch = transitions("Pendulum-v1", 4).set("steps_to_next_obs", torch.full((4, 1), 3))
+    with pytest.raises(ta.InputError, match="steps_to_next_obs"):
+        agent.update(agent.init(KEY), batch, KEY)
 
 
 def team_env(played):

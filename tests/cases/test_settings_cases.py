@@ -10,13 +10,14 @@ from gymnasium.wrappers import ClipReward, NormalizeObservation
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
+from torchrl.envs import GymEnv, GymWrapper, RewardClipping, RewardScaling, RewardSum
 from torchrl.objectives import A2CLoss, ClipPPOLoss
 
 import trl_agents as ta
 from trl_agents._base.errors import Notice
 from trl_agents._envs.source import source_of
 
-from helpers import assert_same, config_of, metrics_of, small
+from helpers import assert_same, config_of, metrics_of, small, transitions
 
 ENV = "CartPole-v1"
 QUICK = {"steps": 9, "warmup": 8, "batch_size": 4, "backend": "eager"}
@@ -97,6 +98,26 @@ def test_a_factory_that_clips_rewards_learns_from_those_and_reports_the_tasks():
         small("dqn"), lambda: ClipReward(gym.make(ENV, max_episode_steps=4), 0, 0.5), **QUICK
     )
     assert (run.metrics[-1]["return"], run.replay[:]["next", "reward"].max()) == (4, 0.5)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda: gym.vector.SyncVectorEnv([lambda: ClipReward(gym.make(ENV), 0, 0.1)]),
+        lambda: GymWrapper(ClipReward(gym.make(ENV), 0, 0.1)),
+        lambda: GymEnv(ENV).append_transform(RewardClipping(0, 0.1)),
+        lambda: GymEnv(ENV).append_transform(RewardScaling(0, 0.1)).append_transform(RewardSum()),
+    ],
+)
+def test_changed_rewards_that_nothing_records_are_refused(env):
+    with pytest.raises(ta.InputError, match="returns wouldn't be the task's"):
+        ta.train(ta.dqn(env, hidden=(8,)), env, **QUICK)
+
+
+def test_data_and_an_environment_have_one_scale_of_rewards():
+    given = {"data": transitions(ENV, 8), "wrappers": ["gymnasium.wrappers:NormalizeReward"]}
+    with pytest.raises(ta.InputError, match="and not the data's"):
+        ta.train(small("dqn"), ENV, online=True, **given, **QUICK)
 
 
 def test_statistics_that_are_not_saved_are_refused():

@@ -8,6 +8,7 @@ from gymnasium.wrappers import TimeLimit
 
 import trl_agents as ta
 from trl_agents._base.naming import SHIPPED_RECIPES
+from trl_agents._runs.storage.folder import RunFolder
 from trl_agents._settings.config import layered
 from trl_agents._settings.presets import Presets
 from trl_agents._settings.run import RunSettings
@@ -73,8 +74,8 @@ def test_without_a_preset_the_defaults_hold(cli):
 )
 def test_a_presets_rate_runs_out_with_the_run(cli, flags):
     assert cli(f"train {flags} {EAGER} --out run")[0] == 0
-    state = ta.load("run")
-    assert state["hyper", "loss.lr_steps"] == state["optimizers", "loss", "count"]
+    state = RunFolder("run").read_checkpoint("latest").tensors["state"]
+    assert state["hyper"]["loss.lr_steps"] == state["optimizers"]["loss"]["count"]
 
 
 def test_a_share_is_stored_as_one_and_flags_win(cli):
@@ -87,7 +88,7 @@ def test_an_agent_from_python_is_fitted_to_its_run_and_resumes(tmp_path):
     agent = ta.a2c("CartPole-v1")
     settings = {"steps": 80, "backend": "eager", "checkpoint_every": 40, "eval_every": 0}
     whole = ta.train(agent, "CartPole-v1", out=tmp_path / "run", **settings)
-    assert whole.state["hyper", "loss.lr_steps"] == 2
+    assert whole.checkpoint.tensors["state"]["hyper"]["loss.lr_steps"] == 2
     again = ta.resume(tmp_path / "run", agent, checkpoint="step:40", out=tmp_path / "again")
     assert_same(again.state, whole.state)
 

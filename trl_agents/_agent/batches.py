@@ -9,14 +9,25 @@ from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
 from trl_agents._base.errors import InputError
+from trl_agents._envs.batch import REAL
 from trl_agents._envs.spaces import Path, Spaces
 from trl_agents._envs.teams import PRESENT, Group
+from trl_agents._envs.transitions import PADDING, STEPS
 from trl_agents._parts.actions import Actions
 from trl_agents._parts.normalization import COUNTED
 from trl_agents._transforms.tree import path_of
-from trl_agents.losses._stock_facts import advantage_key, estimators, takes_one_hot
+from trl_agents.losses._stock_facts import (
+    advantage_key,
+    estimators,
+    takes_one_hot,
+    takes_single_steps,
+)
 
 UNCLIPPED = "unclipped_action"
+IGNORES_STEPS = (
+    f"n_step needs a loss that raises gamma to the batch's '{STEPS}', and this one doesn't. So "
+    "does data, or a replay, that has that entry."
+)
 _FLAGS = ("done", "terminated", "truncated")
 
 
@@ -43,6 +54,10 @@ class BatchFormat:
         self._one_hot_at = (
             path_of(getattr(names, "action", "action")) if takes_one_hot(loss) else None
         )
+        fields = actions.spaces.fields if actions else ()
+        read = [*getattr(loss, "in_keys", ()), *(field.key for field in fields)]
+        self._mask_is_padding = PADDING not in map(path_of, read)
+        self._takes_single_steps = takes_single_steps(loss)
         if actions is None:
             return
         for field in actions.spaces.fields:
@@ -70,6 +85,11 @@ class BatchFormat:
             raise InputError(
                 f"A batch needs a batch_size with at least one row, not {list(batch.batch_size)}."
             )
+        if STEPS in batch and self._takes_single_steps:
+            raise InputError(IGNORES_STEPS)
+        real = batch.get(PADDING, None) if self._mask_is_padding else None
+        if isinstance(real, Tensor) and (real.dtype, real.shape) == (torch.bool, batch.shape):
+            batch[REAL] = real & batch.get(REAL, real)
         done, terminated, truncated = self.flags.values()
         if done not in batch and terminated in batch and truncated in batch:
             batch[done] = batch[terminated].bool() | batch[truncated].bool()

@@ -215,8 +215,9 @@ def _schedules(acting: Acting, learning: Learning) -> Iterator[Timed]:
     parts += [("explore", acting.exploration.hyper, clocks["step"])] if acting.exploration else []
     for prefix, scalars, clock in parts:
         for name, x in scalars.items():
-            if isinstance(x, schedules.Schedule):
-                yield Timed(x, ("hyper", f"{prefix}.{name}"), *(clocks[x.per] if x.per else clock))
+            if isinstance(x, schedules.Schedule) or callable(x):
+                per = x.per if isinstance(x, schedules.Schedule) else None
+                yield Timed(x, ("hyper", f"{prefix}.{name}"), *(clocks[per] if per else clock))
 
 
 def _beside(state: State, key: Key) -> Key:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trl_agents._transforms.tree import Path
 
-MADE_WITH = "made_with"
+_MADE_WITH, _BEGAN_WITH = CHECKSUMS = "made_with", "began_with"  # of numbers, and of small weights
 # TD3's have the shape of an action, so they are stored among the buffers.
 _TARGET_NOISE = ("policy_noise", "noise_clip")
 
@@ -31,19 +31,41 @@ def numbers(leaves: Leaves) -> dict[Path, Tensor]:
     }
 
 
+def small_weights(leaves: Leaves) -> dict[Path, Tensor]:
+    """A setting may give their first values, as SAC's `alpha` does."""
+    return {p: x for p, x in leaves.items() if p[-2:-1] == ("params",) and x.squeeze().ndim < 2}
+
+
+def label(path: Path) -> str:
+    """What `config.toml` calls a number."""
+    return ".".join((*path[1:-2], path[-1]))
+
+
 def checksums(leaves: Leaves) -> dict[Path, Tensor]:
-    """The entries that note the present numbers of one member: one for each of its learners."""
+    """The entries that note the present numbers and small weights of one member's learners."""
     found: dict[Path, list[int]] = {}
-    for path, value in sorted(numbers(leaves).items()):
+    for path, value in sorted((numbers(leaves) | small_weights(leaves)).items()):
         if not _is_a_runs(path, leaves):
-            found.setdefault((*path[:-2], MADE_WITH), []).append(_checksum(path, value))
+            found.setdefault(entry_for(path), []).append(_checksum(path, value))
     return {path: torch.tensor(sums) for path, sums in found.items()}
 
 
 def was_made_with(leaves: Leaves, path: Path, value: Tensor) -> bool:
-    """Whether that number of one member's state was `value` at first."""
-    sums = leaves.get((*path[:-2], MADE_WITH))
+    """Whether that number or weight of one member's state was `value` at first."""
+    sums = leaves.get(entry_for(path))
     return sums is not None and _checksum(path, value) in sums.tolist()
+
+
+def entry_for(path: Path) -> Path:
+    """Where its checksum is."""
+    return (*path[:-2], _BEGAN_WITH if path[-2] == "params" else _MADE_WITH)
+
+
+def rate_lengths(leaves: Leaves) -> dict[Path, Tensor]:
+    """The lengths that a run gave its learning rates. Outside a run they are infinite."""
+    return {
+        p: x for p, x in leaves.items() if p[-1].endswith(".lr_steps") and _is_a_runs(p, leaves)
+    }
 
 
 def _is_a_runs(path: Path, leaves: Leaves) -> bool:

@@ -1,6 +1,6 @@
 """All that a run needs to know of an agent, besides its functions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +11,7 @@ from trl_agents._envs.spaces import Spaces
 from trl_agents._parts.actions import Actions
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import SettingValues
+from trl_agents._settings.shares import Share, as_share
 from trl_agents._transforms import tree
 from trl_agents._transforms.tree import Nest, Path
 from trl_agents.schedules import Schedule
@@ -24,17 +25,21 @@ class Timed(NamedTuple):
     """A schedule, and where it is in a state.
 
     Attributes:
-        entry: Its first value. The names of its other numbers start with that one's.
+        entry: Its first value, which a function lacks. Its other numbers are named after that.
         clock: What it counts.
         ticks: How far that goes in an update. None if it counts steps.
         every: The clock moves only in each `every`-th update.
     """
 
-    schedule: Schedule
+    schedule: Schedule | Callable[[Tensor], Tensor | float]
     entry: Path
     clock: Path
     ticks: int | None
     every: int = 1
+
+    @property
+    def share(self) -> Share | None:
+        return as_share(self.schedule.steps) if isinstance(self.schedule, Schedule) else None
 
     def part(self, name: str) -> Path:
         return (*self.entry[:-1], f"{self.entry[-1]}_{name}")
@@ -86,7 +91,7 @@ class Traits:
         recurrent: Those of them that greedy play needs too, each with its first value.
         in_sequences: Whether it must learn from [sequences, time].
         learners: Where its state holds weights, optimizers and hyperparameters.
-        schedules: Those whose numbers are in the state.
+        schedules: Its numbers that change with a count.
         groups: The groups whose returns are reported apart.
         judged: Those of them whose mean return is the agent's.
         samples: Whether it makes samples out of nothing, as a generator does.

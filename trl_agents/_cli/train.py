@@ -1,7 +1,7 @@
 """`trl-agents train`"""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -59,28 +59,35 @@ def main(arguments: list[str]) -> None:
     recipe = recipe_named(options.algo)
     config, origin = _config_file(options, recipe.name), _origin(options, recipe)
     recipe.schema.check_not_overruled(flags.get("vary", {}), flags)
-    inherited = [_inherited(origin, recipe, options.env, config.settings | flags)] if origin else []
+    config = _without_varied(config, recipe, flags)
+    inherited = [_inherited(origin, recipe, options.env, config)] if origin else []
     # A run's own file names every setting, whether or not it had an effect.
     inherited += [config.settings] * config.is_a_runs
     given = [flags] if config.is_a_runs else [config.settings, flags]
     layered(recipe.schema, *inherited, *given)  # so that a slip is reported before the slow import
 
+    from trl_agents._runs.as_trained import asked_checkpoints
     from trl_agents._runs.storage.folder import RunFolder
     from trl_agents._runs.stored import check_agents_code, state_to_go_on_from
     from trl_agents._runs.train import train
-    from trl_agents._runs.warm_start import check_sets_no_weights
+    from trl_agents._runs.warm_start import check_sets_no_weights, restore_numbers
     from trl_agents._training.assembly import configured, preset_for
 
+    if origin:
+        inherited.insert(1, _of_the_member(options, recipe, config.settings, flags))
+    given.insert(0, asked_checkpoints(config, recipe) if config.is_a_runs else {})
     uses_preset = options.preset and not config.is_a_runs
     preset = preset_for(recipe, options.env, *inherited, *given) if uses_preset else Preset()
     agent, settings = configured(recipe, options.env, [preset.settings, *inherited], given)
     if options.origin and origin:
         if not options.changed_code:
             check_agents_code(RunFolder(options.origin), origin, agent)
-        for name in layered(recipe.schema, *given)[0].keys() & origin.settings.keys():
+        named = layered(recipe.schema, *given)[0]
+        for name in named.keys() & origin.settings.keys():
             check_sets_no_weights(agent, name, origin.settings[name])
         choice = options.from_checkpoint or "latest", options.from_member
         settings["state"] = state_to_go_on_from(options.origin, *choice)
+        restore_numbers(agent, named, settings["state"])
     out = options.out or _new_folder(recipe.name, options.env)
     if options.preset:
         file = "" if recipe.is_shipped else f" in presets/{recipe.name.rpartition(':')[2]}.toml"
@@ -115,7 +122,7 @@ def _origin(options: Options, recipe: "Recipe") -> Config | None:
     )
 
 
-def _inherited(origin: Config, recipe: "Recipe", env: str, given: SettingValues) -> SettingValues:
+def _inherited(origin: Config, recipe: "Recipe", env: str, config: Config) -> SettingValues:
     from trl_agents._runs.as_trained import same_task
 
     known = set(recipe.schema.names) - set(recipe.schema.in_code)
@@ -127,10 +134,48 @@ def _inherited(origin: Config, recipe: "Recipe", env: str, given: SettingValues)
     }
     found |= recipe.schema.expand({n: x for n, x in origin.settings.items() if n in known})
     if origin.env and same_task(origin.env, env):
-        names = _OF_THE_TASK - set(map(canonical, given))
-        names -= set(GROUPS["experience"]) if origin.settings.get("data") else set()
+        names = _OF_THE_TASK - set(config.settings if config.is_a_runs else ())
+        names -= {"warmup"} if origin.settings.get("data") else set()  # the data stood in for it
         found |= {name: x for name, x in origin.settings.items() if name in names}
     return found
+
+
+def _of_the_member(options: Options, recipe: "Recipe", *layers: SettingValues) -> SettingValues:
+    """The chosen member's values of what its run varied. Its file has only the first member's."""
+    from trl_agents._runs.storage.folder import RunFolder
+    from trl_agents._runs.stored import chosen_members
+
+    assert options.origin is not None
+    members = (RunFolder(options.origin).newest_facts() or {}).get("members", [{}])
+    own, of_run = layered(recipe.schema, *layers)
+    varied = map(canonical, of_run.get("vary", {}))
+    anew = {*own, *of_run, *(part for name in varied for part in _parts(name, recipe))}
+    known = {*recipe.schema.names, *RunSettings.names()} - {"seed"}
+    first, *others = (
+        {n: x for n, x in members[k].items() if n in known and _parts(n, recipe) - anew}
+        for k in chosen_members(options.from_member, len(members))
+    )
+    if names := [name for name in first if any(x[name] != first[name] for x in others)]:
+        raise InputError(
+            f"The members of {options.origin} differ in {names[0]}. Give it a value, vary it "
+            "again, or choose one with --from-member."
+        )
+    return first
+
+
+def _without_varied(config: Config, recipe: "Recipe", flags: SettingValues) -> Config:
+    """A flag's one value wins over a file's list."""
+    fixed = set(recipe.schema.expand(flags))
+    of_run = layered(recipe.schema, config.settings)[1]
+    recipe.schema.check_not_overruled(of_run.get("vary", {}).keys() - flags.keys(), flags)
+    settings = {n: x for n, x in config.settings.items() if canonical(n) != "vary"}
+    vary = {n: x for n, x in of_run.get("vary", {}).items() if _parts(n, recipe) - fixed}
+    return replace(config, settings=settings | {"vary": vary}) if "vary" in of_run else config
+
+
+def _parts(name: str, recipe: "Recipe") -> set[str]:
+    """Those that a shorthand stands for, or the setting itself."""
+    return set(recipe.schema.shorthands.get(canonical(name), [canonical(name)]))
 
 
 def _config_file(options: Options, algo: str) -> Config:

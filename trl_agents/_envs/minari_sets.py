@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 import re
@@ -36,6 +37,14 @@ def folder_of(name: str | Path) -> Path:
         "`trl-agents collect` makes one, and `minari download` fetches one. A run whose data has "
         "moved goes on with ta.resume(folder, data=...)."
     )
+
+
+def checksum(folder: Path) -> str:
+    whole = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, (folder / "data").rglob("*"))):
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()[:16]
 
 
 def id_for(out: Path) -> str:

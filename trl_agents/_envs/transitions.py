@@ -13,7 +13,7 @@ from trl_agents._transforms import tree
 from trl_agents._transforms.tree import path_of
 
 STEPS = "steps_to_next_obs"
-_PADDING = ("mask",)  # false in the rows that `split_trajectories` adds
+PADDING = ("mask",)  # false in the rows that `split_trajectories` adds
 _ROUNDING = 1e-5  # an action may be beyond its bound by this share of the range
 # Of the run that collected them. A loss would take these for its own.
 _STALE = OF_A_BATCH - {STEPS} | {"collector"}
@@ -27,7 +27,7 @@ def checked_transitions(data: TensorDictBase, spaces: Spaces, noun: str) -> Tens
     """
     if not data.ndim:
         raise InputError(f"{noun} has no batch size. Give it one, as TensorDict(..., [rows]) does.")
-    rows = _Rows(data.reshape(-1), noun, any(x.key == _PADDING for x in spaces.fields))
+    rows = _Rows(data.reshape(-1), noun, any(x.key == PADDING for x in spaces.fields))
     found = {key: x for key, x in rows.leaves.items() if _STALE.isdisjoint(key)}
     for field in spaces.fields:
         for key in (field.key, ("next", *field.key)):
@@ -58,9 +58,9 @@ class _Rows:
         self._noun, self.real = noun, torch.ones(len(data), dtype=torch.bool)
         if REAL in self.leaves:  # padding, or a step that only reset
             self.real = self.shaped(REAL, ()).bool()
-        if not observes_mask and self.leaves.get(_PADDING, torch.empty(0)).dtype == torch.bool:
-            self.real = self.real & self.shaped(_PADDING, ()).bool()
-            del self.leaves[_PADDING]
+        if not observes_mask and self.leaves.get(PADDING, torch.empty(0)).dtype == torch.bool:
+            self.real = self.real & self.shaped(PADDING, ()).bool()
+            del self.leaves[PADDING]
 
     def shaped(self, key: Path, shape: tuple[int, ...]) -> Tensor:
         """A lone number may have a dimension of its own, or none."""

@@ -13,7 +13,7 @@ from trl_agents._agent.recipe import Recipe, find_recipe
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.batch import EnvSource
-from trl_agents._runs.identity import Code
+from trl_agents._runs.identity import Code, of_values
 from trl_agents._runs.storage.checkpoint import Checkpoint
 from trl_agents._runs.storage.folder import RunFolder
 from trl_agents._settings.config import Config
@@ -31,7 +31,8 @@ class Task(NamedTuple):
 
     name: str | None
     time_limit: int | None
-    made_with: str | None  # the arguments and wrappers that Gymnasium noted
+    made_with: str | None  # the plain arguments and the wrappers that Gymnasium noted
+    arguments: str | None = None  # a checksum of all arguments, the wrappers' too
 
     @classmethod
     def of(cls, source: Source) -> "Task":
@@ -46,7 +47,9 @@ class Task(NamedTuple):
             if isinstance(value, int | float | str) and name != "render_mode"
         ]
         wrappers = [wrapper.name for wrapper in spec.additional_wrappers]
-        return cls(spec.id, limit, ", ".join(arguments + wrappers))
+        everything = [spec.kwargs | {"render_mode": None}]
+        everything += [wrapper.kwargs or {} for wrapper in spec.additional_wrappers]
+        return cls(spec.id, limit, ", ".join(arguments + wrappers), of_values(everything))
 
 
 def fixed_settings(settings: SettingValues) -> SettingValues:
@@ -100,6 +103,19 @@ def trained_config(
     return dataclasses.replace(config, settings=written | undone)
 
 
+def asked_checkpoints(config: Config, recipe: Recipe | None) -> SettingValues:
+    """What a run's file says of how often to save, where no default or preset explains it."""
+    usual = [RunSettings.schema().defaults]
+    if recipe:
+        usual += [{**recipe.experience.defaults}, recipe.run_defaults]
+        usual += [recipe.preset(config.env).settings]
+    return {
+        name: value
+        for name in ("checkpoint_every", "checkpoint_episodes")
+        if (value := config.settings.get(name)) and all(value != x.get(name) for x in usual)
+    }
+
+
 def check_same_task(config: Config, saved: Checkpoint, source: Source) -> bool:
     """Refuse another one. Gives False if only the user can know, as it has no name."""
     if not isinstance(source, EnvSource):  # its checksum has been compared
@@ -108,6 +124,8 @@ def check_same_task(config: Config, saved: Checkpoint, source: Source) -> bool:
     # A checkpoint that doesn't name its task leaves only `config` to go by.
     then = Task(*saved.facts.get("task", (config.env, now.time_limit, now.made_with)))
     names = [name for name in (now.name, source.id) if name]
+    # The run's settings tell two ids apart. What an id registers may change with Gymnasium.
+    by_spec = then.name and now.name and not (source.id and saved.facts.get("env", config.env))
     if then.name and names and not any(same_task(then.name, name) for name in names):
         change = f"on {then.name}, and a resume can't change that to {now.name}"
     elif then.time_limit != now.time_limit:
@@ -115,9 +133,11 @@ def check_same_task(config: Config, saved: Checkpoint, source: Source) -> bool:
             f"with max_episode_steps = {then.time_limit}, and a resume can't change that to "
             f"{now.time_limit}"
         )
-    elif source.id is None and then.name and now.name and then.made_with != now.made_with:
+    elif by_spec and (then.made_with or "") != (now.made_with or ""):
         was, given = (f"{task.name}({task.made_with or ''})" for task in (then, now))
         change = f"on {was}, and a resume can't change that to {given}"
+    elif by_spec and then.arguments and now.arguments not in (None, then.arguments):
+        change = f"with other arguments for {now.name} or its wrappers"
     else:
         return bool(now.name or not then.name)
     raise InputError(

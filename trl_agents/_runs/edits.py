@@ -1,6 +1,7 @@
 """Bringing what the user has changed in a finished `Run` into its checkpoint."""
 
 from trl_agents._agent.agent import State, check_is_state
+from trl_agents._agent.numbers import label, numbers, rate_lengths
 from trl_agents._base.errors import InputError
 from trl_agents._runs.records import best_scores, best_state
 from trl_agents._runs.run import Run
@@ -26,6 +27,12 @@ def checkpoint_of(run: Run) -> Checkpoint:
     )
 
 
+def edited_numbers(run: Run, saved: Checkpoint) -> dict[str, list[object]]:
+    """Each member's value of those in which `saved` differs from what the run left."""
+    old, new = (numbers(tree.by_path(x.tensors["state"])) for x in (run.checkpoint, saved))
+    return {label(path): x.tolist() for path, x in new.items() if not tree.equal(x, old[path])}
+
+
 def _stacked(given: State, original: Nest, noun: str) -> Nest:
     """`given` in the form of `original`, or that very nest if they are equal."""
     check_is_state(given)
@@ -39,7 +46,7 @@ def _stacked(given: State, original: Nest, noun: str) -> Nest:
                 f"{noun} no longer fits its run: for '{'.'.join(path)}' it has {now}, not {was}. "
                 f"To keep it alone, use ta.save({noun}, file)."
             )
-    new = {path: x.detach().to(old[path]) for path, x in new.items()}
+    new = {path: x.detach().to(old[path]) for path, x in new.items()} | rate_lengths(old)
     unchanged = all(tree.equal(x, old[path]) for path, x in new.items())
     return original if unchanged else tree.from_paths(new.items())
 

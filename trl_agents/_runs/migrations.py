@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trl_agents._agent.agent import Agent
-from trl_agents._agent.numbers import MADE_WITH
+from trl_agents._agent.numbers import CHECKSUMS
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.datasets import DataSource
 from trl_agents._envs.hosts.source import HostSource
@@ -48,10 +48,11 @@ def add_entries(saved: Checkpoint, fresh: Nest) -> None:
     new = {
         p: x
         for p, x in made
-        if p[-1] == MADE_WITH or (p[-2:-1] == ("hyper",) and p[-1].endswith("_from"))
+        if p[-1] in CHECKSUMS or (p[-2:-1] == ("hyper",) and p[-1].endswith("_from"))
     }
-    for part in saved.tensors.keys() & {"state", "records"} if saved.format == 1 else ():
-        leaves = tree.by_path(saved.tensors[part]) | {p: x.cpu().clone() for p, x in new.items()}
+    for part in saved.tensors.keys() & {"state", "records"}:
+        leaves = tree.by_path(saved.tensors[part])
+        leaves |= {p: x.cpu().clone() for p, x in new.items() if leaves and p not in leaves}
         saved.tensors[part] = tree.from_paths(leaves.items())
 
 

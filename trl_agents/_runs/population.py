@@ -117,8 +117,13 @@ def with_run_values(state: Nest, member: Member) -> Nest:
 
 
 def as_state(stacked: Nest) -> State:
-    """A copy of stacked tensors as users see it: a lone member has no leading axis."""
+    """A copy of stacked tensors as users see it: a lone member has no leading axis.
+
+    Its rates are no longer tied to the run, at whose end they may be 0.
+    """
     state = TensorDict(stacked, [len(stacked["counters"]["steps"])]).clone()
+    for length in numbers.rate_lengths(tree.by_path(state)).values():
+        length.fill_(math.inf)
     return state[0] if len(state) == 1 else state
 
 
@@ -174,7 +179,7 @@ def _read(agent: Agent, name: str, value: object) -> float:
 
 def _hyper_entries(agent: Agent, state: Nest, name: str) -> list[tree.Path]:
     """The entries of a composed agent's `hyper` that `name` stands for, whole or by its end."""
-    shares = [x for x in agent.traits.schedules if isinstance(x.schedule.steps, Share)]
+    shares = [x for x in agent.traits.schedules if x.share]
     of_the_run = [x.part(part) for x in shares for part in ("steps", "from")]
     paths = [path for path in agent.traits.entries(state, "hyper") if path not in of_the_run]
     found = [path for path in paths if f".{path[-1]}".endswith(f".{name}")]

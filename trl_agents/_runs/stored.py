@@ -17,7 +17,7 @@ from trl_agents._envs.datasets import DataLike, DataSource
 from trl_agents._envs.source import EnvLike
 from trl_agents._runs import as_trained, identity, migrations, population
 from trl_agents._runs.as_trained import check_same_code
-from trl_agents._runs.edits import checkpoint_of
+from trl_agents._runs.edits import checkpoint_of, edited_numbers
 from trl_agents._runs.launch import Given, Launch
 from trl_agents._runs.loggers import Logger
 from trl_agents._runs.records import best_state
@@ -43,7 +43,10 @@ def save(what: State | Run, path: str | Path) -> None:
         folder, checkpoint = RunFolder(path), checkpoint_of(what)
         with folder.locked():
             folder.check_unused()
-            folder.write_config(what.config)
+            before = what.config.provenance
+            edited = before.get("edited", {}) | edited_numbers(what, checkpoint)
+            provenance = before | {"edited": edited}
+            folder.write_config(dataclasses.replace(what.config, provenance=provenance))
             columns = list(dict.fromkeys(name for row in what.metrics for name in row))
             write_metrics(folder.metrics_file, columns, what.metrics)
             folder.write_checkpoint(checkpoint, keep=0)
@@ -70,7 +73,10 @@ def load(
     if path.is_dir():
         state, saved = stored_state(folder := RunFolder(path), checkpoint)
         if agent is not None and folder.config_file.is_file():
-            _check_plays_alike(folder, saved, agent, changed_code)
+            check_is_agent(agent)
+            part = "" if agent.traits.origin else "policy"
+            if not changed_code:
+                check_agents_code(folder, folder.read_config(), agent, part)
     elif checkpoint != "latest":
         raise InputError(f"{path} is one file. Only a run folder has checkpoints to choose from.")
     else:
@@ -79,6 +85,7 @@ def load(
         whole_run = bool(saved.facts)
         state = population.as_state(nest) if whole_run else _as_saved(nest)
     if agent is not None:
+        _check_plays_alike(path, saved, agent)
         agent.unpacked(state[0] if state.ndim else state)
     return state
 
@@ -142,7 +149,9 @@ def resume(
         changes |= stored_data.as_settings(data)
         if "data" in changes and not stored.settings.data:
             raise InputError("The run had no data. To go on with some, use `state=` in ta.train.")
-        chosen = dataclasses.replace(stored.settings, **changes).keeping(changes)
+        recipe = origin.recipe if (origin := stored.agent.traits.origin) else None
+        asked = as_trained.asked_checkpoints(stored.config, recipe) | changes
+        chosen = dataclasses.replace(stored.settings, **changes).keeping(asked)
         refuse_idle(changes, stored.agent.traits.experience.unused, "the run has no environments")
         saved, same_task, metrics = None, False, stored.folder.read_metrics()
         if stored.folder.saved() or checkpoint != "latest":
@@ -319,20 +328,17 @@ def _plain(config: Config, schema: Schema) -> SettingValues:
     return {name: x for name, x in config.settings.items() if name not in schema.in_code}
 
 
-def _check_plays_alike(folder: RunFolder, saved: Checkpoint, agent: Agent, changed: bool) -> None:
+def _check_plays_alike(path: Path, saved: Checkpoint, agent: Agent) -> None:
     """Its numbers may differ, as the state has its own."""
     check_is_agent(agent)
-    config, origin = folder.read_config(), agent.traits.origin
-    if not changed:
-        check_agents_code(folder, config, agent, "" if origin else "policy")
-    if origin is None:
+    if (origin := agent.traits.origin) is None:
         return
     schema = origin.recipe.schema
     for name, value in as_trained.fixed_settings(schema.stored(origin.values)).items():
-        trained = saved.facts["settings"].get(name, value)
+        trained = saved.facts.get("settings", {}).get(name, value)
         if trained != value and not (schema.can_vary(name) or name in origin.unfitted):
             raise InputError(
-                f"{folder.path} was trained with {name} = {trained}, and this agent has {value}. "
+                f"{path} was trained with {name} = {trained}, and this agent has {value}. "
                 "ta.load_agent gives the one that was trained."
             )
 

@@ -76,6 +76,7 @@ def train(
     count = source.num_envs if isinstance(source, EnvSource) else None
     if count not in (None, chosen.envs) and "envs" in settings:
         raise InputError(f"envs is {chosen.envs}, but the vector environment has {count}.")
+    stored_data.check_one_scale(source, chosen)
     if weights_only and state is None:
         raise InputError("weights_only needs a `state` to take them from.")
     envs = count or chosen.envs

@@ -1,5 +1,7 @@
 """Starting a run's members from a state that the user gives."""
 
+import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -7,7 +9,14 @@ from tensordict import TensorDict
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_state
-from trl_agents._agent.numbers import MADE_WITH, numbers, was_made_with
+from trl_agents._agent.numbers import (
+    CHECKSUMS,
+    entry_for,
+    label,
+    numbers,
+    small_weights,
+    was_made_with,
+)
 from trl_agents._base.errors import InputError
 from trl_agents._runs.population import Member
 from trl_agents._transforms import tree
@@ -49,11 +58,12 @@ class WarmStart:
             check_sets_no_weights(agent, name, *sorted(others)[:1])
         givens = [tree.as_nest(member) for member in state] * len(fresh)
         merged = [self._merged(agent, *pair) for pair in zip(fresh, givens, strict=False)]
+        _check_first_values(agent, tree.by_path(givens[0]))
         for path in numbers(merged[0]):
             if any(
                 not x[path].equal(tree.by_path(y)[path]) for x, y in zip(merged, fresh, strict=True)
             ):
-                self.edited[".".join((*path[1:-2], path[-1]))] = [x[path].tolist() for x in merged]
+                self.edited[label(path)] = [x[path].tolist() for x in merged]
         return [tree.from_paths(leaves.items()) for leaves in merged]
 
     def _merged(self, agent: Agent, fresh: Nest, given: Nest) -> Leaves:
@@ -74,10 +84,54 @@ class WarmStart:
 
     def _learned(self, agent: Agent, nest: Nest) -> Leaves:
         traits, leaves = agent.traits, tree.by_path(nest)
-        left = {*numbers(leaves), *traits.carried, *((*x, MADE_WITH) for x in traits.learners)}
+        left = {*numbers(leaves), *traits.carried, *(p for p in leaves if p[-1] in CHECKSUMS)}
         if self.weights_only:
             leaves = {p: x for role in _WEIGHTS for p, x in traits.entries(nest, role).items()}
         return {path: x for path, x in leaves.items() if path not in left}
+
+
+def restore_numbers(agent: Agent, names: Iterable[str], state: State) -> None:
+    """Undo, in place, what was edited or learned of the numbers that these settings give."""
+    own, theirs = _first(agent), numbers(tree.by_path(state))
+    for name in names:
+        for path in _set_by(agent, name) & theirs.keys():
+            theirs[path].copy_(own[path])
+
+
+def _check_first_values(agent: Agent, state: Leaves) -> None:
+    """Refuse a given setting for first weights, unless the state began with those very ones."""
+    if not ((origin := agent.traits.origin) and origin.given):
+        return
+    again = _first(agent, seed=1)
+    others = {
+        path
+        for path, x in small_weights(_first(agent)).items()
+        if x.equal(again[path]) and entry_for(path) in state and not was_made_with(state, path, x)
+    }
+    for name in sorted(origin.given) if others else ():
+        if others & _set_by(agent, name):
+            raise _sets_weights(name)
+
+
+def _first(agent: Agent, seed: int = 0) -> Leaves:
+    return tree.by_path(agent.init(random.key(seed)))
+
+
+def _set_by(agent: Agent, name: str) -> set[Path]:
+    """The entries of a new state that depend on a numeric setting."""
+    origin = agent.traits.origin
+    with contextlib.suppress(InputError):  # half of it may not be allowed
+        if origin and type(value := origin.values[name]) in (int, float):
+            own, other = _first(agent), _first(origin.remade(**{name: type(value)(value / 2)}))
+            return {path for path, x in own.items() if not x.equal(other.get(path, x))}
+    return set()
+
+
+def _sets_weights(name: str) -> InputError:
+    return InputError(
+        f"{name} would have no effect: it sets first weights, and the state that the run starts "
+        "from has those. Leave it out, or change them in that state."
+    )
 
 
 def check_sets_no_weights(agent: Agent, name: str, *others: object) -> None:
@@ -93,7 +147,4 @@ def check_sets_no_weights(agent: Agent, name: str, *others: object) -> None:
             (x, theirs[p]) for p, x in ours.items() if p in theirs and x.shape == theirs[p].shape
         ]
         if len(alike) == len(ours) == len(theirs) and not all(a.equal(b) for a, b in alike):
-            raise InputError(
-                f"{name} would have no effect: it sets first weights, and the state that the run "
-                "starts from has those. Leave it out, or change them in that state."
-            )
+            raise _sets_weights(name)

@@ -10,6 +10,7 @@ from torch import Tensor
 from trl_agents import random
 from trl_agents._agent import timing
 from trl_agents._agent.agent import Agent
+from trl_agents._agent.batches import IGNORES_STEPS
 from trl_agents._agent.epochs import rehearsal
 from trl_agents._agent.skipping import Skipping
 from trl_agents._base.errors import InputError
@@ -119,10 +120,7 @@ class Learner:
             return bool((found == metrics_of(batch)).all())
 
         if state["agent"].get("hyper", {}).get("gamma") != 1 and ignores("steps_to_next_obs"):
-            raise InputError(
-                "n_step needs a loss that raises gamma to the batch's 'steps_to_next_obs', and "
-                "this one doesn't. So does data, or a replay, that has that entry."
-            )
+            raise InputError(IGNORES_STEPS)
         if self.memory.corrects and ignores("priority_weight"):
             raise InputError(
                 "This loss ignores 'priority_weight', so nothing would correct for the priorities. "

@@ -1,13 +1,14 @@
 """How long a run is, for the schedules that are a share of it and for those that would run out."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from trl_agents._agent.traits import Timed, Traits
 from trl_agents._base.errors import InputError
-from trl_agents._settings.shares import Share
 from trl_agents._training.assembly import Process
 from trl_agents._training.learning import on_memory
 from trl_agents._transforms import tree
@@ -41,7 +42,7 @@ def fit_schedules(traits: Traits, state: Nest, length: Length, anew: bool) -> No
     """Make each share one of `length`, in place. In a new run it starts from where its clock is."""
     leaves = tree.by_path(state)
     for timed in traits.schedules if length.steps != ENDLESS else ():
-        if isinstance(share := timed.schedule.steps, Share):
+        if share := timed.share:
             leaves[timed.part("steps")].fill_(share.of(length.on_clock_of(timed)))
             if anew:
                 leaves[timed.part("from")].copy_(leaves[timed.clock])
@@ -52,12 +53,15 @@ def check_rates_last(traits: Traits, state: Nest, ahead: Length) -> None:
     leaves = tree.by_path(state)
     for timed in (x for x in traits.schedules if x.entry[-1].endswith(".lr")):
         count = leaves[timed.clock] - leaves.get(timed.part("from"), torch.tensor(0))
-        more, steps = ahead.on_clock_of(timed) // timed.every, leaves[timed.part("steps")]
-        share = timed.schedule.steps
-        # A whole run's fits, but for a last step of many environments, or a wrong estimate.
-        fits = isinstance(share, Share) and share.percent >= 100
-        needed = count * 0.99 - 64 if fits else count + more
-        spent = (needed > steps) & (leaves[timed.part("end")] == 0) & (leaves[timed.entry] != 0)
+        more = ahead.on_clock_of(timed) // timed.every
+        if callable(timed.schedule):
+            count = count.max()
+            spent, steps = _runs_out(timed.schedule, count, more)
+        else:
+            # A whole run's fits, but for a last step of many environments, or a wrong estimate.
+            fits, steps = timed.share and timed.share.percent >= 100, leaves[timed.part("steps")]
+            needed = count * 0.99 - 64 if fits else count + more
+            spent = (needed > steps) & (leaves[timed.part("end")] == 0) & (leaves[timed.entry] != 0)
         if spent.any():
             raise InputError(
                 f"The learning rate {timed.entry[-1]} is 0 from count {int(steps[spent][0]):,} of "
@@ -66,3 +70,14 @@ def check_rates_last(traits: Traits, state: Nest, ahead: Length) -> None:
                 "--lr-decay-updates 100%, or let it end above 0. To go on from a folder with that, "
                 "use `train --from`."
             )
+
+
+def _runs_out(
+    rate: Callable[[Tensor], Tensor | float], count: Tensor, more: int
+) -> tuple[Tensor, Tensor]:
+    """Whether it falls to 0 for the last tenth of `more` counts, and about where it does."""
+    last = int(count) + more - 1
+    counts = [last * k // 100 for k in range(101)] if more >= 10 else []
+    live = [n for n in counts if float(rate(count.new_tensor(n)))]
+    end = min((n for n in counts if live and n > live[-1]), default=last + 1)
+    return count.new_tensor(end) <= last - more // 10, count.new_tensor(end)

@@ -14,6 +14,7 @@ from trl_agents._base.errors import InputError, summary
 from trl_agents._envs import minari_sets
 from trl_agents._envs.batch import REWARD
 from trl_agents._envs.datasets import DataSource
+from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import TeamSpaces
 from trl_agents._envs.transitions import STEPS, checked_transitions
@@ -58,6 +59,14 @@ def loaded(data: Stored | None, agent: Agent, settings: RunSettings) -> DataSour
     if settings.clip_rewards:
         rows[REWARD] = rows[REWARD].clamp(-1, 1)
     return DataSource(rows)
+
+
+def check_one_scale(source: object, settings: RunSettings) -> None:
+    if settings.data and isinstance(source, HostSource) and source.reward_aids:
+        raise InputError(
+            f"{source.reward_aids[0]} would change the environment's rewards, and not the data's. "
+            "Leave it out. clip_rewards applies to both."
+        )
 
 
 def checksum(data: DataSource) -> str:

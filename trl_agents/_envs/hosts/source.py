@@ -62,6 +62,7 @@ class HostSource(EnvSource):
             self.spec, self.parts = sample.spec, [*stepping_classes(sample)]
             with making.explaining(given):
                 self._statistics = Statistics.of(sample)
+            self.reward_aids = self._statistics.reward_aids
             atari.check_vector(sample)
         finally:
             if not self.is_instance:

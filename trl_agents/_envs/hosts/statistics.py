@@ -9,14 +9,25 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import VectorWrapper
 from gymnasium.wrappers import vector
-from torchrl.envs import ObservationNorm, VecNorm, VecNormV2
+from torchrl.envs import (
+    ObservationNorm,
+    RewardClipping,
+    RewardScaling,
+    RewardSum,
+    VecNorm,
+    VecNormV2,
+)
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.base import Moments
 from trl_agents._envs.hosts.contents import attributes, contents, with_remote_contents
 from trl_agents._envs.hosts.wrappers import is_monitor
 
-_OF_REWARDS = (wrappers.NormalizeReward, vector.NormalizeReward, vector.ClipReward)
+# These change rewards only to help learning.
+_REWARD_AIDS = (
+    *(wrappers.NormalizeReward, vector.NormalizeReward, wrappers.ClipReward, vector.ClipReward),
+    *(RewardClipping, RewardScaling),
+)
 _RECORDERS = (wrappers.RecordEpisodeStatistics, vector.RecordEpisodeStatistics)
 _RETURNS = ("discounted_reward", "accumulated_reward")  # of NormalizeReward, and its vector form
 _INSTEAD = "give the agent normalize=True (--normalize), whose statistics are part of its state"
@@ -28,10 +39,12 @@ class Statistics:
 
     Attributes:
         fixed: The numbers of the wrappers and transforms whose statistics stay put, by name.
+        reward_aids: The names of those that change rewards to help learning.
         objection: Why it can't be played in, if so.
     """
 
     fixed: list[tuple[str, list[float]]]
+    reward_aids: list[str]
     objection: str | None
 
     @classmethod
@@ -39,9 +52,9 @@ class Statistics:
         with with_remote_contents(env) as parts:
             moving = [part for part in parts if _moves(part)]
             fixed = [(type(x).__name__, _numbers(x)) for x in parts if not _moves(x)]
-            clipping = [part for part in parts if isinstance(part, vector.ClipReward)]
-            objection = next(filter(None, map(_objection, moving + clipping)), None)
-        return cls([entry for entry in fixed if entry[1]], objection)
+            aids = [part for part in parts if isinstance(part, _REWARD_AIDS)]
+            objection = next(filter(None, (_objection(x, parts) for x in moving + aids)), None)
+        return cls([x for x in fixed if x[1]], [type(x).__name__ for x in aids], objection)
 
     def check_same(self, env: object) -> None:
         """A factory that measures statistics gives each environment others."""
@@ -91,18 +104,24 @@ def _numbers(part: object) -> list[float]:
     return [number for array in found for number in np.ravel(array).tolist()]
 
 
-def _objection(part: object) -> str | None:
+def _objection(part: object, parts: list[object]) -> str | None:
     name = type(part).__name__
-    if not (isinstance(part, _OF_REWARDS) or "return_rms" in attributes(part)):
+    if not (isinstance(part, _REWARD_AIDS) or "return_rms" in attributes(part)):
         return (
             f"{name} keeps running statistics in each environment. So training and evaluation "
             f"would scale a value differently, and an export would forget them. Remove it, and "
             f"{_INSTEAD}."
         )
-    with with_remote_contents(part) as inside:
-        if any(isinstance(inner, _RECORDERS) or is_monitor(inner) for inner in inside):
-            return None
+    if isinstance(part, RewardClipping | RewardScaling):
+        before = itertools.takewhile(lambda x: x is not part, parts)
+        is_recorded, advice = any(isinstance(x, RewardSum) for x in before), "RewardSum before"
+    else:
+        with with_remote_contents(part) as inside:
+            is_recorded = any(isinstance(x, _RECORDERS) or is_monitor(x) for x in inside)
+        advice = "RecordEpisodeStatistics inside"
+    if is_recorded:
+        return None
     return (
-        f"{name} changes rewards, so returns wouldn't be the task's. Put RecordEpisodeStatistics "
-        "inside it, or use the agent's normalize_returns or the run's clip_rewards instead."
+        f"{name} changes rewards, so returns wouldn't be the task's. Put {advice} it, or use the "
+        "agent's normalize_returns or the run's clip_rewards instead."
     )

@@ -47,6 +47,7 @@ class Job:
     preset: bool
     settings: SettingValues  # the run's
     episodes: int
+    inputs: dict[str, str]  # checksums of what it takes from other files than the sweep's
 
     def finished(self) -> JobResult | None:
         try:

@@ -1,12 +1,13 @@
 """Packing trials into populations."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from trl_agents._agent.recipe import Recipe, find_recipe
 from trl_agents._base.errors import InputError
+from trl_agents._envs import minari_sets
 from trl_agents._envs.source import source_as_set
 from trl_agents._runs.as_trained import check_same_code
 from trl_agents._runs.identity import Code, of_recipe, of_source
@@ -63,7 +64,8 @@ def note_populations(jobs: list[Job], sweep: SweepSettings) -> None:
     for job in jobs:
         if not (file := job.folder.parent / _NOTES / f"{job.folder.name}.json").exists():
             searched = [trial.searched for trial in job.trials]
-            write_note(file, {"setup": job.trials[0].setup(sweep), "trials": searched})
+            setup = job.trials[0].setup(sweep)
+            write_note(file, {"setup": setup, "trials": searched, "inputs": job.inputs})
 
 
 def _earlier_populations(
@@ -117,6 +119,17 @@ class _Presets:
                 self._found[key] = of_source(source_as_set(trial.env, RunSettings.of(deciding)))
         return self._found[key]
 
+    def checksums_of_data(self, names: str | Sequence[str]) -> dict[str, str]:
+        """Of the data sets that are here."""
+        found: dict[str, str] = {}
+        for name in RunSettings.of({"data": names}).data:
+            if (key := f"data {name}") not in self._found:
+                self._found[key] = {}
+                with contextlib.suppress(InputError):  # as above
+                    self._found[key] = {key: minari_sets.checksum(minari_sets.folder_of(name))}
+            found |= self._found[key]
+        return found
+
 
 def _job(trials: list[Trial], sweep: SweepSettings, presets: _Presets, out: Path) -> Job:
     first, recipe = trials[0], find_recipe(trials[0].agent)
@@ -147,13 +160,24 @@ def _job(trials: list[Trial], sweep: SweepSettings, presets: _Presets, out: Path
     in_use = {n: x for n, x in recipe.schema.expand(preset).items() if n not in own | of_run}
     in_use = {} if presets.may_have_changed and recipe.is_shipped else in_use
     code = of_recipe(recipe) | presets.code_of_env(first, of_run)
-    if folder.holds_run() and not _is_current(folder, recipe, in_use, code):
-        folder = RunFolder(out / f"{stem}-{digest([identity, repr(in_use), code])}")
-    return Job(trials, folder.path, given, sweep.preset, settings, sweep.episodes)
+    inputs = presets.checksums_of_data(settings.get("data", ()))
+    if not recipe.is_shipped:
+        left = recipe.schema.stored(recipe.schema.defaults) | recipe.run_defaults | in_use
+        free = {*own, *of_run, *ADJUSTABLE, *REPORTING}
+        inputs["defaults"] = digest({n: x for n, x in left.items() if n not in free})
+    if folder.holds_run() and not _is_current(folder, recipe, in_use, code, inputs):
+        folder = RunFolder(out / f"{stem}-{digest([identity, repr(in_use), code, inputs])}")
+    return Job(trials, folder.path, given, sweep.preset, settings, sweep.episodes, inputs)
 
 
-def _is_current(folder: RunFolder, recipe: Recipe, preset: SettingValues, code: Code) -> bool:
-    """Whether it was trained with today's code and preset."""
+def _is_current(
+    folder: RunFolder, recipe: Recipe, preset: SettingValues, code: Code, inputs: dict[str, str]
+) -> bool:
+    """Whether it was trained with today's code, preset and other inputs."""
+    note = folder.path.parent / _NOTES / f"{folder.path.name}.json"
+    noted = read_note(note).get("inputs", {}) if note.exists() else {}
+    if any(noted.get(name, x) != x for name, x in inputs.items()):
+        return False
     config = folder.read_config()
     try:
         check_same_code(folder, config, code, recipe.file)
@@ -161,4 +185,9 @@ def _is_current(folder: RunFolder, recipe: Recipe, preset: SettingValues, code: 
         return False
     trained = recipe.schema.stored(recipe.schema.defaults) | config.settings
     free = {*unfitted(preset), *ADJUSTABLE, *REPORTING}
-    return all(n in free or as_share(x) or trained.get(n, x) == x for n, x in preset.items())
+    return all(
+        n in free
+        or trained.get(n, x) == x
+        or (as_share(x) and as_share(trained[n]) in (None, as_share(x)))  # format 1 has numbers
+        for n, x in preset.items()
+    )
