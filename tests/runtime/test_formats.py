@@ -13,7 +13,7 @@ from tensordict import TensorDict
 import trl_agents as ta
 from trl_agents._base.naming import SHIPPED_RECIPES
 
-from helpers import assert_close, config_of, metrics_of
+from helpers import KEY, assert_close, config_of, metrics_of, transitions
 from toy_envs import counted_episodes, named_entries
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -101,6 +101,14 @@ def test_a_run_plays_and_resumes_as_in_its_release(name, version, tmp_path, monk
     assert_close(again.select("params", "counters"), last.select("params", "counters"), atol=2e-5)
     longer = ta.resume(out, *own, steps=48, **given).state
     assert any(not x.equal(last["params", k]) for k, x in longer["params"].items())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_your_own_loop_learns_on_from_a_finished_preset_run(version):
+    folder = FIXTURES / f"format-{version}" / "preset"
+    state, batch = ta.load(folder), transitions("CartPole-v1", 4)
+    after = ta.load_agent(folder).update(state, batch, KEY)[0]
+    assert any(not x.equal(state["params", k]) for k, x in after["params"].items())
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -4,6 +4,7 @@ A state keeps a checksum of each as its agent made it. So a run that goes on fro
 tell a number that was edited or learned from one that only another agent's settings gave.
 """
 
+import re
 import zlib
 from collections.abc import Mapping
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from trl_agents._transforms.tree import Path
 
-_MADE_WITH, _BEGAN_WITH = CHECKSUMS = "made_with", "began_with"  # of numbers, and of small weights
+_MADE_WITH, _BEGAN_WITH = CHECKSUMS = "made_with", "began_with"  # of numbers, and of learned ones
 # TD3's have the shape of an action, so they are stored among the buffers.
 _TARGET_NOISE = ("policy_noise", "noise_clip")
 
@@ -31,9 +32,13 @@ def numbers(leaves: Leaves) -> dict[Path, Tensor]:
     }
 
 
-def small_weights(leaves: Leaves) -> dict[Path, Tensor]:
-    """A setting may give their first values, as SAC's `alpha` does."""
-    return {p: x for p, x in leaves.items() if p[-2:-1] == ("params",) and x.squeeze().ndim < 2}
+def learned_numbers(leaves: Leaves) -> dict[Path, Tensor]:
+    """Small weights outside any layer. A setting, such as `alpha`, may give their first values."""
+    return {
+        path: x
+        for path, x in leaves.items()
+        if path[-2:-1] == ("params",) and x.ndim < 2 and not re.search("weight|bias", path[-1])
+    }
 
 
 def label(path: Path) -> str:
@@ -42,16 +47,16 @@ def label(path: Path) -> str:
 
 
 def checksums(leaves: Leaves) -> dict[Path, Tensor]:
-    """The entries that note the present numbers and small weights of one member's learners."""
+    """The entries that note the present numbers of one member, for each of its learners."""
     found: dict[Path, list[int]] = {}
-    for path, value in sorted((numbers(leaves) | small_weights(leaves)).items()):
+    for path, value in sorted((numbers(leaves) | learned_numbers(leaves)).items()):
         if not _is_a_runs(path, leaves):
             found.setdefault(entry_for(path), []).append(_checksum(path, value))
     return {path: torch.tensor(sums) for path, sums in found.items()}
 
 
 def was_made_with(leaves: Leaves, path: Path, value: Tensor) -> bool:
-    """Whether that number or weight of one member's state was `value` at first."""
+    """Whether that number of one member's state was `value` at first."""
     sums = leaves.get(entry_for(path))
     return sums is not None and _checksum(path, value) in sums.tolist()
 

@@ -50,9 +50,8 @@ def add_entries(saved: Checkpoint, fresh: Nest) -> None:
         for p, x in made
         if p[-1] in CHECKSUMS or (p[-2:-1] == ("hyper",) and p[-1].endswith("_from"))
     }
-    for part in saved.tensors.keys() & {"state", "records"}:
-        leaves = tree.by_path(saved.tensors[part])
-        leaves |= {p: x.cpu().clone() for p, x in new.items() if leaves and p not in leaves}
+    for part in saved.tensors.keys() & {"state", "records"} if saved.format == 1 else ():
+        leaves = tree.by_path(saved.tensors[part]) | {p: x.cpu().clone() for p, x in new.items()}
         saved.tensors[part] = tree.from_paths(leaves.items())
 
 

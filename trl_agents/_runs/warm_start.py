@@ -13,8 +13,8 @@ from trl_agents._agent.numbers import (
     CHECKSUMS,
     entry_for,
     label,
+    learned_numbers,
     numbers,
-    small_weights,
     was_made_with,
 )
 from trl_agents._base.errors import InputError
@@ -105,7 +105,7 @@ def _check_first_values(agent: Agent, state: Leaves) -> None:
     again = _first(agent, seed=1)
     others = {
         path
-        for path, x in small_weights(_first(agent)).items()
+        for path, x in learned_numbers(_first(agent)).items()
         if x.equal(again[path]) and entry_for(path) in state and not was_made_with(state, path, x)
     }
     for name in sorted(origin.given) if others else ():

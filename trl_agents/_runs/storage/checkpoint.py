@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trl_agents._agent.numbers import checksums
+from trl_agents._agent.numbers import checksums, numbers
 from trl_agents._base.errors import InputError
 from trl_agents._parts.normalization import LOST
 from trl_agents._runs.storage.files import replacing
@@ -92,7 +92,7 @@ def _from_format_1(leaves: dict[tree.Path, Tensor]) -> dict[tree.Path, Tensor]:
         state = {path[1:]: x for path, x in leaves.items() if path[0] == part}
         shape = state.get(("counters", "steps"), torch.empty(0)).shape
         members = [{p: x[k] for p, x in state.items()} for k in np.ndindex(shape)]
-        sums = [checksums(member) for member in members]
+        sums = [checksums(numbers(member)) for member in members]
         for path in sums[0] if sums else ():
             leaves[part, *path] = torch.stack([x[path] for x in sums]).reshape(*shape, -1)
     for path, leaf in list(leaves.items()):

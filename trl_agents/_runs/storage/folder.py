@@ -15,6 +15,7 @@ from trl_agents._runs.storage.metrics import Metrics
 from trl_agents._runs.storage.metrics import Row as Row
 from trl_agents._settings import format_1
 from trl_agents._settings.config import Config
+from trl_agents._transforms import tree
 
 _NAME = re.compile(r"step-(\d+)-episode-(\d+)\.safetensors")
 _CHOICE = re.compile(r"(?:(step|episode)[:=\- ]?)?(\d+(?:_\d+)*)")
@@ -145,6 +146,13 @@ class RunFolder:
             config, facts = self.read_config(), saved.facts
             env = facts.get("env", config.env)
             facts["settings"] = format_1.of_a_checkpoint(facts["settings"], env, config.settings)
+            is_share = facts["settings"].get("lr_decay_updates") == "100%"
+            for part in saved.tensors.keys() & {"state", "records"} if is_share else ():
+                leaves = tree.by_path(saved.tensors[part])
+                for (*place, name), x in list(leaves.items()):
+                    if name.endswith(".lr_steps"):
+                        leaves[*place, name.replace("_steps", "_from")] = x.new_zeros(x.shape)
+                saved.tensors[part] = tree.from_paths(leaves.items())
         return saved
 
     def set_aside_after(self, step: int) -> None:
