@@ -334,6 +334,15 @@ def test_flags_that_are_known_beforehand_can_be_compared():
     torch.testing.assert_close(ta.jit(function, "compiled")(x), function(x))
 
 
+def test_the_largest_of_a_few_flags():
+    def function(x):
+        found = (x.index_fill(0, x[:1, 0].long() % 5, 1) + 1 == 1).amax(-1)
+        return found[:2].long(), found
+
+    x = torch.eye(5, 4) - 1
+    assert_close(ta.jit(function, "compiled")(x), function(x))
+
+
 def test_adding_into_flags_compiles():
     def function(flags, index):
         return flags.index_add(0, index, ~flags), flags.index_put((index,), flags.flip(1), True)

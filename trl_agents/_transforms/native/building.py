@@ -19,7 +19,10 @@ from trl_agents._transforms import cache, locks
 T = TypeVar("T")
 
 _HERE = Path(__file__).parent
-_WRAPPING = ("-fwrapv",)  # integers overflow as torch's do
+_FLAGS = (
+    "-fwrapv",  # integers overflow as torch's do
+    "-fno-tree-slp-vectorize",  # with it, GCC 12 takes the largest of some flags for the smallest
+)
 _SHIPPED: dict[str, Future[ctypes.PyDLL]] = {}
 
 
@@ -74,7 +77,7 @@ def _prelude(folder: Path) -> tuple[Path, Future[None]]:
     text = (_HERE / "prelude.h").read_text()
     from torch._inductor.cpp_builder import get_compiler_version_info, get_cpp_compiler
 
-    facts = (text, _machine(), get_compiler_version_info(get_cpp_compiler()))
+    facts = (text, _FLAGS, _machine(), get_compiler_version_info(get_cpp_compiler()))
     entry = cache.Entry(folder / f"h{cache.hashed(facts)}")
     header = entry.path / "prelude.h"
     builder = _builder(header, header.name, None, precompiling=True)
@@ -97,7 +100,7 @@ def _builder(source: Path, name: str, header: Path | None, precompiling: bool = 
     # Trusting the processor's flags saves several trial builds.
     with locks.compiler(), config.patch({"cpp.vec_isa_ok": True}):
         flags = cpp_builder.CppTorchOptions(
-            cpu_vec_isa.pick_vec_isa(), extra_flags=_WRAPPING, precompiling=precompiling
+            cpu_vec_isa.pick_vec_isa(), extra_flags=_FLAGS, precompiling=precompiling
         )
     flags.precompiled_header = str(header) if header else None
     return cpp_builder.CppBuilder(name, str(source), flags, str(source.parent))
