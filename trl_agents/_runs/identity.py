@@ -35,7 +35,9 @@ def of_source(source: Source) -> Code:
     if not isinstance(source, EnvSource) or not (code := _checksum("env", source.parts)):
         return {}
     registered = gym.registry.get(source.spec.id) if source.spec else None
-    return {"env": of_values([code, registered.kwargs])} if registered else code
+    return (
+        {"env": of_values([code, registered.kwargs])} if registered and registered.kwargs else code
+    )
 
 
 def of_values(values: object) -> str:
