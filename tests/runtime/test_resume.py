@@ -1,3 +1,4 @@
+import functools
 import multiprocessing
 import os
 import random
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from torchrl.objectives import SoftUpdate
 
 import trl_agents as ta
+from trl_agents._base import processes
 from trl_agents._base.errors import Notice
 from trl_agents._runs.storage import checkpoint
 from trl_agents._runs.storage.checkpoint import Checkpoint, DamagedError
@@ -76,7 +78,7 @@ def test_a_thousand_steps_a_new_process_and_a_thousand_more(tmp_path):
     assert_same_folders(tmp_path / "parts", tmp_path / "whole")
 
 
-def train_until_killed(name, out, steps, moment, tear):
+def train_until_killed(name, out, steps, moment, tear, pipe):
     """Dies `moment` seconds after the first row of metrics, or halfway through a checkpoint."""
     real_save = checkpoint.save_file
 
@@ -103,11 +105,10 @@ def test_twenty_kills(name, tmp_path):
     chance, out = random.Random(0), tmp_path / "killed"
     for number in range(20):
         arguments = (name, out, 10**6, chance.uniform(0.001, 0.15), number % 4 == 3)
-        process = multiprocessing.get_context("fork").Process(
-            target=train_until_killed, args=arguments
-        )
-        process.start()
-        process.join()
+        # Not a fork of this process, which can't use autograd once an earlier test has.
+        process, pipe = processes.start(functools.partial(train_until_killed, *arguments))
+        with pipe:
+            process.join()
         assert process.exitcode == -signal.SIGKILL
     steps = int(metrics_of(out)[-1]["step"]) + 30
     ta.resume(out, steps=steps)
