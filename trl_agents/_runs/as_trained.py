@@ -19,7 +19,7 @@ from trl_agents._runs.storage.folder import RunFolder
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues, as_stored, canonical
 from trl_agents._settings.ids import PURE
-from trl_agents._settings.run import ADJUSTABLE, OF_THE_SOURCE, REPORTING, RunSettings
+from trl_agents._settings.run import ADJUSTABLE, CHECKPOINTS, OF_THE_SOURCE, REPORTING, RunSettings
 from trl_agents._settings.schema import Schema
 from trl_agents._training.assembly import Source
 from trl_agents._transforms import tree
@@ -111,7 +111,7 @@ def asked_checkpoints(config: Config, recipe: Recipe | None) -> SettingValues:
         usual += [recipe.preset(config.env).settings]
     return {
         name: value
-        for name in ("checkpoint_every", "checkpoint_episodes")
+        for name in CHECKPOINTS[:2]
         if (value := config.settings.get(name)) and all(value != x.get(name) for x in usual)
     }
 

@@ -70,13 +70,13 @@ def load(
     agent whose code has been edited since.
     """
     path = Path(path).expanduser()
+    if agent is not None:
+        check_is_agent(agent)
     if path.is_dir():
         state, saved = stored_state(folder := RunFolder(path), checkpoint)
-        if agent is not None and folder.config_file.is_file():
-            check_is_agent(agent)
+        if agent is not None and folder.config_file.is_file() and not changed_code:
             part = "" if agent.traits.origin else "policy"
-            if not changed_code:
-                check_agents_code(folder, folder.read_config(), agent, part)
+            check_agents_code(folder, folder.read_config(), agent, part)
     elif checkpoint != "latest":
         raise InputError(f"{path} is one file. Only a run folder has checkpoints to choose from.")
     else:
@@ -330,7 +330,6 @@ def _plain(config: Config, schema: Schema) -> SettingValues:
 
 def _check_plays_alike(path: Path, saved: Checkpoint, agent: Agent) -> None:
     """Its numbers may differ, as the state has its own."""
-    check_is_agent(agent)
     if (origin := agent.traits.origin) is None:
         return
     schema = origin.recipe.schema

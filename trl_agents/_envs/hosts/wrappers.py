@@ -25,7 +25,7 @@ GymWrapper = gym.Wrapper[Any, Any, Any, Any]
 Wrap = Callable[[Any], GymEnv]
 Step = tuple[object, SupportsFloat, bool, bool, Info]
 
-_REWARD_AIDS = (ClipReward, NormalizeReward)
+REWARD_AIDS = (ClipReward, NormalizeReward)
 
 
 class MaskFromInfo(GymWrapper, gym.utils.RecordConstructorArgs):
@@ -90,7 +90,7 @@ def _wrapped(
 
 def with_true_returns(env: Any) -> Any:
     """`env`, with a recorder inside the wrappers that change rewards only to help learning."""
-    if aids := [layer for layer in _layers(env) if isinstance(layer, _REWARD_AIDS)]:
+    if aids := [layer for layer in _layers(env) if isinstance(layer, REWARD_AIDS)]:
         inside = _layers(aids[-1])
         if not any(isinstance(x, RecordEpisodeStatistics) or is_monitor(x) for x in inside):
             aids[-1].env = RecordEpisodeStatistics(aids[-1].env, stats_key="true_episode")
@@ -101,7 +101,7 @@ def without_reward_aids(env: Any) -> Any:
     """For one that is ours to change."""
     if isinstance(env, gym.Wrapper):
         env.env = without_reward_aids(env.env)
-    return env.env if isinstance(env, _REWARD_AIDS) else env
+    return env.env if isinstance(env, REWARD_AIDS) else env
 
 
 def is_monitor(part: object) -> bool:
