@@ -167,7 +167,11 @@ class NoisyActor(ActorCritic):
     theta: float = _amount(0.15, "How fast OU noise returns to zero.")
     dt: float = setting(1.0, "OU noise's time step.", above=0, vary=True)
     noise_steps: int = setting(
-        0, "Environment steps over which noise fades (0: constant).", low=0, vary=True
+        0,
+        "Environment steps over which noise fades (0: constant).",
+        low=0,
+        vary=True,
+        only_if=lambda s: s.sigma,
     )
     noise_end: float = _fraction(0.001, "The share of the noise that is left then.")
 

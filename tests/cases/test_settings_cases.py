@@ -53,6 +53,21 @@ def test_a_setting_with_no_effect_is_refused(flags, cli):
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize(
+    ("recipe", "off", "idle"),
+    [
+        (ta.ppo, {"epochs": 1}, {"max_kl": 0.1}),
+        (ta.ppo, {"epochs": 1}, {"fresh_advantages": True}),
+        (ta.td3, {"target_noise": 0}, {"target_noise_clip": 0.1}),
+        (ta.ddpg, {"sigma": 0}, {"noise_steps": 10}),
+    ],
+)
+def test_a_setting_that_another_switches_off_is_refused(recipe, off, idle):
+    recipe("Pendulum-v1", **off), recipe("Pendulum-v1", **idle)
+    with pytest.raises(ta.InputError, match=f"{next(iter(idle))} would have no effect"):
+        recipe("Pendulum-v1", **off, **idle)
+
+
 def test_a_runs_own_file_still_trains(cli):
     assert not cli(f"train dqn {ENV} {FLAGS} --tau 0.1 --optimizer sgd --out first")[0]
     assert not cli(f"train dqn {ENV} --config first/config.toml --out second")[0]

@@ -39,7 +39,7 @@ def test_every_preset_is_valid(name):
     [
         ("ppo sac td3 ddpg crossq", "Hopper-v5", "MuJoCo", "mujoco"),
         ("dqn pqn ppo", "MinAtar/Breakout-v1", "MinAtar/*", "minatar"),
-        ("dqn pqn a2c ppo", "pure/MountainCar-v0", "discrete actions", "torch"),
+        ("pqn a2c ppo", "pure/MountainCar-v0", "discrete actions", "torch"),
         ("a2c ppo sac td3 crossq", "MountainCarContinuous-v0", "continuous actions", "torch"),
         ("ppo", "pure/Pendulum-v1", "Pendulum-v1", "torch"),
     ],
@@ -67,7 +67,7 @@ def test_without_a_preset_the_defaults_hold(cli):
     "flags",
     [
         "dqn CartPole-v1 --steps 50 --warmup 11 --update-every 4 --updates 2",
-        "dqn MountainCar-v0 --steps 24 --warmup 8 --envs 4",
+        "dqn Acrobot-v1 --steps 24 --warmup 8 --envs 4",
         "a2c CartPole-v1 --steps 70 --envs 3",
         "ppo Pendulum-v1 --steps 36 --envs 2 --rollout 6 --epochs 2",  # no multiple of its 16
     ],

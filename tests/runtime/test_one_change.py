@@ -136,7 +136,7 @@ def test_a_preset_from_python_is_the_command_lines(cli):
         0.5,
         20_000,
     )
-    assert ta.dqn("MountainCar-v0").traits.origin.settings.max_grad_norm == 10
+    assert ta.ppo("MountainCar-v0").traits.origin.settings.normalize_returns
 
 
 def test_wrappers_are_those_of_a_factory_in_training_evaluation_and_resume(cli):

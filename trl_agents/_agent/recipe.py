@@ -172,6 +172,7 @@ class Recipe:
             agent = self._fitted(subject, settings)
         unread = frozenset(values.keys() - read)
         unread -= set() if self.is_shipped else _read_later(agent, settings)
+        unread |= self.schema.idle(settings)
         named = frozenset(x for name in given for x in self.schema.shorthands.get(name, [name]))
         agent.traits = dataclasses.replace(
             agent.traits,

@@ -16,10 +16,15 @@ class Settings(ta.settings.PolicyGradient):
     )
     epochs: int = ta.setting(10, "Passes over each rollout.", low=1, high=10_000)
     minibatches: int = ta.setting(4, "Gradient steps in each pass.", low=1, high=1_000_000)
-    fresh_advantages: bool = ta.setting(False, "Estimate the advantages again for each pass.")
+    fresh_advantages: bool = ta.setting(
+        False, "Estimate the advantages again for each pass.", only_if=lambda s: s.epochs > 1
+    )
     value_clip: float = ta.setting(0.0, "How far a value may move (0: freely).", low=0)
     max_kl: float = ta.setting(
-        0.0, "Make no more passes once the policy has diverged by this much (0: all).", low=0
+        0.0,
+        "Make no more passes once the policy has diverged by this much (0: all).",
+        low=0,
+        only_if=lambda s: s.epochs > 1,
     )
 
     def make_loss(self, actor: TensorDictModuleBase, critic: TensorDictModuleBase) -> ClipPPOLoss:

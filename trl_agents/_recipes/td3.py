@@ -13,7 +13,11 @@ class Settings(ta.settings.NoisyActor):
         0.2, "The target action's noise, in half action ranges.", low=0, vary=True
     )
     target_noise_clip: float = ta.setting(
-        0.5, "The limit of that noise, in half action ranges.", low=0, vary=True
+        0.5,
+        "The limit of that noise, in half action ranges.",
+        low=0,
+        vary=True,
+        only_if=lambda s: s.target_noise,
     )
 
 

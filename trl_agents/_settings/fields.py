@@ -8,7 +8,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NewType, TypedDict, TypeVar, Unpack, overload
 
@@ -33,12 +33,13 @@ _LISTS = (tuple, list, collections.abc.Sequence)
 @dataclasses.dataclass(frozen=True)
 class Declaration:
     help: str = ""
+    vary: bool = False
+    shorthand: str | None = None
+    only_if: Callable[[Any], object] | None = None
     low: float | None = None
     high: float | None = None
     below: float | None = None
     above: float | None = None
-    vary: bool = False
-    shorthand: str | None = None
 
 
 class Limits(TypedDict, total=False):
@@ -56,6 +57,7 @@ def setting(
     *,
     vary: bool = False,
     shorthand: str | None = None,
+    only_if: Callable[[Any], object] | None = None,
     **limits: Unpack[Limits],
 ) -> T:
     """A field of a recipe's settings, with a line for `--help` and limits that are checked.
@@ -63,9 +65,10 @@ def setting(
     Args:
         vary: It is a number in the agent's state, so a sweep can try its values in one population.
         shorthand: A name that sets all the fields that give it, as `lr` sets each learning rate.
+        only_if: Says, of all the settings, whether this one has an effect. If not, it is refused.
         limits: `low` and `high` include their value, and `above` and `below` don't.
     """
-    metadata = {"declaration": Declaration(help, vary=vary, shorthand=shorthand, **limits)}
+    metadata = {"declaration": Declaration(help, vary, shorthand, only_if, **limits)}
     if isinstance(default, collections.abc.Hashable):
         return dataclasses.field(default=default, metadata=metadata)
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)

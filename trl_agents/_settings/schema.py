@@ -62,6 +62,10 @@ class Schema:
     def can_vary(self, name: str) -> bool:
         return self.declarations[self.declared(name)].vary
 
+    def idle(self, settings: object) -> set[str]:
+        """Those that the values of the others leave without an effect."""
+        return {n for n, x in self.declarations.items() if x.only_if and not x.only_if(settings)}
+
     def read(self, name: str, value: object) -> Any:
         if name in self.in_code:
             return value
