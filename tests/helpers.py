@@ -10,7 +10,7 @@ from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss, SoftUpdate
 
 import trl_agents as ta
-from trl_agents._transforms.tree import by_path
+from trl_agents._torch.tree import by_path
 
 KEY = ta.random.key(0)
 BACKENDS = ("eager", "traced", "compiled")

@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from torch import nn
 
 import trl_agents as ta
-from trl_agents._transforms.randomness import KeyedRandomness
+from trl_agents._torch.randomness import KeyedRandomness
 
 from helpers import (
     KEY,

@@ -24,42 +24,43 @@ if TYPE_CHECKING:
     )
     from trl_agents._agent.agent import Agent, State
     from trl_agents._agent.compose import compose
-    from trl_agents._agent.phases import Phase
-    from trl_agents._agent.recipe import recipe
-    from trl_agents._agent.stages import Stage
-    from trl_agents._agent.team import groups, team
+    from trl_agents._agent.teams.team import groups, team
+    from trl_agents._agent.update.phases import Phase
+    from trl_agents._agent.update.stages import Stage
     from trl_agents._base.errors import InputError, RunError
-    from trl_agents._benchmark.speed import benchmark
-    from trl_agents._envs.datasets import SampleForm
+    from trl_agents._datasets.source import SampleForm
     from trl_agents._envs.hosts.wrappers import MaskFromInfo
-    from trl_agents._envs.pure import Env
+    from trl_agents._envs.pure.env import Env
     from trl_agents._envs.spaces import Spaces
     from trl_agents._envs.teams import Group
-    from trl_agents._recipes.a2c import a2c
-    from trl_agents._recipes.bicnet import bicnet
-    from trl_agents._recipes.crossq import crossq
-    from trl_agents._recipes.ddpg import ddpg
-    from trl_agents._recipes.dqn import dqn
-    from trl_agents._recipes.iddpg import iddpg
-    from trl_agents._recipes.iql import iql
-    from trl_agents._recipes.maddpg import maddpg
-    from trl_agents._recipes.ppo import ppo
-    from trl_agents._recipes.pqn import pqn
-    from trl_agents._recipes.sac import sac
-    from trl_agents._recipes.td3 import td3
-    from trl_agents._recipes.td3_bc import td3_bc
-    from trl_agents._recipes.wgan import wgan
-    from trl_agents._runs.check import check
-    from trl_agents._runs.evaluation import evaluate
-    from trl_agents._runs.export import export
-    from trl_agents._runs.plot import plot
-    from trl_agents._runs.run import Run
-    from trl_agents._runs.stored import load, load_agent, resume, save
-    from trl_agents._runs.train import train
+    from trl_agents._jit import jit, scan
+    from trl_agents._recipe.recipe import recipe
+    from trl_agents._run.evaluation import evaluate
+    from trl_agents._run.resume import resume
+    from trl_agents._run.run import Run
+    from trl_agents._run.saving import save
+    from trl_agents._run.train import train
     from trl_agents._settings.fields import setting
+    from trl_agents._store.loading import load, load_agent
+    from trl_agents._tools.benchmark.speed import benchmark
+    from trl_agents._tools.check.checks import check
+    from trl_agents._tools.export import export
+    from trl_agents._tools.plot.drawing import plot
     from trl_agents._training.training import Training, training
-    from trl_agents._transforms.jit import jit
-    from trl_agents._transforms.loops import scan
+    from trl_agents.recipes.a2c import a2c
+    from trl_agents.recipes.bicnet import bicnet
+    from trl_agents.recipes.crossq import crossq
+    from trl_agents.recipes.ddpg import ddpg
+    from trl_agents.recipes.dqn import dqn
+    from trl_agents.recipes.iddpg import iddpg
+    from trl_agents.recipes.iql import iql
+    from trl_agents.recipes.maddpg import maddpg
+    from trl_agents.recipes.ppo import ppo
+    from trl_agents.recipes.pqn import pqn
+    from trl_agents.recipes.sac import sac
+    from trl_agents.recipes.td3 import td3
+    from trl_agents.recipes.td3_bc import td3_bc
+    from trl_agents.recipes.wgan import wgan
 
 __version__ = "0.1.0"
 
@@ -124,33 +125,35 @@ __all__ = [
 ]
 
 # Names load on first use, so that the command line can answer --help without importing torch.
-_HOMES = {
-    **{name: f"_recipes.{name}" for name in _SHIPPED},
-    **dict.fromkeys(("groups", "team"), "_agent.team"),
-    **dict.fromkeys(("InputError", "RunError"), "_base.errors"),
-    **dict.fromkeys(("Agent", "State"), "_agent.agent"),
-    **dict.fromkeys(("load", "load_agent", "resume", "save"), "_runs.stored"),
-    "MaskFromInfo": "_envs.hosts.wrappers",
-    "Phase": "_agent.phases",
-    "Stage": "_agent.stages",
-    "Run": "_runs.run",
-    "benchmark": "_benchmark.speed",
-    "check": "_runs.check",
-    "compose": "_agent.compose",
-    "evaluate": "_runs.evaluation",
-    "export": "_runs.export",
-    "plot": "_runs.plot",
-    "jit": "_transforms.jit",
-    "scan": "_transforms.loops",
-    "recipe": "_agent.recipe",
-    "setting": "_settings.fields",
-    "Spaces": "_envs.spaces",
-    "Group": "_envs.teams",
-    "SampleForm": "_envs.datasets",
-    "Env": "_envs.pure",
-    **dict.fromkeys(("Training", "training"), "_training.training"),
-    "train": "_runs.train",
+_MODULES = {
+    "_agent.agent": "Agent State",
+    "_agent.compose": "compose",
+    "_agent.teams.team": "groups team",
+    "_agent.update.phases": "Phase",
+    "_agent.update.stages": "Stage",
+    "_base.errors": "InputError RunError",
+    "_datasets.source": "SampleForm",
+    "_envs.hosts.wrappers": "MaskFromInfo",
+    "_envs.pure.env": "Env",
+    "_envs.spaces": "Spaces",
+    "_envs.teams": "Group",
+    "_jit": "jit scan",
+    "_recipe.recipe": "recipe",
+    "_run.evaluation": "evaluate",
+    "_run.resume": "resume",
+    "_run.run": "Run",
+    "_run.saving": "save",
+    "_run.train": "train",
+    "_settings.fields": "setting",
+    "_store.loading": "load load_agent",
+    "_tools.benchmark.speed": "benchmark",
+    "_tools.check.checks": "check",
+    "_tools.export": "export",
+    "_tools.plot.drawing": "plot",
+    "_training.training": "Training training",
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+_HOMES |= {name: f"recipes.{name}" for name in _SHIPPED}
 
 
 def __getattr__(name: str) -> object:

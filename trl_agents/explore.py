@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trl_agents import random, schedules
 from trl_agents._base.errors import InputError
-from trl_agents._parts.actions import Actions
+from trl_agents._envs.actions import Actions
 from trl_agents.schedules import Scalar, linear
 
 __all__ = ["Exploration", "Noise", "epsilon_greedy", "gaussian", "ou"]

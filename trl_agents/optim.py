@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trl_agents import schedules
 from trl_agents._settings.fields import checked
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch.tree import Nest
 from trl_agents.schedules import Scalar
 
 __all__ = ["Optimizer", "adam", "adamw", "rmsprop", "sgd"]

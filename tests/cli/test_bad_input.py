@@ -12,8 +12,8 @@ import pytest
 from gymnasium.spaces import MultiDiscrete
 
 import trl_agents as ta
-from trl_agents._runs.storage import checkpoint
-from trl_agents._runs.storage.folder import RunFolder
+from trl_agents._store import checkpoint
+from trl_agents._store.folder import RunFolder
 
 from helpers import assert_same, last_checkpoint, metrics_of
 from toy_envs import Counter

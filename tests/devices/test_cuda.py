@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import trl_agents as ta
-from trl_agents._transforms.randomness import KeyedRandomness
+from trl_agents._torch.randomness import KeyedRandomness
 
 from helpers import TASKS, assert_close, quick, small
 

@@ -5,8 +5,10 @@ import torch
 
 import trl_agents as ta
 from trl_agents._base.errors import Notice
-from trl_agents._transforms import calls, device_steps, loops
-from trl_agents._transforms.program import Program
+from trl_agents._jit.compile import calls
+from trl_agents._jit.loops import scanning
+from trl_agents._jit.plan import device_steps
+from trl_agents._jit.program import Program
 
 from helpers import assert_same, long_but, quick, small
 
@@ -37,9 +39,9 @@ def test_a_run_never_asks_how_often_a_loop_runs(name, monkeypatch):
 def step(state):
     def update(carry):
         x, updates = carry
-        return loops.repeat(torch.cos, x + 1, (updates % 2 == 0).long()), updates + 1
+        return scanning.repeat(torch.cos, x + 1, (updates % 2 == 0).long()), updates + 1
 
-    x, updates = loops.repeat(update, (state["x"], state["updates"]), state["steps"] % 3)
+    x, updates = scanning.repeat(update, (state["x"], state["updates"]), state["steps"] % 3)
     return {"x": x, "updates": updates, "steps": state["steps"] + 1}
 
 
@@ -81,7 +83,7 @@ def test_a_graph_that_fails_its_check_leaves_no_trace(capture, words, monkeypatc
 
 def test_counts_that_depend_on_what_was_learned_are_read(monkeypatch):
     def function(state):
-        return {"x": loops.repeat(torch.cos, state["x"] * 2, state["x"].sum().long())}
+        return {"x": scanning.repeat(torch.cos, state["x"] * 2, state["x"].sum().long())}
 
     stand_in(monkeypatch)
     with pytest.warns(Notice, match="waits for the device"):

@@ -14,9 +14,10 @@ from trl_agents._base.errors import Notice
 from trl_agents._envs.batch import Seeds
 from trl_agents._envs.shipped import SHIPPED
 from trl_agents._envs.source import source_of
+from trl_agents._jit.loops.loop_operator import BODIES
+from trl_agents._jit.trace import tracing
+from trl_agents._torch import devices, tree
 from trl_agents._training import assembly
-from trl_agents._transforms import devices, tracing, tree
-from trl_agents._transforms.loop_operator import BODIES
 
 from helpers import KEY, assert_close, assert_same, small, stored, transitions
 from pure_envs import Cards, Count, Walk

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import trl_agents as ta
-from trl_agents._transforms import tracing
+from trl_agents._jit.trace import tracing
 
 import stand_in
 

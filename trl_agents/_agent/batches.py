@@ -8,14 +8,14 @@ from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
+from trl_agents._agent.normalization import COUNTED
 from trl_agents._base.errors import InputError
+from trl_agents._datasets.transitions import PADDING, STEPS
+from trl_agents._envs.actions import Actions
 from trl_agents._envs.batch import REAL
 from trl_agents._envs.spaces import Path, Spaces
 from trl_agents._envs.teams import PRESENT, Group
-from trl_agents._envs.transitions import PADDING, STEPS
-from trl_agents._parts.actions import Actions
-from trl_agents._parts.normalization import COUNTED
-from trl_agents._transforms.tree import path_of
+from trl_agents._torch.tree import path_of
 from trl_agents.losses._stock_facts import (
     advantage_key,
     estimators,

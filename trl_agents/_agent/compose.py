@@ -20,29 +20,29 @@ from torchrl.modules import (
 from torchrl.modules.models.exploration import ConsistentDropoutModule, gSDEModule
 from torchrl.objectives import HardUpdate, SoftUpdate
 
-from trl_agents._agent import carriers
-from trl_agents._agent.acting import Acting
+from trl_agents._agent.acting.actor import Acting
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.batches import BatchFormat
 from trl_agents._agent.composed import Composed
-from trl_agents._agent.estimating import Estimating
-from trl_agents._agent.learning import Learning
-from trl_agents._agent.phases import Phase, PhaseRunner
-from trl_agents._agent.recurrence import Recurrence
-from trl_agents._agent.stages import Stage, StageRunner
+from trl_agents._agent.normalization import Normalizer
+from trl_agents._agent.recurrent import discovery
+from trl_agents._agent.recurrent.recurrence import Recurrence
+from trl_agents._agent.update.estimating import Estimating
+from trl_agents._agent.update.learner import Learning
+from trl_agents._agent.update.phases import Phase, PhaseRunner
+from trl_agents._agent.update.stages import Stage, StageRunner
+from trl_agents._agent.update.targets import TargetUpdate
 from trl_agents._agent.weights import Initialization, Initializer, Template
 from trl_agents._base.errors import InputError, summary
+from trl_agents._bind.inventory import Inventory
+from trl_agents._bind.noise import KeptNoise
+from trl_agents._bind.torchrl_patches import own_modes
+from trl_agents._envs.actions import Actions
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import TeamSpaces
-from trl_agents._parts.actions import Actions
-from trl_agents._parts.normalization import Normalizer
-from trl_agents._parts.targets import TargetUpdate
 from trl_agents._settings.fields import checked
-from trl_agents._transforms import generators
-from trl_agents._transforms.inventory import Inventory
-from trl_agents._transforms.noise import KeptNoise
-from trl_agents._transforms.torchrl_internals import own_modes
+from trl_agents._torch import generators
 from trl_agents.explore import Exploration, Noise
 from trl_agents.losses._stock_facts import advantage_key, takes_one_hot
 from trl_agents.optim import Optimizer, Tensors
@@ -187,25 +187,25 @@ def _recurrence(
 ) -> tuple[Recurrence | None, list[nn.Module]]:
     """Also gives the networks that acting runs, and makes the modules read time when bound."""
     critics = [
-        x for x in inventory.networks if x is not policy and carriers.is_recurrent(x, spaces)
+        x for x in inventory.networks if x is not policy and discovery.is_recurrent(x, spaces)
     ]
     ensembles = [group.network for group in inventory.ensembles]
     modules: list[TensorDictModuleBase] = []
     remembering: list[nn.Module] = [policy]
     recurrence = Recurrence({}, {}, modules)
     for network in (policy, *critics):
-        if not (new := [x for x in carriers.carriers(network, spaces) if x not in modules]):
+        if not (new := [x for x in discovery.carriers(network, spaces) if x not in modules]):
             continue
         modules += new
-        follows = network not in ensembles and carriers.only_observes(network, spaces)
+        follows = network not in ensembles and discovery.only_observes(network, spaces)
         remembering += [network] * (follows and network is not policy)
         trial = Template(network, inventory).holding(values)
-        blanks = carriers.blank_states(trial, _blank_observations(spaces), spaces)
+        blanks = discovery.blank_states(trial, _blank_observations(spaces), spaces)
         known = recurrence.blanks if follows or network is policy else recurrence.others
         known |= {key: x for key, x in blanks.items() if key not in recurrence.blanks}
     if not modules:
         return None, []
-    carriers.check_keys_differ(modules)
+    discovery.check_keys_differ(modules)
     inventory.adapted = recurrence.reading_time
     return recurrence, remembering
 

@@ -14,23 +14,23 @@ from torch import Tensor, nn
 
 from trl_agents import random, schedules
 from trl_agents._agent import numbers, weights
-from trl_agents._agent.acting import Acting
+from trl_agents._agent.acting.actor import Acting
+from trl_agents._agent.acting.plain import PlainPolicy
+from trl_agents._agent.acting.policy import Policy
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.batches import UNCLIPPED
-from trl_agents._agent.carriers import carriers
-from trl_agents._agent.learning import Learning
-from trl_agents._agent.phases import module_tensors
-from trl_agents._agent.plain import PlainPolicy
-from trl_agents._agent.policy import Policy
-from trl_agents._agent.recurrence import RECURRENT, Recurrence
+from trl_agents._agent.recurrent.discovery import carriers
+from trl_agents._agent.recurrent.recurrence import RECURRENT, Recurrence
+from trl_agents._agent.recurrent.unrolling import state_keys
 from trl_agents._agent.traits import Timed, Traits
+from trl_agents._agent.update.learner import Learning
+from trl_agents._agent.update.phases import module_tensors
 from trl_agents._base.errors import InputError
-from trl_agents._parts.unrolling import state_keys
+from trl_agents._bind.binding import bound, evaluating
 from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS
-from trl_agents._transforms import tree
-from trl_agents._transforms.binding import bound, evaluating
-from trl_agents._transforms.randomness import KeyedRandomness
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import tree
+from trl_agents._torch.randomness import KeyedRandomness
+from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import time_axis
 from trl_agents.optim import Tensors
 from trl_agents.random import Key

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trl_agents._transforms.tree import Path
+from trl_agents._torch.tree import Path
 
 _MADE_WITH, _BEGAN_WITH = CHECKSUMS = "made_with", "began_with"  # of numbers, and of learned ones
 # TD3's have the shape of an action, so they are stored among the buffers.

@@ -2,23 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trl_agents._envs.datasets import SampleForm
+from trl_agents._envs.actions import Actions
 from trl_agents._envs.spaces import Spaces
-from trl_agents._parts.actions import Actions
 from trl_agents._settings.experience import Experience
-from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.shares import Share, as_share
-from trl_agents._transforms import tree
-from trl_agents._transforms.tree import Nest, Path
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Nest, Path
 from trl_agents.schedules import Schedule
-
-if TYPE_CHECKING:
-    from trl_agents._agent.agent import Agent
-    from trl_agents._agent.recipe import Recipe
 
 
 class Timed(NamedTuple):
@@ -48,33 +42,6 @@ class Timed(NamedTuple):
         return self._replace(entry=(*place, *self.entry), clock=(*place, *self.clock))
 
 
-@dataclass(frozen=True)
-class Origin:
-    """How a recipe made an agent, so that a run can record it and vary it.
-
-    Attributes:
-        values: The recipe's settings, by name.
-        settings: The same, as its dataclass.
-        of_run: What a preset gave as defaults for a run.
-        unfitted: What a preset left to the run: its number of minibatches.
-        unread: The settings that had no part in making it.
-        given: The names of those that the user gave.
-    """
-
-    recipe: "Recipe"
-    subject: Spaces | SampleForm
-    values: SettingValues
-    settings: Any
-    of_run: Mapping[str, object]
-    unfitted: SettingValues
-    unread: frozenset[str]
-    given: frozenset[str]
-
-    def remade(self, **changes: object) -> "Agent":
-        values = self.values | self.recipe.schema.expand(changes)
-        return self.recipe.made(self.subject, values, self.of_run, self.given)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Traits:
     """The facts about an agent.
@@ -95,7 +62,7 @@ class Traits:
         groups: The groups whose returns are reported apart.
         judged: Those of them whose mean return is the agent's.
         samples: Whether it makes samples out of nothing, as a generator does.
-        origin: The recipe that made it, if one did.
+        origin: What a recipe noted of how it was made, for `origin_of`.
         run_defaults: The settings of a run that suit it.
     """
 
@@ -114,7 +81,7 @@ class Traits:
     groups: tuple[str, ...] = ()
     judged: tuple[str, ...] = ()
     samples: bool = False
-    origin: Origin | None = None
+    origin: Any = None
     run_defaults: Mapping[str, object] = field(default_factory=dict)
 
     @property

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torchrl.objectives import RNDLoss
 
 from trl_agents._base.errors import InputError
-from trl_agents._parts.resetting import reset, reset_even_if_frozen
-from trl_agents._transforms import generators
-from trl_agents._transforms.inventory import Inventory
-from trl_agents._transforms.locks import LOCK
-from trl_agents._transforms.randomness import seed_of
-from trl_agents._transforms.tree import Path, by_path
+from trl_agents._bind.inventory import Inventory
+from trl_agents._bind.resetting import reset, reset_even_if_frozen
+from trl_agents._torch import generators
+from trl_agents._torch.locks import LOCK
+from trl_agents._torch.randomness import seed_of
+from trl_agents._torch.tree import Path, by_path
 from trl_agents.optim import Tensors
 from trl_agents.random import Key
 

@@ -25,7 +25,7 @@ KILL: int = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, any signal
 
 _PR_SET_PDEATHSIG = 1
 _STOPS = (signal.SIGINT, signal.SIGTERM)
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as it; it.serve()"
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[4:]; import {__name__} as it; it.serve()"
 # TorchRL counts GPUs as it is imported. With these, torch answers without starting their driver.
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
@@ -65,7 +65,8 @@ class Fork:
 def _server(owner: int) -> tuple[subprocess.Popen[bytes], socket.socket]:
     ours, theirs = socket.socketpair()
     with theirs:
-        arguments = map(str, [theirs.fileno(), owner, *sys.path])
+        modules = [x for x in list(sys.modules) if x.startswith("trl_agents.") and "__" not in x]
+        arguments = map(str, [theirs.fileno(), owner, ",".join(modules), *sys.path])
         server = subprocess.Popen(
             [sys.executable, "-W", "ignore", "-c", _PROGRAM, *arguments],
             stdin=subprocess.DEVNULL,
@@ -82,7 +83,7 @@ def serve() -> None:
         signal.signal(stop, signal.SIG_IGN)
     requests, owner = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     gc.disable()
-    for module in ("trl_agents._base.processes", "trl_agents._runs.train"):
+    for module in sys.argv[3].split(","):  # those of the library that the owner has imported
         importlib.import_module(module)
     gc.freeze()  # or each fork's collector would copy all pages
     gc.enable()

@@ -12,9 +12,9 @@ from types import ModuleType
 
 from trl_agents._base.errors import InputError, location, suggestion, summary
 
-RECIPES = "trl_agents._recipes"
+RECIPES = "trl_agents.recipes"
 SHIPPED_RECIPES = tuple(
-    module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "_recipes")])
+    module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "recipes")])
 )
 
 

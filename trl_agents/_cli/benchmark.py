@@ -10,10 +10,10 @@ import tyro
 
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import agent_name
-from trl_agents._benchmark.results import Result
 from trl_agents._cli.flags import parse_with_settings, recipe_named
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.ids import PURE
+from trl_agents._tools.benchmark.results import Result
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,9 @@ def main(arguments: list[str]) -> None:
     if options.algo and not options.env:
         raise InputError("Give an environment after the agent, such as CartPole-v1.")
 
-    from trl_agents._benchmark import display
-    from trl_agents._runs.plot import check_figure
-    from trl_agents._runs.storage.files import replacing
+    from trl_agents._store.files import replacing
+    from trl_agents._tools.benchmark import display
+    from trl_agents._tools.plot.drawing import check_figure
 
     if options.chart:
         check_figure(options.chart)
@@ -133,7 +133,7 @@ def _named(algo: str, env: str) -> Task:
 
 
 def _measure(task: Task, options: Options, given: SettingValues) -> Result:
-    from trl_agents._benchmark.speed import benchmark
+    from trl_agents._tools.benchmark.speed import benchmark
     from trl_agents._training.assembly import configured
 
     recipe = recipe_named(task.algo)

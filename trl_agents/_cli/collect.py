@@ -36,7 +36,7 @@ class Options:
 def main(arguments: list[str]) -> None:
     options = parse(Options, "collect", arguments)[0]
 
-    from trl_agents._runs.recording import record
+    from trl_agents._tools.collect import record
 
     returns, steps = record(
         options.dir,

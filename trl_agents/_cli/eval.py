@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> None:
         flags_for(RunSettings.schema(), ["env_kwargs", "info"], {"info": "the run's own"}),
     )
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
-        from trl_agents._runs.scoring import score
+        from trl_agents._tools.scoring import score
 
         result = score(
             options.dir,

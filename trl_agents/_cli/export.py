@@ -27,7 +27,7 @@ class Options:
 def main(arguments: list[str]) -> None:
     options, _ = parse(Options, "export", arguments)
 
-    from trl_agents._runs.export import export_run
+    from trl_agents._tools.export import export_run
 
     wrappers = export_run(
         options.dir, options.out, options.checkpoint, options.member, options.changed_code

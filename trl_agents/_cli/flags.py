@@ -19,7 +19,7 @@ from trl_agents._settings.run import GROUPS, RunSettings
 from trl_agents._settings.schema import Schema
 
 if TYPE_CHECKING:
-    from trl_agents._agent.recipe import Recipe
+    from trl_agents._recipe.recipe import Recipe
 
 T = TypeVar("T")
 _METAVARS = {int: "N", float: "X"}
@@ -91,7 +91,7 @@ def recipe_in_arguments(arguments: Sequence[str]) -> "Recipe | None":
 def recipe_named(given: str) -> "Recipe":
     name = agent_name(given)  # so that a slip is reported before the slow import
 
-    from trl_agents._agent.recipe import find_recipe
+    from trl_agents.recipes import find_recipe
 
     return find_recipe(name)
 

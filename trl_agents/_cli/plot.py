@@ -31,8 +31,8 @@ def main(arguments: list[str]) -> None:
     if not options.dirs:
         raise InputError("Give at least one run folder.")
 
-    from trl_agents._runs.curves import read_curves, usual_column
-    from trl_agents._runs.plot import X_COLUMNS, check_figure, draw_curves
+    from trl_agents._tools.plot.curves import read_curves, usual_column
+    from trl_agents._tools.plot.drawing import X_COLUMNS, check_figure, draw_curves
 
     check_figure(options.out)
     x = X_COLUMNS[options.x]

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from trl_agents._base.text import printable
 
 if TYPE_CHECKING:
-    from trl_agents._runs.run import Run
-    from trl_agents._runs.storage.folder import Row
+    from trl_agents._run.run import Run
+    from trl_agents._store.folder import Row
 
 
 def report(run: "Run") -> None:

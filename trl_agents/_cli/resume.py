@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> None:
     flags = flags_for(RunSettings.schema(), ADJUSTABLE, dict.fromkeys(ADJUSTABLE, "the run's own"))
     options, given = parse(Options, "resume", arguments, flags)
 
-    from trl_agents._runs.stored import resume
+    from trl_agents._run.resume import resume
 
     report(
         resume(

@@ -10,12 +10,12 @@ import tyro
 from trl_agents._base.errors import RunError
 from trl_agents._cli.flags import parse
 from trl_agents._cli.report import print_table
-from trl_agents._runs.sweep.search import read_sweep
 from trl_agents._settings.fields import checked, described
 from trl_agents._settings.limits import PROCESSES
+from trl_agents._tools.sweep.search import read_sweep
 
 if TYPE_CHECKING:
-    from trl_agents._runs.sweep.ranking import RankedTrial
+    from trl_agents._tools.sweep.ranking import RankedTrial
 
 
 @dataclass
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> None:
     options, _ = parse(Options, "sweep", arguments)
     search = read_sweep(options.file)
 
-    from trl_agents._runs.sweep.run import Sweep
+    from trl_agents._tools.sweep.run import Sweep
 
     at_once = (
         None if options.jobs is None else checked("jobs", options.jobs, int, low=1, high=PROCESSES)

@@ -17,7 +17,7 @@ from trl_agents._settings.presets import Preset
 from trl_agents._settings.run import GROUPS, RunSettings
 
 if TYPE_CHECKING:
-    from trl_agents._agent.recipe import Recipe
+    from trl_agents._recipe.recipe import Recipe
 
 # What makes the task, and how it is learned from. `--from` keeps these for the same environment.
 _OF_THE_TASK = {*GROUPS["environment"], *GROUPS["experience"]} - {"workers", "data", "online"}
@@ -66,11 +66,11 @@ def main(arguments: list[str]) -> None:
     given = [flags] if config.is_a_runs else [config.settings, flags]
     layered(recipe.schema, *inherited, *given)  # so that a slip is reported before the slow import
 
-    from trl_agents._runs.as_trained import asked_checkpoints
-    from trl_agents._runs.storage.folder import RunFolder
-    from trl_agents._runs.stored import check_agents_code, state_to_go_on_from
-    from trl_agents._runs.train import train
-    from trl_agents._runs.warm_start import check_sets_no_weights, restore_numbers
+    from trl_agents._run.train import train
+    from trl_agents._run.warm_start import check_sets_no_weights, restore_numbers
+    from trl_agents._store.consistency import asked_checkpoints
+    from trl_agents._store.folder import RunFolder
+    from trl_agents._store.loading import check_agents_code, state_to_go_on_from
     from trl_agents._training.assembly import configured, preset_for
 
     if origin:
@@ -113,8 +113,8 @@ def _origin(options: Options, recipe: "Recipe") -> Config | None:
         maker = config.agent or "a composed agent"
         raise InputError(f"{options.origin} is a run of {maker}, not of {recipe.name}.")
 
-    from trl_agents._runs.as_trained import trained_config
-    from trl_agents._runs.storage.folder import RunFolder
+    from trl_agents._store.consistency import trained_config
+    from trl_agents._store.folder import RunFolder
 
     _refuse_wrappers_inside(options.origin.expanduser(), config)
     return trained_config(
@@ -123,7 +123,7 @@ def _origin(options: Options, recipe: "Recipe") -> Config | None:
 
 
 def _inherited(origin: Config, recipe: "Recipe", env: str, config: Config) -> SettingValues:
-    from trl_agents._runs.as_trained import same_task
+    from trl_agents._store.consistency import same_task
 
     known = set(recipe.schema.names) - set(recipe.schema.in_code)
     # A setting that is newer than the run was off in it, whatever a preset says now.
@@ -142,8 +142,8 @@ def _inherited(origin: Config, recipe: "Recipe", env: str, config: Config) -> Se
 
 def _of_the_member(options: Options, recipe: "Recipe", *layers: SettingValues) -> SettingValues:
     """The chosen member's values of what its run varied. Its file has only the first member's."""
-    from trl_agents._runs.storage.folder import RunFolder
-    from trl_agents._runs.stored import chosen_members
+    from trl_agents._store.folder import RunFolder
+    from trl_agents._store.loading import chosen_members
 
     assert options.origin is not None
     members = (RunFolder(options.origin).newest_facts() or {}).get("members", [{}])
@@ -181,7 +181,7 @@ def _parts(name: str, recipe: "Recipe") -> set[str]:
 def _config_file(options: Options, algo: str) -> Config:
     if options.config is None:
         return Config(None, None, {})
-    from trl_agents._runs.storage.folder import RunFolder
+    from trl_agents._store.folder import RunFolder
 
     config = Config.read(options.config)
     if config.agent not in (None, algo):
@@ -197,7 +197,7 @@ def _refuse_wrappers_inside(folder: Path, config: Config) -> None:
 
 
 def _new_folder(algo: str, env: str) -> Path:
-    from trl_agents._runs.storage.folder import folder_name
+    from trl_agents._store.folder import folder_name
 
     stem = folder_name(algo, env)
     names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))

@@ -9,8 +9,8 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 
 from trl_agents._envs.spaces import Spaces
-from trl_agents._transforms import tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Nest
 from trl_agents.random import Key
 
 Purpose = Literal["train", "evaluate", "select", "collect", "rank"]  # each has episodes of its own

@@ -13,8 +13,8 @@ from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts import making
 from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.hosts.wrappers import MaskFromInfo, named_wrapper
-from trl_agents._envs.pure import Env
-from trl_agents._envs.pure_batch import PureSource
+from trl_agents._envs.pure.batch import PureSource
+from trl_agents._envs.pure.env import Env
 from trl_agents._envs.shipped import SHIPPED
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Spaces
 from trl_agents._settings.ids import PURE

@@ -7,22 +7,22 @@ from typing import Any
 import torch
 
 from trl_agents._agent.agent import Agent, check_is_agent
-from trl_agents._agent.recipe import Recipe, check_have_effect
 from trl_agents._base.errors import InputError, notify
+from trl_agents._datasets.source import DataSource, SampleForm
 from trl_agents._envs.batch import EnvSource, Seeds
-from trl_agents._envs.datasets import DataSource, SampleForm
 from trl_agents._envs.source import EnvLike, reporting, source_as_set
 from trl_agents._envs.spaces import Spaces
+from trl_agents._recipe.recipe import Recipe, check_have_effect, origin_of
 from trl_agents._settings.config import layered
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import SettingValues, by_proper_name, canonical
 from trl_agents._settings.presets import Preset
 from trl_agents._settings.run import OF_THE_SOURCE, Precision, RunSettings, refuse_idle
+from trl_agents._torch.precision import has_bfloat16_instructions
+from trl_agents._torch.tree import Nest
 from trl_agents._training.collecting import check_fit
 from trl_agents._training.offline import Offline
 from trl_agents._training.online import Online
-from trl_agents._transforms.precision import has_bfloat16_instructions
-from trl_agents._transforms.tree import Nest
 from trl_agents.memory import Dataset, Memory, Replay, _choosing
 
 Source = EnvSource | DataSource
@@ -143,7 +143,7 @@ def configured(
 
 def with_preset_fitted(agent: Agent, settings: RunSettings) -> Agent:
     """The agent with as many minibatches as its preset and this run's rollout allow."""
-    origin = agent.traits.origin
+    origin = origin_of(agent)
     if origin is None or not origin.unfitted:
         return agent
     values = origin.recipe.values(

@@ -12,12 +12,12 @@ from trl_agents._agent.agent import Agent, check_is_agent
 from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import Batch, EnvSource
-from trl_agents._envs.pure_batch import PureBatch
+from trl_agents._envs.pure.batch import PureBatch
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import EPISODE_REWARD
+from trl_agents._torch import devices, tree
+from trl_agents._torch.tree import Nest
 from trl_agents._training.streams import ACT, ENVS, WARM_UP, streams
-from trl_agents._transforms import devices, tree
-from trl_agents._transforms.tree import Nest
 from trl_agents.random import Key
 
 

@@ -6,13 +6,13 @@ The figures are on the low side, so that no run is refused that would have fitte
 import math
 
 from trl_agents._agent.agent import Agent
-from trl_agents._base.room import check_room
+from trl_agents._base.capacity import check_room
+from trl_agents._datasets.source import DataSource
 from trl_agents._envs.batch import EnvSource
-from trl_agents._envs.datasets import DataSource
 from trl_agents._envs.hosts.source import HostSource
 from trl_agents._settings.run import RunSettings
-from trl_agents._transforms import tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Nest
 from trl_agents.memory import Dataset, Memory, Replay, Rollout, _choosing
 from trl_agents.memory._frames import FrameReplay
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from trl_agents._agent.traits import Timed, Traits
 from trl_agents._base.errors import InputError
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import Process
-from trl_agents._training.learning import on_memory
-from trl_agents._transforms import tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._training.updates import on_memory
 from trl_agents.memory import Dataset, Replay
-from trl_agents.memory._lent import Lent
+from trl_agents.memory._user_replay import Lent
 
 ENDLESS = 2**60  # the steps of a run that is only timed
 

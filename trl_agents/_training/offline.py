@@ -5,10 +5,11 @@ from tensordict import TensorDict
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
-from trl_agents._training.learning import Learner, due_updates
+from trl_agents._jit import repeat
+from trl_agents._torch import devices, tree
+from trl_agents._torch.tree import Nest
 from trl_agents._training.streams import streams
-from trl_agents._transforms import devices, loops, tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._training.updates import Learner, due_updates
 from trl_agents.memory import Memory
 from trl_agents.memory._placing import Placed
 from trl_agents.random import Key
@@ -33,7 +34,7 @@ class Offline:
         agent, before = state["agent"], state["steps"]
         counters = agent["counters"] | {"steps": agent["counters"]["steps"] + 1}
         state = state | {"agent": agent | {"counters": counters}, "steps": before + 1}
-        return loops.repeat(self.learner.learn, state, due_updates(self.memory, state, before))
+        return repeat(self.learner.learn, state, due_updates(self.memory, state, before))
 
     def _untallied(self, agent_state: Nest, key: Key) -> Nest:
         return {

@@ -6,15 +6,16 @@ from tensordict import TensorDict, TensorDictBase
 from trl_agents import random
 from trl_agents._agent.agent import Agent
 from trl_agents._envs.batch import REAL, Batch
+from trl_agents._jit import repeat
+from trl_agents._torch import devices, tree
+from trl_agents._torch.tree import Nest
 from trl_agents._training.collecting import Collecting, score_names, scores
-from trl_agents._training.learning import Learner, due_updates, on_memory
-from trl_agents._transforms import devices, loops, tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._training.updates import Learner, due_updates, on_memory
 from trl_agents.memory import Memory
 from trl_agents.memory._frames import FrameReplay
-from trl_agents.memory._lent import Lent
 from trl_agents.memory._placing import Placed
 from trl_agents.memory._preloading import holding
+from trl_agents.memory._user_replay import Lent
 from trl_agents.random import Key
 
 
@@ -79,7 +80,7 @@ class Online(Collecting):
         }
         if isinstance(self.memory, Lent):  # its batches come from Python
             return state
-        return loops.repeat(self.learner.learn, state, due_updates(self.memory, state, before))
+        return repeat(self.learner.learn, state, due_updates(self.memory, state, before))
 
     def transitions(self, taken: Nest, outcome: Nest) -> TensorDict:
         found = super().transitions(taken, outcome)

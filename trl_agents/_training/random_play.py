@@ -2,12 +2,13 @@
 
 from trl_agents import random
 from trl_agents._base.errors import InputError
+from trl_agents._envs.actions import Actions
 from trl_agents._envs.batch import EnvError, Seeds
-from trl_agents._envs.pure_batch import PureSource
+from trl_agents._envs.pure.batch import PureSource
 from trl_agents._envs.spaces import MASK
-from trl_agents._parts.actions import Actions
-from trl_agents._transforms import loops, tables
-from trl_agents._transforms.tree import Nest
+from trl_agents._jit import scan
+from trl_agents._torch import tables
+from trl_agents._torch.tree import Nest
 from trl_agents.random import Key
 
 _ENVS = 32
@@ -24,6 +25,6 @@ def play_randomly(source: PureSource, steps: int) -> None:
 
     first, later = random.split(random.key(0))
     try:
-        envs.check(loops.scan(step, envs.init(first), random.split(later, steps))[0])
+        envs.check(scan(step, envs.init(first), random.split(later, steps))[0])
     except EnvError as error:
         raise InputError(f"{error}, within {steps:,} steps of random actions.") from None

@@ -11,15 +11,15 @@ from torchrl.data import ReplayBuffer
 
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, summary
-from trl_agents._envs import minari_sets
+from trl_agents._datasets import minari_sets
+from trl_agents._datasets.source import DataSource
+from trl_agents._datasets.transitions import STEPS, checked_transitions
 from trl_agents._envs.batch import REWARD
-from trl_agents._envs.datasets import DataSource
 from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import TeamSpaces
-from trl_agents._envs.transitions import STEPS, checked_transitions
 from trl_agents._settings.run import IN_CODE, RunSettings
-from trl_agents._transforms import tree
+from trl_agents._torch import tree
 
 _Part: TypeAlias = TensorDictBase | ReplayBuffer | str | Path
 Stored: TypeAlias = _Part | Sequence[_Part]

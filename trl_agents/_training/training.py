@@ -8,23 +8,23 @@ from torchrl.envs import EnvBase
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError
-from trl_agents._envs.datasets import DataLike
+from trl_agents._datasets.source import DataLike
 from trl_agents._envs.hosts.source import HostSource
-from trl_agents._envs.pure import Env
-from trl_agents._envs.pure_batch import PureSource
+from trl_agents._envs.pure.batch import PureSource
+from trl_agents._envs.pure.env import Env
 from trl_agents._envs.shipped import SHIPPED
 from trl_agents._envs.source import EnvLike, reporting
+from trl_agents._jit import jit, scan
 from trl_agents._settings.fields import canonical
 from trl_agents._settings.ids import PURE
+from trl_agents._torch import tables, tree
+from trl_agents._torch.tree import Nest
 from trl_agents._training import assembly, stored_data
 from trl_agents._training.footprint import check_footprint
-from trl_agents._training.learning import SUMS, computed
 from trl_agents._training.lengths import Length, check_rates_last, fit_schedules
 from trl_agents._training.random_play import play_randomly
 from trl_agents._training.stored_data import Stored
-from trl_agents._transforms import loops, tables, tree
-from trl_agents._transforms.jit import jit
-from trl_agents._transforms.tree import Nest
+from trl_agents._training.updates import SUMS, computed
 from trl_agents.memory import Memory, _choosing
 from trl_agents.random import Key
 
@@ -87,9 +87,9 @@ class Training:
         if self.memory.period == 1:
             state = process.advance(state)
         else:
-            state = loops.scan(
-                lambda x, _: (process.advance(x), None), state, length=self.memory.period
-            )[0]
+            state = scan(lambda x, _: (process.advance(x), None), state, length=self.memory.period)[
+                0
+            ]
         return TensorDict(tree.as_nest(state), []), TensorDict(self._metrics(before, state), [])
 
     def _metrics(self, before: Nest, after: Nest) -> dict[str, Tensor]:

@@ -15,11 +15,11 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import Dataset
 
 from trl_agents._base.errors import InputError
-from trl_agents._envs.datasets import as_floats, columns_of
+from trl_agents._bind.resetting import reset
+from trl_agents._datasets.source import as_floats, columns_of
 from trl_agents._envs.spaces import MASK, Array, GymEnv, Info
-from trl_agents._parts.resetting import reset
 from trl_agents._settings.fields import checked
-from trl_agents._transforms import generators
+from trl_agents._torch import generators
 
 Labelled = tuple[Tensor, Tensor] | Dataset[object]
 Observation = Array | dict[str, Array]  # a dict if it has an action mask

@@ -2,12 +2,12 @@
 
 from dataclasses import fields
 
-from trl_agents._base import room
+from trl_agents._base import capacity as machine
 from trl_agents._envs.spaces import Spaces
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.run import RunSettings
-from trl_agents._transforms import devices, tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import devices, tree
+from trl_agents._torch.tree import Nest
 from trl_agents.memory._frames import FrameReplay
 from trl_agents.memory._interface import Memory
 from trl_agents.memory._replay import Replay
@@ -30,4 +30,4 @@ def check_room(memory: Memory, state: Nest, members: int) -> None:
     size = members * (size // 2 if isinstance(memory, FrameReplay) else size)
     capacity = getattr(memory, "buffer_size", None)
     noun = f"A replay with buffer_size {capacity:,}" if capacity else f"The memory {memory!r}"
-    room.check_room({noun: size})
+    machine.check_room({noun: size})

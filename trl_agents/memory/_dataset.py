@@ -6,10 +6,10 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._base.errors import InputError
-from trl_agents._envs.datasets import SAMPLE, DataLike, DataSource, as_floats
+from trl_agents._datasets.source import SAMPLE, DataLike, DataSource, as_floats
 from trl_agents._settings.run import RunSettings
-from trl_agents._transforms import devices, tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import devices, tree
+from trl_agents._torch.tree import Nest
 from trl_agents.memory._interface import Hyper, Memory
 from trl_agents.memory._placing import Placed
 from trl_agents.random import Key

@@ -7,8 +7,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
-from trl_agents._transforms import devices, tables, tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import devices, tables, tree
+from trl_agents._torch.tree import Nest
 from trl_agents.memory._interface import Hyper
 from trl_agents.memory._replay import Replay
 from trl_agents.random import Key

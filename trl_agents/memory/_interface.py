@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch.tree import Nest
 from trl_agents.random import Key
 
 Hyper = Mapping[str, Tensor]

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from trl_agents._transforms import loops, tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._jit import scan
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Nest
 
 # The links in one stretch of a graph. Twice as many take over twice as long to compile.
 _UNROLLED = 8
@@ -28,7 +29,7 @@ def looking_ahead(replay: Nest, index: Tensor, steps: int, gamma: Tensor) -> Nes
     rounds, rest = divmod(steps - 2, _UNROLLED)
     found = follow(first, rest + 1)
     if rounds:
-        found = loops.scan(lambda x, _: (follow(x, _UNROLLED), None), found, length=rounds)[0]
+        found = scan(lambda x, _: (follow(x, _UNROLLED), None), found, length=rounds)[0]
     index, reward, taken, _ = found
     last = tree.map_leaves(lambda leaf: leaf[index], outcomes)
     return {"next": last | {"reward": reward}, "steps_to_next_obs": taken}

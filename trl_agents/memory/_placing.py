@@ -3,9 +3,9 @@
 import torch
 
 from trl_agents._base.errors import notify
-from trl_agents._transforms import devices, tree
-from trl_agents._transforms.tracing import outside_transforms
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import devices, tree
+from trl_agents._torch.context import outside_transforms
+from trl_agents._torch.tree import Nest
 
 
 class Placed:

@@ -5,10 +5,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
+from trl_agents._datasets.transitions import STEPS
 from trl_agents._envs.batch import DONE
-from trl_agents._envs.transitions import STEPS
-from trl_agents._transforms import tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Nest
 from trl_agents.memory import _priorities as priorities
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._transforms import tables
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import tables
+from trl_agents._torch.tree import Nest
 
 _FLOOR = 1e-6  # so that no transition is out of reach for good
 _FAN = 32

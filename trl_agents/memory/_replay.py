@@ -8,13 +8,13 @@ from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer, TensorStorage
 
 from trl_agents import random
-from trl_agents._agent.epochs import PRIORITY
+from trl_agents._agent.update.epochs import PRIORITY
 from trl_agents._base.errors import InputError
+from trl_agents._bind.torchrl_patches import set_filled
 from trl_agents._envs.batch import DONE, REAL
 from trl_agents._settings.run import RunSettings
-from trl_agents._transforms import devices, tables, tree
-from trl_agents._transforms.torchrl_internals import set_filled
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import devices, tables, tree
+from trl_agents._torch.tree import Nest
 from trl_agents.memory import _priorities as priorities
 from trl_agents.memory import _sequences as sequences
 from trl_agents.memory._interface import Hyper, Memory

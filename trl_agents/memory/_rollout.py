@@ -6,8 +6,8 @@ from torch import Tensor
 
 from trl_agents._envs.batch import DONE, TRUNCATED
 from trl_agents._settings.run import RunSettings
-from trl_agents._transforms import devices, tables, tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch import devices, tables, tree
+from trl_agents._torch.tree import Nest
 from trl_agents.memory._interface import Hyper, Memory
 from trl_agents.random import Key
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from trl_agents._envs.batch import DONE, TRUNCATED
-from trl_agents._transforms import loops, tree
-from trl_agents._transforms.tree import Nest
+from trl_agents._jit import scan
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Nest
 
 _WORST = 0.9  # the share of a sequence's priority that its largest error decides, as in R2D2
 
@@ -22,7 +23,7 @@ def following(later: Tensor, starts: Tensor, spare: Tensor, length: int) -> tupl
         return (torch.where(jumps, spare, next_row), jumps), at
 
     first = starts, torch.zeros_like(starts, dtype=torch.bool)
-    index, jumped = loops.scan(step, first, length=length)[1]
+    index, jumped = scan(step, first, length=length)[1]
     return index.T, jumped.T
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from trl_agents._base.errors import InputError, suggestion
+from trl_agents._bind.resetting import reset
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
-from trl_agents._parts.resetting import reset
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 

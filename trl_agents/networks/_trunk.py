@@ -12,7 +12,6 @@ from trl_agents._base.errors import InputError, summary
 from trl_agents._envs.pictures import Picture
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Field, Spaces
-from trl_agents._parts.convolutions import Convolutions, default_convolutions
 from trl_agents.networks._layers import hidden_layers
 
 MakeNetwork = Callable[[tuple[int, ...]], nn.Module]
@@ -134,7 +133,7 @@ class OneHot(Flat):
         return torch.cat(hot, -1).to(torch.float32)
 
 
-def _encoder(field: Field, network: MakeNetwork | None, layer_norm: bool) -> Flat | Convolutions:
+def _encoder(field: Field, network: MakeNetwork | None, layer_norm: bool) -> "Flat | Convolutions":
     if isinstance(field.space, Discrete | MultiDiscrete):
         return OneHot(field.space)
     if (picture := Picture.of(field.space)) is None:
@@ -147,3 +146,35 @@ def _encoder(field: Field, network: MakeNetwork | None, layer_norm: bool) -> Fla
 def _own(network: MakeNetwork, shape: tuple[int, ...], layer_norm: bool) -> tuple[nn.Module, int]:
     own = OwnNetwork(network, shape)
     return nn.Sequential(own, nn.LayerNorm(own.features)) if layer_norm else own, own.features
+
+
+_SMALLEST_ATARI_SIDE = 36  # what the large strides need
+
+
+def default_convolutions(picture: Picture, layer_norm: bool) -> tuple[nn.Module, int]:
+    """32@8/4, 64@4/2 and 64@3/1, or smaller strides for small pictures, and their features."""
+    large = min(picture.size) >= _SMALLEST_ATARI_SIDE
+    plan = ((32, 8, 4), (64, 4, 2), (64, 3, 1)) if large else ((32, 4, 2), (64, 3, 2))
+    layers, channels, size = nn.Sequential(), picture.channels, picture.size
+    for width, kernel, stride in plan:
+        layers.append(nn.Conv2d(channels, width, kernel, stride))
+        channels, size = width, tuple((side - kernel) // stride + 1 for side in size)
+        layers.extend([nn.LayerNorm([channels, *size]), nn.ReLU()] if layer_norm else [nn.ReLU()])
+    return layers, channels * math.prod(size)
+
+
+class Convolutions(nn.Module):
+    """Pictures as an environment gives them, to `features` numbers."""
+
+    def __init__(self, picture: Picture, layers: nn.Module, features: int) -> None:
+        super().__init__()
+        self.picture, self.layers, self.features = picture, layers, features
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        picture = self.picture
+        rows = pixels.shape[: pixels.ndim - len(picture.shape)]
+        if picture.channels_last:
+            pixels = pixels.movedim(-1, -3)
+        pixels = pixels.reshape(-1, picture.channels, *picture.size).to(torch.float32)
+        features: Tensor = self.layers(pixels / picture.white)
+        return features.reshape(*rows, self.features)

@@ -13,9 +13,9 @@ from trl_agents._envs.batch import Batch, EnvError
 from trl_agents._envs.info import number
 from trl_agents._envs.spaces import Array, Path, Spaces, in_box
 from trl_agents._envs.teams import EPISODE_REWARD
-from trl_agents._transforms import tree
-from trl_agents._transforms.code_names import untraced
-from trl_agents._transforms.tree import Nest
+from trl_agents._python_state.code_names import untraced
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Nest
 from trl_agents.random import Key
 
 Arrays = dict[Path, Array]

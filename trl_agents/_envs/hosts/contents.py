@@ -11,7 +11,7 @@ from typing import TypeVar
 from gymnasium.vector import AsyncVectorEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from trl_agents._transforms import generators
+from trl_agents._torch import generators
 
 Kind = TypeVar("Kind")
 

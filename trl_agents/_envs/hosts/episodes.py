@@ -7,7 +7,7 @@ import torch
 
 from trl_agents._base.errors import notify
 from trl_agents._envs.hosts.base import Episode, HostBatch
-from trl_agents._transforms.tree import Nest
+from trl_agents._torch.tree import Nest
 
 Progress = list[tuple[Any, ...]]  # each episode's number, score and length, and then its moments
 

@@ -24,8 +24,8 @@ from torchrl.envs import (
 from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.contents import of_kind, with_remote_contents
 from trl_agents._envs.spaces import AnySpace, Array, GymEnv, GymVectorEnv, Info, Path
-from trl_agents._transforms import generators
-from trl_agents._transforms.tree import path_of
+from trl_agents._torch import generators
+from trl_agents._torch.tree import path_of
 
 Observation: TypeAlias = dict[str, "Array | Observation"]
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from gymnasium.utils.env_checker import data_equivalence
 
-from trl_agents._base import imported_state
 from trl_agents._base.errors import InputError, summary
 from trl_agents._base.processes import kill_with_children, start
 from trl_agents._envs.batch import EnvError, Seeds
@@ -21,6 +20,7 @@ from trl_agents._envs.hosts.contents import stepping_classes
 from trl_agents._envs.hosts.copying import trial
 from trl_agents._envs.hosts.parts import InParts, Reply, arrays
 from trl_agents._envs.spaces import GymEnv, Spaces
+from trl_agents._python_state import imported_state
 
 
 class WorkerBatch(InParts):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from trl_agents._envs.pure import Frame
+from trl_agents._envs.pure.env import Frame
 
 Point = tuple[float, float]
 

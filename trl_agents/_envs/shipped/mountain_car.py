@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._envs.pure import Env, Frame
+from trl_agents._envs.pure.env import Env, Frame
 from trl_agents._envs.shipped.drawing import BLUE, GREEN, GREY, INK, SHADE, Canvas, Point, moved
 from trl_agents._settings.fields import checked
 from trl_agents.random import Key

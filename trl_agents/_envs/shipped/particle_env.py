@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._envs.pure import Env
+from trl_agents._envs.pure.env import Env
 from trl_agents._envs.shipped.drawing import SHADE, Canvas
 from trl_agents._envs.shipped.particle_physics import Bodies, Physics, of_others, offsets
 from trl_agents._envs.teams import EPISODE_REWARD, Group, TeamSpaces

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._envs.pure import Env, Frame
+from trl_agents._envs.pure.env import Env, Frame
 from trl_agents._envs.shipped.angles import wrapped
 from trl_agents._envs.shipped.drawing import BLUE, GREEN, PAPER, SHADE, Canvas, moved
 from trl_agents._settings.fields import checked

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from trl_agents._envs.pure import Frame
+from trl_agents._envs.pure.env import Frame
 from trl_agents._envs.shipped.drawing import BLUE, GREEN, INK, PAPER
 from trl_agents._envs.shipped.particle_env import Members, ParticleEnv, ParticleState, arena
 from trl_agents._envs.shipped.particle_physics import Bodies, Build, Physics, lengths, offsets

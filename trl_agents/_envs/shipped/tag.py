@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trl_agents._envs.pure import Frame
+from trl_agents._envs.pure.env import Frame
 from trl_agents._envs.shipped.drawing import GREEN, GREY, PAPER, RED
 from trl_agents._envs.shipped.particle_env import Members, ParticleEnv, ParticleState, arena
 from trl_agents._envs.shipped.particle_physics import (

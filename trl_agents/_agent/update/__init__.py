@@ -1,0 +1,1 @@
+"""One update: phases, stages, epochs, advantages and targets."""

@@ -1,0 +1,290 @@
+"""Phases: which outputs of the loss train which weights, and the gradient step itself."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from trl_agents import random, schedules
+from trl_agents._agent.batches import explain_missing_keys
+from trl_agents._agent.update.epochs import PRIORITY, Epochs, Until
+from trl_agents._agent.update.optimizing import usable
+from trl_agents._base.errors import InputError, suggestion
+from trl_agents._bind.binding import bound
+from trl_agents._bind.inventory import ROLES, Inventory
+from trl_agents._bind.noise import KeptNoise
+from trl_agents._settings.fields import checked
+from trl_agents._settings.limits import STEPS_IN_A_ROW
+from trl_agents._torch.randomness import KeyedRandomness
+from trl_agents._torch.tree import Nest
+from trl_agents.losses._stock_facts import reports_absolute_error
+from trl_agents.optim import Optimizer, Tensors
+
+Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
+
+Estimate = Callable[[Nest, TensorDictBase], TensorDictBase]  # gives a batch its advantages
+
+
+class Prepared(NamedTuple):
+    """A batch that is ready for the phases.
+
+    Attributes:
+        estimate: What gave it its advantages, if we did.
+        in_time: Whether the loss may read its last dimension as time.
+        recurrent: Whether its networks do.
+    """
+
+    batch: TensorDictBase
+    estimate: Estimate | None = None
+    in_time: bool = False
+    recurrent: bool = False
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One part of an update. Phases run in order, each on the weights that the last one left.
+
+    Args:
+        objective: The output of the loss to minimise, or several to add up. None: every `loss*`.
+        weights: The modules or parameters to train. None: all of them.
+        optimizer: One from `ta.optim`, or any object with its `init` and `update`.
+        repeat: Passes over the batch. With `minibatches`, these are epochs.
+        minibatches: Shuffle the batch for each pass, and take a step on each of this many parts.
+        every: Run only on each `every`-th update.
+        reduction: What to do with an objective that has a value for each sample.
+        sequences: Cut minibatches of whole environments, so that each keeps its time axis. False
+            shuffles single steps. By default they are shuffled unless the loss may read time.
+        fresh_advantages: Estimate the advantages again before each pass.
+        until: From the state and a pass's mean metrics, to whether the later passes are dropped.
+    """
+
+    objective: str | Sequence[str] | None
+    weights: Weights | None
+    optimizer: Optimizer
+    _: KW_ONLY
+    repeat: int = 1
+    minibatches: int = 1
+    every: int = 1
+    reduction: Literal["mean", "sum"] = "mean"
+    sequences: bool | None = None
+    fresh_advantages: bool = False
+    until: Until | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("repeat", "minibatches", "every"):
+            object.__setattr__(self, name, checked(name, getattr(self, name), int, low=1))
+        if self.repeat * self.minibatches > STEPS_IN_A_ROW:
+            raise InputError(
+                f"A phase takes at most {STEPS_IN_A_ROW:,} steps on a batch, not {self.repeat:,} "
+                f"epochs (repeat) of {self.minibatches:,} minibatches."
+            )
+        if not (self.until is None or callable(self.until)):
+            raise InputError("until is a function of the state and the metrics.")
+        if self.reduction not in ("mean", "sum"):
+            raise InputError(f"reduction is 'mean' or 'sum', not {self.reduction!r}.")
+        usable(self.optimizer)
+
+    @property
+    def objectives(self) -> tuple[str, ...]:
+        return (self.objective,) if isinstance(self.objective, str) else tuple(self.objective or ())
+
+
+def module_tensors(state: Mapping[str, Tensors]) -> Tensors:
+    """Every tensor of a state that a module may use, by name."""
+    groups = (state.get(role, {}) for role in ROLES)
+    return {name: value for group in groups for name, value in group.items()}
+
+
+def with_values(state: Nest, values: Tensors) -> Nest:
+    """`state` with the values that modules left in their tensors."""
+    roles = [role for role in ("params", "buffers", "hyper") if role in state]
+    return state | {r: {name: values.get(name, x) for name, x in state[r].items()} for r in roles}
+
+
+class PhaseRunner:
+    """A phase, tied to the tensors of one loss."""
+
+    def __init__(
+        self, phase: Phase, name: str, loss: nn.Module, inventory: Inventory, noise: KeptNoise
+    ) -> None:
+        self.phase, self.name, self.loss, self.inventory = phase, name, loss, inventory
+        self.noise = noise
+        self.optimizer = usable(phase.optimizer)
+        self.trained = self._select(phase.weights)
+
+    def __call__(self, state: Nest, prepared: Prepared, key: random.Key) -> tuple[Nest, Tensors]:
+        """Its steps, whether or not they are due."""
+        phase, estimate = self.phase, prepared.estimate
+        if phase.fresh_advantages and estimate is None:
+            raise InputError(
+                "fresh_advantages needs a loss with a plain GAE or another estimator, with no "
+                "target critic, and a batch without advantages."
+            )
+
+        def refreshed(state: Nest) -> TensorDictBase:
+            assert estimate is not None
+            return self.arranged(prepared._replace(batch=estimate(state, prepared.batch)))
+
+        refresh = refreshed if phase.fresh_advantages else None
+        once = phase.repeat == phase.minibatches == 1 and not (refresh or phase.until)
+        run = (
+            self._step
+            if once
+            else Epochs(self._step, phase.repeat, phase.minibatches, refresh, phase.until)
+        )
+        try:
+            return run(state, self.arranged(prepared), key)
+        except (IndexError, RuntimeError, ValueError) as error:
+            if self._guesses_time(prepared):
+                error.add_note(
+                    "The loss got [sequences, time]. If it needs single steps, give its Phase "
+                    "sequences=False."
+                )
+            raise
+
+    def arranged(self, prepared: Prepared) -> TensorDictBase:
+        """As the loss gets it. Once it has advantages, it needs no time axis."""
+        batch, parts, noun = prepared.batch, self.phase.minibatches, "A batch of {}"
+        if self.phase.sequences:
+            if batch.ndim < 2:
+                raise InputError("sequences needs rollouts, as [environments, time].")
+            batch, noun = batch.reshape(-1, batch.shape[-1]), "{} sequences"
+        elif prepared.recurrent:
+            single = self.phase.sequences is False or batch.numel() % parts
+            batch = batch.reshape(-1, 1) if single else _in_stretches(batch, parts)
+        elif self._guesses_time(prepared):
+            batch = batch.reshape(-1, batch.shape[-1]) if parts > 1 else batch
+            if len(batch) % parts:
+                raise InputError(
+                    f"This loss may read time, and {len(batch)} sequences don't make {parts} "
+                    f"minibatches. Use a multiple of {parts} environments, or sequences=False if "
+                    "single steps will do."
+                )
+        elif prepared.estimate is not None or parts > 1:
+            batch = batch.reshape(-1)
+        if len(batch) % parts:
+            raise InputError(
+                f"{noun.format(len(batch))} can't be cut into {parts} equal minibatches. "
+                "Change batch_size, or envs and rollout."
+            )
+        return batch
+
+    def _guesses_time(self, prepared: Prepared) -> bool:
+        """Whether sequences are kept whole though the phase didn't ask."""
+        return self.phase.sequences is None and prepared.in_time and not prepared.recurrent
+
+    def gradients(
+        self, state: Nest, batch: TensorDictBase, draws: KeyedRandomness
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        """The objective's gradients, the metrics, and what the modules may have changed."""
+        # A custom backward pass may read the modules' tensors or draw, so it stays inside too.
+        with torch.inference_mode(False), torch.enable_grad():
+            # What was made under inference mode can't take part in a backward pass, but a copy can.
+            values = {
+                n: x.clone() if x.is_inference() else x for n, x in module_tensors(state).items()
+            }
+            # A loss may clamp a weight of its own in place, such as a temperature.
+            loss_weights = {
+                name: values[name].clone() for name in state["params"] if "." not in name
+            }
+            values = self.noise.redrawn(values | loss_weights, draws.key)
+            trained = {name: values[name].detach().requires_grad_() for name in self.trained}
+            with bound(self.inventory, values | trained) as read_buffers:
+                batch = batch.clone()  # a loss may write to its input
+                with draws, self.noise.switched_on(), explain_missing_keys():
+                    outputs = self.loss(batch)
+                    objectives = self.objectives(outputs)
+                    total = functools.reduce(torch.add, objectives.values())
+                    found = _gradients(total, trained)
+                changed = read_buffers() | loss_weights
+        metrics = self._by_products(outputs, batch) | objectives
+        return found, {name: value.detach() for name, value in metrics.items()}, changed
+
+    def _step(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
+        gradients, metrics, changed = self.gradients(state, batch, KeyedRandomness(key))
+        state = with_values(state, changed)
+        optimizer, optimizer_state = self.optimizer, state["optimizers"][self.name]
+        hyper = schedules.current(
+            optimizer.hyper,
+            self.name,
+            state.get("hyper", {}),
+            state["counters"],
+            optimizer_state["count"],
+        )
+        weights = {name: state["params"][name] for name in self.trained}
+        with KeyedRandomness(random.fold_in(key, -4)) if optimizer.may_draw else nullcontext():
+            weights, optimizer_state = optimizer.update(weights, gradients, optimizer_state, hyper)
+        changes = {
+            "params": state["params"] | weights,
+            "optimizers": state["optimizers"] | {self.name: optimizer_state},
+        }
+        return state | changes, metrics
+
+    def objectives(self, outputs: TensorDictBase) -> Tensors:
+        if not isinstance(outputs, TensorDictBase | Mapping):
+            raise InputError(
+                f"A loss must return a TensorDict, such as TensorDict(loss=...), not a "
+                f"{type(outputs).__name__}."
+            )
+        offered = [name for name, _ in outputs.items() if name.startswith("loss")]
+        names = self.phase.objectives or sorted(offered)
+        if not names:
+            raise InputError("The loss has no output whose name starts with 'loss'.")
+        for name in names:
+            if name not in outputs:
+                known = offered or list(outputs.keys())
+                raise InputError(f"The loss has no output '{name}'. {suggestion(name, known)}")
+        return {name: getattr(outputs[name], self.phase.reduction)() for name in names}
+
+    def _by_products(self, outputs: TensorDictBase, batch: TensorDictBase) -> Tensors:
+        """The loss's scalar outputs, and each sample's squared error for prioritized replay."""
+        found = {
+            name: value
+            for name, value in sorted(outputs.items())
+            if isinstance(value, Tensor) and not value.ndim
+        }
+        error = batch.get(priority_key(self.loss), None)
+        if error is not None:
+            error = error.square() if reports_absolute_error(self.loss) else error
+            found[PRIORITY] = error.reshape(*batch.batch_size, -1).mean(-1)
+        return found
+
+    def _select(self, weights: Weights | None) -> list[str]:
+        everything = self.inventory.names("params")
+        if weights is None:
+            chosen = set(everything)
+        else:
+            parts = [weights] if isinstance(weights, nn.Module | Tensor) else weights
+            tensors = [
+                x for p in parts for x in (p.parameters() if isinstance(p, nn.Module) else [p])
+            ]
+            stacked = {id(x): slot.name for x, slot in self.inventory.ensemble_templates()}
+            chosen = {stacked.get(id(x)) or self.inventory.name_of(x) or "" for x in tensors}
+        if chosen.isdisjoint(everything):
+            raise InputError(f"The phase '{self.name}' names no trainable weight of this loss.")
+        return [name for name in everything if name in chosen]
+
+
+def priority_key(loss: nn.Module) -> NestedKey:
+    return getattr(getattr(loss, "tensor_keys", None), "priority", PRIORITY)
+
+
+def _in_stretches(batch: TensorDictBase, parts: int) -> TensorDictBase:
+    """[sequences, time], with as few cuts in time as make the sequences a multiple of `parts`."""
+    length = batch.shape[-1]
+    sequences = batch.numel() // length
+    pieces = parts // math.gcd(sequences, parts)
+    return batch.reshape(-1, length // pieces)
+
+
+def _gradients(total: Tensor, weights: Tensors) -> Tensors:
+    if not total.requires_grad:
+        return {}
+    found = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+    return {name: g for name, g in zip(weights, found, strict=True) if g is not None}

@@ -1,1 +1,0 @@
-"""Our agents beside stock TorchRL and Stable-Baselines3, on the same work."""

@@ -1,0 +1,1 @@
+"""Environments that are pure functions: the `Env` class, its checks and its batch."""

@@ -1,0 +1,164 @@
+"""A batch of pure environments, which resets and truncates them."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from trl_agents import random
+from trl_agents._base.errors import InputError
+from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
+from trl_agents._envs.pure.env import Env
+from trl_agents._envs.pure.rules import Rules
+from trl_agents._envs.spaces import Spaces
+from trl_agents._jit import current_backend, jit
+from trl_agents._settings.fields import checked
+from trl_agents._torch import context, devices, tree
+from trl_agents._torch.tree import Nest
+from trl_agents.random import Key
+
+_MOST_AT_ONCE = 256
+_VERIFIED_STEPS = 4
+
+
+class PureBatch(Batch):
+    """Episode k has a key of its own, whichever slot plays it, and slots take them in turn."""
+
+    def __init__(self, rules: Rules, count: int, longest: int | None) -> None:
+        super().__init__(rules.spaces, count)
+        self.rules, self.longest = rules, longest
+        self._start_each = _for_each(_beside_last(self._start_one))
+        self._step_each = _for_each(_beside_last(self._step_one))
+
+    def init(self, key: Key) -> Nest:
+        episodes = torch.arange(self.count, device=key.device)
+        return self._start_each(key.expand(self.count), episodes)[0]
+
+    def step(self, envs: Nest, action: Tensor) -> tuple[Nest, Nest]:
+        """The next state, and the outcome. That also has the final "state" of each environment."""
+        envs, outcome = self._step_each(envs, action)
+        return envs, outcome
+
+    def check(self, envs: Nest) -> None:
+        """Raise if any of these environments has ever given a value that can't be used."""
+        *strayed, unusable = envs["faults"].flatten(0, -2).any(0).tolist()
+        name = self.rules.name
+        if any(strayed):
+            field = self.spaces.fields[strayed.index(True)]
+            raise EnvError(
+                f"The '{'.'.join(field.key)}' of {name} was NaN, infinite or outside {field.space}"
+            )
+        if unusable:
+            raise EnvError(f"The 'reward' of {name} was NaN or infinite")
+
+    def _start_one(self, key: Key, episode: Tensor) -> tuple[Nest]:
+        first = self.rules.reset(random.fold_in(random.fold_in(key, episode), 0))
+        env = {
+            "state": first.state,
+            "observation": first.observation,
+            "is_init": torch.ones(1, dtype=torch.bool),
+            "key": key,
+            "episode": episode,
+            "length": torch.zeros((), dtype=torch.int64),
+            "score": torch.zeros((), dtype=torch.float64),
+            "faults": torch.cat([first.faults, torch.zeros(1, dtype=torch.bool)]),
+        }
+        return (env,)
+
+    def _step_one(self, env: Nest, action: Tensor) -> tuple[Nest, Nest]:
+        env, length = {"state": {}} | env, env["length"] + 1
+        key = random.fold_in(random.fold_in(env["key"], env["episode"]), length)
+        after, reward, terminated, truncated = self.rules.step(env["state"], action, key)
+        if self.longest is not None:
+            truncated = truncated | (length >= self.longest)
+        done, score = terminated | truncated, env["score"] + reward
+        faults = env["faults"] | torch.cat([after.faults, ~reward.isfinite()[None]])
+
+        (fresh,) = self._start_one(env["key"], env["episode"] + self.count)
+        fresh["faults"] = fresh["faults"] | faults
+        going_on = env | {
+            "state": after.state,
+            "observation": after.observation,
+            "is_init": done[None],
+            "length": length,
+            "score": score,
+            "faults": faults,
+        }
+        ending = {"reward": reward, "done": done, "terminated": terminated, "truncated": truncated}
+        outcome = {
+            "next": after.observation | {name: value[None] for name, value in ending.items()},
+            "score": score,
+            "length": torch.where(done, length, 0),
+            "state": after.state,
+        }
+        outcome |= {"info": self.rules.info(after.state)} if self.spaces.info else {}
+        chosen = tree.map_leaves(
+            lambda a, b: a if a is b else torch.where(done, a, b), fresh, going_on
+        )
+        return chosen, outcome
+
+
+class PureSource(EnvSource):
+    def __init__(self, env: Env[object], id: str | None = None, limit: object = None) -> None:
+        self.env, self.id, self.spaces, self.parts = env, id, _spaces(env), [type(env)]
+        limit = env.max_episode_steps if limit is None else limit
+        self.time_limit = None if limit is None else checked("max_episode_steps", limit, int, low=1)
+
+    @functools.cached_property
+    def rules(self) -> Rules:
+        rules = Rules(self.env, self.spaces)
+        rules.verify(_VERIFIED_STEPS)
+        return rules
+
+    def open(
+        self, seeds: Seeds, *, workers: int = 0, borrow: bool = True, longest: int | None = None
+    ) -> PureBatch:
+        if workers:
+            raise InputError(
+                "workers would have no effect, as a pure environment is stepped inside the "
+                "program. Leave it out."
+            )
+        limits = [limit for limit in (self.time_limit, longest) if limit]
+        return PureBatch(self.rules, seeds.per_member, min(limits, default=None))
+
+    def at_once(self, wanted: int) -> int:
+        return min(wanted, _MOST_AT_ONCE)
+
+
+def _spaces(env: Env[object]) -> Spaces:
+    if isinstance(spaces := getattr(env, "spaces", None), Spaces):  # a team's, or TorchRL's
+        return spaces
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), Space):
+            raise InputError(f"{type(env).__name__} needs a Gymnasium space as its {name}.")
+    return Spaces(env.observation_space, env.action_space)  # type: ignore[arg-type]
+
+
+def _beside_last(function: Callable[..., tuple[Nest, ...]]) -> Callable[..., tuple[Nest, ...]]:
+    """`function` on the device of its last argument, though an environment names none."""
+
+    def call(first: object, last: Tensor) -> tuple[Nest, ...]:
+        with devices.on(last.device):
+            results = function(first, last)
+        return tuple(devices.moved(nest, last.device) for nest in results)
+
+    return call
+
+
+def _for_each(function: Callable[..., tuple[Nest, ...]]) -> Callable[..., tuple[Nest, ...]]:
+    """`function` for each row: its graph vmapped or, so that breakpoints work, a loop."""
+    mapped = torch.vmap(jit(function, "eager"))
+
+    def call(*arguments: object) -> tuple[Nest, ...]:
+        if current_backend() != "eager" or context.in_trace() or context.in_transform():
+            return mapped(*arguments)
+        leaves, structure = tree.flatten(arguments)
+        rows = [function(*tree.unflatten(row, structure)) for row in zip(*leaves, strict=True)]
+        return tuple(
+            tree.map_leaves(lambda *xs: torch.stack(xs), *nests)
+            for nests in zip(*rows, strict=True)
+        )
+
+    return call

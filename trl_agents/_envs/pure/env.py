@@ -1,0 +1,105 @@
+"""`Env`: an environment as two pure functions."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from gymnasium import Space
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from trl_agents._base.errors import InputError
+from trl_agents._bind.torchrl_patches import branch_free, stateless_reset, stateless_step
+from trl_agents._envs.hosts.torchrl_adapter import from_torchrl
+from trl_agents._envs.spaces import GymEnv, Spaces
+from trl_agents._python_state.code_names import untraced
+from trl_agents.random import Key
+
+EnvState = TypeVar("EnvState")
+Frame: TypeAlias = NDArray[np.uint8]
+
+
+class Env(abc.ABC, Generic[EnvState]):
+    """One environment, unbatched. The library batches it, resets it and truncates it.
+
+    `reset` and `step` are traced, so they use torch, keep all that changes in the state, and choose
+    with `torch.where`, not with `if`. A state is a tensor, or any nest of them: dicts, tuples,
+    dataclasses and TensorDicts. An observation is built like its space.
+
+    Attributes:
+        observation_space: A Gymnasium space. A value outside it is an error.
+        action_space: Discrete, MultiDiscrete, or a Box with finite bounds.
+        max_episode_steps: Episodes are truncated at this length. None: never.
+        render_fps: The speed of its videos.
+    """
+
+    observation_space: Space[object]
+    action_space: Space[object]
+    max_episode_steps: int | None = None
+    render_fps: float = 30
+
+    @staticmethod
+    def from_torchrl(env: EnvBase, max_episode_steps: int | None = None) -> "Env[Any]":
+        """A stateless TorchRL environment, such as its `PendulumEnv`, as a pure one."""
+        return Stateless(env, max_episode_steps)
+
+    @abc.abstractmethod
+    def reset(self, key: Key) -> tuple[EnvState, object]:
+        """The first state of an episode, and its observation."""
+
+    @abc.abstractmethod
+    def step(self, state: EnvState, action: Tensor, key: Key) -> tuple[object, ...]:
+        """The next state, its observation, the reward, and whether the episode has terminated.
+
+        A fifth value may say that the episode is truncated.
+        """
+
+    def info(self, state: EnvState) -> Mapping[str, object]:
+        """Numbers about an episode's last state, for the setting `info`. It is traced too."""
+        return {}
+
+    @untraced
+    def render(self, state: EnvState) -> Frame:
+        """A picture of `state` for videos, as [height, width, 3] bytes. It needn't be pure."""
+        raise NotImplementedError
+
+
+class Stateless(Env[TensorDictBase]):
+    """Its state is what TorchRL would carry from one step to the next."""
+
+    def __init__(self, env: EnvBase, max_episode_steps: int | None) -> None:
+        if not isinstance(env, EnvBase) or env.batch_locked or env.batch_size:
+            raise InputError(
+                "A TorchRL environment is pure only if it is stateless (batch_locked is False, as "
+                f"for PendulumEnv) and has no batch size. This {type(env).__name__} isn't."
+            )
+        adapted: GymEnv = from_torchrl(env)  # type: ignore[assignment]
+        self.observation_space, self.action_space = adapted.observation_space, adapted.action_space
+        one_hot = getattr(adapted, "one_hot_actions", False)
+        self.spaces = Spaces(self.observation_space, self.action_space, one_hot)  # type: ignore[arg-type]
+        self.max_episode_steps = max_episode_steps
+        self.unwrapped, self._action_spec = env, env.full_action_spec[env.action_key]
+        self._kept = [*{*env.observation_spec.keys(True, True), *env.state_spec.keys(True, True)}]
+
+    def reset(self, key: Key) -> tuple[TensorDictBase, TensorDictBase]:
+        with branch_free():
+            state = stateless_reset(self.unwrapped).select(*self._kept, strict=False)
+        return state, state
+
+    def step(self, state: TensorDictBase, action: Tensor, key: Key) -> tuple[object, ...]:
+        env, spec = self.unwrapped, self._action_spec
+        if self.spaces.one_hot:
+            action = action == torch.arange(spec.shape[-1])
+        given = state.clone().set(env.action_key, action.to(spec.dtype).reshape(spec.shape))
+        with branch_free():
+            after = stateless_step(env, given)
+        # As in TorchRL, a lone "done" means that the episode has terminated.
+        truncated = after.get("truncated", torch.zeros(1, dtype=torch.bool))
+        done = after.get("done", truncated)
+        terminated = after.get("terminated", done & ~truncated)
+        state = state.clone().update(after.select(*state.keys(True, True), strict=False))
+        return state, state, after[env.reward_key], terminated, truncated | (done & ~terminated)

@@ -1,0 +1,203 @@
+"""A user's `Env` as functions of flat tensors, with each mistake in it named."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from enum import Enum
+from typing import NamedTuple, TypeVar
+
+import torch
+from gymnasium.spaces import Box, Discrete, MultiBinary
+from torch import Tensor
+
+from trl_agents import random
+from trl_agents._base.errors import InputError, location, summary
+from trl_agents._envs.batch import EnvError
+from trl_agents._envs.info import entry
+from trl_agents._envs.pure.env import Env
+from trl_agents._envs.spaces import Field, Spaces, rounded_for
+from trl_agents._jit import HiddenStateError, TraceError, trace_nested
+from trl_agents._torch import context, tree
+from trl_agents._torch.randomness import KeyedRandomness
+from trl_agents._torch.tree import Nest
+from trl_agents.random import Key
+
+T = TypeVar("T")
+
+_ROUNDING = 1e-6  # a value may be this far beyond its bound, relative to it
+
+
+class Moment(NamedTuple):
+    """An environment at one time. `faults` marks the fields that are outside their spaces."""
+
+    state: dict[str, Tensor]
+    observation: Nest
+    faults: Tensor
+
+
+class Rules:
+    """The `reset` and `step` of one environment. Torch's draws inside them come from the key."""
+
+    def __init__(self, env: Env[object], spaces: Spaces) -> None:
+        self.env, self.spaces = env, spaces
+        self.name = type(getattr(env, "unwrapped", env)).__name__
+        self._bounds = [_bounds(field) for field in spaces.fields]
+        leaves, self._structure = tree.flatten(self._reset(random.key(0))[0], numbers=True)
+        self._template = tree.Template(leaves, self._structure, f"The state of {self.name}")
+        self._names = [".".join(path) or "0" for path in self._structure.paths()]
+        for path, value in self._structure.constants().items():
+            if not isinstance(value, str | Enum | None):  # its tensors would be frozen in a trace
+                raise InputError(
+                    f"The state of {self.name} has a {type(value).__name__}{tree.label(path)}. "
+                    + tree.ADVICE
+                )
+
+    def reset(self, key: Key) -> Moment:
+        return self._moment(*self._reset(key))
+
+    def step(
+        self, state: dict[str, Tensor], action: Tensor, key: Key
+    ) -> tuple[Moment, Tensor, Tensor, Tensor]:
+        """What follows, the reward, and whether that terminates or truncates the episode."""
+        action = rounded_for(self.spaces.action, action)
+        with self._blamed("step", key):
+            result = self.env.step(self.whole(state), action, key)
+        if not isinstance(result, tuple) or len(result) not in (4, 5):
+            raise InputError(
+                f"{self.name}.step must return (state, observation, reward, terminated)."
+            )
+        names = ("reward", "terminated", "truncated")
+        reward, *flags = map(self._number, names, (*result[2:], False))
+        return self._moment(*result[:2]), reward.float(), flags[0].bool(), flags[1].bool()
+
+    def info(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The numbers that were asked for."""
+        found = self.env.info(self.whole(state)) if self.spaces.info else {}
+        try:
+            values = {name: entry(found, name) for name in self.spaces.info}
+        except EnvError as error:
+            raise InputError(f"{error}. They come from {self.name}.info(state).") from None
+        return {name: self._number(name, x, "info").double() for name, x in values.items()}
+
+    def whole(self, state: dict[str, Tensor]) -> object:
+        """A state as the environment has it."""
+        return tree.unflatten((state[name] for name in self._names), self._structure)
+
+    def verify(self, steps: int) -> None:
+        """Refuse what a trace would get wrong. It would freeze a counter, or NumPy's draw."""
+        action, key = _some_action(self.spaces), random.key(0)
+        state = self.reset(key).state
+        self.step(_copy(state), action.clone(), key)  # outside a trace, mistakes are told better
+        try:
+            trace_nested(self.reset, key)
+            trace_nested(self.step, state, action, key)
+        except HiddenStateError as error:  # its copies share the object, even when eager
+            raise InputError(f"{self.name} isn't pure. {error}") from error
+        except TraceError as error:
+            advice = (
+                " A pure environment can't read a tensor's value: choose with torch.where, and "
+                "join values with torch.stack."
+            )
+            unsupported = isinstance(error.__cause__, NotImplementedError)
+            raise InputError(f"{error}{'' if unsupported else advice}") from error
+        for key in random.split(random.key(1), steps):
+            self._twice("reset", self.reset, key)
+            state = self._twice("step", self.step, state, action, key)[0].state
+
+    def _twice(self, name: str, function: Callable[..., T], *args: object) -> T:
+        inputs, structure = tree.flatten(args)
+        copies = [[leaf.clone() for leaf in inputs] for _ in range(2)]
+        first, second = (function(*tree.unflatten(leaves, structure)) for leaves in copies)
+        if not tree.equal(inputs, copies[0]):
+            raise InputError(f"{self.name}.{name} changes its input. Return new tensors instead.")
+        if not tree.equal(first, second):
+            raise InputError(
+                f"Two equal calls of {self.name}.{name} differ. It keeps hidden state, or draws "
+                "from NumPy or `random`. Draw from its key, with ta.random."
+            )
+        return first
+
+    def _reset(self, key: Key) -> tuple[object, object]:
+        with self._blamed("reset", key):
+            result = self.env.reset(key)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise InputError(f"{self.name}.reset must return (state, observation).")
+        return result
+
+    @contextlib.contextmanager
+    def _blamed(self, method: str, key: Key) -> Iterator[None]:
+        try:
+            with torch.no_grad(), KeyedRandomness(random.fold_in(key, -1)):
+                yield
+        except Exception as error:
+            if context.in_trace():
+                raise
+            raise InputError(
+                f"{self.name}.{method} raised {summary(error)}, in {location(error)}."
+            ) from error
+
+    def _moment(self, state: object, observation: object) -> Moment:
+        leaves = self._template.leaves_of(state)
+        fields = self.spaces.fields
+        values = [self._observed(field, observation) for field in fields]
+        inside = [
+            ((x >= low) & (x <= high)).all()
+            for x, (low, high) in zip(values, self._bounds, strict=True)
+        ]
+        return Moment(
+            dict(zip(self._names, leaves, strict=True)),
+            tree.from_paths((f.key, x.to(f.dtype)) for f, x in zip(fields, values, strict=True)),
+            ~torch.stack(inside),
+        )
+
+    def _observed(self, field: Field, observation: object) -> Tensor:
+        noun = f"'{'.'.join(field.key)}' of {self.name}"
+        try:
+            value = field.pick(observation)
+            value = value if isinstance(value, Tensor) else torch.as_tensor(value)
+        except (LookupError, TypeError, ValueError, RuntimeError):
+            raise InputError(f"The {noun} is missing, or isn't a tensor.") from None
+        if value.shape != field.shape:
+            raise InputError(
+                f"The {noun} has shape {list(value.shape)}, where its space says "
+                f"{list(field.shape)}."
+            )
+        if value.is_floating_point() and field.dtype in (torch.int64, torch.uint8):
+            raise InputError(f"The {noun} is {value.dtype}, and {field.space} has whole numbers.")
+        return value
+
+    def _number(self, name: str, value: object, method: str = "step") -> Tensor:
+        leaves, structure = tree.flatten(value, numbers=True)
+        noun = f"'{name}' of {self.name}.{method}"
+        if structure.kind is not Tensor:
+            raise InputError(f"{noun} must be a tensor or a number, not a {type(value).__name__}.")
+        if leaves[0].numel() != 1:
+            raise InputError(f"{noun} must be one value, not of shape {list(leaves[0].shape)}.")
+        if method == "step" and name != "reward" and leaves[0].is_floating_point():
+            raise InputError(f"{noun} must be true or false, not {leaves[0].dtype}.")
+        return leaves[0].reshape(())
+
+
+def _bounds(field: Field) -> tuple[Tensor, Tensor]:
+    """Floats are also kept finite."""
+    space = field.space
+    if isinstance(space, MultiBinary):
+        return torch.tensor(0), torch.tensor(1)
+    if not isinstance(space, Box):
+        counts = space.n if isinstance(space, Discrete) else space.nvec
+        return torch.tensor(space.start), torch.tensor(space.start + counts - 1)
+    if field.dtype != torch.float32:
+        return torch.tensor(space.low).long(), torch.tensor(space.high).long()
+    low, high = torch.tensor(space.low).float(), torch.tensor(space.high).float()
+    return (
+        (low - _ROUNDING * low.abs().clamp(min=1)).nan_to_num(),
+        (high + _ROUNDING * high.abs().clamp(min=1)).nan_to_num(),
+    )
+
+
+def _some_action(spaces: Spaces) -> Tensor:
+    space = spaces.action
+    return spaces.bounds()[1] if isinstance(space, Box) else torch.tensor(space.start).long()
+
+
+def _copy(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return tree.map_leaves(torch.clone, state)

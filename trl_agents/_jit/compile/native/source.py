@@ -1,0 +1,134 @@
+"""A recording as C++: Inductor's kernels, and one function that calls them on fixed memory.
+
+That function, `stretch`, takes the address of each input, then of its scratch memory, then of
+`call_operator`.
+"""
+
+import collections
+import itertools
+import re
+
+from torch import Tensor
+
+from trl_agents._jit.compile.native import operators
+from trl_agents._jit.compile.native.wrapper_calls import (
+    KernelCall,
+    Operation,
+    Recording,
+    UnsuitedError,
+    storage,
+    tensors_of,
+)
+
+_ALIGNMENT = 64
+# Kernels share this pointer, to report from their own threads. Ours would race for it.
+_ERROR_FLAG = re.compile(r"inductor_cpu_integer_div_error_flag = .*;")
+_CATCH = 'catch (...) { _Pragma("omp critical") failure = std::current_exception(); }'
+
+
+def source_of(recording: Recording) -> str:
+    calls = [_unaliased(x) if isinstance(x, KernelCall) else x for x in recording.calls]
+    scratch, size = _scratch_offsets(recording, calls)
+    places = {key: f"scratch + {offset}" for key, offset in scratch.items()}
+    places |= {storage(x): f"constant_{k}" for k, x in enumerate(recording.constants)}
+    places |= {storage(x): f"given[{k}]" for k, x in enumerate(recording.inputs)}
+    sources = dict.fromkeys(call.source for call in calls if isinstance(call, KernelCall))
+    names = {source: f"kernel_{number}" for number, source in enumerate(sources)}
+
+    def address(tensor: Tensor) -> str:
+        return f"{places[storage(tensor)]} + {tensor.storage_offset() * tensor.element_size()}"
+
+    def argument(value: object, kind: str) -> str:
+        if not isinstance(value, Tensor | int):
+            raise UnsuitedError(f"a kernel takes a {type(value).__name__}")
+        return f"({kind})({address(value) if isinstance(value, Tensor) else value})"
+
+    def statement(call: KernelCall | Operation) -> str:
+        if isinstance(call, KernelCall):
+            arguments = map(argument, call.arguments, call.types)
+            return f"{names[call.source]}({', '.join(arguments)});"
+        words = ", ".join(map(str, operators.words(call, address)))
+        return f"{{ const int64_t words[] = {{{words}}}; call_operator(words); }}"
+
+    count = len(recording.inputs)
+    calls_operators = any(isinstance(call, Operation) for call in calls)
+    return "\n".join(
+        [
+            *itertools.starmap(_definition, names.items()),
+            *itertools.starmap(_constant, enumerate(recording.constants)),
+            f'extern "C" const int64_t scratch_bytes = {size};',
+            f'extern "C" const bool calls_operators = {str(calls_operators).lower()};',
+            'extern "C" void stretch(char* const* given) {',
+            f"char* const scratch = given[{count}];",
+            f"const auto call_operator = (void (*)(const int64_t*))given[{count + 1}];",
+            *map(statement, calls),
+            "}\n",
+        ]
+    )
+
+
+def _unaliased(call: KernelCall) -> KernelCall:
+    """Tell the compiler which pointers are the only way to their memory."""
+    uses = collections.Counter(map(storage, tensors_of(call)))
+    alone = iter([isinstance(x, Tensor) and uses[storage(x)] == 1 for x in call.arguments])
+
+    def marked(parameters: re.Match[str]) -> str:
+        each = (
+            x.replace("*", "* __restrict__ ") if next(alone) else x
+            for x in parameters[0].split(",")
+        )
+        return ",".join(each)
+
+    return call._replace(source=re.sub(r"(?<=void  kernel\()[^)]+", marked, call.source, count=1))
+
+
+def _definition(source: str, name: str) -> str:
+    source = re.sub(r"#include .*cpp_prefix\.h.", "", source)
+    # Pointers are unaliased only within a kernel, and GCC loses stores if it inlines several.
+    head = f"__attribute__((noinline)) void {name}("
+    source, found = re.subn(r'extern "C"\s+void\s+kernel\(', head, source)
+    if found != 1:
+        raise UnsuitedError("Inductor's kernels have a form that we don't know")
+    source = _catching(source) if "omp parallel" in source else _ERROR_FLAG.sub("", source)
+    return f"namespace {{ {source} }}"
+
+
+def _catching(source: str) -> str:
+    """An error that left a parallel loop would end the process. So it is raised after them all."""
+    lines = source.rstrip().splitlines()
+    openings = [k for k, line in enumerate(lines) if line.strip() == "{"]
+    for number, line in enumerate(lines):
+        if shared := re.search(r"#pragma omp (?:single|for(?: collapse\((\d+)\))?)", line):
+            start = [k for k in openings if k > number][int(shared[1] or 1) - 1]
+            end = lines.index(lines[start].replace("{", "}"), start)
+            lines[start], lines[end] = "{ try {", f"}} {_CATCH} }}"
+    lines[openings[0]] = "{ std::exception_ptr failure;"
+    return "\n".join([*lines[:-1], "if (failure) std::rethrow_exception(failure); }"])
+
+
+def _constant(number: int, tensor: Tensor) -> str:
+    values = ", ".join(map(str, [*tensor.untyped_storage().tolist(), 0]))
+    return f"alignas({_ALIGNMENT}) static const unsigned char constant_{number}[] = {{{values}}};"
+
+
+def _scratch_offsets(
+    recording: Recording, calls: list[KernelCall | Operation]
+) -> tuple[dict[int, int], int]:
+    """The lowest place for each temporary that no other holds in its time, and their extent."""
+    given = set(map(storage, [*recording.inputs, *recording.constants]))
+    first, last, sizes = dict[int, int](), dict[int, int](), dict[int, int]()
+    for time, call in enumerate(calls):
+        for tensor in tensors_of(call):
+            if (key := storage(tensor)) not in given:
+                first.setdefault(key, time)
+                last[key] = time
+                sizes[key] = -(-tensor.untyped_storage().nbytes() // _ALIGNMENT) * _ALIGNMENT
+    offsets: dict[int, int] = {}
+    for key in first:
+        offset = 0
+        for other in sorted((x for x in offsets if last[x] >= first[key]), key=offsets.__getitem__):
+            if offsets[other] - offset >= sizes[key]:
+                break
+            offset = max(offset, offsets[other] + sizes[other])
+        offsets[key] = offset
+    return offsets, max((offsets[key] + sizes[key] for key in offsets), default=0)

@@ -1,0 +1,1 @@
+"""`scan`: loops that stay loops in a graph, with their gradients."""

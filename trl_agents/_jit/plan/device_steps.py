@@ -1,0 +1,125 @@
+"""Steps on a device that never wait for it, replayed as CUDA graphs where those prove right."""
+
+import collections
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from trl_agents._base.errors import notify, summary
+from trl_agents._jit.compile.calls import Call, Counts
+from trl_agents._jit.compile.native.routines import Repeating
+from trl_agents._jit.plan.loop_counts import Foresight
+from trl_agents._jit.plan.planning import Plan
+
+Capture = Callable[[Call, torch.device], Call]
+
+_MOST_GRAPHS = 8
+_PIECE = 2**22  # numbers
+_MOST_QUEUED = 16  # steps. Ctrl-C has to wait for those.
+
+
+def is_far(device: torch.device) -> bool:
+    """Whether reading a number from it means waiting for all the work that it was given."""
+    return device.type != "cpu"
+
+
+def capture_for(device: torch.device, compiled: bool) -> Capture | None:
+    return _as_cuda_graph if compiled and device.type == "cuda" else None
+
+
+def _as_cuda_graph(call: Call, device: torch.device) -> Call:
+    """What replays the work of `call`, none of which is done now."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+class DeviceSteps(Repeating):
+    """A plan on these inputs. There is a graph for each way in which its loops can go.
+
+    Args:
+        changed: The inputs that it writes to.
+        capture: None for no graphs.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        inputs: Sequence[Tensor],
+        changed: Sequence[Tensor],
+        foresight: Foresight,
+        capture: Capture | None,
+    ) -> None:
+        self._changed, self._foresight, self._capture = changed, foresight, capture
+        self._device, self._counts = inputs[0].device, collections.deque[Counts]()
+        room = plan.workspace()
+        room.read_count = lambda _: self._counts.popleft()
+        self._call = plan.bound(inputs, room)[0]
+        self._graphs: dict[tuple[Counts, ...], Call | None] = {}
+
+    def __call__(self, times: int = 1, seconds: float = math.inf) -> int:
+        end = time.perf_counter() + seconds
+        self._foresight.refresh()
+        for done in range(1, times + 1):
+            self._step(tuple(self._foresight.step()))
+            if done % _MOST_QUEUED == 0 and self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+            if time.perf_counter() >= end:
+                return done
+        return times
+
+    def _step(self, counts: tuple[Counts, ...]) -> None:
+        def plainly() -> None:
+            self._counts.clear()
+            self._counts.extend(counts)
+            self._call()
+
+        if replay := self._graphs.get(counts):
+            replay()
+        elif counts in self._graphs and self._capture:  # its kernels are loaded and tuned by now
+            self._graphs[counts] = self._checked(plainly, self._capture)
+        else:
+            plainly()
+            if len(self._graphs) < _MOST_GRAPHS:
+                self._graphs[counts] = None
+
+    def _checked(self, plainly: Call, capture: Capture) -> Call | None:
+        """Take the step in both ways. The plain one stands."""
+        before = [tensor.to("cpu", copy=True) for tensor in self._changed]
+        try:
+            replay = capture(plainly, self._device)
+            replay()
+        except RuntimeError as error:
+            problem = f"capturing one failed ({summary(error)})"
+        else:
+            problem = ""
+        # Most of a replay stays as it was, and needn't be kept a second time.
+        pieces = [x for pair in zip(self._changed, before, strict=True) for x in _pieces(*pair)]
+        replayed = [old if torch.equal(x := now.cpu(), old) else x.clone() for now, old in pieces]
+        for now, old in pieces:
+            now.copy_(old)
+        plainly()
+        found = zip(pieces, replayed, strict=True)
+        if not problem and all(_agrees(old, other, now) for (now, old), other in found):
+            return replay
+        self._capture = None
+        problem = problem or "one gave other results than the plain step"
+        notify(f"Going on without CUDA graphs, which is slower: {problem}.")
+        return None
+
+
+def _pieces(tensor: Tensor, copy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(tensor.view(-1).split(_PIECE), copy.view(-1).split(_PIECE), strict=True)
+
+
+def _agrees(before: Tensor, replayed: Tensor, plain: Tensor) -> bool:
+    """Sums on a device round differently each time, so it need only be small beside the change."""
+    plain = plain.cpu()
+    if not (plain.is_floating_point() and plain.numel()):
+        return torch.equal(replayed, plain)
+    error, change = ((x - plain).nan_to_num().norm() for x in (replayed, before))
+    return torch.equal(replayed.isnan(), plain.isnan()) and bool(error <= 0.05 * change)

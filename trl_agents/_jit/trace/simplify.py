@@ -1,0 +1,114 @@
+"""Clean-up of a traced graph that has no mutation left in it."""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from trl_agents._jit.trace import aliasing
+
+aten = torch.ops.aten
+
+_RESHAPES = {aten.view.default, aten._unsafe_view.default}
+# These do nothing when they leave the shape and the type as they were.
+_MAYBE_IDLE = {
+    aten.detach.default,
+    aten.alias.default,
+    aten.lift_fresh_copy.default,
+    aten.clone.default,
+    aten.reshape.default,
+    aten.expand.default,
+    aten.squeeze.dim,
+    aten.squeeze.default,
+    aten.slice.Tensor,
+    aten._to_copy.default,
+}
+_SEE_STRIDES = {aten.view.dtype, aten.view_as_complex.default}
+_CHECKS = {aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default}
+
+
+def simplify(graph: fx.Graph, handed_out: bool = False) -> None:
+    """Drop idle operations, repeated work and dead code.
+
+    A stock loss repeats itself (a shared trunk runs once for each head) and computes outputs that
+    a phase never reads, so this is where most of its cost goes away.
+
+    Args:
+        handed_out: Whether a caller gets the very results, and so can tell how they lie in memory.
+    """
+    owners = set(map(aliasing.base, graph.output_node().all_input_nodes if handed_out else ()))
+    owners |= {x.all_input_nodes[0] for x in owners if x.target is operator.getitem}
+    keeps_strides = handed_out or any(map(_sees_strides, graph.nodes))
+    seen: dict[Hashable, fx.Node] = {}
+    for node in [node for node in graph.nodes if node.op == "call_function"]:
+        _suit_to_vmap(node)
+        if node in owners or is_random(node) or _is_foreign(node):  # a loop's body may draw
+            continue
+        if _is_idle(node, keeps_strides):
+            twin = node.all_input_nodes[0]
+        else:
+            twin = seen.setdefault((node.target, _frozen(node.args), _frozen(node.kwargs)), node)
+        if twin is not node:
+            node.replace_all_uses_with(twin)
+            graph.erase_node(node)
+    graph.eliminate_dead_code(
+        lambda node: node.op != "call_function" or node.target in _CHECKS or is_random(node)
+    )
+
+
+def is_loop(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "trl_agents"
+
+
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _suit_to_vmap(node: fx.Node) -> None:
+    given: Any = node.args
+    if node.target in _RESHAPES:
+        node.target = aten.reshape.default  # valid for any strides
+    elif node.target is aten._to_copy.default and not node.all_input_nodes:
+        node.target = aten.scalar_tensor.default  # how vmap promotes a Python number
+    elif node.target is aten.slice_scatter.default:  # its rule takes the bounds as they are
+        axis, *bounds = given[2:] + (0, None, None, 1)[len(given) - 2 :]
+        span = range(node.meta["val"].shape[axis])[slice(*bounds)]
+        node.args = (*given[:2], axis, span.start, max(span.start, span.stop), span.step)
+    elif node.target in (aten.roll.default, aten.flip.default) and not node.meta["val"].ndim:
+        node.target, node.args = aten.clone.default, given[:1]  # its rule would move the members
+    elif node.target is aten.select_scatter.default:
+        node.update_arg(3, given[3] % node.meta["val"].shape[given[2]])
+
+
+def _is_foreign(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", "aten") != "aten"
+
+
+def _sees_strides(node: fx.Node) -> bool:
+    unknown = _is_foreign(node) and not is_loop(node)
+    return unknown or node.target in _SEE_STRIDES or is_random(node)
+
+
+def _is_idle(node: fx.Node, keeps_strides: bool) -> bool:
+    if node.target not in _MAYBE_IDLE or node.kwargs.get("memory_format") is torch.channels_last:
+        return False
+    before, after = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
+        return False
+    return _kind(before) == _kind(after) and (
+        before.stride() == after.stride() or not keeps_strides
+    )
+
+
+def _kind(value: Tensor) -> Hashable:
+    return value.shape, value.dtype, value.device
+
+
+def _frozen(value: object) -> Hashable:
+    if isinstance(value, dict):
+        return tuple((name, _frozen(item)) for name, item in sorted(value.items()))
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return value if isinstance(value, fx.Node) else repr(value)  # 1, 1.0 and True must differ

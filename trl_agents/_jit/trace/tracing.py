@@ -1,0 +1,290 @@
+"""Turns a function of tensors into a graph of plain, mutation-free operations."""
+
+import dataclasses
+import functools
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
+from torch.autograd.grad_mode import _force_original_view_tracking
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from trl_agents._base.errors import InputError, location, summary
+from trl_agents._jit.trace import aliasing, hidden_state, readings
+from trl_agents._jit.trace.captures import Captures
+from trl_agents._jit.trace.decompositions import DECOMPOSITIONS
+from trl_agents._jit.trace.indexing import Indexing
+from trl_agents._jit.trace.relocating import relocate, values_of
+from trl_agents._jit.trace.simplify import is_random, simplify
+from trl_agents._torch import control_flow, devices, generators, tree
+from trl_agents._torch.context import _fake_mode, in_transform, is_stand_in, outside_transforms
+
+FlatFunction = Callable[..., Sequence[Tensor]]
+
+_CAPTURING = ContextVar("capturing", default=False)
+_UNROLLING = ContextVar("unrolling", default=False)
+
+
+_REMEDIES: dict[type, str] = {
+    DataDependentOutputException: " It reads a tensor's value: choose with torch.where.",
+    DynamicOutputShapeException: " Its result's shape depends on values: use a mask or index_add.",
+}
+
+
+class TraceError(InputError):
+    """A function does something that a graph can't hold, such as branching on a tensor."""
+
+
+class HiddenStateError(TraceError):
+    """A function changes Python state, or draws from a generator that isn't torch's."""
+
+
+class Unroll(BaseException):
+    """A loop can't give a derivative, such as a second, so the trace starts again without loops.
+
+    It is no `Exception`, which the code between the two might catch.
+    """
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """A traced function. Its module takes the function's inputs, then `constants`.
+
+    Attributes:
+        constants: The very tensors that the function captured, which may change.
+        overwritten: The positions of the inputs that it wrote into. The graph takes copies.
+        read: The captured tensors that Python read, with the values that the graph is for.
+    """
+
+    module: fx.GraphModule
+    constants: list[Tensor]
+    overwritten: tuple[int, ...] = ()
+    read: tuple[readings.Reading, ...] = ()
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.module.forward(*inputs, *self.placed())
+
+    def placed(self) -> list[Tensor]:
+        """The constants as they are now, on the devices where the graph uses them."""
+        readings.add(self.read)  # it may be about to become part of another graph
+        pairs = zip(self.constants, self._devices, strict=True)
+        return [x if x.device == device else x.to(device) for x, device in pairs]
+
+    @functools.cached_property
+    def _devices(self) -> list[torch.device]:
+        nodes = placeholders(self.module)
+        return [x.meta["val"].device for x in nodes[len(nodes) - len(self.constants) :]]
+
+    def vmapped(self, inputs: Sequence[Tensor], axes: Sequence[int | None] = ()) -> "Graph":
+        """The graph for `inputs` that have one more axis: each at its `axes`, or else in front."""
+        return trace(torch.vmap(self, tuple(axes) or 0, randomness="different"), inputs)
+
+    @property
+    def draws(self) -> bool:
+        """Whether it uses torch's global generator."""
+        return any(map(is_random, self.module.graph.nodes))
+
+    def giving(self, positions: Sequence[int]) -> "Graph":
+        """The graph that computes only these of its results."""
+        graph = fx.Graph()
+        outputs: Any = graph.graph_copy(self.module.graph, {})
+        graph.output([outputs[position] for position in positions])
+        simplify(graph)
+        return dataclasses.replace(self, module=fx.GraphModule(self.module, graph))
+
+
+def trace_nested(function: Callable[..., object], *args: object) -> tuple[Graph, tree.Structure]:
+    """Trace a function of nests. The graph is flat, and comes with its result's structure.
+
+    Its results share memory, with each other or with an input, just where the function's do.
+    """
+    inputs, structure = tree.flatten(args)
+    structures = []
+
+    def flat(*leaves: Tensor) -> list[Tensor]:
+        outputs, result = tree.flatten(function(*tree.unflatten(leaves, structure)))
+        if found := result.first_object(structure):
+            raise TraceError(f"A traced function can't return {found}. {tree.ADVICE}")
+        structures.append(result)
+        return outputs
+
+    return trace(flat, inputs, handed_out=True), structures[0]
+
+
+def trace(function: FlatFunction, inputs: Sequence[Tensor], handed_out: bool = False) -> Graph:
+    """Trace on stand-ins for `inputs`: no arithmetic is done, and no value is read."""
+    graph = _trace(function, inputs, FakeTensorMode(allow_non_fake_inputs=True), handed_out)
+    if any(map(is_stand_in, graph.constants)):
+        raise TraceError("A tensor that was kept from an earlier call can't be traced.")
+    return graph
+
+
+def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
+    """Like `trace`, but the constants may be tensors of a trace or a vmap that is under way."""
+    mode = _fake_mode() or FakeTensorMode(allow_non_fake_inputs=True)
+    if not (in_transform() or _CAPTURING.get()):
+        return _trace(function, inputs, mode)
+    captures = Captures()
+
+    def capturing(*leaves: Tensor) -> list[Tensor]:
+        with captures:
+            outputs = function(*leaves)
+        return list(map(captures.stand_in, outputs))
+
+    token = _CAPTURING.set(True)
+    try:
+        graph = _trace(capturing, inputs, mode)
+    finally:
+        _CAPTURING.reset(token)
+    return dataclasses.replace(graph, constants=list(map(captures.original, graph.constants)))
+
+
+def _trace(
+    function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode, handed_out: bool = False
+) -> Graph:
+    trace = functools.partial(_graph, inputs=inputs, mode=mode, handed_out=handed_out)
+    with outside_transforms():
+        return hidden_state.guarded(function, trace, HiddenStateError)
+
+
+def _graph(
+    function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode, handed_out: bool
+) -> Graph:
+    layouts = list(map(tree.Layout.of, inputs))
+    with mode, readings.collected() as read:
+        fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
+        try:
+            module = _record_with_loops(_made_traceable(function), fakes)
+            written = aliasing.overwritten(module.graph)
+            if any(node.op == "get_attr" for node in written):
+                raise HiddenStateError(
+                    "A traced function can't write into a tensor that it wasn't given, such as "
+                    "one in its closure. Pass that in, and return its new value."
+                )
+            if any(map(aliasing.may_overlap, written)):  # removing that mutation goes wrong
+                raise TraceError("A traced function can't write through `unfold` or `expand`.")
+            copied = tuple(k for k, node in enumerate(placeholders(module)) if node in written)
+            if written:
+                module = _record(_without_mutation(module, copied), fakes)
+        except InputError:
+            raise
+        except Exception as error:
+            raise TraceError(
+                f"The code at {location(error)} can't be traced ({summary(error)})."
+                + _REMEDIES.get(type(error), "")
+            ) from error
+    simplify(module.graph, handed_out)
+    constants = _lift_constants(module)
+    relocate(module, constants, handed_out)
+    return Graph(module, constants, copied, tuple(read.values()))
+
+
+def unrolls() -> bool:
+    """Whether the trace that is under way needs the loops that it differentiates unrolled."""
+    return _UNROLLING.get()
+
+
+def placeholders(module: fx.GraphModule) -> list[fx.Node]:
+    return list(module.graph.find_nodes(op="placeholder"))
+
+
+def results(module: fx.GraphModule) -> list[fx.Node]:
+    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def digest(module: fx.GraphModule) -> str:
+    """A hash of all that a graph does, and of its values' layouts, but not of its nodes' names."""
+    numbers = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
+    lines = []
+    for node in module.graph.nodes:
+        target = "" if node.op == "placeholder" else getattr(node.target, "_schema", node.target)
+        arguments = fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__)
+        values = values_of(node)
+        strides = [x.stride() for x in values if node.op != "placeholder"]
+        lines.append(f"{target} {arguments} {list(map(tree.Layout.of, values))} {strides}")
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
+    # make_fx names inputs after the function's arguments, and a name could collide with a node's.
+    module = make_fx(lambda *args: list(function(*args)), DECOMPOSITIONS)(*fakes)
+    for node in module.graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            raise control_flow.refusal(node.target)
+        if node.op == "get_attr" and not isinstance(held := getattr(module, node.target), Tensor):
+            raise TraceError(f"A graph can't hold a {type(held).__name__}. Draw from a key.")
+    return module
+
+
+def _record_with_loops(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
+    try:
+        return _record(function, fakes)
+    except Unroll:
+        pass
+    except RuntimeError as error:
+        # Autograd visits all that leads to a loop, even what only an unused result depends on.
+        if not re.search("derivative for .* is not implemented", str(error)):
+            raise
+    token = _UNROLLING.set(True)
+    try:
+        return _record(function, fakes)
+    finally:
+        _UNROLLING.reset(token)
+
+
+def _made_traceable(function: FlatFunction) -> FlatFunction:
+    def call(*inputs: Tensor) -> Sequence[Tensor]:
+        with (
+            control_flow.in_python(),
+            devices.resumed(),
+            generators.unseedable(),
+            torch.autograd.set_multithreading_enabled(False),  # a loop's backward pass traces
+            _force_original_view_tracking(True),  # or a view's gradient would depend on strides
+            readings.Conversions(),
+            readings.Scalars(),
+            Indexing() as indexing,
+        ):
+            outputs = function(*inputs)
+        indexing.check(outputs)
+        return outputs
+
+    return call
+
+
+def _without_mutation(module: fx.GraphModule, copied: Sequence[int]) -> FlatFunction:
+    constants = _lift_constants(module)
+
+    def on_copies(*inputs: Tensor) -> Sequence[Tensor]:
+        with torch.no_grad():
+            return module.forward(*(x.clone() if k in copied else x for k, x in enumerate(inputs)))
+
+    return lambda *inputs: torch.func.functionalize(on_copies)(*inputs, *constants)
+
+
+def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
+    """Make captured tensors into inputs, so that the graph's text says all that it does."""
+    graph, constants = module.graph, []
+    lifted: dict[int, fx.Node] = {}
+    first_operation = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in (captured := list(graph.find_nodes(op="get_attr"))):
+        value = getattr(module, str(node.target))
+        if id(value) not in lifted:
+            constants.append(value)
+            with graph.inserting_before(first_operation):
+                lifted[id(value)] = graph.placeholder(f"constant_{len(constants)}")
+            # Not the value itself: a graph may be kept for longer than a data set should be.
+            lifted[id(value)].meta["val"] = node.meta["val"]
+        node.replace_all_uses_with(lifted[id(value)])
+    for node in captured:
+        graph.erase_node(node)
+    module.recompile()
+    return constants

@@ -1,0 +1,210 @@
+"""The Python state that a function can reach: to compare with later, or to put back."""
+
+import collections
+import contextlib
+import pickle
+import random
+from collections.abc import Iterator
+from types import BuiltinMethodType, MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from trl_agents._python_state.code_names import Owner, untraced
+from trl_agents._python_state.holders import ABSENT, Table, View, contents
+from trl_agents._python_state.imported_state import GENERATORS
+from trl_agents._python_state.reach import MOST_BYTES, Reach
+from trl_agents._torch.context import layers
+
+_NUMBERS = (int, float, complex, np.generic)
+_BY_VALUE = (*_NUMBERS, str, bytes, torch.dtype, torch.device)
+_GLOBAL_GENERATORS = {
+    "Python's global generator, `random`": random.random.__self__,  # type: ignore[attr-defined]
+    "NumPy's global generator, `np.random`": np.random.random.__self__,  # type: ignore[attr-defined]
+}
+
+
+class Change(NamedTuple):
+    table: Table
+    key: Any
+    old: Any
+    new: Any
+
+    @property
+    def label(self) -> str:
+        return self.table.label(self.key)
+
+    @property
+    def matters(self) -> bool:
+        """The libraries fill caches as they like, but a number of theirs that moves is a count."""
+        is_count = isinstance(self.old, _NUMBERS) and isinstance(self.new, _NUMBERS)
+        return is_count or self.table.owner(self.key) is Owner.USER
+
+
+@untraced
+class Places:
+    """What some tables held. It keeps no value alive that is nobody's business."""
+
+    def __init__(self, tables: list[Table]) -> None:
+        self.tables = [
+            (x, {key: value if x.owner(key) else None for key, value in contents(x.holder).items()})
+            for x in tables
+        ]
+
+    def changes(self) -> Iterator[Change]:
+        for table, before in self.tables:
+            now = contents(table.holder)
+            for key in before | now:
+                old, new = before.get(key, ABSENT), now.get(key, ABSENT)
+                if old is not new and table.owner(key) and not same(old, new):
+                    yield Change(table, key, old, new)
+
+    def put_back(self, changes: list[Change]) -> None:
+        before = {id(table): held for table, held in self.tables}
+        # A sequence is put back whole, so only once.
+        for change in {(id(x.table), _is_whole(x.table) or x.key): x for x in changes}.values():
+            holder, key, old = change.table.holder, change.key, change.old
+            if _is_whole(change.table):
+                holder.clear()
+                fill = holder.update if isinstance(holder, set) else holder.extend
+                fill(before[id(change.table)].values())
+            elif type(holder) is View:
+                holder.write(key, old)
+            elif isinstance(holder, dict):
+                holder.pop(key, None) if old is ABSENT else holder.__setitem__(key, old)
+            elif old is not ABSENT:
+                (setattr if isinstance(holder, type) else object.__setattr__)(holder, key, old)
+            elif key in contents(holder):
+                (delattr if isinstance(holder, type) else object.__delattr__)(holder, key)
+
+
+@untraced
+class Snapshot:
+    """The places, and also the values of the user's arrays and tensors, and every generator."""
+
+    def __init__(self, *roots: object) -> None:
+        self.reach = Reach(*roots)
+        self._places = Places(self.reach.tables)
+        leaves = {id(x): (x, label) for x, label, owner in self.reach.leaves if owner is Owner.USER}
+        generators = [(x, f"the generator '{label}'") for x, label, _ in self.reach.leaves]
+        generators[:0] = [(x, label) for label, x in _GLOBAL_GENERATORS.items()]
+        self._generators = [(x, label, _state(x)) for x, label in generators if _has_state(x)]
+        with unrecorded():
+            self._values = [_Values(x, label) for x, label in leaves.values() if _has_values(x)]
+
+    def drawn(self) -> list[str]:
+        """The generators that were drawn from, including those that were only just made."""
+        found = [label for x, label, state in self._generators if _state(x) != state]
+        for change in self._changes():
+            if isinstance(change.new, GENERATORS):
+                found.append(f"the generator '{change.label}'")
+        return found
+
+    def written(self) -> list[str]:
+        """The arrays and tensors that were changed in place."""
+        with unrecorded():
+            return [values.label for values in self._values if values.differ()]
+
+    def changes(self) -> list[Change]:
+        """Those of the places, without the libraries' caches."""
+        return [change for change in self._changes() if change.matters]
+
+    def undo(self, only_caches: bool = False) -> None:
+        changes = [x for x in self._changes() if not (only_caches and x.matters)]
+        self._places.put_back(changes)
+        for generator, _, state in self._generators:
+            if _state(generator) != state:
+                _set_state(generator, pickle.loads(state))
+        with unrecorded():
+            for values in self._values:
+                values.put_back()
+
+    def _changes(self) -> list[Change]:
+        """Our own objects may note what they like in a trace."""
+        return [x for x in self._places.changes() if x.table.owner(x.key) is not Owner.OURS]
+
+
+class _Values:
+    """Of an array or a tensor. A trace really adds a number to a tensor that it only captured."""
+
+    def __init__(self, array: Any, label: str) -> None:
+        self._array, self.label = array, label
+        self._is_tensor, self._version = isinstance(array, Tensor), getattr(array, "_version", 0)
+        self._copy: Any = None
+        if array.nbytes <= MOST_BYTES:
+            self._copy = array.clone() if self._is_tensor else array.copy()
+
+    def differ(self) -> bool:
+        return getattr(self._array, "_version", 0) != self._version or not self._are_equal()
+
+    def put_back(self) -> None:
+        if not self._are_equal() and self._array.shape == self._copy.shape:
+            (self._array.data if self._is_tensor else self._array)[...] = self._copy
+        self._version = getattr(self._array, "_version", 0)
+
+    def _are_equal(self) -> bool:
+        now, before = self._array, self._copy
+        if before is None or not self._is_tensor:
+            return before is None or now.tobytes() == before.tobytes()
+        return torch.equal(now, before) or (
+            now.shape == before.shape and torch.allclose(now, before, 0, 0, equal_nan=True)
+        )
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work on real tensors that no trace and no gradient should see."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def is_real(value: object) -> bool:
+    """Whether it is a tensor with numbers in memory."""
+    if type(value) not in (Tensor, nn.Parameter):
+        return False
+    assert isinstance(value, Tensor)
+    return len(layers(value)) == 1 and value.layout is torch.strided and not value.is_meta
+
+
+def _has_values(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (is_real(value) and not value.is_inference())
+
+
+def _is_whole(table: Table) -> bool:
+    return isinstance(table.holder, list | set | collections.deque)
+
+
+def same(old: Any, new: Any, sequences: tuple[type, ...] = (tuple,)) -> bool:
+    """Whether no code can tell them apart. The `sequences` count by their items."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if issubclass(type(old), sequences):
+        pairs = zip(old, new, strict=True)
+        return len(old) == len(new) and all(same(a, b, sequences) for a, b in pairs)
+    if isinstance(old, MethodType | BuiltinMethodType):
+        return bool(old == new)
+    return isinstance(old, _BY_VALUE) and repr(old) == repr(new)  # NaN, and the sign of 0
+
+
+def _has_state(value: object) -> bool:
+    return isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
+def _state(generator: Any) -> bytes:
+    if isinstance(generator, random.Random):
+        return pickle.dumps(generator.getstate())
+    if isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
+    return pickle.dumps(getattr(generator, "bit_generator", generator).state)
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        getattr(generator, "bit_generator", generator).state = state

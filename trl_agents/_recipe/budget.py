@@ -1,0 +1,52 @@
+"""Stops a recipe before it makes networks that the machine can't hold."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from trl_agents._base.capacity import check_room
+from trl_agents._settings.fields import SettingValues, described
+from trl_agents._settings.schema import Schema
+
+# The modules' own weights, the agent's copies of them, a state, its gradients and its optimizer.
+_COPIES = 8
+
+
+class WeightBudget(TorchFunctionMode):
+    """A layer asks `torch.empty` for its weights, so they can be counted before they exist."""
+
+    def __init__(self, name: str, schema: Schema, values: SettingValues) -> None:
+        super().__init__()
+        sizes = {
+            setting: value
+            for setting, value in values.items()
+            if _is_whole(value)
+            and not schema.can_vary(setting)
+            and value != schema.defaults[setting]
+        }
+        self._noun = f"The networks of {name}" + (f" with {described(sizes)}" if sizes else "")
+        self._granted = 0
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is torch.empty and torch.device(kwargs.get("device") or "cpu").type == "cpu":
+            shape = args[0] if args and isinstance(args[0], Sequence) else kwargs.get("size", args)
+            itemsize = (kwargs.get("dtype") or torch.get_default_dtype()).itemsize
+            size = math.prod(map(int, shape)) * itemsize
+            # What was granted before has left the free memory already.
+            check_room({self._noun: _COPIES * (self._granted + size) - self._granted})
+            self._granted += size
+        return func(*args, **kwargs)
+
+
+def _is_whole(value: object) -> bool:
+    return all(type(x) is int for x in (value if isinstance(value, tuple | list) else [value]))

@@ -1,1 +1,0 @@
-"""The shipped agents. Each file is one recipe, and uses only public names, so it can be copied."""

@@ -1,0 +1,1 @@
+"""`train` and `resume`: the stateful loop around the pure step, with logs and evaluations."""

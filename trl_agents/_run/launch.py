@@ -1,0 +1,243 @@
+"""Sets a run up, new or resumed, and sees it through."""
+
+import contextlib
+import dataclasses
+
+import cloudpickle
+from torchrl.data import TensorDictReplayBuffer
+
+from trl_agents._agent.agent import Agent
+from trl_agents._base import processes
+from trl_agents._base.errors import InputError, notify
+from trl_agents._envs.batch import EnvSource
+from trl_agents._jit import determined_by
+from trl_agents._recipe.recipe import origin_of
+from trl_agents._run import loggers, machine, population, progress, tracking
+from trl_agents._run.engine import Trainer
+from trl_agents._run.evaluation import Evaluator, evaluation_columns
+from trl_agents._run.loggers import Logger
+from trl_agents._run.loop import Loop
+from trl_agents._run.read_once import ReadOnce
+from trl_agents._run.revising import Revise
+from trl_agents._run.run import Callback, Interrupted, Run
+from trl_agents._run.tracking import Records
+from trl_agents._run.varying import check_one_program
+from trl_agents._run.warm_start import WarmStart
+from trl_agents._settings.config import Config
+from trl_agents._settings.fields import SettingValues
+from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
+from trl_agents._store import identity, loading
+from trl_agents._store.best import best_state
+from trl_agents._store.checkpoint import Checkpoint
+from trl_agents._store.consistency import Task, fixed_settings
+from trl_agents._store.folder import RunFolder
+from trl_agents._store.metrics import Metrics, write_metrics
+from trl_agents._torch.threads import use_threads
+from trl_agents._torch.tree import Nest
+from trl_agents._training import assembly, stored_data
+from trl_agents._training.assembly import Process, Source
+from trl_agents._training.stored_data import Stored
+from trl_agents.memory import Memory, _choosing, _user_replay
+from trl_agents.memory._user_replay import Lent
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """The parts of a run that no file can hold, so that a resume must be given them again."""
+
+    memory: Memory | None
+    data: Stored | None
+    replay: TensorDictReplayBuffer | None
+    revise: Revise | None
+
+
+@dataclasses.dataclass
+class Launch:
+    agent: Agent
+    source: assembly.Source
+    settings: RunSettings
+    callback: Callback | None
+    logger: Logger | None
+    progress: bool
+    given: Given
+    warm_start: WarmStart | None = None
+    env_id: str | None = None  # what a resumed run's file says, for a source that has no id
+    provenance: SettingValues = dataclasses.field(default_factory=dict)  # of a resumed run
+    must_evaluate: bool = False
+
+    def run(
+        self,
+        folder: RunFolder | None,
+        saved: Checkpoint | None = None,
+        metrics: Metrics | None = None,
+    ) -> Run:
+        """Train from the start or from `saved`. Nothing is written until all has been checked."""
+        loggers.check(self.logger, self.settings.tensorboard, folder)
+        with contextlib.ExitStack() as stack:
+            loop, threads = self._loop(stack, folder)
+            config, trainer = self._config(), loop.trainer
+            loop.ends = config.provenance.get("ended", ())
+            loop.fixed |= fixed_settings(config.settings)
+            columns = loop.records.own_columns
+            rows = tracking.earlier_rows(metrics, columns, trainer.members) if metrics else []
+            loop.start(saved, rows, may_stop=self.callback is not None)
+            if isinstance(memory := trainer.process.memory, Lent):
+                stack.callback(memory.flush)
+            facts = _closed_world_facts(config, self.source, trainer.process)
+            with progress.compiling_notice(self.progress), determined_by(facts):
+                backend = trainer.prepare(self.settings.backend)
+                if backend != "compiled":
+                    use_threads(threads.unspread)
+                if loop.evaluator:
+                    loop.evaluator.prepare(backend)
+            population.check_all_matter(
+                self.agent, trainer.members, trainer.agent_state, trainer.stepper.read
+            )
+            signals = stack.enter_context(machine.deferred_signals())
+            if folder:
+                folder.write_config(config)
+                if metrics and metrics.path == folder.metrics_file:
+                    tracking.keep_what_was_added(metrics, columns, loop.records.last_row_step)
+                folder.set_aside_after(loop.trainer.steps)
+                write_metrics(folder.metrics_file, loop.records.columns, loop.records.rows)
+                if self.warm_start:  # which a resume couldn't make again
+                    loop.save(None)
+            loop.callbacks = self._listeners(stack, loop)
+            checkpoint = loop.run(signals)
+        run = self._result(loop, checkpoint, config, trainer.stepper.backend)
+        if signals:
+            raise Interrupted(signals[0], run)
+        if not (loop.length.updates or loop.stopped):
+            notify(f"The run made no update in its {run.steps:,} steps, so nothing was learned.")
+        return run
+
+    def _loop(
+        self, stack: contextlib.ExitStack, folder: RunFolder | None
+    ) -> tuple[Loop, machine.Threads]:
+        s = self.settings
+        members = population.members_of(self.agent, s)
+        self.agent = population.as_built_for(self.agent, members[0])
+        memory, revise = self._memory(), self.given.revise
+        population.check_room(self.agent, self.source, s, memory, members)
+        states = population.initial_states(self.agent, members, machine.usable_device(s.device))
+        states = self.warm_start(self.agent, members, states) if self.warm_start else states
+        weights = population.weight_count(self.agent, states[0])
+        apart = len(members) if population.can_run_apart(states[0], s.backend) else 1
+        threads = machine.threads_for(weights, s.threads, apart)
+        crew = stack.enter_context(machine.using_threads(threads))
+        source, seeds = self.source, tuple(member.seed for member in members)
+        s = self.settings = assembly.fitted(
+            self.agent, source, dataclasses.replace(s, threads=threads.stored)
+        )
+        data = stored_data.loaded(self.given.data, self.agent, s)
+        process = assembly.assemble(self.agent, source, s, memory, seeds, states[0], data)
+        if process.envs:
+            stack.callback(process.envs.close)
+        check_one_program(self.agent, members, process, states[0])
+        trainer = Trainer(process, members, states, crew)
+        evaluator = self._evaluator(stack, trainer.state["agent"])
+        if revise is not None and not (callable(revise) and evaluator):
+            raise InputError(
+                "revise is a function of each evaluation's scores, so it needs eval_every."
+            )
+        origin = origin_of(self.agent)
+        subject: dict[str, object] = {"spaces": source.signature, "task": list(Task.of(source))}
+        subject["agent"] = origin.recipe.name if origin else None
+        subject["env"] = (source.id or self.env_id) if isinstance(source, EnvSource) else None
+        columns = evaluation_columns(source.spaces) if isinstance(source, EnvSource) else []
+        records = Records(trainer, columns)
+        read_once = ReadOnce(self.agent, source, process.envs, s.envs * len(members))
+        loop = Loop(trainer, subject, records, s, evaluator, folder, revise, read_once)
+        loop.fixed |= (
+            {"replay" if isinstance(memory, Lent) else "memory": repr(memory)} if memory else {}
+        )
+        loop.fixed |= {"revise": "revise function"} if revise else {}
+        loop.fixed |= {"transitions": stored_data.checksum(data)} if data else {}
+        return loop, threads
+
+    def _memory(self) -> Memory | None:
+        s, memory, replay = self.settings, self.given.memory, self.given.replay
+        if replay is None:
+            return memory
+        if "buffer_size" in self.agent.traits.experience.unused:
+            noun = self.agent.traits.experience.noun
+            raise InputError(f"This agent learns from {noun}, so it can't use a replay.")
+        if memory is not None or s.data:
+            raise InputError("replay takes the place of memory and data. Put the data in it.")
+        if s.seeds > 1 or s.vary:
+            raise InputError("A replay of your own serves one agent, so seeds and vary can't.")
+        return Lent(replay, s, self.agent.traits.in_sequences)
+
+    def _evaluator(self, stack: contextlib.ExitStack, state: Nest) -> Evaluator | None:
+        s, source = self.settings, self.source
+        if not (s.eval_every and isinstance(source, EnvSource)):
+            return None
+        try:
+            evaluator = Evaluator(self.agent, state, source, s.eval_episodes, 0, None, "select")
+        except InputError as error:
+            if self.must_evaluate:
+                raise
+            notify(f"Training without evaluation. {error}")
+            return None
+        return stack.enter_context(contextlib.closing(evaluator))
+
+    def _listeners(self, stack: contextlib.ExitStack, loop: Loop) -> list[Callback]:
+        folder, step = loop.folder, loop.trainer.steps
+        found = stack.enter_context(progress.progress_bar(step, self.settings.steps, self.progress))
+        loop.loggers = [] if self.logger is None else [loggers.as_scalars(self.logger.log_scalar)]
+        if folder and self.settings.tensorboard:
+            board = loggers.tensorboard(folder, loop.records.last_row_step)
+            loop.loggers.append(stack.enter_context(board))
+        return found + loop.loggers + ([self.callback] if self.callback else [])
+
+    def _config(self) -> Config:
+        origin, s = origin_of(self.agent), self.settings
+        of_run = s.used_for(self.agent.traits.experience)
+        if self.given.memory is not None or self.given.replay is not None:
+            idle = set(_choosing.SETTINGS) - set(
+                _user_replay.SETTINGS if self.given.memory is None else ()
+            )
+            of_run = {name: x for name, x in of_run.items() if name not in idle}
+        of_run["vary"] = population.varied_values(self.agent, s)
+        env = self.source.id or self.env_id
+        code = identity.of_agent(self.agent) | identity.of_source(self.source)
+        edited = self.warm_start.edited if self.warm_start else {}
+        provenance = {"code": code, "edited": edited} | self.provenance
+        if origin is None:
+            return Config(None, env, of_run, provenance)
+        recipe, values = origin.recipe, origin.recipe.schema.stored(origin.values)
+        return Config(recipe.name, env, values | of_run, provenance)
+
+    def _result(self, loop: Loop, checkpoint: Checkpoint, config: Config, backend: str) -> Run:
+        trainer, best = loop.trainer, best_state(checkpoint)
+        return Run(
+            agent=self.agent,
+            state=loading.as_state(trainer.agent_state),
+            best=loading.as_state(best) if best else None,
+            replay=trainer.replay,
+            metrics=loop.records.rows,
+            members=trainer.members,
+            diverged=loop.records.diverged,
+            steps=trainer.steps,
+            backend=backend,
+            out=loop.folder.path if loop.folder else None,
+            config=config,
+            checkpoint=checkpoint,
+        )
+
+
+_NOT_TRACED = {"seed", "seeds", *ADJUSTABLE, *REPORTING} - {"device"}
+
+
+def _closed_world_facts(config: Config, source: Source, process: Process) -> object:
+    """All that its steps depend on besides code. None if any code of the user's may have run."""
+    origin = origin_of(process.agent)
+    if not (processes.is_a_command() and origin and origin.recipe.is_shipped):
+        return None
+    if not (isinstance(source, EnvSource) and source.id and process.envs):
+        return None
+    if ":" in source.id or config.settings.get("wrappers"):  # these name a module
+        return None
+    settings = {name: x for name, x in config.settings.items() if name not in _NOT_TRACED}
+    spaces = cloudpickle.dumps(source.spaces)
+    return config.agent, source.id, settings, spaces, source.time_limit, process.envs.has_gaps

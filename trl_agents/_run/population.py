@@ -1,0 +1,180 @@
+"""Who is in a run: each member's seed and settings, and their stacked state."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from trl_agents import random
+from trl_agents._agent import numbers
+from trl_agents._agent.agent import Agent
+from trl_agents._base.errors import InputError, suggestion
+from trl_agents._jit import has_native_loops
+from trl_agents._recipe.recipe import check_have_effect, origin_of
+from trl_agents._settings.fields import checked, without_none
+from trl_agents._settings.run import RunSettings
+from trl_agents._settings.shares import Share
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Nest
+from trl_agents._training.assembly import Source
+from trl_agents._training.footprint import check_footprint
+from trl_agents.memory import Memory
+
+# One vmapped call should fit the processor's cache. Measured: larger groups are no faster.
+_WEIGHTS_IN_ONE_CALL = 80_000
+_WIDEST = 8
+
+
+@dataclass(frozen=True)
+class Member:
+    seed: int
+    settings: dict[str, float]  # its values of the varied settings
+
+
+def varied_values(agent: Agent, settings: RunSettings) -> dict[str, list[float]]:
+    return {name: [_read(agent, name, x) for x in xs] for name, xs in settings.vary.items()}
+
+
+def members_of(agent: Agent, settings: RunSettings) -> list[Member]:
+    """Each combination of the varied values, with every seed. Seeds change fastest."""
+    choices = [[(name, x) for x in xs] for name, xs in varied_values(agent, settings).items()]
+    seeds = range(settings.seed, settings.seed + settings.seeds)
+    paired = settings.paired and choices
+    combinations = zip(*choices, strict=True) if paired else itertools.product(*choices)
+    return [Member(seed, dict(combination)) for combination in combinations for seed in seeds]
+
+
+def as_built_for(agent: Agent, member: Member) -> Agent:
+    """A recipe's agent with the member's settings, which may switch a part of it on."""
+    values = _agent_values(member)
+    return origin_of(agent).remade(**values) if values and origin_of(agent) else agent
+
+
+def check_all_matter(
+    agent: Agent, members: list[Member], state: Nest, read: set[tree.Path]
+) -> None:
+    """Refuse to vary a number that neither `act` nor `update` reads."""
+    if origin_of(agent):
+        check_have_effect(agent, _agent_values(members[0]))
+    for name in _agent_values(members[0]) if origin_of(agent) is None else ():
+        if read.isdisjoint(("agent", *path) for path in _hyper_entries(agent, state, name)):
+            raise InputError(f"Can't vary '{name}': once the agent is made, nothing reads it.")
+    for name in members[0].settings.keys() & RunSettings.names():
+        if ("memory", name) not in read:
+            raise InputError(f"Can't vary '{name}': the replay isn't prioritized.")
+
+
+def check_room(
+    agent: Agent,
+    source: Source,
+    settings: RunSettings,
+    memory: Memory | None,
+    members: list[Member],
+) -> None:
+    example = tree.as_nest(agent.init(random.key(members[0].seed)))
+    check_footprint(agent, source, settings, memory, len(members), example)
+
+
+def initial_states(agent: Agent, members: list[Member], device: torch.device) -> list[Nest]:
+    """The members' states. Each is what its seed and settings would give alone."""
+    states = []
+    for _, group in itertools.groupby(members, lambda member: member.settings):
+        alike = list(group)
+        values, variant = _agent_values(alike[0]), as_built_for(agent, alike[0])
+        for member in alike:
+            state = tree.as_nest(variant.init(random.key(member.seed)))
+            if origin_of(agent) is None:
+                leaves = tree.by_path(state)
+                for name, value in values.items():
+                    for path in _hyper_entries(agent, state, name):
+                        leaves[path] = torch.tensor(value).to(leaves[path])
+                state = tree.from_paths((leaves | numbers.checksums(leaves)).items())
+            states.append(state)
+    forms = [{path: x.shape for path, x in tree.by_path(state).items()} for state in states]
+    if any(form.keys() == forms[0].keys() and form != forms[0] for form in forms):
+        raise InputError(
+            f"Can't vary {', '.join(members[0].settings)}: that changes the sizes of tensors, and "
+            "members must be built alike. Train each value in a run of its own."
+        )
+    if any(form != forms[0] for form in forms):
+        raise InputError(
+            f"Can't vary {', '.join(members[0].settings)} like this: 0 switches a part of the "
+            "agent off, and members must be built alike. Train that value in a run of its own."
+        )
+    return [tree.map_leaves(lambda leaf: leaf.to(device), state) for state in states]
+
+
+def with_run_values(state: Nest, member: Member) -> Nest:
+    """A run's state with the member's values of the run's own settings, which are its memory's."""
+    values = {name: x for name, x in member.settings.items() if name in RunSettings.names()}
+    if unknown := [name for name in values if name not in state["memory"]]:
+        raise InputError(f"Can't vary '{unknown[0]}': this run's memory has no such number.")
+    memory = state["memory"]
+    varied = {n: torch.tensor(x, device=memory[n].device) for n, x in values.items()}
+    return state | {"memory": memory | varied}
+
+
+def weight_count(agent: Agent, state: Nest) -> int:
+    """Of one member."""
+    weights = agent.traits.entries(state, "params").values()
+    return sum(weight.numel() for weight in weights) // state["counters"]["steps"].numel()
+
+
+def can_run_apart(state: Nest, backend: str) -> bool:
+    """Whether each member will be machine code of its own, which any thread can run."""
+    return backend in ("auto", "compiled") and has_native_loops(state["counters"]["steps"].device)
+
+
+def call_width(agent: Agent, stacked: Nest) -> int:
+    """The most members that one vmapped call takes."""
+    steps = stacked["counters"]["steps"]
+    if steps.device.type != "cpu" or torch.get_num_threads() > 1:
+        return len(steps)
+    widest = min(_WIDEST, max(1, _WEIGHTS_IN_ONE_CALL // max(1, weight_count(agent, stacked))))
+    return math.ceil(len(steps) / math.ceil(len(steps) / widest))
+
+
+def _agent_values(member: Member) -> dict[str, float]:
+    return {name: x for name, x in member.settings.items() if name not in RunSettings.names()}
+
+
+def _read(agent: Agent, name: str, value: object) -> float:
+    origin = origin_of(agent)
+    if name in RunSettings.names():
+        schema, known_to_work = RunSettings.schema(), True
+    elif origin:
+        schema, known_to_work = origin.recipe.schema, origin.recipe.is_shipped
+    else:
+        return checked(name, value)
+    if name not in schema.names:
+        raise InputError(
+            f"Can't vary the unknown setting '{name}'. {suggestion(name, schema.names)}"
+        )
+    # Any number of a user's recipe may be tried: `check_one_program` sees whether it can vary.
+    is_number = without_none(schema.kind(name)) in (int, float)
+    if not (schema.can_vary(name) if known_to_work else is_number):
+        raise InputError(
+            f"Can't vary '{name}': it is structural, and the members of a population share one "
+            "program. Train each value in a run of its own."
+        )
+    if isinstance(number := schema.read(name, value), Share | None):
+        raise InputError(
+            f"Can't vary '{name}' to {str(number).lower()}. Train that value in a run of its own."
+        )
+    return number
+
+
+def _hyper_entries(agent: Agent, state: Nest, name: str) -> list[tree.Path]:
+    """The entries of a composed agent's `hyper` that `name` stands for, whole or by its end."""
+    shares = [x for x in agent.traits.schedules if x.share]
+    of_the_run = [x.part(part) for x in shares for part in ("steps", "from")]
+    paths = [path for path in agent.traits.entries(state, "hyper") if path not in of_the_run]
+    found = [path for path in paths if f".{path[-1]}".endswith(f".{name}")]
+    if not found:
+        known = {word for *_, entry in paths for word in (entry, entry.rpartition(".")[2])}
+        raise InputError(
+            f"Can't vary '{name}': it is structural, or unknown. Only the numbers in "
+            f"state['hyper'] can differ between members. {suggestion(name, known)}"
+        )
+    return found

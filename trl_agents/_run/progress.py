@@ -1,0 +1,131 @@
+"""How far a run is: a bar in a terminal or a notebook, and a plain line now and then in a log."""
+
+import contextlib
+import datetime
+import html
+import importlib
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from trl_agents._run.run import Callback
+from trl_agents._store.folder import Row
+
+_COMPILING = "Compiling, which is slow only the first time"
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 30.0, 0.5
+
+
+@dataclass
+class _Standing:
+    """The median return and the speed count all members."""
+
+    first: int
+    total: int
+
+    def __post_init__(self) -> None:
+        self.step, self._members, self._score = self.first, 1, "-"
+        self._began = self._shown = time.monotonic()
+
+    def note(self, rows: list[Row]) -> None:
+        self.step, self._members = min(rows[0]["step"], self.total), len(rows)
+        if scores := [row["return"] for row in rows if row.get("return") is not None]:
+            self._score = f"{statistics.median(scores):.1f}"
+
+    def is_due(self, seconds: float) -> bool:
+        due = time.monotonic() - self._shown >= seconds
+        self._shown = time.monotonic() if due else self._shown
+        return due
+
+    def __str__(self) -> str:
+        parts, spent = [f"{self.step:,}/{self.total:,} steps"], time.monotonic() - self._began
+        parts += [f"return {self._score}"] * (self._score != "-")
+        if self.step > self.first and spent > 0:
+            speed, left = (self.step - self.first) / spent, self.total - self.step
+            clock = datetime.timedelta(seconds=round(left / speed if left else spent))
+            parts += [
+                f"{speed * self._members:,.0f} steps/s",
+                f"{clock} {'left' if left else 'in all'}",
+            ]
+        return ", ".join(parts)
+
+
+class _Cell:
+    """One output of a notebook's cell, which can be rewritten. It needs no widgets."""
+
+    def __init__(self, text: str) -> None:
+        display = importlib.import_module("IPython.display").display
+        self._output = display({"text/plain": text}, raw=True, display_id=True)
+
+    def write(self, text: str, bar: str = "") -> None:
+        forms = {"text/plain": text, "text/html": f"{bar}{html.escape(text)}"}
+        self._output.update(forms, raw=True)
+
+
+def _in_a_notebook() -> bool:
+    return Console().is_jupyter
+
+
+@contextlib.contextmanager
+def compiling_notice(shown: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if shown and _in_a_notebook():
+            stack.callback(_Cell(_COMPILING).write, "")
+        elif shown and sys.stderr.isatty():
+            stack.enter_context(Console(stderr=True).status(_COMPILING))
+        yield
+
+
+@contextlib.contextmanager
+def progress_bar(start: int, total: int, shown: bool) -> Iterator[list[Callback]]:
+    if not shown:
+        yield []
+        return
+    display = _notebook if _in_a_notebook() else _terminal if sys.stderr.isatty() else _log
+    with display(_Standing(start, total)) as show:
+        yield [show]
+
+
+@contextlib.contextmanager
+def _terminal(standing: _Standing) -> Iterator[Callback]:
+    columns = BarColumn(20), TextColumn("{task.description}")
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
+        task = bar.add_task(str(standing), total=standing.total, completed=standing.step)
+
+        def show(rows: list[Row]) -> None:
+            standing.note(rows)
+            bar.update(task, completed=standing.step, description=str(standing))
+
+        yield show
+
+
+@contextlib.contextmanager
+def _notebook(standing: _Standing) -> Iterator[Callback]:
+    cell = _Cell(str(standing))
+
+    def draw() -> None:
+        bar = f'<progress value="{standing.step}" max="{standing.total}"></progress> '
+        cell.write(str(standing), bar)
+
+    def show(rows: list[Row]) -> None:
+        standing.note(rows)
+        if standing.is_due(_SECONDS_BETWEEN_FRAMES):
+            draw()
+
+    yield show
+    draw()
+
+
+@contextlib.contextmanager
+def _log(standing: _Standing) -> Iterator[Callback]:
+    def show(rows: list[Row]) -> None:
+        standing.note(rows)
+        if standing.is_due(_SECONDS_BETWEEN_LINES):
+            with contextlib.suppress(OSError):  # a reader that has left is no reason to stop
+                print(standing, file=sys.stderr, flush=True)
+
+    yield show

@@ -1,0 +1,183 @@
+"""Runs a pure step for a whole population, in place. All mutation of a run's state is here."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from trl_agents._base.errors import InputError, RunError, location, summary
+from trl_agents._envs.batch import EnvError
+from trl_agents._envs.hosts.base import HostBatch
+from trl_agents._envs.pure.batch import PureBatch
+from trl_agents._jit import MOMENT, Backend, Program, TraceError, call_repeatedly, in_sequence
+from trl_agents._python_state.watching import Renewals, Watch
+from trl_agents._torch import tree
+from trl_agents._torch.threads import Crew
+from trl_agents._torch.tree import Nest
+from trl_agents._training.collecting import Collecting
+from trl_agents._training.offline import Offline
+
+_CHECKED_STACKS = 1_000
+_STARTS = ("envs", "is_init")
+
+
+class Stepper:
+    """The whole step is one program.
+
+    Attributes:
+        state: Every member's, stacked.
+        read: The entries of `state` that a step may depend on, once it is prepared.
+        run: Takes so many steps, or as many as fit in a moment.
+        programs: Those that a step is made of.
+    """
+
+    step: Callable[[], object]
+    run: Callable[[int], int]
+    read: set[tree.Path]
+    backend: Backend
+    calls_python = False  # between its steps, where the user's code could change something
+
+    def __init__(self, process: Collecting | Offline, state: Nest) -> None:
+        self._process, self.state = process, state
+        self.programs: list[Program] = []
+        self._watch: Watch | None = None
+        self._renewals = Renewals()
+
+    def prepare(self, backend: Backend, width: int, crew: Crew) -> Backend:
+        """Trace and compile. Gives the backend that it runs on."""
+        self.backend = self.build(backend, width, crew)
+        # After a fallback there is no point in trying, and failing, once more.
+        self._asked = backend if self.backend == "compiled" else self.backend, width, crew
+        self._watch = None if self.backend == "eager" else Watch(self._process)
+        return self.backend
+
+    def refresh(self) -> None:
+        """Prepare again if the user's code has changed something that the step may read."""
+        if self._watch and (label := self._watch.change()):
+            self._renewals.add(label)
+            self.prepare(*self._asked)
+        elif not all(program.refresh() for program in self.programs):
+            self.prepare(*self._asked)
+
+    @contextlib.contextmanager
+    def explaining(self, when: str = "at step {:,}") -> Iterator[None]:
+        """A graph's error knows no line of the user's, so the step is taken again to find that."""
+        try:
+            yield
+        except (RuntimeError, IndexError, InputError) as error:
+            if isinstance(error, RunError | TraceError):
+                raise
+            failure = next(filter(None, (x.failure() for x in self.programs)), None)
+            if failure is None:
+                raise
+            member, cause = failure
+            envs = self._process.envs
+            step = int(self.state["steps"][member]) + (envs.count if envs else 1)
+            found = f"The step raised {summary(cause)}, in {location(cause)}"
+            found = str(cause).rstrip(".") if isinstance(cause, InputError) else found
+            raise RunError(f"{found}, {when.format(step)}.") from cause
+
+    def build(self, backend: Backend, width: int, crew: Crew) -> Backend:
+        program = Program(self._process.advance, self.state, backend, width, crew, [_STARTS])
+        self.programs = [program]
+        self.step, self.run, self.read = program.once, program.run, program.read
+        return program.backend
+
+    def start(self) -> None:
+        """Begin the first episodes, where the state doesn't hold them."""
+
+    def check(self) -> None:
+        """Raise for what went wrong in environments that couldn't say so at the time."""
+        if isinstance(envs := self._process.envs, PureBatch):
+            envs.check(self.state["envs"])
+        if self.calls_python and self._watch and (label := self._watch.change()):
+            if any(program.is_stale() for program in self.programs):
+                raise EnvError(
+                    f"The traced step reads '{label}', which was changed between its calls, as by "
+                    "an environment. Change it in a callback, or use backend='eager'"
+                )
+            self._watch = Watch(self._process)
+
+
+class HostStepper(Stepper):
+    """The step is two programs, with the environments' own step between them."""
+
+    _process: Collecting
+    calls_python = True
+
+    def __init__(self, process: Collecting, envs: HostBatch, state: Nest) -> None:
+        super().__init__(process, state | {"envs": envs.shared_state()})
+        self._envs = envs
+
+    @functools.cached_property
+    def _buffers(self) -> Nest:
+        members = len(self.state["steps"])
+        example = self._process.act(tree.first_row(self.state))._asdict()
+        between = {name: example[name] for name in ("taken", "action")}
+        between = tree.map_leaves(lambda x: x.new_zeros(members, *x.shape), between)
+        return between | {"state": self.state, "outcome": self._envs.shared_outcome()}
+
+    def build(self, backend: Backend, width: int, crew: Crew) -> Backend:
+        process, buffers = self._process, self._buffers
+
+        def act(member: Nest) -> Nest:
+            return process.act(member["state"])._asdict()
+
+        def absorb(member: Nest) -> Nest:
+            return {"state": process.absorb(member["state"], member["taken"], member["outcome"])}
+
+        resets = [("state", *_STARTS), ("outcome", "next", "done")]
+        after = Program(absorb, buffers, backend, width, crew, resets)
+        # After a fallback there is no point in trying, and failing, once more.
+        backend = backend if after.backend == "compiled" else after.backend
+        before = Program(act, buffers, backend, width, crew if crew.always_pays else None, resets)
+        if before.backend == "eager":  # it may change what `absorb` reads
+            after = Program(absorb, buffers, "eager", width, crew)
+        self.programs = [before, after]
+        self.read = {path[1:] for path in before.read | after.read if path[0] == "state"}
+        step_envs, action = self._envs.step, buffers["action"].flatten(0, 1).numpy()
+        act_once, absorb_once = before.once, after.once
+        unchecked = _CHECKED_STACKS if process.shares_frames else 0
+        absorb_and_act = in_sequence([absorb_once, act_once])
+
+        def step_checked() -> None:
+            nonlocal unchecked
+            step_envs(action)
+            if unchecked:
+                unchecked -= 1
+                stacks = buffers["outcome"]["next"]["observation"]
+                _check_stacks(buffers["taken"]["observation"], stacks)
+
+        def one_more() -> None:
+            absorb_and_act()
+            step_checked() if unchecked else step_envs(action)
+
+        def run(steps: int) -> int:
+            act_once()
+            step_checked()
+            done = 1 + call_repeatedly(one_more, steps - 1, MOMENT)
+            absorb_once()
+            return done
+
+        self.run, self.step = run, functools.partial(run, 1)
+        return before.backend
+
+    def start(self) -> None:
+        self._envs.start()
+
+
+def stepper(process: Collecting | Offline, state: Nest) -> Stepper:
+    if isinstance(process, Collecting) and isinstance(process.envs, HostBatch):
+        return HostStepper(process, process.envs, state)
+    return Stepper(process, state)
+
+
+def _check_stacks(stacks: torch.Tensor, next_stacks: torch.Tensor) -> None:
+    """Storing each frame once relies on this."""
+    if not np.array_equal(stacks.cpu().numpy()[:, :, 1:], next_stacks.numpy()[:, :, :-1]):
+        raise EnvError(
+            "The stacked frames change afterwards, as the environment reuses one array. Have it "
+            "return copies"
+        )

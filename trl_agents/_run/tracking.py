@@ -1,0 +1,187 @@
+"""What a run remembers about itself: rows of metrics, its best policies, who has diverged."""
+
+import functools
+import time
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from trl_agents._base.errors import RunError, notify
+from trl_agents._envs.spaces import Array
+from trl_agents._run.engine import Trainer
+from trl_agents._run.population import Member
+from trl_agents._store.best import _higher, better_of
+from trl_agents._store.checkpoint import Checkpoint
+from trl_agents._store.metrics import Metrics, Row
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Nest
+from trl_agents._training.updates import SUMS, computed
+
+Scores = Mapping[str, Array]  # an evaluation: each member's mean, for each of its columns
+
+
+class Records:
+    def __init__(self, trainer: Trainer, evaluated: Sequence[str]) -> None:
+        self._trainer, self._evaluated, count = trainer, evaluated, len(trainer.members)
+        self._tally = trainer.state["tally"]
+        self.rows: list[Row] = []
+        self.diverged: dict[int, str] = {}
+        self.last_row_step = 0
+        self._updates_at_last_row = self._updates()
+        self._best: Nest = {}
+        self._best_scores: list[float | None] = [None] * count
+        self._started = time.perf_counter()
+
+    @functools.cached_property
+    def own_columns(self) -> list[str]:
+        return list(self.current_rows(None)[0])
+
+    @property
+    def columns(self) -> list[str]:
+        """The run's own, then any that were added to the file before a resume."""
+        return list(dict.fromkeys([*self.own_columns, *(self.rows[0] if self.rows else ())]))
+
+    def start_clock(self) -> None:
+        self._started = time.perf_counter() - (
+            self.rows[-1].get("seconds") or 0 if self.rows else 0
+        )
+
+    def current_rows(self, scores: Scores | None) -> list[Row]:
+        """A row for each member, of averages since the last rows."""
+        trainer, rows = self._trainer, []
+        counts = trainer.agent_state["counters"]["updates"].tolist()
+        fresh = computed(self._tally, counts[0] - self._updates_at_last_row).tolist()
+        seconds = round(time.perf_counter() - self._started, 3)
+        episodes, ended = trainer.episodes, self._ended()
+        for index, totals in enumerate(self._tally["totals"].tolist()):
+            member = trainer.members[index]
+            row: Row = {"step": trainer.steps, "member": index, "seed": member.seed}
+            row |= member.settings
+            if trainer.process.envs:
+                row |= {"episodes": episodes[index], "updates": counts[index]}
+                row |= self._episode_means(*ended[index])
+            row |= self.evaluation(scores, index)
+            names = trainer.process.learner.names
+            for name, total, count in zip(names, totals, fresh[index], strict=True):
+                # A loss's output may be named like a setting, as SAC's alpha is.
+                label = f"{name}_mean" if name in row or name == "seconds" else name
+                row[label] = float(f"{total / count:.6g}") if count > 0 else None
+            rows.append(row | {"seconds": seconds})
+        return rows
+
+    def close_window(self, scores: Scores | None) -> list[Row]:
+        rows = self.current_rows(scores)
+        self.rows += rows
+        self.last_row_step, self._updates_at_last_row = self._trainer.steps, self._updates()
+        for name in self._tally.keys() & SUMS:
+            self._tally[name].zero_()
+        if scores is not None:
+            state, usable = self._trainer.agent_state, self.usable(scores)
+            self._best = better_of(self._best or state, self._best_scores, state, usable)
+            self._best_scores = _higher(self._best_scores, usable)
+        return rows
+
+    def evaluation(self, scores: Scores | None, member: int) -> Row:
+        return {x: None if scores is None else float(scores[x][member]) for x in self._evaluated}
+
+    def usable(self, scores: Scores) -> list[float | None]:
+        returns = scores["eval_return"].tolist()
+        return [None if k in self.diverged else x for k, x in enumerate(returns)]
+
+    def check_health(self, weights_too: bool) -> None:
+        """Report each member that has newly diverged. Raises once none is left."""
+        trainer = self._trainer
+        problems = {}
+        if weights_too:
+            leaves = trainer.agent.traits.entries(trainer.agent_state, "params").values()
+            finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in leaves]).all(0)
+            problem = f"The weights turned NaN or infinite by step {trainer.steps:,}"
+            problems = {k: problem for k, sound in enumerate(finite.tolist()) if not sound}
+        for index, steps in enumerate(self._tally["broke_at"].tolist()):
+            broken = [
+                (step, name)
+                for name, step in zip(trainer.process.learner.names, steps, strict=True)
+                if step and (name.startswith("loss") or name in trainer.agent.traits.objectives)
+            ]
+            if broken:
+                step, name = min(broken)
+                problems[index] = f"The loss '{name}' turned NaN or infinite at step {step:,}"
+        fresh = {index: text for index, text in problems.items() if index not in self.diverged}
+        self.diverged |= fresh
+        if len(self.diverged) == len(trainer.members):
+            everyone = " Every member has diverged." if len(trainer.members) > 1 else ""
+            problem = next(iter(fresh.values() or self.diverged.values()))
+            raise RunError(f"{problem}.{everyone} A lower lr, or max_grad_norm, may help.")
+        for index, problem in fresh.items():
+            member = trainer.members[index]
+            settings = "".join(f", {name} {value}" for name, value in member.settings.items())
+            notify(f"Member {index} (seed {member.seed}{settings}) diverged. {problem}.")
+
+    def forgive(self, members: list[int]) -> None:
+        """These members have new weights, so they are diverged no more."""
+        self._updates_at_last_row = self._updates()  # their counters may be new as well
+        self._tally["broke_at"][members] = 0
+        for table in tree.by_path(self._trainer.state["memory"]).values():
+            for member in self.diverged.keys() & members if table.is_floating_point() else ():
+                table[member].nan_to_num_(0, 0, 0)  # in the place of a NaN action, 0 was played
+        self.diverged = {k: problem for k, problem in self.diverged.items() if k not in members}
+
+    def saved(self) -> Checkpoint:
+        facts = {
+            "rows": len(self.rows),
+            "episodes": self._trainer.episodes,
+            "diverged": {str(index): problem for index, problem in self.diverged.items()},
+            "last_row": [self.last_row_step, self._updates_at_last_row],
+            "window": self._ended(),
+            "best_scores": self._best_scores,
+        }
+        return Checkpoint(self._best, facts)
+
+    def restore(self, saved: Checkpoint, rows: list[Row]) -> None:
+        facts, device = saved.facts, self._tally["broke_at"].device
+        # Later rows are of steps that will now be taken again.
+        self.rows = [row for row in rows if row["step"] <= facts["last_row"][0]]
+        if (lost := facts["rows"] - len(self.rows)) > 0:
+            notify(f"metrics.csv has lost {lost} rows. Going on without them.")
+        if self._trainer.process.envs:
+            self._tally["episodes"].copy_(torch.tensor(facts["episodes"]))
+            self._tally["ended"].copy_(torch.tensor(facts["window"], dtype=torch.float64))
+        self.diverged = {int(index): problem for index, problem in facts["diverged"].items()}
+        self.last_row_step, self._updates_at_last_row = facts["last_row"]
+        self._best = tree.map_leaves(lambda leaf: leaf.to(device, copy=True), saved.tensors)
+        self._best_scores = facts["best_scores"]
+
+    def _episode_means(self, episodes: float, *sums: float) -> Row:
+        means = [total / episodes if episodes else None for total in sums]
+        length, *returns = zip(self._trainer.process.episode_columns, means, strict=True)
+        return dict([*returns, length])
+
+    def _ended(self) -> list[list[float]]:
+        """Each member's sums since the last row: episodes, their lengths, and their scores."""
+        return self._tally["ended"].tolist() if self._trainer.process.envs else []
+
+    def _updates(self) -> int:
+        return int(self._trainer.agent_state["counters"]["updates"][0])
+
+
+def earlier_rows(metrics: Metrics, columns: list[str], members: list[Member]) -> list[Row]:
+    """With the run's `columns`, then those that the user has added."""
+    rows = metrics.rows(columns, needed=["member"] * (len(members) > 1))
+    known = [{"member": k, "seed": m.seed, **m.settings} for k, m in enumerate(members)]
+    lacking = [name for name in columns if name not in (*metrics.columns, *known[0])]
+    if rows and lacking:
+        notify(
+            f"{metrics.path} lacks {', '.join(lacking)}, which its earlier rows will go without."
+        )
+    by_index, blank = dict(enumerate(known)), dict.fromkeys(columns)
+    return [blank | by_index.get(row.get("member") or 0, {}) | row for row in rows]
+
+
+def keep_what_was_added(metrics: Metrics, columns: list[str], last_kept: int) -> None:
+    """Rows after the checkpoint are logged anew, and nothing would bring back the user's cells."""
+    later = [row for row in metrics.rows(()) if row["step"] > last_kept]
+    added = [name for name in metrics.columns if name not in columns]
+    if noted := [f"'{name}'" for name in added if any(row[name] for row in later)]:
+        metrics.keep_a_copy(
+            f"The rows after step {last_kept:,} are logged anew, without your {', '.join(noted)}."
+        )

@@ -1,0 +1,109 @@
+"""Steps a run whose replay is the user's own: Python stores each step, and draws each batch."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from trl_agents._agent.update.epochs import PRIORITY
+from trl_agents._base.errors import InputError, RunError, location, summary
+from trl_agents._jit import MOMENT, Backend, Program, call_repeatedly
+from trl_agents._run.steppers import Stepper
+from trl_agents._torch import tree
+from trl_agents._torch.threads import Crew
+from trl_agents._torch.tree import Nest
+from trl_agents._training.online import Online
+from trl_agents.memory._user_replay import Lent
+
+T = TypeVar("T")
+Update = Callable[[Nest], Tensor]  # from a batch to each row's error
+
+
+class LentStepper(Stepper):
+    """For one member. `inner` acts, and steps the environments."""
+
+    _process: Online
+    calls_python = True
+
+    def __init__(self, process: Online, memory: Lent, inner: Stepper) -> None:
+        super().__init__(process, inner.state)
+        self._memory, self._inner = memory, inner
+        self._updates: dict[object, Update] = {}  # one for each form of batch
+
+    def build(self, backend: Backend, width: int, crew: Crew) -> Backend:
+        used = self._inner.build(backend, width, crew)
+        self.programs = list(self._inner.programs)
+        self._updates.clear()
+        self.step, self.read = self._step, self._inner.read
+        self.run = functools.partial(call_repeatedly, self._step, seconds=MOMENT)
+        return used
+
+    def start(self) -> None:
+        self._inner.start()
+
+    def _step(self) -> None:
+        memory, steps = self._memory, self.state["steps"]
+        before = steps[0].clone()
+        self._inner.step()
+        last = tree.map_leaves(lambda leaf: leaf[0].clone(), self.state["memory"]["last"])
+        _blamed(memory.store, TensorDict(last, [self._process.envs.count]))
+        due = int(memory.updates_due({}, before, steps[0]))
+        if due and not len(memory.buffer):  # no episode has ended yet
+            _blamed(memory.flush)
+        for _ in range(due if len(memory.buffer) else 0):
+            self._learn(_blamed(memory.draw))
+
+    def _learn(self, batch: TensorDictBase) -> None:
+        leaves = {key: x for key, x in batch.items(True, True) if isinstance(x, Tensor)}
+        form = (batch.shape, *((key, x.shape, x.dtype) for key, x in leaves.items()))
+        rows = tree.as_nest(batch.select(*leaves))
+        if form not in self._updates:
+            self._check_additions(TensorDict(rows, batch.shape))
+            self._updates[form] = self._update_for(rows, batch.shape)
+        errors = self._updates[form](rows)
+        if self._memory.prioritized:
+            _blamed(self._memory.revise, batch, errors)
+
+    def _check_additions(self, batch: TensorDictBase) -> None:
+        """Only a real batch shows what the buffer's transforms add."""
+        if "steps_to_next_obs" in batch or "priority_weight" in batch:
+            self._process.learner.check_additions(tree.first_row(self.state), batch)
+
+    def _update_for(self, example: Nest, shape: torch.Size) -> Update:
+        device = self.state["keys"].device
+        batch = tree.map_leaves(lambda leaf: leaf[None].to(device, copy=True).contiguous(), example)
+        errors = torch.zeros(1, *shape, device=device)
+
+        def learn(member: Nest) -> Nest:
+            rows = TensorDict(member["batch"], shape)
+            state, metrics = self._process.learner.learn_from(member["state"], rows)
+            if not self._memory.prioritized:
+                return {"state": state}
+            if PRIORITY not in metrics or metrics[PRIORITY].shape != shape:
+                raise InputError(f"Priorities need a loss that writes '{PRIORITY}' for each row.")
+            return {"state": state, "errors": metrics[PRIORITY].float()}
+
+        buffers = {"state": self.state, "batch": batch, "errors": errors}
+        backend, width, crew = self._asked
+        self.programs.append(program := Program(learn, buffers, backend))
+        if program.backend == "eager" != self.backend:  # it may change what acting reads
+            self.prepare("eager", width, crew)
+
+        def update(rows: Nest) -> Tensor:
+            tree.map_leaves(Tensor.copy_, batch, rows)
+            program.once()
+            return errors[0]
+
+        return update
+
+
+def _blamed(method: Callable[..., T], *arguments: object) -> T:
+    try:
+        return method(*arguments)
+    except Exception as error:
+        raise RunError(
+            f"The replay buffer raised {summary(error)}, in {location(error)}."
+        ) from error

@@ -1,1 +1,0 @@
-"""The shell around a pure run: training, resuming, evaluating, run folders, sweeps and plots."""

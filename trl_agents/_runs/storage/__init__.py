@@ -1,1 +1,0 @@
-"""The files of a run: written atomically, checked when read, and never executed."""

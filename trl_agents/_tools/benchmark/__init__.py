@@ -1,0 +1,1 @@
+"""Our agents beside stock TorchRL and other libraries, on the same work."""

@@ -1,0 +1,131 @@
+"""`benchmark`: every contender on one workload."""
+
+import contextlib
+import importlib.metadata
+import platform
+import statistics
+import sys
+from collections.abc import Collection
+
+import torch
+
+from trl_agents._agent.agent import Agent, check_is_agent
+from trl_agents._base.errors import InputError, RunError, suggestion
+from trl_agents._envs.source import EnvLike
+from trl_agents._settings.fields import SettingValues, canonical, checked
+from trl_agents._settings.limits import MEMBERS
+from trl_agents._settings.run import RunSettings
+from trl_agents._tools.benchmark import turns, whole_process
+from trl_agents._tools.benchmark.contenders import Contender, line_up
+from trl_agents._tools.benchmark.race import race
+from trl_agents._tools.benchmark.results import Machine, Result
+from trl_agents._tools.benchmark.workloads import UnsupportedError, Workload
+
+PARTS = ("compile", "sb3", "rltools", "cores", "floor", "score", "process")
+_SCORE_EPISODES = 10
+
+
+def benchmark(
+    agent: Agent,
+    env: EnvLike,
+    *,
+    seconds: float = 1.0,
+    rounds: int = 7,
+    populations: Collection[int] = (),
+    score_seeds: int = 3,
+    skip: Collection[str] = (),
+    **settings: object,
+) -> Result:
+    """Measure `agent` beside stock TorchRL and, where installed, Stable-Baselines3 and RLtools.
+
+    All get the same networks, batch size, update ratio, device and threads, and take turns. With a
+    `pure/...` id, the others run on its original, and we run on both. The result holds only JSON
+    values.
+
+    Args:
+        seconds: The length of one turn.
+        rounds: Turns for each contender.
+        populations: Also train this many seeds at once, for each number given.
+        score_seeds: Runs of `steps` steps for each library, whose greedy scores are compared.
+        skip: Any of "compile" (TorchRL under torch.compile), "sb3", "rltools", "cores" (a pure
+            environment's largest population on two threads), "floor", "score" and "process".
+        settings: Those of `train`. `steps` is the length of the scored and whole-process runs.
+    """
+    if sys.platform == "win32":
+        raise InputError("The benchmark needs Linux or macOS.")
+    for part in set(skip) - set(PARTS):
+        raise InputError(f"Can't skip '{part}'. {suggestion(part, PARTS)}")
+    seconds, rounds = checked("seconds", seconds, above=0), checked("rounds", rounds, int, low=1)
+    sizes = [checked("populations", size, int, low=2, high=MEMBERS) for size in populations]
+    runs = 0 if "score" in skip else checked("score_seeds", score_seeds, int, low=1)
+    workload = _workload(agent, env, settings)
+    for name in (x for x in ("workers", "clip_rewards") if getattr(workload.settings, x)):
+        raise InputError(
+            f"The other libraries would run without '{name}', so the rows couldn't be compared. "
+            f"Give {name}={type(getattr(workload.settings, name))()}."
+        )
+    entries = line_up(workload, sizes, skip, "log_every" in map(canonical, settings))
+    contenders = {name: x for name, x in entries.items() if isinstance(x, Contender)}
+
+    result: Result = {"workload": workload.name, "machine": _machine(workload), "contenders": {}}
+    rows = result["contenders"]
+    for name, entry in entries.items():
+        rows[name] = {} if name in contenders else {"skipped": str(entry)}
+    race(result, contenders, None if "floor" in skip else _hosted(workload), seconds, rounds)
+    if runs:
+        result["score_steps"] = workload.settings.steps
+        for name, contender in contenders.items():
+            if contender.scored and "skipped" not in rows[name]:
+                rows[name]["scores"] = [_score(contender, run) for run in range(runs)]
+    if "process" not in skip:
+        result["whole_process"] = whole_process.measure(workload, not settings, "sb3" not in skip)
+    return result
+
+
+def _workload(agent: Agent, env: EnvLike, given: SettingValues) -> Workload:
+    check_is_agent(agent)
+    on_policy = agent.traits.experience.on_policy
+    defaults = {"threads": 1, "steps": 50_000 if on_policy else 5_000}
+    settings = RunSettings.for_agent(
+        agent.traits.experience, {**agent.traits.run_defaults, **defaults}, given
+    )
+    workload = Workload.of(agent, env, settings)
+    if workload.source.num_envs is not None:
+        raise InputError("Benchmark one environment, and give the number to run with `envs`.")
+    if settings.data:
+        raise InputError("A benchmark measures steps of an environment, so it takes no data.")
+    if settings.seeds > 1 or settings.vary or not settings.threads:
+        raise InputError("A benchmark takes `populations`, not seeds or vary, and a thread count.")
+    return workload
+
+
+def _hosted(workload: Workload) -> Workload:
+    """On the environment that the other libraries step, if there is one."""
+    with contextlib.suppress(UnsupportedError):
+        return workload.on_original()
+    return workload
+
+
+def _score(contender: Contender, run: int) -> float:
+    s = contender.workload.settings
+    workload = contender.workload.changed(log_every=s.steps)  # ours can stop only at a row
+
+    def job() -> float:
+        play = contender.run(workload, s.seed + run, lambda steps: steps >= s.steps)
+        return statistics.fmean(play(_SCORE_EPISODES))
+
+    try:
+        return float(turns.once(job, s.threads))
+    except UnsupportedError as reason:
+        raise RunError(f"A scored run stopped: {reason}") from None
+
+
+def _machine(workload: Workload) -> Machine:
+    return {
+        "processor": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
+        "threads": workload.settings.threads,
+        "device": workload.settings.device,
+        "torch": importlib.metadata.version("torch"),
+        "torchrl": importlib.metadata.version("torchrl"),
+        "gymnasium": importlib.metadata.version("gymnasium"),
+    }

@@ -1,0 +1,113 @@
+"""The time from typing a command to getting the prompt back."""
+
+import contextlib
+import csv
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from trl_agents._base.errors import RunError
+from trl_agents._recipe.recipe import Origin, origin_of
+from trl_agents._settings.config import Config, layered
+from trl_agents._settings.run import RunSettings
+from trl_agents._tools.benchmark import baselines3
+from trl_agents._tools.benchmark.results import Process, WholeProcess
+from trl_agents._tools.benchmark.workloads import UnsupportedError, Workload
+
+
+def measure(workload: Workload, tuned: bool, with_sb3: bool) -> WholeProcess | None:
+    """Seconds for `trl-agents train`, and for Stable-Baselines3 with the same settings.
+
+    With `tuned`, DQN on CartPole has its preset, as it does for a user who gives no flags.
+    """
+    origin = origin_of(workload.agent)
+    if origin is None or workload.source.id is None or not _has_a_command(origin):
+        return None
+    tuned = tuned and workload.name == "dqn CartPole-v1"
+    workload = with_preset(workload) if tuned else workload
+    variants = {workload.is_pure: workload}
+    with contextlib.suppress(UnsupportedError):
+        variants[False] = workload.on_original()
+    result = _described(workload, "tuned" if tuned else "the workload's")
+    for pure, variant in variants.items():
+        times, result["updates"] = _ours(variant, tuned)
+        if pure:
+            result["pure"] = times
+        else:
+            result["cold"], result["warm"] = times["cold"], times["warm"]
+    if with_sb3 and importlib.util.find_spec("stable_baselines3"):
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                seconds, printed = _timed(baselines3.command(workload.on_original()), folder)
+            result["stable_baselines3"] = seconds
+            result["stable_baselines3_updates"] = int(printed.split()[-1])
+        except (UnsupportedError, RunError) as reason:
+            result["stable_baselines3_skipped"] = str(reason)
+    return result
+
+
+def with_preset(workload: Workload) -> Workload:
+    """What `trl-agents train` makes of the workload's agent and environment, with no flags.
+
+    Layer normalisation is left out, as the other library has none. Our command keeps it.
+    """
+    origin = origin_of(workload.agent)
+    assert origin is not None
+    recipe, preset = origin.recipe, origin.recipe.preset(str(workload.source.id)).settings
+    given = {"threads": 1, "layer_norm": False}
+    agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset, given)
+    run = RunSettings.of(settings)
+    agent = recipe.made(origin.subject, recipe.values(agent_settings, run), {})
+    return Workload.of(agent, workload.env, run)
+
+
+def _described(workload: Workload, settings: str) -> WholeProcess:
+    result = WholeProcess(steps=workload.settings.steps, settings=settings, updates=0)
+    origin = origin_of(workload.agent)
+    if origin and isinstance(hidden := origin.values.get("hidden"), tuple | list):
+        result["hidden"] = list(hidden)
+    if not workload.on_policy:
+        result["batch_size"] = workload.settings.batch_size
+    return result
+
+
+def _ours(workload: Workload, tuned: bool) -> tuple[Process, int]:
+    """The seconds, and the count of updates."""
+    origin, env = origin_of(workload.agent), str(workload.source.id)
+    assert origin is not None
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["-m", "trl_agents", "train", origin.recipe.name, env]
+        if not tuned:
+            values = origin.recipe.schema.stored(origin.values) | workload.train_settings()
+            config = Config(origin.recipe.name, env, values)
+            Path(folder, "config.toml").write_text(config.text(), "utf-8")
+            command += ["--config", f"{folder}/config.toml"]
+        cold, _ = _timed([*command, "--out", f"{folder}/cold"], folder)
+        warm, _ = _timed([*command, "--out", f"{folder}/warm"], folder)
+        with Path(folder, "warm", "metrics.csv").open(encoding="utf-8") as file:
+            *_, last = csv.DictReader(file)
+    return {"cold": cold, "warm": warm}, int(last["updates"])
+
+
+def _has_a_command(origin: Origin) -> bool:
+    recipe = origin.recipe
+    in_code = recipe.schema.stored(origin.values).keys() & recipe.schema.in_code
+    return not (in_code or "<" in recipe.name or recipe.name.startswith("__main__:"))
+
+
+def _timed(arguments: list[str], folder: str) -> tuple[float, str]:
+    """The seconds that Python takes with these arguments, and what it prints."""
+    # Inductor keeps its precompiled headers in the temporary folder, wherever its cache is.
+    caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
+    caches["PYTHONPATH"] = os.pathsep.join(sys.path)  # where a user's recipe was found
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | caches, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RunError(f"A timed process failed: {done.stderr.strip().splitlines()[-1:]}")
+    return time.perf_counter() - start, done.stdout

@@ -1,0 +1,159 @@
+"""What is measured: an agent, an environment, and settings that every library is given."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from trl_agents._agent.agent import Agent
+from trl_agents._base.errors import InputError
+from trl_agents._envs.batch import EnvSource
+from trl_agents._envs.hosts.source import HostSource
+from trl_agents._envs.pictures import Picture
+from trl_agents._envs.source import EnvLike, source_as_set
+from trl_agents._envs.teams import TeamSpaces
+from trl_agents._recipe.recipe import Origin, origin_of
+from trl_agents._settings.fields import SettingValues
+from trl_agents._settings.ids import PURE, is_atari
+from trl_agents._settings.run import RunSettings
+from trl_agents._settings.shares import Share, gradient_steps
+from trl_agents._training.assembly import with_preset_fitted
+from trl_agents._training.collecting import check_fit
+
+# A contender calls this with its step count as it goes, and stops when it returns True.
+Tick = Callable[[int], bool]
+# Greedy returns of the policy that a contender trained, for a number of episodes.
+Play = Callable[[int], list[float]]
+
+# Agents' settings that a library with agents of its own isn't given.
+_ONLY_OURS = (
+    *("normalize", "dueling", "shared", "layer_norm", "network"),
+    *("normalize_returns", "fresh_advantages", "value_clip", "max_kl"),
+)
+
+
+class UnsupportedError(Exception):
+    """A library has no like-for-like way to run this workload."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    agent: Agent
+    env: EnvLike
+    source: EnvSource
+    settings: RunSettings
+
+    @classmethod
+    def of(cls, agent: Agent, env: EnvLike, settings: RunSettings) -> "Workload":
+        source = source_as_set(env, settings)
+        check_fit(agent, source)
+        return cls(
+            _without_shares(with_preset_fitted(agent, settings), settings), env, source, settings
+        )
+
+    @property
+    def name(self) -> str:
+        task = (self.source.id or "on your environment").removeprefix(PURE)
+        return f"{'recurrent ' * self.agent.traits.in_sequences}{self.agent.traits.name} {task}"
+
+    @property
+    def is_pure(self) -> bool:
+        return not isinstance(self.source, HostSource)
+
+    @property
+    def environment(self) -> str:
+        """What steps the environment, in a word."""
+        if self.is_pure:
+            return "pure"
+        if isinstance(self.source.spaces, TeamSpaces):
+            return "PettingZoo"
+        return "ALE" if is_atari(self.source.id or "") else "Gymnasium"
+
+    @property
+    def host(self) -> HostSource:
+        assert isinstance(self.source, HostSource)
+        return self.source
+
+    @property
+    def on_policy(self) -> bool:
+        return self.agent.traits.experience.on_policy
+
+    @property
+    def has_images(self) -> bool:
+        return any(Picture.of(field.space) for field in self.source.spaces.inputs)
+
+    @property
+    def precision(self) -> str:
+        return self.settings.precision
+
+    @property
+    def period(self) -> int:
+        """Steps from one round of updates to the next."""
+        s = self.settings
+        return s.envs * s.rollout if self.on_policy else max(s.envs, s.update_every)
+
+    @property
+    def warmup(self) -> int:
+        """Steps that aren't timed: the random ones, and the first few updates."""
+        if self.on_policy:
+            return 4 * self.period
+        return self.settings.warmup + max(200, 4 * self.period)
+
+    def train_settings(self) -> SettingValues:
+        return self.settings.used_for(self.agent.traits.experience)
+
+    def changed(self, **settings: object) -> "Workload":
+        return dataclasses.replace(
+            self, settings=RunSettings.of(self.settings.as_dict() | settings)
+        )
+
+    def on_original(self) -> "Workload":
+        """The same, on the environment that a shipped pure one was modelled on."""
+        if not self.is_pure:
+            return self
+        if not (self.source.id or "").startswith(PURE):
+            raise UnsupportedError("it can't step a pure environment, and this one has no original")
+        package = "mpe2:" if isinstance(self.source.spaces, TeamSpaces) else ""
+        try:
+            original = package + str(self.source.id).removeprefix(PURE)
+            return Workload.of(self.agent, original, self.settings)
+        except InputError as error:
+            raise UnsupportedError(str(error).rstrip(".")) from error
+
+    def plain_origin(self, recipes: Collection[str]) -> Origin:
+        """The recipe and settings, for a library that builds plain layers of its own from them."""
+        origin = origin_of(self.agent)
+        if origin is None:
+            raise UnsupportedError("it can't run a composed agent")
+        if origin.recipe.name not in recipes:
+            raise UnsupportedError(f"it has no {origin.recipe.name}")
+        if extras := [name for name in _ONLY_OURS if origin.values.get(name)]:
+            raise UnsupportedError(f"it has no '{extras[0]}'")
+        if self.on_policy and origin.values["first_sigma"] != 1:
+            raise UnsupportedError("it has no 'first_sigma'")
+        if self.agent.traits.in_sequences:
+            raise UnsupportedError("it has no recurrent networks")
+        if self.settings.prioritized:
+            raise UnsupportedError("it has no priorities")
+        if self.has_images or self.source.spaces.keys != ["observation"]:
+            raise UnsupportedError("it has other networks for these observations")
+        return origin
+
+    def registered_id(self) -> str:
+        """An id from which `gymnasium.make` gives this environment in a new interpreter."""
+        s = self.settings
+        if self.source.id is None or self.source.spec is None or s.wrappers or s.mask_from_info:
+            raise UnsupportedError("a process of its own needs a Gymnasium id, without wrappers")
+        return self.source.id
+
+
+def _without_shares(agent: Agent, settings: RunSettings) -> Agent:
+    """The other libraries' schedules take numbers."""
+    if (origin := origin_of(agent)) is None:
+        return agent
+    counts = gradient_steps(origin.values | settings.used_for(agent.traits.experience))
+    lengths = {
+        name: x.of(counts if name.endswith("_updates") else settings.steps)
+        for name, x in origin.values.items()
+        if isinstance(x, Share)
+    }
+    return origin.remade(**lengths) if lengths else agent

@@ -1,0 +1,1 @@
+"""`check`: looks for mistakes in a composed agent."""

@@ -1,0 +1,1 @@
+"""Tools on top of torch that know nothing of RL: nests, devices, threads and keyed draws."""

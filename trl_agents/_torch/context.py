@@ -1,0 +1,89 @@
+"""What is under way in this thread: a trace, a `torch.func` transform, or a mode."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from tensordict import nn as modes
+from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.overrides import (
+    _get_current_function_mode_stack,
+    _pop_mode_temporarily,
+)
+from torch.utils._python_dispatch import _disable_current_modes
+from torchrl.modules.tensordict_module.rnn import recurrent_mode_state_manager
+
+from trl_agents._torch import locks
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """`tensor`, and what it wraps under each `torch.func` transform."""
+    found = [tensor]
+    while is_functorch_wrapped_tensor(found[-1]):
+        found.append(get_unwrapped(found[-1]))
+    return found
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Step out of any vmap or trace that is under way, and wait for that of another thread."""
+    with locks.compiler(), contextlib.ExitStack() as stack:
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(_disable_current_modes())
+        for _ in _get_current_function_mode_stack():
+            stack.enter_context(_pop_mode_temporarily())
+        stack.enter_context(torch.inference_mode(False))
+        # Inside a vmap rule, the dispatcher is told to skip vmap, and in torch 2.11 more.
+        skipped = torch._C._dispatch_tls_local_exclude_set()
+        for name in ("FuncTorchDynamicLayerFrontMode", "FuncTorchBatched", "PythonTLSSnapshot"):
+            skipped = skipped.remove(getattr(torch._C.DispatchKey, name))
+        included = torch._C._dispatch_tls_local_include_set()
+        stack.enter_context(torch._C._ForceDispatchKeyGuard(included, skipped))
+        yield
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether `tensor` is one row of a `torch.vmap`."""
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def is_stand_in(value: object) -> bool:
+    """Whether `value` is a tensor that is being traced."""
+    return isinstance(value, FakeTensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is only numbers in memory: not traced, mapped or differentiated."""
+    return not (is_stand_in(tensor) or len(layers(tensor)) > 1 or tensor.requires_grad)
+
+
+def in_trace() -> bool:
+    return _fake_mode() is not None
+
+
+def in_transform() -> bool:
+    """Whether a `torch.vmap`, or another transform of `torch.func`, is under way."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_differentiated(tensors: Iterable[Tensor]) -> bool:
+    """Whether derivatives may be asked of what is computed from `tensors`, in either mode."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and any(x.requires_grad for t in tensors for x in layers(t))
+
+
+def _fake_mode() -> FakeTensorMode | None:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
+def current_modes() -> tuple[object, ...]:
+    """Those that choose what a stock module computes."""
+    of_tensordict = modes.interaction_type(), modes.skip_existing(), modes.composite_lp_aggregate()
+    return *of_tensordict, recurrent_mode_state_manager.get_mode()
