@@ -182,7 +182,7 @@ def drifting(self, place, action, key):
 
 
 MISTAKES = {
-    "branch": ({"step": branching}, r"test_own_envs\.py:\d+ \(if action == 1:\).*torch\.where"),
+    "branch": ({"step": branching}, r"test_pure\.py:\d+ \(if action == 1:\).*torch\.where"),
     "shape": (
         {"step": lambda self, x, a, key: (x, x[:1], 0.0, False)},
         r"'observation' of Broken has shape \[1\], where its space says \[2\]",
@@ -197,7 +197,7 @@ MISTAKES = {
     ),
     "type": ({"step": lambda self, x, a, key: (x.double(), x, 0.0, False)}, "must keep its type"),
     "result": ({"step": lambda self, x, a, key: (x, x)}, r"must return \(state, observation, rew"),
-    "raises": ({"step": lambda self, x, a, key: x[5]}, r"raised IndexError.*test_own_envs\.py"),
+    "raises": ({"step": lambda self, x, a, key: x[5]}, r"raised IndexError.*test_pure\.py"),
     "counter": ({"step": counting}, r"'Broken\.time' is hidden state"),
     "wrapped counter": (
         {

@@ -124,5 +124,5 @@ def test_settings_that_it_overrules_are_named():
 
 def test_its_own_error_is_shown():
     own = buffer(transform=lambda batch: batch["goal"])
-    with pytest.raises(ta.RunError, match=r"replay buffer raised KeyError.*test_own_replay"):
+    with pytest.raises(ta.RunError, match=r"replay buffer raised KeyError.*test_user_replay"):
         ta.train(small("dqn"), "CartPole-v1", replay=own, **RUN)

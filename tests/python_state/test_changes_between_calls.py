@@ -268,7 +268,7 @@ READS = {
 def test_only_a_change_that_the_code_may_read_traces_again(name, capsys):
     read = READS[name]
 
-    class Trainer:
+    class Engine:
         def __init__(self):
             self.calls, self.scale, self.history = 0, 1.0, []
             self.activation, self.options, self.loader = "relu", {"one": 1, "step": 0}, iter([])
@@ -286,10 +286,10 @@ def test_only_a_change_that_the_code_may_read_traces_again(name, capsys):
             self.layer.zero_grad() if self.calls % 2 else None
             self.history.append(self.fast(X)[0].item())
 
-    trainer = Trainer()
+    engine = Engine()
     for scale in (1, 1, 2, 1, 2):
-        trainer.step(scale)
-    assert trainer.history == [1, 1, 2, 1, 2]
+        engine.step(scale)
+    assert engine.history == [1, 1, 2, 1, 2]
     assert capsys.readouterr().out.count("traced") == 2
     with pytest.warns(Notice, match=r"'Trainer\.scale' keeps changing"):
-        list(map(trainer.step, range(3, 13)))
+        list(map(engine.step, range(3, 13)))

@@ -66,10 +66,10 @@ def test_each_member_takes_one_call_for_a_row_on_one_of_the_threads(monkeypatch)
         (2_000_000, 3, 32, 3, 1, 3),
     ],
 )
-def test_threads_on_16_cores(monkeypatch, weights, asked, members, crew, each, stored):
+def test_threads_on_16_cores(monkeypatch, weights, asked, members, pool, each, stored):
     monkeypatch.setattr(machine, "cores", lambda: 16)
     threads = machine.threads_for(weights, asked, members)
-    assert (threads.crew, threads.each, threads.stored) == (crew, each, stored)
+    assert (threads.pool, threads.each, threads.stored) == (pool, each, stored)
 
 
 def test_torch_gets_the_threads_of_a_population_that_falls_back():

@@ -21,7 +21,7 @@ def free_bytes() -> int:
     return int(min(amounts))
 
 
-def check_room(needs: dict[str, int]) -> None:
+def check_capacity(needs: dict[str, int]) -> None:
     """Refuse these bytes if they don't fit together. Each is named, with its settings."""
     total = sum(needs.values())
     if total > _TRIFLE and total > (free := free_bytes()):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchrl.modules import NoisyLinear
 
 from trl_agents import random
+from trl_agents._base import streams
 from trl_agents._base.errors import InputError
 from trl_agents._bind.binding import bound
 from trl_agents._bind.inventory import Inventory, Slot
@@ -59,7 +60,7 @@ class KeptNoise:
         if not self._uses:
             return dict(values)
         drawn: dict[str, Tensor] = {}
-        draws = KeyedRandomness(random.fold_in(key, -5))
+        draws = KeyedRandomness(random.fold_in(key, streams.LAYER_NOISE))
         with bound(self._inventory, values), torch.no_grad(), draws:
             for use in self._uses:
                 members = [_reset(use, values, k) for k in range(math.prod(use.members))]

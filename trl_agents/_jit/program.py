@@ -19,12 +19,12 @@ from trl_agents._jit.compile.calls import Call
 from trl_agents._jit.compile.native import routines
 from trl_agents._jit.plan import device_steps
 from trl_agents._jit.plan.device_steps import DeviceSteps
-from trl_agents._jit.plan.loop_counts import Foresight
+from trl_agents._jit.plan.loop_counts import LoopCounts
 from trl_agents._jit.plan.planning import Plan, Workspace
 from trl_agents._jit.trace import tracing
 from trl_agents._jit.trace.hidden_state import formulas
 from trl_agents._torch import tables, tree
-from trl_agents._torch.threads import Crew
+from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 
 MOMENT = 0.25  # seconds: the longest that Ctrl-C should wait for
@@ -41,7 +41,7 @@ class Program:
         step: From one member's buffers, as nested dicts, to new values for some of them.
         buffers: Contiguous tensors with a leading member axis, which share no memory.
         width: The most members in a group.
-        crew: The threads that members in machine code are spread over.
+        pool: The threads that members in machine code are spread over.
         events: Flags among the buffers. New machine code is checked on a step that sets one too.
 
     Attributes:
@@ -56,11 +56,11 @@ class Program:
         buffers: Nest,
         backend: Backend,
         width: int = 1,
-        crew: Crew | None = None,
+        pool: ThreadPool | None = None,
         events: Collection[tree.Path] = (),
     ) -> None:
         self._events, self._captured = events, list[tuple[Tensor, object, Tensor]]()
-        self._step, self._width, self._crew = step, width, crew or Crew(1)
+        self._step, self._width, self._pool = step, width, pool or ThreadPool(1)
         self._buffers = tree.by_path(buffers)
         self._members = len(next(iter(self._buffers.values())))
         self.read = set(self._buffers)
@@ -73,7 +73,7 @@ class Program:
             self.read = {path for path, node in inputs if node.users}
         self._shares = shares
         wholes = [calls.in_sequence(share) for share in shares]
-        self.once = wholes[0] if len(wholes) == 1 else functools.partial(self._crew.run, wholes)
+        self.once = wholes[0] if len(wholes) == 1 else functools.partial(self._pool.run, wholes)
 
     def run(self, steps: int) -> int:
         """Take that many steps, or as many as fit in a moment. Gives how many those were.
@@ -81,7 +81,7 @@ class Program:
         A member takes all of them before the next one starts, so it stays in the processor's cache.
         """
         seconds = MOMENT / len(self._shares[0])
-        paces = self._crew.run(
+        paces = self._pool.run(
             [
                 functools.partial(calls.call_repeatedly, share[0], steps, seconds)
                 for share in self._shares
@@ -96,7 +96,7 @@ class Program:
 
         if self._members > 1:
             pairs = zip(self._shares, paces, strict=True)
-            self._crew.run([functools.partial(catch_up, *pair) for pair in pairs])
+            self._pool.run([functools.partial(catch_up, *pair) for pair in pairs])
         return steps
 
     def refresh(self) -> bool:
@@ -155,11 +155,11 @@ class Program:
             if staged:
                 return _staged(plan, graph, inputs, replaced, room)
             if len(devices) == 1 and device_steps.is_far(device := inputs[0].device):
-                foresight = Foresight(graph.module, replaced, inputs)
-                if foresight.possible:
+                counts = LoopCounts(graph.module, replaced, inputs)
+                if counts.possible:
                     changed = [inputs[position] for position in replaced]
                     capture = device_steps.capture_for(device, compiled)
-                    return DeviceSteps(plan, inputs, changed, foresight, capture)
+                    return DeviceSteps(plan, inputs, changed, counts, capture)
                 notify("Each step waits for the device, as its updates depend on more than counts.")
             return plan.bound(inputs, room)[0]
 
@@ -167,7 +167,7 @@ class Program:
             rooms = {size: plan.workspace() for size, plan in plans.items()}
             return [bound(group, rooms[len(group)], staged) for group in groups]
 
-        threads = min(self._crew.size, len(groups))
+        threads = min(self._pool.size, len(groups))
         if threads == 1 or not isinstance(share(groups[:1])[0], routines.Routine):
             return [share(groups)]  # only machine code leaves Python's lock to other threads
         cuts = [math.ceil(k * len(groups) / threads) for k in range(threads + 1)]

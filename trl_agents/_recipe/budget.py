@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trl_agents._base.capacity import check_room
+from trl_agents._base.capacity import check_capacity
 from trl_agents._settings.fields import SettingValues, described
 from trl_agents._settings.schema import Schema
 
@@ -43,7 +43,7 @@ class WeightBudget(TorchFunctionMode):
             itemsize = (kwargs.get("dtype") or torch.get_default_dtype()).itemsize
             size = math.prod(map(int, shape)) * itemsize
             # What was granted before has left the free memory already.
-            check_room({self._noun: _COPIES * (self._granted + size) - self._granted})
+            check_capacity({self._noun: _COPIES * (self._granted + size) - self._granted})
             self._granted += size
         return func(*args, **kwargs)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.hosts.episodes import restore_episodes, saved_episodes
-from trl_agents._run.engine import Trainer
+from trl_agents._run.engine import Engine
 from trl_agents._store.checkpoint import Checkpoint
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
@@ -22,26 +22,26 @@ _REPLAY_FACTS = ("cursor", "size", "open")
 _FROM_SETTINGS = ("priority_alpha", "priority_beta")
 
 
-def snapshot(trainer: Trainer) -> Checkpoint:
+def snapshot(engine: Engine) -> Checkpoint:
     """Nothing is copied."""
-    state, envs = trainer.state, trainer.process.envs
-    parts = {"memory": _saved_memory(trainer.process.memory, state.get("memory", {}))}
+    state, envs = engine.state, engine.process.envs
+    parts = {"memory": _saved_memory(engine.process.memory, state.get("memory", {}))}
     if isinstance(envs, HostBatch):
         tensors, progress = saved_episodes(envs)
         parts["envs"] = Checkpoint(tensors, {"episodes": progress})
     elif envs is not None:
         parts["envs"] = Checkpoint(state["envs"], {"pure": True})
-    tensors = {"state": trainer.agent_state, "tally": _tally(state)}
+    tensors = {"state": engine.agent_state, "tally": _tally(state)}
     return Checkpoint(
         tensors | {name: part.tensors for name, part in parts.items()},
-        {"steps": trainer.steps} | {name: part.facts for name, part in parts.items()},
+        {"steps": engine.steps} | {name: part.facts for name, part in parts.items()},
     )
 
 
-def restore(trainer: Trainer, saved: Checkpoint) -> None:
-    state, envs, memory = trainer.state, trainer.process.envs, trainer.process.memory
+def restore(engine: Engine, saved: Checkpoint) -> None:
+    state, envs, memory = engine.state, engine.process.envs, engine.process.memory
     tensors, facts = saved.tensors, saved.facts
-    _copy(trainer.agent_state, tensors["state"], "another agent, or of other settings, than these")
+    _copy(engine.agent_state, tensors["state"], "another agent, or of other settings, than these")
     tally = _tally(state)
     none_skipped = {"skipped": torch.zeros_like(tally["skipped"])} if "skipped" in tally else {}
     _copy(tally, none_skipped | tensors["tally"], "another loss")

@@ -8,18 +8,18 @@ from trl_agents._jit import Backend
 from trl_agents._run import population
 from trl_agents._run.population import Member
 from trl_agents._run.steppers import stepper
-from trl_agents._run.user_replay import LentStepper
+from trl_agents._run.user_replay import UserReplayStepper
 from trl_agents._torch import tables, tree
-from trl_agents._torch.threads import Crew
+from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import Process
 from trl_agents._training.collecting import with_carry
 from trl_agents._training.online import Online
 from trl_agents.memory._replay import Replay, follow
-from trl_agents.memory._user_replay import Lent
+from trl_agents.memory._user_replay import UserReplay
 
 
-class Trainer:
+class Engine:
     """Every tensor of `state` has a leading member axis, and changes in place.
 
     Attributes:
@@ -27,9 +27,9 @@ class Trainer:
     """
 
     def __init__(
-        self, process: Process, members: list[Member], agent_states: list[Nest], crew: Crew
+        self, process: Process, members: list[Member], agent_states: list[Nest], pool: ThreadPool
     ) -> None:
-        self._crew = crew
+        self._pool = pool
         self.process, self.agent, self.members = process, process.agent, members
         self.envs = process.envs.count if process.envs else 1
         states = []
@@ -37,8 +37,8 @@ class Trainer:
             key = random.key(member.seed, agent_state["counters"]["steps"].device)
             states.append(population.with_run_values(process.start(agent_state, key), member))
         self.stepper = stepper(process, tree.map_leaves(tables.stacked, *states))
-        if isinstance(process, Online) and isinstance(process.memory, Lent):
-            self.stepper = LentStepper(process, process.memory, self.stepper)
+        if isinstance(process, Online) and isinstance(process.memory, UserReplay):
+            self.stepper = UserReplayStepper(process, process.memory, self.stepper)
         self.state = self.stepper.state
         self.agent_state = with_carry(self.state)
         memory = self.state["memory"]
@@ -66,7 +66,7 @@ class Trainer:
     def prepare(self, backend: Backend) -> Backend:
         """Trace and compile the step. Gives the backend that it runs on."""
         width = population.call_width(self.agent, self.agent_state)
-        return self.stepper.prepare(backend, width, self._crew)
+        return self.stepper.prepare(backend, width, self._pool)
 
     def _as_buffer(self) -> TensorDictReplayBuffer | None:
         return self.process.memory.as_buffer(self._memory, self.members[0].seed)

@@ -12,6 +12,7 @@ import torch
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_state
 from trl_agents._base.errors import InputError, RunError, notify
+from trl_agents._base.streams import ENVS
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Purpose, Seeds
 from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.source import EnvLike, reporting
@@ -23,11 +24,10 @@ from trl_agents._run.video import recording
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import EPISODES
 from trl_agents._torch import devices, tree
-from trl_agents._torch.threads import Crew
+from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Collecting, check_fit, scores
-from trl_agents._training.streams import ENVS
 from trl_agents.random import Key
 
 LONGEST_WITHOUT_LIMIT = 27_000  # the usual limit of an Atari game
@@ -177,15 +177,15 @@ class Evaluator:
         elif backend == "eager" or isinstance(self._envs, HostBatch):
             backend = "traced"
         try:
-            self._stepper.prepare(backend, self._width, Crew(1))
+            self._stepper.prepare(backend, self._width, ThreadPool(1))
         except TraceError:
-            self._stepper.prepare("eager", 1, Crew(1))
+            self._stepper.prepare("eager", 1, ThreadPool(1))
 
     def __call__(self) -> Array:
         try:
             self._stepper.refresh()
         except TraceError:
-            self._stepper.prepare("eager", 1, Crew(1))
+            self._stepper.prepare("eager", 1, ThreadPool(1))
         try:
             with self._stepper.explaining("during evaluation"):
                 return self._play()

@@ -13,14 +13,14 @@ from trl_agents._envs.batch import EnvSource
 from trl_agents._jit import determined_by
 from trl_agents._recipe.recipe import origin_of
 from trl_agents._run import loggers, machine, population, progress, tracking
-from trl_agents._run.engine import Trainer
+from trl_agents._run.engine import Engine
 from trl_agents._run.evaluation import Evaluator, evaluation_columns
 from trl_agents._run.loggers import Logger
 from trl_agents._run.loop import Loop
 from trl_agents._run.read_once import ReadOnce
 from trl_agents._run.revising import Revise
 from trl_agents._run.run import Callback, Interrupted, Run
-from trl_agents._run.tracking import Records
+from trl_agents._run.tracking import Tracker
 from trl_agents._run.varying import check_one_program
 from trl_agents._run.warm_start import WarmStart
 from trl_agents._settings.config import Config
@@ -38,7 +38,7 @@ from trl_agents._training import assembly, stored_data
 from trl_agents._training.assembly import Process, Source
 from trl_agents._training.stored_data import Stored
 from trl_agents.memory import Memory, _choosing, _user_replay
-from trl_agents.memory._user_replay import Lent
+from trl_agents.memory._user_replay import UserReplay
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,36 +75,36 @@ class Launch:
         loggers.check(self.logger, self.settings.tensorboard, folder)
         with contextlib.ExitStack() as stack:
             loop, threads = self._loop(stack, folder)
-            config, trainer = self._config(), loop.trainer
+            config, engine = self._config(), loop.engine
             loop.ends = config.provenance.get("ended", ())
             loop.fixed |= fixed_settings(config.settings)
-            columns = loop.records.own_columns
-            rows = tracking.earlier_rows(metrics, columns, trainer.members) if metrics else []
+            columns = loop.tracker.own_columns
+            rows = tracking.earlier_rows(metrics, columns, engine.members) if metrics else []
             loop.start(saved, rows, may_stop=self.callback is not None)
-            if isinstance(memory := trainer.process.memory, Lent):
+            if isinstance(memory := engine.process.memory, UserReplay):
                 stack.callback(memory.flush)
-            facts = _closed_world_facts(config, self.source, trainer.process)
+            facts = _closed_world_facts(config, self.source, engine.process)
             with progress.compiling_notice(self.progress), determined_by(facts):
-                backend = trainer.prepare(self.settings.backend)
+                backend = engine.prepare(self.settings.backend)
                 if backend != "compiled":
                     use_threads(threads.unspread)
                 if loop.evaluator:
                     loop.evaluator.prepare(backend)
             population.check_all_matter(
-                self.agent, trainer.members, trainer.agent_state, trainer.stepper.read
+                self.agent, engine.members, engine.agent_state, engine.stepper.read
             )
             signals = stack.enter_context(machine.deferred_signals())
             if folder:
                 folder.write_config(config)
                 if metrics and metrics.path == folder.metrics_file:
-                    tracking.keep_what_was_added(metrics, columns, loop.records.last_row_step)
-                folder.set_aside_after(loop.trainer.steps)
-                write_metrics(folder.metrics_file, loop.records.columns, loop.records.rows)
+                    tracking.keep_what_was_added(metrics, columns, loop.tracker.last_row_step)
+                folder.set_aside_after(loop.engine.steps)
+                write_metrics(folder.metrics_file, loop.tracker.columns, loop.tracker.rows)
                 if self.warm_start:  # which a resume couldn't make again
                     loop.save(None)
             loop.callbacks = self._listeners(stack, loop)
             checkpoint = loop.run(signals)
-        run = self._result(loop, checkpoint, config, trainer.stepper.backend)
+        run = self._result(loop, checkpoint, config, engine.stepper.backend)
         if signals:
             raise Interrupted(signals[0], run)
         if not (loop.length.updates or loop.stopped):
@@ -118,13 +118,13 @@ class Launch:
         members = population.members_of(self.agent, s)
         self.agent = population.as_built_for(self.agent, members[0])
         memory, revise = self._memory(), self.given.revise
-        population.check_room(self.agent, self.source, s, memory, members)
+        population.check_capacity(self.agent, self.source, s, memory, members)
         states = population.initial_states(self.agent, members, machine.usable_device(s.device))
         states = self.warm_start(self.agent, members, states) if self.warm_start else states
         weights = population.weight_count(self.agent, states[0])
         apart = len(members) if population.can_run_apart(states[0], s.backend) else 1
         threads = machine.threads_for(weights, s.threads, apart)
-        crew = stack.enter_context(machine.using_threads(threads))
+        pool = stack.enter_context(machine.using_threads(threads))
         source, seeds = self.source, tuple(member.seed for member in members)
         s = self.settings = assembly.fitted(
             self.agent, source, dataclasses.replace(s, threads=threads.stored)
@@ -134,8 +134,8 @@ class Launch:
         if process.envs:
             stack.callback(process.envs.close)
         check_one_program(self.agent, members, process, states[0])
-        trainer = Trainer(process, members, states, crew)
-        evaluator = self._evaluator(stack, trainer.state["agent"])
+        engine = Engine(process, members, states, pool)
+        evaluator = self._evaluator(stack, engine.state["agent"])
         if revise is not None and not (callable(revise) and evaluator):
             raise InputError(
                 "revise is a function of each evaluation's scores, so it needs eval_every."
@@ -145,11 +145,13 @@ class Launch:
         subject["agent"] = origin.recipe.name if origin else None
         subject["env"] = (source.id or self.env_id) if isinstance(source, EnvSource) else None
         columns = evaluation_columns(source.spaces) if isinstance(source, EnvSource) else []
-        records = Records(trainer, columns)
+        tracker = Tracker(engine, columns)
         read_once = ReadOnce(self.agent, source, process.envs, s.envs * len(members))
-        loop = Loop(trainer, subject, records, s, evaluator, folder, revise, read_once)
+        loop = Loop(engine, subject, tracker, s, evaluator, folder, revise, read_once)
         loop.fixed |= (
-            {"replay" if isinstance(memory, Lent) else "memory": repr(memory)} if memory else {}
+            {"replay" if isinstance(memory, UserReplay) else "memory": repr(memory)}
+            if memory
+            else {}
         )
         loop.fixed |= {"revise": "revise function"} if revise else {}
         loop.fixed |= {"transitions": stored_data.checksum(data)} if data else {}
@@ -166,7 +168,7 @@ class Launch:
             raise InputError("replay takes the place of memory and data. Put the data in it.")
         if s.seeds > 1 or s.vary:
             raise InputError("A replay of your own serves one agent, so seeds and vary can't.")
-        return Lent(replay, s, self.agent.traits.in_sequences)
+        return UserReplay(replay, s, self.agent.traits.in_sequences)
 
     def _evaluator(self, stack: contextlib.ExitStack, state: Nest) -> Evaluator | None:
         s, source = self.settings, self.source
@@ -182,11 +184,11 @@ class Launch:
         return stack.enter_context(contextlib.closing(evaluator))
 
     def _listeners(self, stack: contextlib.ExitStack, loop: Loop) -> list[Callback]:
-        folder, step = loop.folder, loop.trainer.steps
+        folder, step = loop.folder, loop.engine.steps
         found = stack.enter_context(progress.progress_bar(step, self.settings.steps, self.progress))
         loop.loggers = [] if self.logger is None else [loggers.as_scalars(self.logger.log_scalar)]
         if folder and self.settings.tensorboard:
-            board = loggers.tensorboard(folder, loop.records.last_row_step)
+            board = loggers.tensorboard(folder, loop.tracker.last_row_step)
             loop.loggers.append(stack.enter_context(board))
         return found + loop.loggers + ([self.callback] if self.callback else [])
 
@@ -209,16 +211,16 @@ class Launch:
         return Config(recipe.name, env, values | of_run, provenance)
 
     def _result(self, loop: Loop, checkpoint: Checkpoint, config: Config, backend: str) -> Run:
-        trainer, best = loop.trainer, best_state(checkpoint)
+        engine, best = loop.engine, best_state(checkpoint)
         return Run(
             agent=self.agent,
-            state=loading.as_state(trainer.agent_state),
+            state=loading.as_state(engine.agent_state),
             best=loading.as_state(best) if best else None,
-            replay=trainer.replay,
-            metrics=loop.records.rows,
-            members=trainer.members,
-            diverged=loop.records.diverged,
-            steps=trainer.steps,
+            replay=engine.replay,
+            metrics=loop.tracker.rows,
+            members=engine.members,
+            diverged=loop.tracker.diverged,
+            steps=engine.steps,
             backend=backend,
             out=loop.folder.path if loop.folder else None,
             config=config,

@@ -11,13 +11,13 @@ from trl_agents._envs.batch import EnvError
 from trl_agents._jit import MOMENT
 from trl_agents._python_state.code_names import Owner, owner_of
 from trl_agents._run import checkpointing
-from trl_agents._run.engine import Trainer
+from trl_agents._run.engine import Engine
 from trl_agents._run.evaluation import Evaluator
 from trl_agents._run.read_once import ReadOnce
 from trl_agents._run.revising import Revise, revise_members
 from trl_agents._run.run import Callback
 from trl_agents._run.samples import draw_samples
-from trl_agents._run.tracking import Records, Scores
+from trl_agents._run.tracking import Scores, Tracker
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 from trl_agents._store import migrations
@@ -27,14 +27,14 @@ from trl_agents._store.folder import RunFolder
 from trl_agents._store.metrics import Row, append_metrics, write_metrics
 from trl_agents._torch import tree
 from trl_agents._training.lengths import ENDLESS, Length, check_rates_last, fit_schedules
-from trl_agents.memory._user_replay import Lent
+from trl_agents.memory._user_replay import UserReplay
 
 
 @dataclass
 class Loop:
-    trainer: Trainer
+    engine: Engine
     subject: dict[str, object]  # facts about the agent and what it trains on
-    records: Records
+    tracker: Tracker
     settings: RunSettings
     evaluator: Evaluator | None
     folder: RunFolder | None
@@ -56,40 +56,40 @@ class Loop:
 
     def start(self, saved: Checkpoint | None, rows: list[Row], may_stop: bool) -> None:
         """If a callback `may_stop` the run, nothing says beforehand that a rate will run out."""
-        trainer, length = self.trainer, self.length
-        fit_schedules(trainer.agent.traits, trainer.agent_state, length, anew=True)
+        engine, length = self.engine, self.length
+        fit_schedules(engine.agent.traits, engine.agent_state, length, anew=True)
         try:
             if saved is None:
-                trainer.stepper.start()
+                engine.stepper.start()
             else:
                 self._restore(saved, rows)
         except EnvError as error:
-            raise RunError(f"{error}, at step {trainer.steps:,}.") from error
+            raise RunError(f"{error}, at step {engine.steps:,}.") from error
         if saved and saved.facts["length"] != length.steps:
-            fit_schedules(trainer.agent.traits, trainer.agent_state, length, anew=False)
-        self._check_rates(trainer.steps + 1 if may_stop else length.steps)
+            fit_schedules(engine.agent.traits, engine.agent_state, length, anew=False)
+        self._check_rates(engine.steps + 1 if may_stop else length.steps)
 
     def run(self, signals: list[int]) -> Checkpoint:
         """Train up to the last step, a signal, or a callback's stop. Gives the last checkpoint."""
-        self.records.start_clock()
+        self.tracker.start_clock()
         try:
-            while self.trainer.steps < self.settings.steps and not (signals or self.stopped):
+            while self.engine.steps < self.settings.steps and not (signals or self.stopped):
                 self._until_next_event(signals)
             return self.save(None) if signals else self._finish()
         except EnvError as error:
-            self.records.check_health(weights_too=False)  # what broke first is the cause
-            step = self.trainer.steps + self.settings.envs
+            self.tracker.check_health(weights_too=False)  # what broke first is the cause
+            step = self.engine.steps + self.settings.envs
             raise RunError(f"{error}, at step {step:,}.") from error
 
     def _length_of(self, steps: int) -> Length:
-        return Length.of(self.trainer.process, steps, tree.first_row(self.trainer.state))
+        return Length.of(self.engine.process, steps, tree.first_row(self.engine.state))
 
     def _check_rates(self, until: int) -> None:
-        trainer = self.trainer
-        if trainer.steps < self.settings.steps != ENDLESS and trainer.agent.traits.schedules:
-            done, whole = self._length_of(trainer.steps), self._length_of(until)
+        engine = self.engine
+        if engine.steps < self.settings.steps != ENDLESS and engine.agent.traits.schedules:
+            done, whole = self._length_of(engine.steps), self._length_of(until)
             ahead = Length(whole.steps - done.steps, whole.updates - done.updates)
-            check_rates_last(trainer.agent.traits, trainer.agent_state, ahead)
+            check_rates_last(engine.agent.traits, engine.agent_state, ahead)
 
     def _restore(self, saved: Checkpoint, rows: list[Row]) -> None:
         for name in (
@@ -106,50 +106,50 @@ class Loop:
                     f"The run was trained with {name} = {value}, and a resume can't change that to "
                     f"{self.fixed[name]}."
                 )
-        if isinstance(memory := self.trainer.process.memory, Lent):
+        if isinstance(memory := self.engine.process.memory, UserReplay):
             memory.check_holds(saved.facts.get("replay_rows", 1))
-        migrations.add_entries(saved, self.trainer.agent_state)
-        check_same_numbers(saved, self.trainer.agent_state)
-        checkpointing.restore(self.trainer, saved)
-        records = Checkpoint(saved.tensors.get("records", {}), saved.facts["records"])
-        self.records.restore(records, rows)
-        for row in self.records.rows if saved.facts["last_scores"] else ():
-            if row["step"] == self.trainer.steps:  # that evaluation was off the schedule
-                row |= self.records.evaluation(None, row["member"])
+        migrations.add_entries(saved, self.engine.agent_state)
+        check_same_numbers(saved, self.engine.agent_state)
+        checkpointing.restore(self.engine, saved)
+        tracker = Checkpoint(saved.tensors.get("records", {}), saved.facts["records"])
+        self.tracker.restore(tracker, rows)
+        for row in self.tracker.rows if saved.facts["last_scores"] else ():
+            if row["step"] == self.engine.steps:  # that evaluation was off the schedule
+                row |= self.tracker.evaluation(None, row["member"])
         saved.tensors.clear()  # they map the file, which could then not be removed
 
     def _until_next_event(self, signals: list[int]) -> None:
-        trainer, records, s = self.trainer, self.records, self.settings
+        engine, tracker, s = self.engine, self.tracker, self.settings
         if self.revise and self.unrevised:
-            records.forgive(revise_members(trainer, self.revise, self.unrevised))
+            tracker.forgive(revise_members(engine, self.revise, self.unrevised))
             self.unrevised = None
         self._refresh()
-        before, episodes_before = trainer.steps, trainer.episodes[0]
+        before, episodes_before = engine.steps, engine.episodes[0]
         periods = (s.log_every, s.eval_every if self.evaluator else 0, s.checkpoint_every)
         stop = min(s.steps, *((before // period + 1) * period for period in periods if period))
         every = s.checkpoint_episodes
         episodes_stop = (episodes_before // every + 1) * every if every else math.inf
         while not signals:
             # A step adds at most one to either count for each environment.
-            left = min(stop - trainer.steps, episodes_stop - trainer.episodes[0])
+            left = min(stop - engine.steps, episodes_stop - engine.episodes[0])
             if left <= 0:
                 break
-            with trainer.stepper.explaining():
-                trainer.stepper.run(-int(-left // trainer.envs))
+            with engine.stepper.explaining():
+                engine.stepper.run(-int(-left // engine.envs))
         try:
-            trainer.stepper.check()
+            engine.stepper.check()
         except EnvError as error:
-            raise RunError(f"{error}, between steps {before:,} and {trainer.steps:,}.") from error
+            raise RunError(f"{error}, between steps {before:,} and {engine.steps:,}.") from error
 
-        logs, evaluates, saves = (_crossed(before, trainer.steps, period) for period in periods)
+        logs, evaluates, saves = (_crossed(before, engine.steps, period) for period in periods)
         if logs or evaluates:
-            records.check_health(weights_too=evaluates)
+            tracker.check_health(weights_too=evaluates)
             scores = self._scores() if evaluates else None
             if self.revise and scores is not None:
-                self.unrevised = records.usable(scores)
-            self._publish(records.close_window(scores))
-        saves |= _crossed(episodes_before, trainer.episodes[0], s.checkpoint_episodes)
-        if saves and self.folder and trainer.steps < s.steps:
+                self.unrevised = tracker.usable(scores)
+            self._publish(tracker.close_window(scores))
+        saves |= _crossed(episodes_before, engine.episodes[0], s.checkpoint_episodes)
+        if saves and self.folder and engine.steps < s.steps:
             self.save(None)
 
     def _calls_the_user(self) -> bool:
@@ -162,8 +162,8 @@ class Loop:
             return
         try:
             self.read_once.check()
-            self._check_rates(self.trainer.steps + 1)
-            self.trainer.stepper.refresh()
+            self._check_rates(self.engine.steps + 1)
+            self.engine.stepper.refresh()
         except InputError:  # what was changed can't take effect, or a rate has run out
             self.save(None)
             raise
@@ -171,23 +171,23 @@ class Loop:
 
     def _finish(self) -> Checkpoint:
         """The last row is off the schedule, so no checkpoint counts it, and a resume drops it."""
-        records = self.records
-        records.check_health(weights_too=True)
-        rows = records.rows[-len(self.trainer.members) :]
-        rows = [row for row in rows if row["step"] == self.trainer.steps]  # some may be lost
-        logged = records.last_row_step == self.trainer.steps
+        tracker = self.tracker
+        tracker.check_health(weights_too=True)
+        rows = tracker.rows[-len(self.engine.members) :]
+        rows = [row for row in rows if row["step"] == self.engine.steps]  # some may be lost
+        logged = tracker.last_row_step == self.engine.steps
         scored = logged and rows and rows[0].get("eval_return") is not None
         scores = None if scored else self._scores()
         checkpoint = self.save(scores)
         if not logged:
-            rows = records.current_rows(scores)
-            records.rows += rows
+            rows = tracker.current_rows(scores)
+            tracker.rows += rows
             self._publish(rows)
         elif scores is not None:
             for row in rows:
-                row |= records.evaluation(scores, row["member"])
+                row |= tracker.evaluation(scores, row["member"])
             if self.folder:
-                write_metrics(self.folder.metrics_file, records.columns, records.rows)
+                write_metrics(self.folder.metrics_file, tracker.columns, tracker.rows)
             added = ("step", "member", *scores)
             for logger in self.loggers:
                 logger([{name: row[name] for name in added} for row in rows])
@@ -198,8 +198,8 @@ class Loop:
 
     def _publish(self, rows: list[Row]) -> None:
         if self.folder:
-            append_metrics(self.folder.metrics_file, self.records.columns, rows)
-            draw_samples(self.trainer, self.folder.path)
+            append_metrics(self.folder.metrics_file, self.tracker.columns, rows)
+            draw_samples(self.engine, self.folder.path)
         if self._calls_the_user():
             self.read_once.watch_environment()
         for callback in self.callbacks:
@@ -209,22 +209,22 @@ class Loop:
                 self.stopped |= bool(answer)
 
     def save(self, last_scores: Scores | None) -> Checkpoint:
-        self.records.check_health(weights_too=True)
-        trainer, records = checkpointing.snapshot(self.trainer), self.records.saved()
+        self.tracker.check_health(weights_too=True)
+        engine, tracker = checkpointing.snapshot(self.engine), self.tracker.saved()
         facts = {
-            "records": records.facts,
-            "episodes": self.trainer.episodes[0],
-            "members": [{"seed": m.seed, **m.settings} for m in self.trainer.members],
+            "records": tracker.facts,
+            "episodes": self.engine.episodes[0],
+            "members": [{"seed": m.seed, **m.settings} for m in self.engine.members],
             **self.subject,
             "settings": self.fixed,
             "length": self.settings.steps,
-            "last_scores": None if last_scores is None else self.records.usable(last_scores),
+            "last_scores": None if last_scores is None else self.tracker.usable(last_scores),
         }
         facts |= {"unrevised": self.unrevised} if self.unrevised else {}
-        if isinstance(memory := self.trainer.process.memory, Lent):
+        if isinstance(memory := self.engine.process.memory, UserReplay):
             facts["replay_rows"] = len(memory.buffer)
-        tensors = trainer.tensors | {"records": records.tensors}
-        checkpoint = Checkpoint(tensors, trainer.facts | facts)
+        tensors = engine.tensors | {"records": tracker.tensors}
+        checkpoint = Checkpoint(tensors, engine.facts | facts)
         if self.folder:
             self.folder.write_checkpoint(checkpoint, self.settings.keep, self.ends)
         return checkpoint

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from trl_agents._base.errors import InputError, summary
-from trl_agents._torch.threads import Crew, flushes_denormals, use_threads
+from trl_agents._torch.threads import ThreadPool, flushes_denormals, use_threads
 
 _WEIGHTS_WORTH_THREADS = 500_000  # below this, waking a thread costs more than it saves
 _MOST_THREADS = 8
@@ -33,7 +33,7 @@ def usable_device(name: str) -> torch.device:
 class Threads(NamedTuple):
     """How a run shares out its threads."""
 
-    crew: int  # that members are spread over
+    pool: int  # that members are spread over
     each: int  # torch's, in each of those
     unspread: int  # torch's, if the members turn out not to be machine code
     stored: int  # the setting that gives the same results again, on any number of cores
@@ -47,19 +47,19 @@ def threads_for(weights: int, asked: int = 0, apart: int = 1) -> Threads:
     if apart == 1:
         return Threads(1, alone, alone, alone, large)
     total = asked or max(alone, min(cores(), apart))
-    crew = min(total, apart)
-    return Threads(crew, total // crew if large else 1, alone, total if large else asked, large)
+    pool = min(total, apart)
+    return Threads(pool, total // pool if large else 1, alone, total if large else asked, large)
 
 
 @contextlib.contextmanager
-def using_threads(threads: Threads) -> Iterator[Crew]:
+def using_threads(threads: Threads) -> Iterator[ThreadPool]:
     threads_before, flushed_before = torch.get_num_threads(), flushes_denormals()
     use_threads(threads.each)
     # Adam's moments for a dead unit decay into denormals, which processors handle slowly.
     torch.set_flush_denormal(True)
     try:
-        with contextlib.closing(Crew(threads.crew, threads.large)) as crew:
-            yield crew
+        with contextlib.closing(ThreadPool(threads.pool, threads.large)) as pool:
+            yield pool
     finally:
         use_threads(threads_before)
         torch.set_flush_denormal(flushed_before)

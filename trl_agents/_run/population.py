@@ -65,7 +65,7 @@ def check_all_matter(
             raise InputError(f"Can't vary '{name}': the replay isn't prioritized.")
 
 
-def check_room(
+def check_capacity(
     agent: Agent,
     source: Source,
     settings: RunSettings,

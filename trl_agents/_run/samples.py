@@ -10,24 +10,24 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._datasets.source import SAMPLE, SampleForm
-from trl_agents._run.engine import Trainer
+from trl_agents._run.engine import Engine
 from trl_agents._store.files import replacing
 
 _GRID = 64
 _SMALLEST_TILE = 48
 
 
-def draw_samples(trainer: Trainer, folder: Path) -> None:
+def draw_samples(engine: Engine, folder: Path) -> None:
     """If the policy makes pictures out of nothing, draw a grid: the same draws each time."""
-    if not trainer.agent.traits.samples:
+    if not engine.agent.traits.samples:
         return
-    key, members = random.key(0, trainer.state["keys"].device), len(trainer.members)
-    for index, state in enumerate(TensorDict(trainer.agent_state, [members])):
-        made = trainer.agent.act(state, TensorDict({}, [_GRID]), key, explore=False)[1]
+    key, members = random.key(0, engine.state["keys"].device), len(engine.members)
+    for index, state in enumerate(TensorDict(engine.agent_state, [members])):
+        made = engine.agent.act(state, TensorDict({}, [_GRID]), key, explore=False)[1]
         samples = made.get(SAMPLE, torch.empty(0))
         if (pictures := SampleForm(samples.shape[1:], True).as_pictures(samples)) is not None:
             member = f"-member-{index}" if members > 1 else ""
-            with replacing(folder / "samples" / f"step-{trainer.steps:09d}{member}.png") as file:
+            with replacing(folder / "samples" / f"step-{engine.steps:09d}{member}.png") as file:
                 _grid(pictures).save(file, "png")
 
 

@@ -27,10 +27,10 @@ def checkpoint_of(run: Run) -> Checkpoint:
     if new_state is state and new_best is best:
         return saved
     # The last scores are of the state before the edit, which must not win as the best with them.
-    records = saved.facts["records"] | {"best_scores": best_scores(saved)}
+    tracker = saved.facts["records"] | {"best_scores": best_scores(saved)}
     return Checkpoint(
         saved.tensors | {"state": new_state, "records": new_best or {}},
-        saved.facts | {"records": records, "last_scores": None},
+        saved.facts | {"records": tracker, "last_scores": None},
     )
 
 

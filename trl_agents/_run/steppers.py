@@ -14,7 +14,7 @@ from trl_agents._envs.pure.batch import PureBatch
 from trl_agents._jit import MOMENT, Backend, Program, TraceError, call_repeatedly, in_sequence
 from trl_agents._python_state.watching import Renewals, Watch
 from trl_agents._torch import tree
-from trl_agents._torch.threads import Crew
+from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.collecting import Collecting
 from trl_agents._training.offline import Offline
@@ -45,11 +45,11 @@ class Stepper:
         self._watch: Watch | None = None
         self._renewals = Renewals()
 
-    def prepare(self, backend: Backend, width: int, crew: Crew) -> Backend:
+    def prepare(self, backend: Backend, width: int, pool: ThreadPool) -> Backend:
         """Trace and compile. Gives the backend that it runs on."""
-        self.backend = self.build(backend, width, crew)
+        self.backend = self.build(backend, width, pool)
         # After a fallback there is no point in trying, and failing, once more.
-        self._asked = backend if self.backend == "compiled" else self.backend, width, crew
+        self._asked = backend if self.backend == "compiled" else self.backend, width, pool
         self._watch = None if self.backend == "eager" else Watch(self._process)
         return self.backend
 
@@ -79,8 +79,8 @@ class Stepper:
             found = str(cause).rstrip(".") if isinstance(cause, InputError) else found
             raise RunError(f"{found}, {when.format(step)}.") from cause
 
-    def build(self, backend: Backend, width: int, crew: Crew) -> Backend:
-        program = Program(self._process.advance, self.state, backend, width, crew, [_STARTS])
+    def build(self, backend: Backend, width: int, pool: ThreadPool) -> Backend:
+        program = Program(self._process.advance, self.state, backend, width, pool, [_STARTS])
         self.programs = [program]
         self.step, self.run, self.read = program.once, program.run, program.read
         return program.backend
@@ -119,7 +119,7 @@ class HostStepper(Stepper):
         between = tree.map_leaves(lambda x: x.new_zeros(members, *x.shape), between)
         return between | {"state": self.state, "outcome": self._envs.shared_outcome()}
 
-    def build(self, backend: Backend, width: int, crew: Crew) -> Backend:
+    def build(self, backend: Backend, width: int, pool: ThreadPool) -> Backend:
         process, buffers = self._process, self._buffers
 
         def act(member: Nest) -> Nest:
@@ -129,12 +129,12 @@ class HostStepper(Stepper):
             return {"state": process.absorb(member["state"], member["taken"], member["outcome"])}
 
         resets = [("state", *_STARTS), ("outcome", "next", "done")]
-        after = Program(absorb, buffers, backend, width, crew, resets)
+        after = Program(absorb, buffers, backend, width, pool, resets)
         # After a fallback there is no point in trying, and failing, once more.
         backend = backend if after.backend == "compiled" else after.backend
-        before = Program(act, buffers, backend, width, crew if crew.always_pays else None, resets)
+        before = Program(act, buffers, backend, width, pool if pool.always_pays else None, resets)
         if before.backend == "eager":  # it may change what `absorb` reads
-            after = Program(absorb, buffers, "eager", width, crew)
+            after = Program(absorb, buffers, "eager", width, pool)
         self.programs = [before, after]
         self.read = {path[1:] for path in before.read | after.read if path[0] == "state"}
         step_envs, action = self._envs.step, buffers["action"].flatten(0, 1).numpy()

@@ -8,7 +8,7 @@ import torch
 
 from trl_agents._base.errors import RunError, notify
 from trl_agents._envs.spaces import Array
-from trl_agents._run.engine import Trainer
+from trl_agents._run.engine import Engine
 from trl_agents._run.population import Member
 from trl_agents._store.best import _higher, better_of
 from trl_agents._store.checkpoint import Checkpoint
@@ -20,10 +20,10 @@ from trl_agents._training.updates import SUMS, computed
 Scores = Mapping[str, Array]  # an evaluation: each member's mean, for each of its columns
 
 
-class Records:
-    def __init__(self, trainer: Trainer, evaluated: Sequence[str]) -> None:
-        self._trainer, self._evaluated, count = trainer, evaluated, len(trainer.members)
-        self._tally = trainer.state["tally"]
+class Tracker:
+    def __init__(self, engine: Engine, evaluated: Sequence[str]) -> None:
+        self._engine, self._evaluated, count = engine, evaluated, len(engine.members)
+        self._tally = engine.state["tally"]
         self.rows: list[Row] = []
         self.diverged: dict[int, str] = {}
         self.last_row_step = 0
@@ -48,20 +48,20 @@ class Records:
 
     def current_rows(self, scores: Scores | None) -> list[Row]:
         """A row for each member, of averages since the last rows."""
-        trainer, rows = self._trainer, []
-        counts = trainer.agent_state["counters"]["updates"].tolist()
+        engine, rows = self._engine, []
+        counts = engine.agent_state["counters"]["updates"].tolist()
         fresh = computed(self._tally, counts[0] - self._updates_at_last_row).tolist()
         seconds = round(time.perf_counter() - self._started, 3)
-        episodes, ended = trainer.episodes, self._ended()
+        episodes, ended = engine.episodes, self._ended()
         for index, totals in enumerate(self._tally["totals"].tolist()):
-            member = trainer.members[index]
-            row: Row = {"step": trainer.steps, "member": index, "seed": member.seed}
+            member = engine.members[index]
+            row: Row = {"step": engine.steps, "member": index, "seed": member.seed}
             row |= member.settings
-            if trainer.process.envs:
+            if engine.process.envs:
                 row |= {"episodes": episodes[index], "updates": counts[index]}
                 row |= self._episode_means(*ended[index])
             row |= self.evaluation(scores, index)
-            names = trainer.process.learner.names
+            names = engine.process.learner.names
             for name, total, count in zip(names, totals, fresh[index], strict=True):
                 # A loss's output may be named like a setting, as SAC's alpha is.
                 label = f"{name}_mean" if name in row or name == "seconds" else name
@@ -72,11 +72,11 @@ class Records:
     def close_window(self, scores: Scores | None) -> list[Row]:
         rows = self.current_rows(scores)
         self.rows += rows
-        self.last_row_step, self._updates_at_last_row = self._trainer.steps, self._updates()
+        self.last_row_step, self._updates_at_last_row = self._engine.steps, self._updates()
         for name in self._tally.keys() & SUMS:
             self._tally[name].zero_()
         if scores is not None:
-            state, usable = self._trainer.agent_state, self.usable(scores)
+            state, usable = self._engine.agent_state, self.usable(scores)
             self._best = better_of(self._best or state, self._best_scores, state, usable)
             self._best_scores = _higher(self._best_scores, usable)
         return rows
@@ -90,30 +90,30 @@ class Records:
 
     def check_health(self, weights_too: bool) -> None:
         """Report each member that has newly diverged. Raises once none is left."""
-        trainer = self._trainer
+        engine = self._engine
         problems = {}
         if weights_too:
-            leaves = trainer.agent.traits.entries(trainer.agent_state, "params").values()
+            leaves = engine.agent.traits.entries(engine.agent_state, "params").values()
             finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in leaves]).all(0)
-            problem = f"The weights turned NaN or infinite by step {trainer.steps:,}"
+            problem = f"The weights turned NaN or infinite by step {engine.steps:,}"
             problems = {k: problem for k, sound in enumerate(finite.tolist()) if not sound}
         for index, steps in enumerate(self._tally["broke_at"].tolist()):
             broken = [
                 (step, name)
-                for name, step in zip(trainer.process.learner.names, steps, strict=True)
-                if step and (name.startswith("loss") or name in trainer.agent.traits.objectives)
+                for name, step in zip(engine.process.learner.names, steps, strict=True)
+                if step and (name.startswith("loss") or name in engine.agent.traits.objectives)
             ]
             if broken:
                 step, name = min(broken)
                 problems[index] = f"The loss '{name}' turned NaN or infinite at step {step:,}"
         fresh = {index: text for index, text in problems.items() if index not in self.diverged}
         self.diverged |= fresh
-        if len(self.diverged) == len(trainer.members):
-            everyone = " Every member has diverged." if len(trainer.members) > 1 else ""
+        if len(self.diverged) == len(engine.members):
+            everyone = " Every member has diverged." if len(engine.members) > 1 else ""
             problem = next(iter(fresh.values() or self.diverged.values()))
             raise RunError(f"{problem}.{everyone} A lower lr, or max_grad_norm, may help.")
         for index, problem in fresh.items():
-            member = trainer.members[index]
+            member = engine.members[index]
             settings = "".join(f", {name} {value}" for name, value in member.settings.items())
             notify(f"Member {index} (seed {member.seed}{settings}) diverged. {problem}.")
 
@@ -121,7 +121,7 @@ class Records:
         """These members have new weights, so they are diverged no more."""
         self._updates_at_last_row = self._updates()  # their counters may be new as well
         self._tally["broke_at"][members] = 0
-        for table in tree.by_path(self._trainer.state["memory"]).values():
+        for table in tree.by_path(self._engine.state["memory"]).values():
             for member in self.diverged.keys() & members if table.is_floating_point() else ():
                 table[member].nan_to_num_(0, 0, 0)  # in the place of a NaN action, 0 was played
         self.diverged = {k: problem for k, problem in self.diverged.items() if k not in members}
@@ -129,7 +129,7 @@ class Records:
     def saved(self) -> Checkpoint:
         facts = {
             "rows": len(self.rows),
-            "episodes": self._trainer.episodes,
+            "episodes": self._engine.episodes,
             "diverged": {str(index): problem for index, problem in self.diverged.items()},
             "last_row": [self.last_row_step, self._updates_at_last_row],
             "window": self._ended(),
@@ -143,7 +143,7 @@ class Records:
         self.rows = [row for row in rows if row["step"] <= facts["last_row"][0]]
         if (lost := facts["rows"] - len(self.rows)) > 0:
             notify(f"metrics.csv has lost {lost} rows. Going on without them.")
-        if self._trainer.process.envs:
+        if self._engine.process.envs:
             self._tally["episodes"].copy_(torch.tensor(facts["episodes"]))
             self._tally["ended"].copy_(torch.tensor(facts["window"], dtype=torch.float64))
         self.diverged = {int(index): problem for index, problem in facts["diverged"].items()}
@@ -153,15 +153,15 @@ class Records:
 
     def _episode_means(self, episodes: float, *sums: float) -> Row:
         means = [total / episodes if episodes else None for total in sums]
-        length, *returns = zip(self._trainer.process.episode_columns, means, strict=True)
+        length, *returns = zip(self._engine.process.episode_columns, means, strict=True)
         return dict([*returns, length])
 
     def _ended(self) -> list[list[float]]:
         """Each member's sums since the last row: episodes, their lengths, and their scores."""
-        return self._tally["ended"].tolist() if self._trainer.process.envs else []
+        return self._tally["ended"].tolist() if self._engine.process.envs else []
 
     def _updates(self) -> int:
-        return int(self._trainer.agent_state["counters"]["updates"][0])
+        return int(self._engine.agent_state["counters"]["updates"][0])
 
 
 def earlier_rows(metrics: Metrics, columns: list[str], members: list[Member]) -> list[Row]:

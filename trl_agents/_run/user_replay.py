@@ -13,28 +13,28 @@ from trl_agents._base.errors import InputError, RunError, location, summary
 from trl_agents._jit import MOMENT, Backend, Program, call_repeatedly
 from trl_agents._run.steppers import Stepper
 from trl_agents._torch import tree
-from trl_agents._torch.threads import Crew
+from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.online import Online
-from trl_agents.memory._user_replay import Lent
+from trl_agents.memory._user_replay import UserReplay
 
 T = TypeVar("T")
 Update = Callable[[Nest], Tensor]  # from a batch to each row's error
 
 
-class LentStepper(Stepper):
+class UserReplayStepper(Stepper):
     """For one member. `inner` acts, and steps the environments."""
 
     _process: Online
     calls_python = True
 
-    def __init__(self, process: Online, memory: Lent, inner: Stepper) -> None:
+    def __init__(self, process: Online, memory: UserReplay, inner: Stepper) -> None:
         super().__init__(process, inner.state)
         self._memory, self._inner = memory, inner
         self._updates: dict[object, Update] = {}  # one for each form of batch
 
-    def build(self, backend: Backend, width: int, crew: Crew) -> Backend:
-        used = self._inner.build(backend, width, crew)
+    def build(self, backend: Backend, width: int, pool: ThreadPool) -> Backend:
+        used = self._inner.build(backend, width, pool)
         self.programs = list(self._inner.programs)
         self._updates.clear()
         self.step, self.read = self._step, self._inner.read
@@ -87,10 +87,10 @@ class LentStepper(Stepper):
             return {"state": state, "errors": metrics[PRIORITY].float()}
 
         buffers = {"state": self.state, "batch": batch, "errors": errors}
-        backend, width, crew = self._asked
+        backend, width, pool = self._asked
         self.programs.append(program := Program(learn, buffers, backend))
         if program.backend == "eager" != self.backend:  # it may change what acting reads
-            self.prepare("eager", width, crew)
+            self.prepare("eager", width, pool)
 
         def update(rows: Nest) -> Tensor:
             tree.map_leaves(Tensor.copy_, batch, rows)

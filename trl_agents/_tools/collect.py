@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from trl_agents import random
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, RunError
+from trl_agents._base.streams import ENVS
 from trl_agents._datasets import minari_sets
 from trl_agents._envs.batch import Batch, EnvError, Seeds
 from trl_agents._envs.hosts.source import HostSource
@@ -27,10 +28,9 @@ from trl_agents._settings.limits import EPISODES
 from trl_agents._store.files import new_folder
 from trl_agents._store.loading import StoredRun, one_member
 from trl_agents._torch import tree
-from trl_agents._torch.threads import Crew
+from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.collecting import Collecting
-from trl_agents._training.streams import ENVS
 from trl_agents.random import Key
 
 Play = Literal["greedy", "exploring", "random"]
@@ -76,9 +76,9 @@ def record(
         first = (process := _Recording(agent, envs, policy)).start(state, random.key(seed))
         player = stepper(process, tree.map_leaves(lambda x: x[None].clone(), first))
         try:
-            player.prepare("traced" if envs.traceable else "eager", 1, Crew(1))
+            player.prepare("traced" if envs.traceable else "eager", 1, ThreadPool(1))
         except TraceError:
-            player.prepare("eager", 1, Crew(1))
+            player.prepare("eager", 1, ThreadPool(1))
         played, about = _episodes(player, envs, episodes, returns), f"{agent.traits.name}, {policy}"
         try:
             steps = minari_sets.write(partial, name, played, source, longest, about)

@@ -12,7 +12,7 @@ T = TypeVar("T")
 _SETTING = threading.Lock()
 
 
-class Crew:
+class ThreadPool:
     """The calling thread, and helpers that compute exactly as it did when this was made.
 
     Attributes:

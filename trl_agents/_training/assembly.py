@@ -95,7 +95,7 @@ def assemble(
     try:
         stored = data.rows if data else None
         process = Online(agent, envs, memory, settings.clip_rewards, example, len(seeds), stored)
-        _choosing.check_room(memory, process.blank_memory, len(seeds))
+        _choosing.check_capacity(memory, process.blank_memory, len(seeds))
     except BaseException:
         envs.close()
         raise

@@ -11,13 +11,13 @@ from trl_agents import random
 from trl_agents._agent.agent import Agent, check_is_agent
 from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError
+from trl_agents._base.streams import ACT, ENVS, OF_A_MEMBER, WARM_UP
 from trl_agents._envs.batch import Batch, EnvSource
 from trl_agents._envs.pure.batch import PureBatch
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import EPISODE_REWARD
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
-from trl_agents._training.streams import ACT, ENVS, WARM_UP, streams
 from trl_agents.random import Key
 
 
@@ -43,7 +43,7 @@ class Collecting(abc.ABC):
         self.agent, self.envs, self.actions = agent, envs, agent.traits.actions
 
     def start(self, agent_state: Nest, key: Key) -> Nest:
-        keys, leaves = streams(key), tree.by_path(agent_state)
+        keys, leaves = random.split(key, len(OF_A_MEMBER)), tree.by_path(agent_state)
         traits = self.agent.traits
         first = {path: leaves[path] for path in traits.carried} if self.explores else {}
         first |= {path: blank.to(key.device) for path, blank in traits.recurrent.items()}

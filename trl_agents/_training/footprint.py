@@ -6,7 +6,7 @@ The figures are on the low side, so that no run is refused that would have fitte
 import math
 
 from trl_agents._agent.agent import Agent
-from trl_agents._base.capacity import check_room
+from trl_agents._base.capacity import check_capacity
 from trl_agents._datasets.source import DataSource
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource
@@ -45,7 +45,7 @@ def check_footprint(
     if isinstance(source, DataSource):
         rows = memory.batch_size if isinstance(memory, Dataset) else settings.batch_size
         row = tree.size_in_bytes(source.rows[0]) * traits.minibatches
-        return check_room(
+        return check_capacity(
             needs | {f"A batch with batch_size {rows:,}{layers}": rows * (row + work)}
         )
 
@@ -79,4 +79,4 @@ def check_footprint(
         batch = memory.batch_size * steps * (row + work // traits.minibatches)
         length = f" and sequences of {steps:,} steps" if memory.sequence_length else ""
         needs[f"A batch with batch_size {memory.batch_size:,}{length}{layers}"] = batch
-    return check_room(needs)
+    return check_capacity(needs)

@@ -14,7 +14,7 @@ from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import Process
 from trl_agents._training.updates import on_memory
 from trl_agents.memory import Dataset, Replay
-from trl_agents.memory._user_replay import Lent
+from trl_agents.memory._user_replay import UserReplay
 
 ENDLESS = 2**60  # the steps of a run that is only timed
 
@@ -29,7 +29,7 @@ class Length:
         """`state` is one member's. For a memory of the user's, the updates are an estimate."""
         memory, ends = process.memory, (torch.tensor(0), torch.tensor(steps))
         at_once = int(on_memory(memory.updates_due, state, *ends))
-        if isinstance(memory, Replay | Lent | Dataset) or at_once > 1:
+        if isinstance(memory, Replay | UserReplay | Dataset) or at_once > 1:
             return cls(steps, at_once)
         envs = process.envs.count if process.envs else 1
         return cls(steps, math.ceil(steps / envs) // memory.period)

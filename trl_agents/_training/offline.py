@@ -5,10 +5,10 @@ from tensordict import TensorDict
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
+from trl_agents._base.streams import OF_A_MEMBER
 from trl_agents._jit import repeat
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
-from trl_agents._training.streams import streams
 from trl_agents._training.updates import Learner, due_updates
 from trl_agents.memory import Memory
 from trl_agents.memory._placing import Placed
@@ -39,7 +39,7 @@ class Offline:
     def _untallied(self, agent_state: Nest, key: Key) -> Nest:
         return {
             "agent": agent_state,
-            "keys": streams(key),
+            "keys": random.split(key, len(OF_A_MEMBER)),
             "steps": torch.tensor(0, device=devices.home(key.device)),
             "memory": self._blank.beside(key.device),
         }

@@ -15,7 +15,7 @@ from trl_agents.memory import Memory
 from trl_agents.memory._frames import FrameReplay
 from trl_agents.memory._placing import Placed
 from trl_agents.memory._preloading import holding
-from trl_agents.memory._user_replay import Lent
+from trl_agents.memory._user_replay import UserReplay
 from trl_agents.random import Key
 
 
@@ -78,7 +78,7 @@ class Online(Collecting):
             "steps": after,
             "tally": self._counted(state["tally"], outcome),
         }
-        if isinstance(self.memory, Lent):  # its batches come from Python
+        if isinstance(self.memory, UserReplay):  # its batches come from Python
             return state
         return repeat(self.learner.learn, state, due_updates(self.memory, state, before))
 

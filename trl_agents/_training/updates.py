@@ -14,9 +14,9 @@ from trl_agents._agent.update import time_order
 from trl_agents._agent.update.epochs import rehearsal
 from trl_agents._agent.update.skipping import Skipping
 from trl_agents._base.errors import InputError
+from trl_agents._base.streams import SAMPLE, UPDATE
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
-from trl_agents._training.streams import SAMPLE, UPDATE
 from trl_agents.memory import Memory
 
 T = TypeVar("T")

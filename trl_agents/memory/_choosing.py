@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from trl_agents._base import capacity as machine
+from trl_agents._base import capacity
 from trl_agents._envs.spaces import Spaces
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.run import RunSettings
@@ -23,11 +23,11 @@ def memory_for(experience: Experience, spaces: Spaces, settings: RunSettings) ->
     return kind(**{field.name: getattr(settings, field.name) for field in fields(Replay)})
 
 
-def check_room(memory: Memory, state: Nest, members: int) -> None:
+def check_capacity(memory: Memory, state: Nest, members: int) -> None:
     """`state` is an empty one, which has taken no memory yet."""
     size = tree.size_in_bytes(state) if devices.of(state) == devices.CPU else 0
     # A pool of frames is only ever half used, unless episodes last a step or two.
     size = members * (size // 2 if isinstance(memory, FrameReplay) else size)
-    capacity = getattr(memory, "buffer_size", None)
-    noun = f"A replay with buffer_size {capacity:,}" if capacity else f"The memory {memory!r}"
-    machine.check_room({noun: size})
+    rows = getattr(memory, "buffer_size", None)
+    noun = f"A replay with buffer_size {rows:,}" if rows else f"The memory {memory!r}"
+    capacity.check_capacity({noun: size})

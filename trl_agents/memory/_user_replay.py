@@ -24,7 +24,7 @@ _LONGEST_WAIT = 1_000  # steps, after which an episode that goes on is stored as
 
 
 @untraced
-class Lent(Memory):
+class UserReplay(Memory):
     """Its state holds only the "last" step of each environment, for `store`."""
 
     def __init__(
@@ -136,7 +136,7 @@ def check_settings(
 ) -> None:
     """Refuse the `given` settings that the buffer overrules."""
     idle = [name for name in _choosing.SETTINGS if name not in SETTINGS]
-    idle += ["batch_size"] * (Lent(buffer, settings).batch_size != settings.batch_size)
+    idle += ["batch_size"] * (UserReplay(buffer, settings).batch_size != settings.batch_size)
     refuse_idle(given, idle, "the replay that was given decides")
 
 

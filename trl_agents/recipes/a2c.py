@@ -1,19 +1,15 @@
-from dataclasses import dataclass
-
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import trl_agents as ta
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings(ta.settings.PolicyGradient):
-    """A2C needs no more."""
-
-
 @ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts")
-def a2c(env: ta.Spaces, s: Settings) -> ta.Agent:
+def a2c(env: ta.Spaces, s: ta.settings.PolicyGradient) -> ta.Agent:
     """Advantage actor-critic on TorchRL's `A2CLoss`: one gradient step for each rollout."""
-    actor, critic = s.make_networks(env)
+    body = s.make_body(env)
+    sigma = s.first_sigma if isinstance(env.action_space, Box) else 1.0
+    actor = ta.networks.stochastic_actor(env, body, first_sigma=sigma)
+    critic = ta.networks.value_critic(env, body if s.shared else s.make_body(env, "critic"))
     loss = ta.losses.a2c_loss(
         actor,
         critic,

@@ -14,6 +14,7 @@ from trl_agents import random, schedules
 from trl_agents._agent.batches import UNCLIPPED, checked_observation, explain_missing_keys
 from trl_agents._agent.normalization import Normalizer
 from trl_agents._agent.recurrent.recurrence import Recurrence
+from trl_agents._base import streams
 from trl_agents._base.errors import InputError
 from trl_agents._bind.torchrl_patches import own_modes
 from trl_agents._envs.actions import Actions
@@ -93,12 +94,12 @@ class Acting:
         hyper = schedules.current(
             exploration.hyper, "explore", state.get("hyper", {}), counters, counters["steps"]
         )
-        key = random.fold_in(key, -1)  # the policy's own draws count up from 0
+        key = random.fold_in(key, streams.EXPLORATION)
         if isinstance(exploration, EpsilonGreedy):
             return exploration.disturb(action, actions, step.get(MASK, None), hyper, key), None
 
         if not isinstance(exploration, Noise):
-            with KeyedRandomness(random.fold_in(key, -1)):
+            with KeyedRandomness(random.fold_in(key, streams.IMPLICIT)):
                 chosen = exploration.choose(step.clone(), hyper, key)
             return _like(action, chosen, exploration), None
 

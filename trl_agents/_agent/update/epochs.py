@@ -10,7 +10,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._base.capacity import check_room
+from trl_agents._base import streams
+from trl_agents._base.capacity import check_capacity
 from trl_agents._base.errors import InputError
 from trl_agents._jit import scan
 from trl_agents._torch import context, tree
@@ -59,8 +60,9 @@ class Epochs:
         rows = {"key": random.split(key, self.passes * self.parts).reshape(self.passes, -1)}
         if self.parts > 1:
             noun = f"Shuffling {len(batch):,} rows for each of {self.passes:,} epochs"
-            check_room({noun: 24 * self.passes * len(batch)})  # the draws, sorted, and their order
-            orders = random.bits(random.fold_in(key, -1), (self.passes, len(batch))).argsort(-1)
+            check_capacity({noun: 24 * self.passes * len(batch)})  # draws, sorted, and their order
+            shuffle = random.fold_in(key, streams.SHUFFLE)
+            orders = random.bits(shuffle, (self.passes, len(batch))).argsort(-1)
             rows["indices"] = orders.reshape(self.passes, self.parts, -1)
         if _is_rehearsal():
             rows = {name: x[:1] for name, x in rows.items()}

@@ -10,6 +10,7 @@ from trl_agents import random
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.update import advantages
 from trl_agents._agent.update.phases import module_tensors, with_values
+from trl_agents._base import streams
 from trl_agents._bind.binding import Changes, bound, in_place_of_forward
 from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.torchrl_patches import is_altered
@@ -85,7 +86,8 @@ class Estimating:
         self, state: Nest, rollout: TensorDictBase, key: random.Key
     ) -> tuple[TensorDictBase, Tensors]:
         """Also gives the buffers that the critic has changed."""
-        estimator, draws = self.loss.value_estimator, KeyedRandomness(random.fold_in(key, -2))
+        estimator = self.loss.value_estimator
+        draws = KeyedRandomness(random.fold_in(key, streams.ADVANTAGES))
         with bound(self.inventory, module_tensors(state)) as read, draws, explain_missing_keys():
             buffers = Changes(read())
             if advantages.can_estimate(estimator, rollout):

@@ -18,6 +18,7 @@ from trl_agents._agent.update.phases import PhaseRunner, Prepared, module_tensor
 from trl_agents._agent.update.skipping import when_due
 from trl_agents._agent.update.stages import StageRunner
 from trl_agents._agent.update.targets import TargetUpdate
+from trl_agents._base import streams
 from trl_agents._base.errors import InputError
 from trl_agents._bind.binding import bound, evaluating
 from trl_agents._bind.inventory import ROLES, Inventory
@@ -67,7 +68,7 @@ class Learning:
         state: Nest = {r: {name: values[name] for name in self.inventory.names(r)} for r in ROLES}
         state["optimizers"] = {}
         for runner in self.phases:
-            with KeyedRandomness(random.fold_in(key, -4)):
+            with KeyedRandomness(random.fold_in(key, streams.OPTIMIZER)):
                 first = runner.optimizer.init({name: values[name] for name in runner.trained})
             state["optimizers"][runner.name] = first
         state["stages"] = {}
@@ -137,7 +138,7 @@ class Learning:
         with (
             bound(self.inventory, module_tensors(state)),
             evaluating(nn.ModuleList(self.remembering)),
-            KeyedRandomness(random.fold_in(key, -5)),
+            KeyedRandomness(random.fold_in(key, streams.RECURRENT_STATES)),
         ):
             return self.recurrence.refreshed(batch, self.remembering)
 

@@ -15,6 +15,7 @@ from trl_agents import random, schedules
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.update.epochs import PRIORITY, Epochs, Until
 from trl_agents._agent.update.optimizing import usable
+from trl_agents._base import streams
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._bind.binding import bound
 from trl_agents._bind.inventory import ROLES, Inventory
@@ -218,7 +219,11 @@ class PhaseRunner:
             optimizer_state["count"],
         )
         weights = {name: state["params"][name] for name in self.trained}
-        with KeyedRandomness(random.fold_in(key, -4)) if optimizer.may_draw else nullcontext():
+        with (
+            KeyedRandomness(random.fold_in(key, streams.OPTIMIZER))
+            if optimizer.may_draw
+            else nullcontext()
+        ):
             weights, optimizer_state = optimizer.update(weights, gradients, optimizer_state, hyper)
         changes = {
             "params": state["params"] | weights,

@@ -11,6 +11,7 @@ from trl_agents import random
 from trl_agents._agent.batches import explain_missing_keys, tensors_of
 from trl_agents._agent.update.phases import module_tensors
 from trl_agents._agent.update.skipping import when_due
+from trl_agents._base import streams
 from trl_agents._base.errors import InputError
 from trl_agents._bind.binding import DataAsCopy, bind_first_members, bound
 from trl_agents._bind.inventory import Inventory
@@ -76,7 +77,7 @@ class StageRunner:
         if self.stage.init is None:
             return {}
         key = self._key(key)
-        with KeyedRandomness(random.fold_in(key, -1)):
+        with KeyedRandomness(random.fold_in(key, streams.IMPLICIT)):
             leaves, structure = tree.flatten({self.stage.name: self.stage.init(key)}, numbers=True)
         if not leaves or structure.constants():
             raise InputError(f"The init of {self._noun} must give a tensor, or a dict of them.")
@@ -106,7 +107,7 @@ class StageRunner:
         values = module_tensors(given)
         with (
             bound(inventory, values, copy_buffers=False) as read_buffers,
-            KeyedRandomness(random.fold_in(key, -1)),
+            KeyedRandomness(random.fold_in(key, streams.IMPLICIT)),
             explain_missing_keys(f"the input of {self._noun}"),
             DataAsCopy(),
         ):
@@ -156,5 +157,4 @@ class StageRunner:
         return {"/".join(path): leaf.detach() for path, leaf in found.items()}
 
     def _key(self, key: Key) -> Key:
-        """Phases, advantages and optimizers fold other numbers into the update's key."""
-        return random.fold_in(random.fold_in(key, -3), self._number)
+        return random.fold_in(random.fold_in(key, streams.STAGES), self._number)

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary
 from torch import Tensor
 
 from trl_agents import random
+from trl_agents._base import streams
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._envs.batch import EnvError
 from trl_agents._envs.info import entry
@@ -126,7 +127,7 @@ class Rules:
     @contextlib.contextmanager
     def _blamed(self, method: str, key: Key) -> Iterator[None]:
         try:
-            with torch.no_grad(), KeyedRandomness(random.fold_in(key, -1)):
+            with torch.no_grad(), KeyedRandomness(random.fold_in(key, streams.IMPLICIT)):
                 yield
         except Exception as error:
             if context.in_trace():

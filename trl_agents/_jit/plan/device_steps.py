@@ -11,7 +11,7 @@ from torch import Tensor
 from trl_agents._base.errors import notify, summary
 from trl_agents._jit.compile.calls import Call, Counts
 from trl_agents._jit.compile.native.routines import Repeating
-from trl_agents._jit.plan.loop_counts import Foresight
+from trl_agents._jit.plan.loop_counts import LoopCounts
 from trl_agents._jit.plan.planning import Plan
 
 Capture = Callable[[Call, torch.device], Call]
@@ -51,10 +51,10 @@ class DeviceSteps(Repeating):
         plan: Plan,
         inputs: Sequence[Tensor],
         changed: Sequence[Tensor],
-        foresight: Foresight,
+        loop_counts: LoopCounts,
         capture: Capture | None,
     ) -> None:
-        self._changed, self._foresight, self._capture = changed, foresight, capture
+        self._changed, self._loop_counts, self._capture = changed, loop_counts, capture
         self._device, self._counts = inputs[0].device, collections.deque[Counts]()
         room = plan.workspace()
         room.read_count = lambda _: self._counts.popleft()
@@ -63,9 +63,9 @@ class DeviceSteps(Repeating):
 
     def __call__(self, times: int = 1, seconds: float = math.inf) -> int:
         end = time.perf_counter() + seconds
-        self._foresight.refresh()
+        self._loop_counts.refresh()
         for done in range(1, times + 1):
-            self._step(tuple(self._foresight.step()))
+            self._step(tuple(self._loop_counts.step()))
             if done % _MOST_QUEUED == 0 and self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
             if time.perf_counter() >= end:

@@ -16,7 +16,7 @@ from trl_agents._jit.trace import tracing
 from trl_agents._jit.trace.simplify import is_loop, is_random
 
 
-class Foresight:
+class LoopCounts:
     """For a graph whose results replace some of these `inputs`.
 
     Attributes:

@@ -25,7 +25,7 @@ from trl_agents._run.steppers import stepper
 from trl_agents._tools.check import stock_comparison
 from trl_agents._torch import tables, tree
 from trl_agents._torch.randomness import KeyedRandomness
-from trl_agents._torch.threads import Crew
+from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Choice, Collecting, check_fit, with_carry
@@ -305,7 +305,7 @@ class _Trial:
             playing = stepper(keeping, tree.map_leaves(tables.stacked, first))
             try:
                 playing.start()
-                playing.prepare("eager", 1, Crew(1))
+                playing.prepare("eager", 1, ThreadPool(1))
                 for _ in range(math.lcm(_ROLLOUT, traits.minibatches, 4 * pieces)):
                     playing.step()
                 playing.check()
