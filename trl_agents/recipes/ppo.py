@@ -74,7 +74,7 @@ class Settings(ta.settings.Remembering):
 
 @ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts", run={"rollout": 64})
 def ppo(env: ta.Spaces, s: Settings) -> ta.Agent:
-    """Proximal policy optimisation (Schulman et al., 2017) on `ClipPPOLoss`: epochs of minibatches."""
+    """Proximal policy optimisation (Schulman et al., 2017) on TorchRL's `ClipPPOLoss`."""
     actor, critic = s.make_networks(env)
     return ta.compose(
         env=env,
