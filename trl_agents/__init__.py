@@ -37,8 +37,7 @@ if TYPE_CHECKING:
     from trl_agents._recipe.recipe import recipe
     from trl_agents._run.evaluation import evaluate
     from trl_agents._run.resume import resume
-    from trl_agents._run.run import Run
-    from trl_agents._run.saving import save
+    from trl_agents._run.run import Run, save
     from trl_agents._run.train import train
     from trl_agents._settings.fields import setting
     from trl_agents._store.loading import load, load_agent
@@ -142,7 +141,7 @@ _MODULES = {
     "_run.evaluation": "evaluate",
     "_run.resume": "resume",
     "_run.run": "Run",
-    "_run.saving": "save",
+    "_run.run": "save",
     "_run.train": "train",
     "_settings.fields": "setting",
     "_store.loading": "load load_agent",

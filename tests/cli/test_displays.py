@@ -37,7 +37,7 @@ def test_a_reader_that_leaves_early_gets_no_traceback():
 
 
 def test_a_log_gets_plain_lines_with_the_time_left(capsys, monkeypatch):
-    monkeypatch.setattr("trl_agents._run.progress._SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("trl_agents._run.displays._SECONDS_BETWEEN_LINES", 0)
     ta.train(small("a2c"), ENV, steps=180, **QUICK)
     lines = capsys.readouterr().err.splitlines()
     assert len(lines) == 3

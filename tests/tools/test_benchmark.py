@@ -20,7 +20,6 @@ from trl_agents._tools.benchmark import (
     baselines3,
     display,
     floor,
-    race,
     rl_tools,
     speed,
     stock_torchrl,
@@ -248,7 +247,7 @@ def test_the_floor_is_the_best_of_all_rounds_and_is_withdrawn_if_beaten(quickest
     row = {"rounds": [0.1, 0.2, quickest], "steps_per_second": 0.2, "peak_megabytes": 1}
     result = {"workload": "dqn", "contenders": {"TorchRL": row}}
     bests = [floor.Best(flops=10, rate=5, env=7), floor.Best(flops=10, rate=1, env=1)]
-    race.add_floor(result, {"TorchRL": contender}, bests, threads=1)  # 10 / 5 + 1 seconds
+    speed.add_floor(result, {"TorchRL": contender}, bests, threads=1)  # 10 / 5 + 1 seconds
     display.print_table(result)
     assert row.get("share_of_floor") == (share and pytest.approx(share))
     assert ("floor" in result) == ("No floor" not in capsys.readouterr().out) == bool(share)

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 import trl_agents as ta
 from trl_agents._tools.sweep.packing import pack
-from trl_agents._tools.sweep.ranking import ranked
+from trl_agents._tools.sweep.run import ranked
 from trl_agents._tools.sweep.search import read_sweep
 from trl_agents._tools.sweep.studies import Study
 

@@ -78,7 +78,7 @@ class Composed(Agent):
 
     def parts(self) -> tuple[list[object], list[object]]:
         def code_in(modules: Iterable[nn.Module]) -> list[object]:
-            held = ([type(x), *filter(inspect.isfunction, vars(x).values())] for x in modules)
+            held = ([x, type(x), *filter(inspect.isfunction, vars(x).values())] for x in modules)
             return list(itertools.chain(*held))
 
         learning = self.learning

@@ -133,12 +133,11 @@ def _named(algo: str, env: str) -> Task:
 
 
 def _measure(task: Task, options: Options, given: SettingValues) -> Result:
+    from trl_agents._run.layers import configured
     from trl_agents._tools.benchmark.speed import benchmark
-    from trl_agents._training.assembly import configured
 
     recipe = recipe_named(task.algo)
-    preset = recipe.preset(task.env).settings if task.preset else {}
-    agent, settings = configured(recipe, task.env, [preset], [task.settings, given])
+    agent, settings, _ = configured(recipe, task.env, task.preset, [], [task.settings, given])
     skip = options.skip + task.skip
     if options.brief:
         is_dqn = (task.algo, task.env.removeprefix(PURE)) == ("dqn", "CartPole-v1")

@@ -81,10 +81,8 @@ def recipe_in_arguments(arguments: Sequence[str]) -> "Recipe | None":
     if arguments and not arguments[0].startswith("-"):
         return recipe_named(arguments[0])
     shipped = [word for word in arguments if word.lower() in SHIPPED_RECIPES]
-    own = [
-        word for word in arguments if re.fullmatch(r"[\w.]+:[^\W\d]\w*", word)
-    ]  # ALGO is before ENV
-    name = next(iter(shipped + own), None)
+    own = [word for word in arguments if re.fullmatch(r"[\w.]+:[^\W\d]\w*", word)]
+    name = next(iter(shipped + own), None)  # ALGO is before ENV
     return recipe_named(name) if name else None
 
 

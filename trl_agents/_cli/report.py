@@ -7,7 +7,7 @@ from trl_agents._base.text import printable
 
 if TYPE_CHECKING:
     from trl_agents._run.run import Run
-    from trl_agents._store.folder import Row
+    from trl_agents._store.metrics import Row
 
 
 def report(run: "Run") -> None:
@@ -17,7 +17,7 @@ def report(run: "Run") -> None:
         histories[row["member"]].append(row)
     for index, member in enumerate(run.members):
         result = _result(run, index, histories[index] or [{"return": None}])
-        print(f"{member_label({'seed': member.seed, **member.settings})}: {result}")
+        print(f"{member_label(member.labels)}: {result}")
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -15,7 +15,7 @@ from trl_agents._settings.limits import PROCESSES
 from trl_agents._tools.sweep.search import read_sweep
 
 if TYPE_CHECKING:
-    from trl_agents._tools.sweep.ranking import RankedTrial
+    from trl_agents._tools.sweep.run import RankedTrial
 
 
 @dataclass

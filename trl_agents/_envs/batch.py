@@ -87,7 +87,7 @@ class EnvSource(abc.ABC):
         spec: What Gymnasium noted of how it was made, if anything.
         time_limit: The longest that an episode can be, if that is declared.
         num_envs: Its size, if it is a batch already.
-        parts: The classes that it is made of.
+        parts: An instance of it, with its wrappers.
     """
 
     spaces: Spaces

@@ -60,6 +60,15 @@ def recipe(build: Build | None = None, /, **options: Unpack[Options]) -> object:
         learns_from (str): "replay", "rollouts" or "data". One for data gets its `SampleForm`.
         run (Mapping): Its defaults for the settings of a run, such as `{"batch_size": 256}`.
         for_groups (bool): It gets each `Group` of a team in turn, and their agents are joined.
+
+    Example:
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Settings:
+        ...     width: int = 32
+        >>> @ta.recipe(learns_from="replay")
+        ... def narrow(env, s: Settings):
+        ...     return ta.dqn(env, hidden=(s.width,))
+        >>> agent = narrow("CartPole-v1", width=8)
     """
     return functools.partial(Recipe, **options) if build is None else Recipe(build, **options)
 

@@ -16,7 +16,7 @@ from trl_agents.memory import Memory, Replay, Rollout
 from trl_agents.memory._frames import frames_of
 from trl_agents.memory._priorities import restore_sums
 
-_TALLIES = ("totals", "broke_at", "skipped")  # the tally of episodes is among the records
+_TALLIES = ("totals", "broke_at", "skipped")  # the tracker saves the tally of episodes
 _TABLES = ("rows", "successor", "later", "priority")
 _REPLAY_FACTS = ("cursor", "size", "open")
 _FROM_SETTINGS = ("priority_alpha", "priority_beta")
@@ -149,10 +149,7 @@ def _restore_pool(replay: Nest, frames: Tensor, free: Tensor | None) -> None:
     )
     users = numbers.flatten().bincount(minlength=reached)
     free = (users == 0).nonzero()[:, 0] if free is None else free
-    pool["frames"][:reached], pool["users"][:reached], pool["free"][: len(free)] = (
-        frames,
-        users,
-        free,
-    )
+    pool["frames"][:reached], pool["users"][:reached] = frames, users
+    pool["free"][: len(free)] = free
     pool["reached"].fill_(reached)
     pool["freed"].fill_(len(free))

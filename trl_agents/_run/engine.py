@@ -1,22 +1,31 @@
 """A population's training, under way: the pure functions, and the state that they advance."""
 
+import math
+from collections.abc import Callable
+
 import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents import random
+from trl_agents._agent.agent import State
+from trl_agents._base import streams
+from trl_agents._base.errors import InputError
 from trl_agents._jit import Backend
 from trl_agents._run import population
 from trl_agents._run.population import Member
 from trl_agents._run.steppers import stepper
-from trl_agents._run.user_replay import UserReplayStepper
 from trl_agents._torch import tables, tree
+from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import Process
 from trl_agents._training.collecting import with_carry
-from trl_agents._training.online import Online
 from trl_agents.memory._replay import Replay, follow
-from trl_agents.memory._user_replay import UserReplay
+from trl_agents.random import Key
+
+Revise = Callable[[State, Tensor, Key], State]
 
 
 class Engine:
@@ -37,8 +46,6 @@ class Engine:
             key = random.key(member.seed, agent_state["counters"]["steps"].device)
             states.append(population.with_run_values(process.start(agent_state, key), member))
         self.stepper = stepper(process, tree.map_leaves(tables.stacked, *states))
-        if isinstance(process, Online) and isinstance(process.memory, UserReplay):
-            self.stepper = UserReplayStepper(process, process.memory, self.stepper)
         self.state = self.stepper.state
         self.agent_state = with_carry(self.state)
         memory = self.state["memory"]
@@ -70,3 +77,22 @@ class Engine:
 
     def _as_buffer(self) -> TensorDictReplayBuffer | None:
         return self.process.memory.as_buffer(self._memory, self.members[0].seed)
+
+
+def revise_members(engine: Engine, revise: Revise, scores: list[float | None]) -> list[int]:
+    """A score of None is a diverged member's. Gives the members whose weights were changed."""
+    state, device = engine.agent_state, engine.state["keys"].device
+    ranked = torch.tensor([-math.inf if x is None else x for x in scores], device=device)
+    key = random.fold_in(random.key(engine.members[0].seed, device), engine.steps)
+    with torch.no_grad(), KeyedRandomness(random.fold_in(key, streams.IMPLICIT)):
+        result = revise(TensorDict(state, [len(scores)]).clone(), ranked, key)
+        if not isinstance(result, TensorDictBase):
+            raise InputError(f"revise must return the state, not {type(result).__name__}.")
+        leaves, structure = tree.flatten(state)
+        template = tree.Template(leaves, structure, "The state that revise returns")
+        revised = tree.unflatten(template.leaves_of(result), structure)
+        old, new = (engine.agent.traits.entries(x, "params") for x in (state, revised))
+        same = [x.isclose(new[p], 0, 0, True).reshape(len(x), -1).all(1) for p, x in old.items()]
+        tree.map_leaves(Tensor.copy_, state, revised)
+    changed: list[int] = (~torch.stack(same).all(0)).nonzero()[:, 0].tolist()
+    return changed

@@ -14,17 +14,15 @@ from trl_agents._agent.agent import Agent, State, check_is_state
 from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._base.streams import ENVS
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Purpose, Seeds
-from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.source import EnvLike, reporting
 from trl_agents._envs.spaces import Array, Spaces
-from trl_agents._jit import Backend, TraceError
+from trl_agents._jit import Backend
 from trl_agents._run import machine, population
-from trl_agents._run.steppers import stepper
+from trl_agents._run.episodes import Player
 from trl_agents._run.video import recording
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import EPISODES
 from trl_agents._torch import devices, tree
-from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Collecting, check_fit, scores
@@ -59,6 +57,11 @@ def evaluate(
         video: A .gif or .mp4 file for the first episode, of the first member.
         wrappers: Gymnasium wrappers around the environment, innermost first.
         info: A number of each episode's last info, which is given in place of the return.
+
+    Example:
+        >>> agent = ta.dqn("CartPole-v1")
+        >>> ta.evaluate(agent, agent.init(ta.random.key(0)), "CartPole-v1", episodes=3).shape
+        (3,)
     """
     if not isinstance(info, str | None):
         raise InputError(f"info is the name of one number, such as 'is_success', not {info!r}.")
@@ -88,9 +91,7 @@ def evaluate_on(
     check_is_state(state)
     many = state["counters", "steps"].ndim > 0
     stacked = tree.map_leaves(lambda x: (x if many else x[None]).contiguous(), tree.as_nest(state))
-    episodes = checked("episodes", episodes, int, low=1, high=EPISODES)
-    seed = checked("seed", seed, int, low=0)
-    max_steps = max_steps if max_steps is None else checked("max_steps", max_steps, int, low=1)
+    episodes, seed, max_steps = checked_episodes(episodes, seed, max_steps)
     if video is not None:
         with recording(source, Path(video).expanduser()) as filmed:
             evaluate_on(agent, state[0] if many else state, filmed, 1, seed, max_steps)
@@ -103,12 +104,20 @@ def evaluate_on(
     return Returns(overall, groups, dict(zip(source.spaces.info, columns, strict=True)))
 
 
+def checked_episodes(count: int, seed: int, max_steps: int | None) -> tuple[int, int, int | None]:
+    return (
+        checked("episodes", count, int, low=1, high=EPISODES),
+        checked("seed", seed, int, low=0),
+        None if max_steps is None else checked("max_steps", max_steps, int, low=1),
+    )
+
+
 def evaluation_columns(spaces: Spaces) -> list[str]:
     return ["eval_return", *(f"eval_info/{name}" for name in spaces.info)]
 
 
 class _Greedy(Collecting):
-    """Keeps only the "length" and the "returns" of the episodes that the last step "ended"."""
+    """Keeps only the "length" and the "returns" of the episodes that the "last" step ended."""
 
     explores = False
 
@@ -118,14 +127,14 @@ class _Greedy(Collecting):
 
     def start(self, agent_state: Nest, key: Key) -> Nest:
         state, ended = super().start(agent_state, key), self._ended(self.envs.blank_outcome())
-        return state | {"ended": devices.moved(ended, devices.of(state["envs"]))}
+        return state | {"last": devices.moved(ended, devices.of(state["envs"]))}
 
     def episodes_key(self, keys: Key) -> Key:
         """Other episodes than training's with the same seed."""
         return random.split(keys[ENVS], 4)[get_args(Purpose).index(self._purpose) - 1]
 
     def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
-        return state | {"steps": state["steps"] + 1, "ended": self._ended(outcome)}
+        return state | {"steps": state["steps"] + 1, "last": self._ended(outcome)}
 
     def _ended(self, outcome: Nest) -> Nest:
         found = scores(self.agent.traits, self.envs.spaces, outcome)
@@ -158,7 +167,7 @@ class Evaluator:
         greedy = _Greedy(agent, self._envs, purpose)
         self._first = greedy.start({}, random.key(seed, clock.device))
         rest = tree.map_leaves(lambda leaf: torch.stack([leaf] * self._members), self._first)
-        self._stepper = stepper(greedy, rest | {"agent": state})
+        self._player = Player(greedy, rest | {"agent": state})
         self._width = population.call_width(agent, state)
         groups, rounds = math.ceil(self._members / self._width), math.ceil(episodes / self._slots)
         # Without a limit, nothing says that episodes are long.
@@ -171,23 +180,12 @@ class Evaluator:
         return dict(zip(evaluation_columns(self._envs.spaces), [overall, *info], strict=True))
 
     def prepare(self, backend: Backend) -> None:
-        """Only a pure environment's step is compiled: a host's own would take most of the time."""
-        if not self._envs.traceable:
-            backend = "eager"
-        elif backend == "eager" or isinstance(self._envs, HostBatch):
-            backend = "traced"
-        try:
-            self._stepper.prepare(backend, self._width, ThreadPool(1))
-        except TraceError:
-            self._stepper.prepare("eager", 1, ThreadPool(1))
+        self._player.prepare(backend, self._width)
 
     def __call__(self) -> Array:
+        self._player.refresh()
         try:
-            self._stepper.refresh()
-        except TraceError:
-            self._stepper.prepare("eager", 1, ThreadPool(1))
-        try:
-            with self._stepper.explaining("during evaluation"):
+            with self._player.stepper.explaining("during evaluation"):
                 return self._play()
         except EnvError as error:
             raise RunError(f"{error}, during evaluation.") from error
@@ -196,44 +194,18 @@ class Evaluator:
         self._envs.close()
 
     def _play(self) -> Array:
-        envs, slots, state = self._envs, self._slots, self._stepper.state
-        views = [state["ended"][x].flatten(0, 1) for x in ("length", "returns")]
+        state = self._player.stepper.state
+        views = [state["last"][x].flatten(0, 1) for x in ("length", "returns")]
         lengths, totals = (x.cpu().numpy() for x in views)
         found = np.zeros((totals.shape[1], self._members, self._episodes))
-        # Each slot plays a fixed share. Taking the first to finish would favour short episodes.
-        upcoming = {s: s % slots for s in range(len(lengths)) if s % slots < self._episodes}
-        waiting = set[int]()
         for name in ("steps", "envs"):
             tree.map_leaves(torch.Tensor.copy_, state[name], self._first[name])
-        self._stepper.start()
-        envs.rest_all_but(list(upcoming))
-        while upcoming:
-            self._stepper.step()
+        for ended in filter(None, self._player.play(self._episodes)):
             if not views[0].is_cpu:
                 lengths, totals = (x.cpu().numpy() for x in views)
-            ended = np.flatnonzero(lengths).tolist()
-            for slot in (slot for slot in ended if slot in upcoming and slot not in waiting):
+            for slot, episode in ended.items():
                 if lengths[slot] == self._longest and self._unasked_limit:
                     self._unasked_limit = False
                     notify(f"An episode didn't end, and was cut off after {self._longest:,} steps.")
-                found[:, slot // slots, upcoming[slot]] = totals[slot]
-                upcoming[slot] += slots
-                if upcoming[slot] >= self._episodes:
-                    del upcoming[slot]
-                if not envs.seeds_episodes:
-                    waiting.add(slot)
-            if ended:
-                envs.rest_all_but(list(upcoming))
-                waiting -= self._new_rounds(set(upcoming), waiting)
-        self._stepper.check()
+                found[:, slot // self._slots, episode] = totals[slot]
         return found
-
-    def _new_rounds(self, unfinished: set[int], waiting: set[int]) -> set[int]:
-        """A vector environment can't restart one episode that we cut off, so it plays in rounds."""
-        ready = {slot // self._slots for slot in unfinished & waiting}
-        ready -= {slot // self._slots for slot in unfinished - waiting}
-        slots = {member * self._slots + k for member in ready for k in range(self._slots)}
-        if slots:
-            assert isinstance(self._envs, HostBatch)
-            self._envs.abandon(sorted(slots))
-        return slots

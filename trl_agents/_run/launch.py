@@ -12,16 +12,15 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource
 from trl_agents._jit import determined_by
 from trl_agents._recipe.recipe import origin_of
-from trl_agents._run import loggers, machine, population, progress, tracking
-from trl_agents._run.engine import Engine
+from trl_agents._run import displays, machine, population
+from trl_agents._run.displays import Logger
+from trl_agents._run.engine import Engine, Revise
 from trl_agents._run.evaluation import Evaluator, evaluation_columns
-from trl_agents._run.loggers import Logger
 from trl_agents._run.loop import Loop
+from trl_agents._run.population import check_one_program
 from trl_agents._run.read_once import ReadOnce
-from trl_agents._run.revising import Revise
 from trl_agents._run.run import Callback, Interrupted, Run
 from trl_agents._run.tracking import Tracker
-from trl_agents._run.varying import check_one_program
 from trl_agents._run.warm_start import WarmStart
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues
@@ -35,10 +34,12 @@ from trl_agents._store.metrics import Metrics, write_metrics
 from trl_agents._torch.threads import use_threads
 from trl_agents._torch.tree import Nest
 from trl_agents._training import assembly, stored_data
-from trl_agents._training.assembly import Process, Source
+from trl_agents._training.assembly import Process
 from trl_agents._training.stored_data import Stored
 from trl_agents.memory import Memory, _choosing, _user_replay
 from trl_agents.memory._user_replay import UserReplay
+
+_NOT_TRACED = {"seed", "seeds", *ADJUSTABLE, *REPORTING} - {"device"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,19 +73,20 @@ class Launch:
         metrics: Metrics | None = None,
     ) -> Run:
         """Train from the start or from `saved`. Nothing is written until all has been checked."""
-        loggers.check(self.logger, self.settings.tensorboard, folder)
+        displays.check_loggers(self.logger, self.settings.tensorboard, folder)
         with contextlib.ExitStack() as stack:
             loop, threads = self._loop(stack, folder)
             config, engine = self._config(), loop.engine
             loop.ends = config.provenance.get("ended", ())
             loop.fixed |= fixed_settings(config.settings)
             columns = loop.tracker.own_columns
-            rows = tracking.earlier_rows(metrics, columns, engine.members) if metrics else []
+            labels = [member.labels for member in engine.members]
+            rows = metrics.as_rows_of(columns, labels) if metrics else []
             loop.start(saved, rows, may_stop=self.callback is not None)
             if isinstance(memory := engine.process.memory, UserReplay):
                 stack.callback(memory.flush)
-            facts = _closed_world_facts(config, self.source, engine.process)
-            with progress.compiling_notice(self.progress), determined_by(facts):
+            key = self._trace_key(config, engine.process)
+            with displays.compiling_notice(self.progress), determined_by(key):
                 backend = engine.prepare(self.settings.backend)
                 if backend != "compiled":
                     use_threads(threads.unspread)
@@ -97,7 +99,7 @@ class Launch:
             if folder:
                 folder.write_config(config)
                 if metrics and metrics.path == folder.metrics_file:
-                    tracking.keep_what_was_added(metrics, columns, loop.tracker.last_row_step)
+                    metrics.keep_what_was_added(columns, loop.tracker.last_row_step)
                 folder.set_aside_after(loop.engine.steps)
                 write_metrics(folder.metrics_file, loop.tracker.columns, loop.tracker.rows)
                 if self.warm_start:  # which a resume couldn't make again
@@ -148,11 +150,8 @@ class Launch:
         tracker = Tracker(engine, columns)
         read_once = ReadOnce(self.agent, source, process.envs, s.envs * len(members))
         loop = Loop(engine, subject, tracker, s, evaluator, folder, revise, read_once)
-        loop.fixed |= (
-            {"replay" if isinstance(memory, UserReplay) else "memory": repr(memory)}
-            if memory
-            else {}
-        )
+        if memory:
+            loop.fixed["replay" if isinstance(memory, UserReplay) else "memory"] = repr(memory)
         loop.fixed |= {"revise": "revise function"} if revise else {}
         loop.fixed |= {"transitions": stored_data.checksum(data)} if data else {}
         return loop, threads
@@ -185,10 +184,10 @@ class Launch:
 
     def _listeners(self, stack: contextlib.ExitStack, loop: Loop) -> list[Callback]:
         folder, step = loop.folder, loop.engine.steps
-        found = stack.enter_context(progress.progress_bar(step, self.settings.steps, self.progress))
-        loop.loggers = [] if self.logger is None else [loggers.as_scalars(self.logger.log_scalar)]
+        found = stack.enter_context(displays.progress_bar(step, self.settings.steps, self.progress))
+        loop.loggers = [] if self.logger is None else [displays.as_scalars(self.logger.log_scalar)]
         if folder and self.settings.tensorboard:
-            board = loggers.tensorboard(folder, loop.tracker.last_row_step)
+            board = displays.tensorboard(folder, loop.tracker.last_row_step)
             loop.loggers.append(stack.enter_context(board))
         return found + loop.loggers + ([self.callback] if self.callback else [])
 
@@ -196,9 +195,8 @@ class Launch:
         origin, s = origin_of(self.agent), self.settings
         of_run = s.used_for(self.agent.traits.experience)
         if self.given.memory is not None or self.given.replay is not None:
-            idle = set(_choosing.SETTINGS) - set(
-                _user_replay.SETTINGS if self.given.memory is None else ()
-            )
+            used = _user_replay.SETTINGS if self.given.memory is None else ()
+            idle = set(_choosing.SETTINGS) - set(used)
             of_run = {name: x for name, x in of_run.items() if name not in idle}
         of_run["vary"] = population.varied_values(self.agent, s)
         env = self.source.id or self.env_id
@@ -209,6 +207,19 @@ class Launch:
             return Config(None, env, of_run, provenance)
         recipe, values = origin.recipe, origin.recipe.schema.stored(origin.values)
         return Config(recipe.name, env, values | of_run, provenance)
+
+    def _trace_key(self, config: Config, process: Process) -> object:
+        """All that a step depends on besides our code. None if any of the user's may have run."""
+        origin, source = origin_of(process.agent), self.source
+        if not (processes.is_a_command() and origin and origin.recipe.is_shipped):
+            return None
+        if not (isinstance(source, EnvSource) and source.id and process.envs):
+            return None
+        if ":" in source.id or config.settings.get("wrappers"):  # these name a module
+            return None
+        settings = {name: x for name, x in config.settings.items() if name not in _NOT_TRACED}
+        spaces = cloudpickle.dumps(source.spaces)
+        return config.agent, source.id, settings, spaces, source.time_limit, process.envs.has_gaps
 
     def _result(self, loop: Loop, checkpoint: Checkpoint, config: Config, backend: str) -> Run:
         engine, best = loop.engine, best_state(checkpoint)
@@ -226,20 +237,3 @@ class Launch:
             config=config,
             checkpoint=checkpoint,
         )
-
-
-_NOT_TRACED = {"seed", "seeds", *ADJUSTABLE, *REPORTING} - {"device"}
-
-
-def _closed_world_facts(config: Config, source: Source, process: Process) -> object:
-    """All that its steps depend on besides code. None if any code of the user's may have run."""
-    origin = origin_of(process.agent)
-    if not (processes.is_a_command() and origin and origin.recipe.is_shipped):
-        return None
-    if not (isinstance(source, EnvSource) and source.id and process.envs):
-        return None
-    if ":" in source.id or config.settings.get("wrappers"):  # these name a module
-        return None
-    settings = {name: x for name, x in config.settings.items() if name not in _NOT_TRACED}
-    spaces = cloudpickle.dumps(source.spaces)
-    return config.agent, source.id, settings, spaces, source.time_limit, process.envs.has_gaps

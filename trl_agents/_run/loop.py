@@ -11,18 +11,17 @@ from trl_agents._envs.batch import EnvError
 from trl_agents._jit import MOMENT
 from trl_agents._python_state.code_names import Owner, owner_of
 from trl_agents._run import checkpointing
-from trl_agents._run.engine import Engine
+from trl_agents._run.displays import draw_samples
+from trl_agents._run.engine import Engine, Revise, revise_members
 from trl_agents._run.evaluation import Evaluator
 from trl_agents._run.read_once import ReadOnce
-from trl_agents._run.revising import Revise, revise_members
 from trl_agents._run.run import Callback
-from trl_agents._run.samples import draw_samples
 from trl_agents._run.tracking import Scores, Tracker
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
 from trl_agents._store import migrations
 from trl_agents._store.checkpoint import Checkpoint
-from trl_agents._store.consistency import check_same_numbers
+from trl_agents._store.consistency import check_same_numbers, check_same_settings
 from trl_agents._store.folder import RunFolder
 from trl_agents._store.metrics import Row, append_metrics, write_metrics
 from trl_agents._torch import tree
@@ -92,20 +91,8 @@ class Loop:
             check_rates_last(engine.agent.traits, engine.agent_state, ahead)
 
     def _restore(self, saved: Checkpoint, rows: list[Row]) -> None:
-        for name in (
-            saved.facts["settings"].keys() & {"memory", "replay", "revise"} - self.fixed.keys()
-        ):
-            made = saved.facts["settings"][name]
-            raise InputError(f"The run's {made} was made in code. Pass it again, as `{name}`.")
+        check_same_settings(saved, self.fixed)
         self.unrevised = saved.facts.get("unrevised")
-        if "replay" in self.fixed.keys() - saved.facts["settings"].keys():
-            raise InputError("The run has a replay already, and a resume can't change it.")
-        for name, value in saved.facts["settings"].items():
-            if self.fixed.get(name, value) != value:
-                raise InputError(
-                    f"The run was trained with {name} = {value}, and a resume can't change that to "
-                    f"{self.fixed[name]}."
-                )
         if isinstance(memory := self.engine.process.memory, UserReplay):
             memory.check_holds(saved.facts.get("replay_rows", 1))
         migrations.add_entries(saved, self.engine.agent_state)
@@ -214,7 +201,7 @@ class Loop:
         facts = {
             "records": tracker.facts,
             "episodes": self.engine.episodes[0],
-            "members": [{"seed": m.seed, **m.settings} for m in self.engine.members],
+            "members": [m.labels for m in self.engine.members],
             **self.subject,
             "settings": self.fixed,
             "length": self.settings.steps,

@@ -1,5 +1,6 @@
-"""Who is in a run: each member's seed and settings, and their stacked state."""
+"""Who is in a run: each member's seed, settings and first state, and what they may differ in."""
 
+import copy
 import itertools
 import math
 from dataclasses import dataclass
@@ -10,15 +11,16 @@ from trl_agents import random
 from trl_agents._agent import numbers
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, suggestion
-from trl_agents._jit import has_native_loops
+from trl_agents._jit import TraceError, digest, has_native_loops, trace_nested
 from trl_agents._recipe.recipe import check_have_effect, origin_of
 from trl_agents._settings.fields import checked, without_none
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.shares import Share
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
-from trl_agents._training.assembly import Source
+from trl_agents._training.assembly import Process, Source
 from trl_agents._training.footprint import check_footprint
+from trl_agents._training.online import Online
 from trl_agents.memory import Memory
 
 # One vmapped call should fit the processor's cache. Measured: larger groups are no faster.
@@ -30,6 +32,10 @@ _WIDEST = 8
 class Member:
     seed: int
     settings: dict[str, float]  # its values of the varied settings
+
+    @property
+    def labels(self) -> dict[str, float]:
+        return {"seed": self.seed, **self.settings}
 
 
 def varied_values(agent: Agent, settings: RunSettings) -> dict[str, list[float]]:
@@ -178,3 +184,56 @@ def _hyper_entries(agent: Agent, state: Nest, name: str) -> list[tree.Path]:
             f"state['hyper'] can differ between members. {suggestion(name, known)}"
         )
     return found
+
+
+def check_one_program(agent: Agent, members: list[Member], process: Process, example: Nest) -> None:
+    """Refuse to vary a setting that a user's recipe builds into its code.
+
+    The first member's agent, which `process` runs, is compared with those at each setting's ends.
+    """
+    origin, first = origin_of(agent), members[0].settings
+    if origin is None or origin.recipe.is_shipped:
+        return
+    ends = [
+        (name, end(member.settings[name] for member in members))
+        for name in first
+        if name in origin.recipe.schema.names
+        for end in (min, max)
+    ]
+    if not (ends := [(name, value) for name, value in ends if value != first[name]]):
+        return
+    state = process.start(example, random.key(0, example["counters"]["steps"].device))
+    program, constants = _traced(agent, process, state)
+    for name, value in ends:
+        variant = origin.remade(**{name: value})
+        other_program, other_constants = _traced(variant, process, state)
+        if other_program != program or not tree.equal(constants, other_constants):
+            raise InputError(
+                f"Can't vary '{name}': {origin.recipe.name} builds it into its code, and the "
+                "members of a population share one program. Keep it in the state, as a Stage's "
+                "`hyper` or a module's buffer, or train each value in a run of its own."
+            )
+        if tree.equal(*(each.init(random.key(0)) for each in (agent, variant))):
+            raise InputError(f"Can't vary '{name}': {value} gives the same agent as {first[name]}.")
+
+
+def _traced(agent: Agent, process: Process, state: Nest) -> tuple[str, object]:
+    """All that `agent` does in a run, as a hash and the tensors that it holds."""
+    process, learner = copy.copy(process), copy.copy(process.learner)
+    process.agent = learner.agent = agent
+
+    def everything(state: Nest) -> list[object]:
+        results: list[object] = [learner.learn(state)]
+        if isinstance(process, Online):
+            for explores in (True, False):
+                process.explores = explores
+                results.append(process.act(state)._asdict())
+        return results
+
+    try:
+        graph = trace_nested(everything, state)[0]
+    except TraceError as error:
+        raise InputError(
+            f"Members can only differ in an agent that can be traced. {error}"
+        ) from error
+    return digest(graph.module), graph.constants

@@ -78,9 +78,7 @@ def _plain_attributes(env: object) -> dict[str, object]:
 
 def _first_changed(now: dict[str, object], before: dict[str, object]) -> str | None:
     changed = (name for name, x in now.items() if not _same(x, before.get(name)))
-    return next(
-        (name.partition("@")[0] for name in changed), None
-    )  # what follows tells twins apart
+    return next((name.partition("@")[0] for name in changed), None)  # "@" tells twins apart
 
 
 def _same(now: object, before: object) -> bool:

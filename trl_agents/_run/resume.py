@@ -11,17 +11,16 @@ from trl_agents._base.errors import InputError
 from trl_agents._datasets.source import DataLike
 from trl_agents._envs.source import EnvLike
 from trl_agents._recipe.recipe import origin_of
+from trl_agents._run.displays import Logger
+from trl_agents._run.engine import Revise
 from trl_agents._run.launch import Given, Launch
-from trl_agents._run.loggers import Logger
-from trl_agents._run.revising import Revise
 from trl_agents._run.run import Callback, Run
 from trl_agents._settings.fields import SettingValues, by_proper_name
 from trl_agents._settings.run import ADJUSTABLE, RunSettings, refuse_idle
 from trl_agents._store import consistency, identity
 from trl_agents._store.checkpoint import Checkpoint
-from trl_agents._store.consistency import check_same_code
 from trl_agents._store.folder import RunFolder
-from trl_agents._store.loading import StoredRun, check_agents_code
+from trl_agents._store.loading import StoredRun
 from trl_agents._training import stored_data
 from trl_agents._training.stored_data import Stored
 from trl_agents.memory import Memory
@@ -73,7 +72,7 @@ def resume(
     # An edit of its settings is refused further on.
     stored = StoredRun.open(path, agent, env, as_written=True, changed_code=changed_code)
     if not changed_code:
-        check_same_code(stored.folder, stored.config, identity.of_source(stored.source), None)
+        identity.check_source(stored.folder, stored.config, stored.source)
     target = stored.folder if out is None else RunFolder(out)
     with target.locked():
         if out is not None:
@@ -123,13 +122,12 @@ def _provenance(stored: StoredRun, saved: Checkpoint | None, chosen: RunSettings
     before, steps = stored.config.provenance, saved.facts["steps"] if saved else 0
     if steps >= chosen.steps:
         return {"code": {}} | before
-    code = identity.of_agent(stored.agent) | identity.of_source(stored.source)
-    found = before | {"code": code}
+    found = {name: x for name, x in before.items() if name != "code"}  # the run notes today's
     if saved and steps >= saved.facts["length"]:
         found["ended"] = [*before.get("ended", ()), steps]
     try:
-        check_agents_code(stored.folder, stored.config, stored.agent)
-        check_same_code(stored.folder, stored.config, identity.of_source(stored.source), None)
+        identity.check_agent(stored.folder, stored.config, stored.agent)
+        identity.check_source(stored.folder, stored.config, stored.source)
     except InputError:
         earlier = {"until_step": steps} | before.get("code", {})
         found["earlier_code"] = [*before.get("earlier_code", ()), earlier]

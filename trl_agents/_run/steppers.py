@@ -1,12 +1,16 @@
-"""Runs a pure step for a whole population, in place. All mutation of a run's state is here."""
+"""Takes a pure step for a whole population, and writes the results back into its state."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
+from trl_agents._agent.update.epochs import PRIORITY
 from trl_agents._base.errors import InputError, RunError, location, summary
 from trl_agents._envs.batch import EnvError
 from trl_agents._envs.hosts.base import HostBatch
@@ -18,9 +22,15 @@ from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.collecting import Collecting
 from trl_agents._training.offline import Offline
+from trl_agents._training.online import Online
+from trl_agents.memory._user_replay import UserReplay
 
 _CHECKED_STACKS = 1_000
 _STARTS = ("envs", "is_init")
+
+
+T = TypeVar("T")
+Update = Callable[[Nest], Tensor]  # from a batch to each row's error
 
 
 class Stepper:
@@ -168,12 +178,6 @@ class HostStepper(Stepper):
         self._envs.start()
 
 
-def stepper(process: Collecting | Offline, state: Nest) -> Stepper:
-    if isinstance(process, Collecting) and isinstance(process.envs, HostBatch):
-        return HostStepper(process, process.envs, state)
-    return Stepper(process, state)
-
-
 def _check_stacks(stacks: torch.Tensor, next_stacks: torch.Tensor) -> None:
     """Storing each frame once relies on this."""
     if not np.array_equal(stacks.cpu().numpy()[:, :, 1:], next_stacks.numpy()[:, :, :-1]):
@@ -181,3 +185,103 @@ def _check_stacks(stacks: torch.Tensor, next_stacks: torch.Tensor) -> None:
             "The stacked frames change afterwards, as the environment reuses one array. Have it "
             "return copies"
         )
+
+
+class UserReplayStepper(Stepper):
+    """For one member with the user's own replay: Python stores each step, and draws each batch.
+
+    `inner` acts, and steps the environments.
+    """
+
+    _process: Online
+    calls_python = True
+
+    def __init__(self, process: Online, memory: UserReplay, inner: Stepper) -> None:
+        super().__init__(process, inner.state)
+        self._memory, self._inner = memory, inner
+        self._updates: dict[object, Update] = {}  # one for each form of batch
+
+    def build(self, backend: Backend, width: int, pool: ThreadPool) -> Backend:
+        used = self._inner.build(backend, width, pool)
+        self.programs = list(self._inner.programs)
+        self._updates.clear()
+        self.step, self.read = self._step, self._inner.read
+        self.run = functools.partial(call_repeatedly, self._step, seconds=MOMENT)
+        return used
+
+    def start(self) -> None:
+        self._inner.start()
+
+    def _step(self) -> None:
+        memory, steps = self._memory, self.state["steps"]
+        before = steps[0].clone()
+        self._inner.step()
+        last = tree.map_leaves(lambda leaf: leaf[0].clone(), self.state["memory"]["last"])
+        _blamed(memory.store, TensorDict(last, [self._process.envs.count]))
+        due = int(memory.updates_due({}, before, steps[0]))
+        if due and not len(memory.buffer):  # no episode has ended yet
+            _blamed(memory.flush)
+        for _ in range(due if len(memory.buffer) else 0):
+            self._learn(_blamed(memory.draw))
+
+    def _learn(self, batch: TensorDictBase) -> None:
+        leaves = {key: x for key, x in batch.items(True, True) if isinstance(x, Tensor)}
+        form = (batch.shape, *((key, x.shape, x.dtype) for key, x in leaves.items()))
+        rows = tree.as_nest(batch.select(*leaves))
+        if form not in self._updates:
+            self._check_additions(TensorDict(rows, batch.shape))
+            self._updates[form] = self._update_for(rows, batch.shape)
+        errors = self._updates[form](rows)
+        if self._memory.prioritized:
+            _blamed(self._memory.revise, batch, errors)
+
+    def _check_additions(self, batch: TensorDictBase) -> None:
+        """Only a real batch shows what the buffer's transforms add."""
+        if "steps_to_next_obs" in batch or "priority_weight" in batch:
+            self._process.learner.check_additions(tree.first_row(self.state), batch)
+
+    def _update_for(self, example: Nest, shape: torch.Size) -> Update:
+        device = self.state["keys"].device
+        batch = tree.map_leaves(lambda leaf: leaf[None].to(device, copy=True).contiguous(), example)
+        errors = torch.zeros(1, *shape, device=device)
+
+        def learn(member: Nest) -> Nest:
+            rows = TensorDict(member["batch"], shape)
+            state, metrics = self._process.learner.learn_from(member["state"], rows)
+            if not self._memory.prioritized:
+                return {"state": state}
+            if PRIORITY not in metrics or metrics[PRIORITY].shape != shape:
+                raise InputError(f"Priorities need a loss that writes '{PRIORITY}' for each row.")
+            return {"state": state, "errors": metrics[PRIORITY].float()}
+
+        buffers = {"state": self.state, "batch": batch, "errors": errors}
+        backend, width, pool = self._asked
+        self.programs.append(program := Program(learn, buffers, backend))
+        if program.backend == "eager" != self.backend:  # it may change what acting reads
+            self.prepare("eager", width, pool)
+
+        def update(rows: Nest) -> Tensor:
+            tree.map_leaves(Tensor.copy_, batch, rows)
+            program.once()
+            return errors[0]
+
+        return update
+
+
+def stepper(process: Collecting | Offline, state: Nest) -> Stepper:
+    if isinstance(process, Collecting) and isinstance(process.envs, HostBatch):
+        found: Stepper = HostStepper(process, process.envs, state)
+    else:
+        found = Stepper(process, state)
+    if isinstance(process, Online) and isinstance(process.memory, UserReplay):
+        return UserReplayStepper(process, process.memory, found)
+    return found
+
+
+def _blamed(method: Callable[..., T], *arguments: object) -> T:
+    try:
+        return method(*arguments)
+    except Exception as error:
+        raise RunError(
+            f"The replay buffer raised {summary(error)}, in {location(error)}."
+        ) from error

@@ -9,10 +9,9 @@ import torch
 from trl_agents._base.errors import RunError, notify
 from trl_agents._envs.spaces import Array
 from trl_agents._run.engine import Engine
-from trl_agents._run.population import Member
-from trl_agents._store.best import _higher, better_of
+from trl_agents._store.best import better_of, higher_of
 from trl_agents._store.checkpoint import Checkpoint
-from trl_agents._store.metrics import Metrics, Row
+from trl_agents._store.metrics import Row
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
 from trl_agents._training.updates import SUMS, computed
@@ -42,9 +41,8 @@ class Tracker:
         return list(dict.fromkeys([*self.own_columns, *(self.rows[0] if self.rows else ())]))
 
     def start_clock(self) -> None:
-        self._started = time.perf_counter() - (
-            self.rows[-1].get("seconds") or 0 if self.rows else 0
-        )
+        spent = self.rows[-1].get("seconds") if self.rows else None
+        self._started = time.perf_counter() - (spent or 0)
 
     def current_rows(self, scores: Scores | None) -> list[Row]:
         """A row for each member, of averages since the last rows."""
@@ -55,8 +53,7 @@ class Tracker:
         episodes, ended = engine.episodes, self._ended()
         for index, totals in enumerate(self._tally["totals"].tolist()):
             member = engine.members[index]
-            row: Row = {"step": engine.steps, "member": index, "seed": member.seed}
-            row |= member.settings
+            row: Row = {"step": engine.steps, "member": index, **member.labels}
             if engine.process.envs:
                 row |= {"episodes": episodes[index], "updates": counts[index]}
                 row |= self._episode_means(*ended[index])
@@ -78,7 +75,7 @@ class Tracker:
         if scores is not None:
             state, usable = self._engine.agent_state, self.usable(scores)
             self._best = better_of(self._best or state, self._best_scores, state, usable)
-            self._best_scores = _higher(self._best_scores, usable)
+            self._best_scores = higher_of(self._best_scores, usable)
         return rows
 
     def evaluation(self, scores: Scores | None, member: int) -> Row:
@@ -162,26 +159,3 @@ class Tracker:
 
     def _updates(self) -> int:
         return int(self._engine.agent_state["counters"]["updates"][0])
-
-
-def earlier_rows(metrics: Metrics, columns: list[str], members: list[Member]) -> list[Row]:
-    """With the run's `columns`, then those that the user has added."""
-    rows = metrics.rows(columns, needed=["member"] * (len(members) > 1))
-    known = [{"member": k, "seed": m.seed, **m.settings} for k, m in enumerate(members)]
-    lacking = [name for name in columns if name not in (*metrics.columns, *known[0])]
-    if rows and lacking:
-        notify(
-            f"{metrics.path} lacks {', '.join(lacking)}, which its earlier rows will go without."
-        )
-    by_index, blank = dict(enumerate(known)), dict.fromkeys(columns)
-    return [blank | by_index.get(row.get("member") or 0, {}) | row for row in rows]
-
-
-def keep_what_was_added(metrics: Metrics, columns: list[str], last_kept: int) -> None:
-    """Rows after the checkpoint are logged anew, and nothing would bring back the user's cells."""
-    later = [row for row in metrics.rows(()) if row["step"] > last_kept]
-    added = [name for name in metrics.columns if name not in columns]
-    if noted := [f"'{name}'" for name in added if any(row[name] for row in later)]:
-        metrics.keep_a_copy(
-            f"The rows after step {last_kept:,} are logged anew, without your {', '.join(noted)}."
-        )

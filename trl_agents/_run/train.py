@@ -10,9 +10,9 @@ from trl_agents._base.errors import InputError
 from trl_agents._datasets.source import DataLike
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.source import EnvLike
+from trl_agents._run.displays import Logger
+from trl_agents._run.engine import Revise
 from trl_agents._run.launch import Given, Launch
-from trl_agents._run.loggers import Logger
-from trl_agents._run.revising import Revise
 from trl_agents._run.run import Callback, Run
 from trl_agents._run.warm_start import WarmStart
 from trl_agents._settings.fields import by_proper_name
@@ -64,6 +64,11 @@ def train(
 
     Raises:
         KeyboardInterrupt: After saving, on Ctrl-C or SIGTERM. Its `run` is the run so far.
+
+    Example:
+        >>> run = ta.train(ta.dqn("CartPole-v1"), "CartPole-v1", steps=100, warmup=50, seeds=2)
+        >>> run.state.shape
+        torch.Size([2])
     """
     settings |= stored_data.as_settings(data)
     chosen = assembly.run_settings(agent, settings, memory, **({} if out else {"eval_every": 0}))

@@ -55,8 +55,8 @@ class WarmStart:
                 "or as many as the run has."
             )
         for name, first in members[0].settings.items():
-            others = {member.settings[name] for member in members} - {first}
-            check_sets_no_weights(agent, name, *sorted(others)[:1])
+            if others := {member.settings[name] for member in members} - {first}:
+                check_sets_no_weights(agent, name, min(others))
         givens = [tree.as_nest(member) for member in state] * len(fresh)
         merged = [self._merged(agent, *pair) for pair in zip(fresh, givens, strict=False)]
         _check_first_values(agent, tree.by_path(givens[0]))
@@ -99,8 +99,13 @@ def restore_numbers(agent: Agent, names: Iterable[str], state: State) -> None:
             theirs[path].copy_(own[path])
 
 
+def check_sets_no_weights(agent: Agent, name: str, other: object) -> None:
+    """Refuse a setting whose `other` value gives other first weights, where a state gives those."""
+    _refuse_first_weights(name, {p for p in _changed_by(agent, name, other) if "params" in p})
+
+
 def _check_first_values(agent: Agent, state: Leaves) -> None:
-    """Refuse a given setting for first weights, unless the state began with those very ones."""
+    """The same without another value: the state must have begun with what the given ones give."""
     if not ((origin := origin_of(agent)) and origin.given):
         return
     again = _first(agent, seed=1)
@@ -110,8 +115,15 @@ def _check_first_values(agent: Agent, state: Leaves) -> None:
         if x.equal(again[path]) and entry_for(path) in state and not was_made_with(state, path, x)
     }
     for name in sorted(origin.given) if others else ():
-        if others & _set_by(agent, name):
-            raise _sets_weights(name)
+        _refuse_first_weights(name, others & _set_by(agent, name))
+
+
+def _refuse_first_weights(name: str, weights: set[Path]) -> None:
+    if weights:
+        raise InputError(
+            f"{name} would have no effect: it sets first weights, and the state that the run "
+            "starts from has those. Leave it out, or change them in that state."
+        )
 
 
 def _first(agent: Agent, seed: int = 0) -> Leaves:
@@ -123,29 +135,15 @@ def _set_by(agent: Agent, name: str) -> set[Path]:
     origin = origin_of(agent)
     with contextlib.suppress(InputError):  # half of it may not be allowed
         if origin and type(value := origin.values[name]) in (int, float):
-            own, other = _first(agent), _first(origin.remade(**{name: type(value)(value / 2)}))
-            return {path for path, x in own.items() if not x.equal(other.get(path, x))}
+            return _changed_by(agent, name, type(value)(value / 2))
     return set()
 
 
-def _sets_weights(name: str) -> InputError:
-    return InputError(
-        f"{name} would have no effect: it sets first weights, and the state that the run starts "
-        "from has those. Leave it out, or change them in that state."
-    )
-
-
-def check_sets_no_weights(agent: Agent, name: str, *others: object) -> None:
-    """Refuse a setting whose other values give other first weights, where a state gives those."""
-    origin = origin_of(agent)
-    for value in others if origin and name in origin.recipe.schema.names else ():
-        assert origin is not None
-        ours, theirs = (
-            agent.traits.entries(tree.as_nest(x.init(random.key(0))), "params")
-            for x in (agent, origin.remade(**{name: value}))
-        )
-        alike = [
-            (x, theirs[p]) for p, x in ours.items() if p in theirs and x.shape == theirs[p].shape
-        ]
-        if len(alike) == len(ours) == len(theirs) and not all(a.equal(b) for a, b in alike):
-            raise _sets_weights(name)
+def _changed_by(agent: Agent, name: str, value: object) -> set[Path]:
+    """The entries of a new state that differ with this value. None do, if the networks differ."""
+    if (origin := origin_of(agent)) is None or name not in origin.recipe.schema.names:
+        return set()
+    own, other = _first(agent), _first(origin.remade(**{name: value}))
+    shapes = [{p: x.shape for p, x in leaves.items() if "params" in p} for leaves in (own, other)]
+    changed = {path for path, x in own.items() if not x.equal(other.get(path, x))}
+    return changed if shapes[0] == shapes[1] else set()

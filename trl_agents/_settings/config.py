@@ -64,11 +64,8 @@ class Config:
         provenance = read_value("provenance", header.get("provenance", {}), Table, Declaration())
         config = cls(agent, env, values, provenance)  # type: ignore[arg-type]
         if format == 1 and config.is_a_runs:
-            code = (
-                {"code": {"file": str(header["recipe_sha256"])}}
-                if "recipe_sha256" in header
-                else {}
-            )
+            checksum = header.get("recipe_sha256")
+            code = {} if checksum is None else {"code": {"file": str(checksum)}}
             return cls(agent, env, format_1.of_a_config(values, env), code)
         return config
 

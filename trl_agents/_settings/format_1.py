@@ -10,9 +10,7 @@ from trl_agents._settings.shares import gradient_steps
 def of_a_config(settings: SettingValues, env: str | None) -> SettingValues:
     """It held a share as the number that this came to, and a default as if it had been given."""
     found = {name: x for name, x in settings.items() if (name, x) != ("keep", 2)}
-    with contextlib.suppress(
-        KeyError, TypeError, ArithmeticError
-    ):  # an edit, which is refused later
+    with contextlib.suppress(KeyError, TypeError, ArithmeticError):  # an edit, refused later
         if found["lr_decay_updates"] == gradient_steps(found):
             found["lr_decay_updates"] = "100%"
     return _with_no_ops(found, env)

@@ -10,7 +10,11 @@ _READ: ContextVar[set[str] | None] = ContextVar("read", default=None)
 
 @contextlib.contextmanager
 def noting(settings: object) -> Iterator[set[str]]:
-    """Yields the names of the attributes that are read meanwhile."""
+    """Yields the names of the attributes that are read meanwhile.
+
+    The object has another class only for that long. A stand-in would stay in the closures of the
+    recipe's stages, where it would be traced, watched and pickled.
+    """
     kind, read = type(settings), set[str]()
 
     def note(self: object, name: str) -> Any:

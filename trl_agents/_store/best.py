@@ -25,7 +25,7 @@ def best_state(checkpoint: Checkpoint) -> Nest | None:
 def best_scores(checkpoint: Checkpoint) -> list[float | None]:
     """Those of `best_state`."""
     old = checkpoint.facts["records"]["best_scores"]
-    return _higher(old, checkpoint.facts["last_scores"] or old)
+    return higher_of(old, checkpoint.facts["last_scores"] or old)
 
 
 def better_of(
@@ -41,7 +41,7 @@ def better_of(
     return tree.map_leaves(choose, old, new)
 
 
-def _higher(old: list[float | None], new: list[float | None]) -> list[float | None]:
+def higher_of(old: list[float | None], new: list[float | None]) -> list[float | None]:
     return [b if _beats(b, a) else a for a, b in zip(old, new, strict=True)]
 
 

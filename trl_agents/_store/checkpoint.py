@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trl_agents._agent.normalization import LOST
-from trl_agents._agent.numbers import checksums, numbers
 from trl_agents._base.errors import InputError
 from trl_agents._settings.config import FORMAT
 from trl_agents._store.files import replacing
@@ -71,7 +68,6 @@ class Checkpoint:
         except _DAMAGE as error:
             raise DamagedError(f"{path} is damaged, or is no checkpoint ({error}).") from error
         leaves = {tuple(map(unquote, name.split("/"))): x for name, x in flat.items()}
-        leaves = _from_format_1(leaves) if header["format"] == 1 else leaves
         return cls(tree.from_paths(leaves.items()), header["facts"], header["format"])
 
     @staticmethod
@@ -84,23 +80,6 @@ class Checkpoint:
             return Checkpoint({}, header["facts"], header["format"]) if sound else None
         except (OSError, *_DAMAGE):
             return None
-
-
-def _from_format_1(leaves: dict[tree.Path, Tensor]) -> dict[tree.Path, Tensor]:
-    """It lacked the checksums of a state's numbers, and what rounding took from its statistics."""
-    for part in ("state", "records"):
-        state = {path[1:]: x for path, x in leaves.items() if path[0] == part}
-        shape = state.get(("counters", "steps"), torch.empty(0)).shape
-        members = [{p: x[k] for p, x in state.items()} for k in np.ndindex(shape)]
-        sums = [checksums(numbers(member)) for member in members]
-        for path in sums[0] if sums else ():
-            leaves[part, *path] = torch.stack([x[path] for x in sums]).reshape(*shape, -1)
-    for path, leaf in list(leaves.items()):
-        is_statistic = path[-2:-1] == ("returns",) or path[-3:-2] == ("normalizer",)
-        if is_statistic and path[-1] == "variance" and (*path[:-1], "count") in leaves:
-            for name in LOST:
-                leaves.setdefault((*path[:-1], name), torch.zeros_like(leaf))
-    return leaves
 
 
 def _digest(facts: object, tensors: Iterable[tuple[str, Tensor]]) -> str:

@@ -12,17 +12,22 @@ import re
 import sys
 import textwrap
 import types
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torchrl.objectives import LossModule
 
+from trl_agents._envs.hosts.contents import attributes
 from trl_agents._python_state.code_names import Owner, is_dependency, names_in, owner_of
 from trl_agents._python_state.holders import contents
 from trl_agents._python_state.imported_state import INSTALLED
 from trl_agents._recipe.recipe import Recipe
+from trl_agents._store.definitions import bytecode, definition, without_prose
 
 _CONSTANTS = (bool, int, float, str, bytes, types.NoneType)
 _WRAPPERS = (
@@ -33,43 +38,79 @@ _CHANGERS = {
     *("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "clear"),
     *("popitem", "remove", "discard", "add_", "copy_", "fill_", "fill", "mul_", "sub_", "zero_"),
 }
-
-
-def texts_of(parts: list[object], package: str, settings: Sequence[type]) -> list[str]:
-    """Installed code counts only if it is of this `package`. The defaults of `settings` don't."""
-    walk, seen = _Walk(package, settings, list(parts)), set[int]()
-    for part in walk.parts:  # which also keeps each alive
-        if id(part) not in seen:
-            seen.add(id(part))
-            walk.read(part)
-    held = {f"{name} = {x}" for name, x in walk.held if walk.written.isdisjoint(name.split("."))}
-    return sorted(walk.texts | held)
+_FREE_ARGUMENTS = ("device", "render_mode", "max_episode_steps")  # the last has its own check
+_FEW, _MANY = 1_000, 1_000_000  # entries of an array. Of a still larger one, a sample counts.
 
 
 @dataclass
-class _Walk:
-    """What has been found so far.
+class CoarseWalk:
+    """Follows names from function to function, and notes their source and their plain values.
+
+    Stored runs have checksums of just what this finds, so anything more belongs in `Walk`.
 
     Attributes:
+        package: Installed code counts only if it is of this one.
+        settings: Dataclasses whose defaults don't count.
         held: Names with their values, which count unless the code changes them as it runs.
         written: The names that it does change, such as those of a cache or a log.
     """
 
-    package: str
-    settings: Sequence[type]
-    parts: list[object]
+    package: str = "__main__"
+    settings: Sequence[type] = ()
+    parts: list[object] = field(default_factory=list)
     texts: set[str] = field(default_factory=set)
     held: list[tuple[str, str]] = field(default_factory=list)
     written: set[str] = field(default_factory=set)
 
-    def read(self, part: object) -> None:
+    def texts_of(self, parts: list[object]) -> list[str]:
+        self.parts, seen = list(parts), set[int]()
+        for part in self.parts:  # which also keeps each alive
+            if id(part) not in seen:
+                seen.add(id(part))
+                self._read(part)
+        held = {f"{name} = {text}" for name, text in self.held if not self._is_written(name)}
+        return sorted(self.texts | held)
+
+    def spelt(self, value: object, depth: int = 6) -> str:
+        """Its text, or none if it is no plain data. The code that it holds is added to `parts`."""
+        if type(value) in _CONSTANTS or isinstance(value, enum.Enum):
+            return repr(value)
+        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+            self.parts.append(value)
+            return value.__name__
+        if isinstance(value, np.ndarray | np.generic) or type(value) is torch.Tensor:
+            return self._array(value)
+        self.parts.append(value)
+        texts = [self.spelt(x, depth - 1) for x in self._items(value)] if depth else []
+        texts = sorted(texts) if isinstance(value, set | frozenset) else texts
+        return f"[{', '.join(texts)}]" if any(texts) else ""
+
+    def _array(self, value: Any) -> str:
+        """Rounded, as another machine may compute another last digit."""
+        few = math.prod(value.shape) <= _FEW and not getattr(value, "requires_grad", False)
+        numbers = value.flatten().tolist() if few else [*value.shape]
+        return str([f"{x:.5g}" if isinstance(x, int | float) else "" for x in numbers])
+
+    def _items(self, value: object) -> Iterable[object]:
+        if isinstance(value, functools.partial):
+            return value.args, value.keywords
+        if isinstance(value, dict | list | tuple | set | frozenset):
+            return value.items() if isinstance(value, dict) else value
+        return _fields(value).items()
+
+    def _is_written(self, name: str) -> bool:
+        return not self.written.isdisjoint(name.split("."))
+
+    def _is_the_users(self, code: Any) -> bool:
+        module = getattr(code, "__module__", None)
+        return owner_of(module) is Owner.USER and not is_dependency(module, self.package)
+
+    def _read(self, part: object) -> None:
         if not isinstance(part, type | types.FunctionType):
             inner = ("func", "__wrapped__", "__func__", "fget")
             wraps = isinstance(part, _WRAPPERS)
             self.parts += [getattr(part, x, None) for x in inner] if wraps else [type(part)]
-        elif owner_of(part.__module__) is not Owner.USER:
-            return
-        elif not is_dependency(part.__module__, self.package):
+        elif self._is_the_users(part):
             self._class(part) if isinstance(part, type) else self._function(part)
 
     def _class(self, kind: type) -> None:
@@ -87,7 +128,7 @@ class _Walk:
             self._named(f"{kind.__name__}.{name}", (x.default, x.default_factory))
 
     def _function(self, function: types.FunctionType) -> None:
-        self._source(function)
+        self._source(function.__code__)
         names = names_in(function.__code__)
         for path in sorted(names.paths):
             label, value = [path[0]], function.__globals__.get(path[0], print)
@@ -104,51 +145,175 @@ class _Walk:
         self.parts += (x for x in cells if isinstance(x, type | types.FunctionType))
         for name in names.imports:  # these may not have been imported yet
             if file := _own_file(name, function.__globals__.get("__package__")):
-                self.texts.add(_plain(ast.parse(file.read_bytes())))
+                self.texts.add(self._text(ast.parse(file.read_bytes())))
 
     def _named(self, name: str, value: object) -> None:
-        if text := spelt(value, self.parts):
+        if text := self.spelt(value):
             self.held.append((name, text))
 
-    def _source(self, function: types.FunctionType) -> None:
+    def _source(self, code: types.CodeType) -> None:
         try:
-            text = textwrap.dedent(inspect.getsource(function.__code__))
+            text = textwrap.dedent(inspect.getsource(code))
             tree = ast.parse(text)
         except OSError:  # it was typed at a prompt
-            code = function.__code__
-            self.texts.add(
-                str([code.co_names, [x for x in code.co_consts if type(x) in _CONSTANTS]])
-            )
+            constants = [x for x in code.co_consts if type(x) in _CONSTANTS]
+            self.texts.add(str([code.co_names, constants]))
             self.written.update(() if _CHANGERS.isdisjoint(code.co_names) else code.co_names)
         except SyntaxError:  # a lambda, amid other code
             self.texts.add("".join(text.split()))
             self.written.update(re.findall(rf"(\w+)\.(?:{'|'.join(_CHANGERS)})\(", text))
         else:
-            self.texts.add(_plain(tree))
-            self.written.update(_written(tree))
+            self.texts.add(self._text(tree))
+            for node in ast.walk(tree):
+                self.written.update(_changed_by(node))
+
+    def _text(self, tree: ast.AST) -> str:
+        return "".join(ast.unparse(without_prose(tree, annotations=False)).split())
 
 
-def spelt(value: object, parts: list[object], depth: int = 6) -> str:
-    """Its text, or none if it is no plain data. The code that it holds is added to `parts`."""
-    if type(value) in _CONSTANTS or isinstance(value, enum.Enum):
-        return repr(value)
-    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
-        parts.append(value)
-        return value.__name__
-    if isinstance(value, np.ndarray | np.generic) or type(value) is torch.Tensor:
-        # Rounded, as another machine may compute another last digit.
-        few = math.prod(value.shape) <= 1_000 and not getattr(value, "requires_grad", False)
-        numbers = value.flatten().tolist() if few else [*value.shape]
-        return str([f"{x:.5g}" if isinstance(x, int | float) else "" for x in numbers])
-    parts.append(value)
-    items: Iterable[object] = _fields(value).items()
-    if isinstance(value, functools.partial):
-        items = value.args, value.keywords
-    elif isinstance(value, dict | list | tuple | set | frozenset):
-        items = value.items() if isinstance(value, dict) else value
-    texts = [spelt(x, parts, depth - 1) for x in items] if depth else []
-    texts = sorted(texts) if isinstance(value, set | frozenset) else texts
-    return f"[{', '.join(texts)}]" if any(texts) else ""
+@dataclass
+class Walk(CoarseWalk):
+    """Also sees indentation, closures, and the arguments that objects were made with.
+
+    Attributes:
+        written: Has attributes too, as ".name".
+        mentioned: The attributes and the strings in the code. A configuration also has entries
+            such as `steps`, and only those that are mentioned count.
+        reflects: Whether the code may read attributes that it doesn't mention.
+    """
+
+    mentioned: set[object] = field(default_factory=set)
+    reflects: bool = False
+
+    def texts_of(self, parts: list[object]) -> list[str]:
+        super().texts_of(parts)  # only now is it known what the code mentions and changes
+        return CoarseWalk.texts_of(replace(self, texts=set(), held=[]), parts)
+
+    def spelt(self, value: object, depth: int = 6) -> str:
+        if isinstance(value, complex | range | slice | torch.dtype | np.dtype):
+            return str(value)
+        if is_layer(value):
+            return f"{type(value).__name__}{super().spelt(value, depth)}"
+        return super().spelt(value, depth)
+
+    def _array(self, value: Any) -> str:
+        shape = list(value.shape)
+        if isinstance(value, torch.Tensor):
+            if value.requires_grad or value.is_meta or value.layout is not torch.strided:
+                return str(shape)
+            value = (value.float() if value.dtype is torch.bfloat16 else value).cpu()
+        entries = np.asarray(value).flat[:: 1 + math.prod(shape) // _MANY]
+        if entries.dtype.kind in "fc":
+            # Among many numbers, another machine would round some otherwise. Not so their sum.
+            weights = np.linspace(1, 2, len(entries))
+            sums = [x @ weights for x in (np.abs(entries), entries.real > 0)]
+            return f"{shape} {[f'{x:.5g}' for x in (entries if len(entries) <= _FEW else sums)]}"
+        if entries.dtype.hasobject:
+            return f"{shape} {self.spelt(entries.tolist(), 2)}"
+        return f"{shape} {zlib.crc32(entries.tobytes())}"
+
+    def _items(self, value: object) -> Iterable[object]:
+        if isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, dict | list | tuple | set | frozenset):
+            return super()._items(value)
+        if isinstance(value, torch.nn.Sequential | torch.nn.ModuleList):
+            return value
+        found = _fields(value) or {n: self._used(x) for n, x in self._arguments(value).items()}
+        found = {name: x for name, x in found.items() if not self._is_written(f".{name}")}
+        has_methods = any(callable(x) for n, x in vars(type(value)).items() if n[:2] != "__")
+        return (self._used(found) if _fields(value) and not has_methods else found).items()
+
+    def _arguments(self, value: object) -> dict[str, object]:
+        """What it keeps under the names of its constructor's parameters, but for defaults."""
+        found, kept = {}, attributes(value)
+        for name, default in _parameters(type(value)) if kept else ():
+            x = kept.get(key := name if name in kept else f"_{name}", default)
+            is_default = x is default or (type(x) in _CONSTANTS and repr(x) == repr(default))
+            if not (is_default or name in _FREE_ARGUMENTS) and self._counts(x, value):
+                found[key] = x
+        return found
+
+    def _counts(self, argument: object, holder: object) -> bool:
+        """Little does in a library's object, whose insides may change with its next release."""
+        if self._is_the_users(type(holder)) or is_layer(holder):
+            return True
+        if isinstance(holder, LossModule):  # its numbers are in the state
+            return isinstance(argument, bool | str)
+        if not callable(argument) or isinstance(argument, type | torch.nn.Module):
+            return False
+        if hasattr(type(holder), "step"):  # a wrapper of an environment
+            return self._is_the_users(getattr(argument, "func", argument))
+        return isinstance(holder, torch.nn.Module)
+
+    def _used(self, value: Any) -> Any:
+        """Of a dict whose entries the code takes by name, those."""
+        if type(value) is not dict or self.reflects:
+            return value
+        return {k: x for k, x in value.items() if k in self.mentioned} or value
+
+    def _is_written(self, name: str) -> bool:
+        *holders, last = name.split(".")
+        return super()._is_written(name) or bool(holders and f".{last}" in self.written)
+
+    def _read(self, part: object) -> None:
+        super()._read(part)
+        self.parts += part.children() if isinstance(part, torch.nn.Module) else ()
+        is_call = isinstance(part, functools.partial | types.MethodType)
+        if is_call or is_layer(part) or self._arguments(part):
+            self._named(type(part).__name__, part)
+
+    def _function(self, function: types.FunctionType) -> None:
+        if owner_of(function.__globals__.get("__name__")) is not Owner.USER:  # as `no_grad` gives
+            self.parts.append(getattr(function, "__wrapped__", None))
+            return
+        super()._function(function)
+        names = names_in(function.__code__)
+        self.reflects |= names.reflects
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            self._named(name, self._used(contents(cell).get("cell_contents")))
+
+    def _source(self, code: types.CodeType) -> None:
+        if (tree := definition(code)) is None:
+            self.texts.add(bytecode(code))
+            self.written.update(() if _CHANGERS.isdisjoint(code.co_names) else code.co_names)
+            self.mentioned.update(code.co_names, (x for x in code.co_consts if type(x) is str))
+            return
+        self.texts.add(self._text(tree))
+        constructs = code.co_name in ("__init__", "__post_init__")
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                self.mentioned.add(node.value)
+            if isinstance(node, ast.Attribute):
+                is_own = getattr(node.value, "id", "") == "self"
+                self.mentioned.update(() if is_own else [node.attr])
+                if not isinstance(node.ctx, ast.Load):
+                    self.written.update(() if is_own and constructs else [f".{node.attr}"])
+                    continue
+            self.written.update(node.names if isinstance(node, ast.Nonlocal) else _changed_by(node))
+
+    def _text(self, tree: ast.AST) -> str:
+        return ast.unparse(without_prose(tree, annotations=True))
+
+
+def is_layer(value: object) -> bool:
+    """One of torch's that no weight gives away, such as an activation."""
+    if not (isinstance(value, torch.nn.Module) and value.__module__.startswith("torch.nn.modules")):
+        return False
+    return not ([*value.children()] or value.state_dict() or "container" in value.__module__)
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(kind: type) -> list[tuple[str, object]]:
+    """Of its constructor and those of its bases, with their defaults."""
+    found: dict[str, object] = {}
+    for base in reversed(kind.__mro__):
+        if inspect.isfunction(init := vars(base).get("__init__")):
+            found |= {name: x.default for name, x in inspect.signature(init).parameters.items()}
+    return sorted(found.items())
 
 
 def _fields(value: object) -> dict[str, object]:
@@ -158,17 +323,16 @@ def _fields(value: object) -> dict[str, object]:
     return getattr(value, "__dict__", {}) if is_record else {}
 
 
-def _written(tree: ast.AST) -> Iterator[str]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Global):
-            yield from node.names
-        elif isinstance(node, ast.Attribute | ast.Subscript) and (
-            not isinstance(node.ctx, ast.Load) or getattr(node, "attr", "") in _CHANGERS
-        ):
-            holder = node.value
-            while isinstance(holder, ast.Subscript):
-                holder = holder.value
-            yield getattr(holder, "id", getattr(holder, "attr", ""))
+def _changed_by(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Global):
+        yield from node.names
+    elif isinstance(node, ast.Attribute | ast.Subscript) and (
+        not isinstance(node.ctx, ast.Load) or getattr(node, "attr", "") in _CHANGERS
+    ):
+        holder = node.value
+        while isinstance(holder, ast.Subscript):
+            holder = holder.value
+        yield getattr(holder, "id", getattr(holder, "attr", ""))
 
 
 def _own_file(module: str, package: str | None) -> Path | None:
@@ -183,12 +347,3 @@ def _own_file(module: str, package: str | None) -> Path | None:
                 Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
             )
     return None
-
-
-def _plain(tree: ast.AST) -> str:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.FunctionDef | ast.ClassDef) and ast.get_docstring(
-            node
-        ):
-            del node.body[0]
-    return "".join(ast.unparse(tree).split())

@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from trl_agents._agent.numbers import checksums, numbers, was_made_with
@@ -20,7 +18,7 @@ from trl_agents._settings.run import ADJUSTABLE, CHECKPOINTS, OF_THE_SOURCE, REP
 from trl_agents._settings.schema import Schema
 from trl_agents._store.checkpoint import Checkpoint
 from trl_agents._store.folder import RunFolder
-from trl_agents._store.identity import Code, of_values
+from trl_agents._store.identity import of_values
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import Source
@@ -147,21 +145,19 @@ def check_same_task(config: Config, saved: Checkpoint, source: Source) -> bool:
     )
 
 
-def check_same_code(folder: RunFolder, config: Config, now: Code, file: Path | None) -> None:
-    """Of the parts that `now` names. Weights that fit can still mean something else to other code.
-
-    Args:
-        file: The recipe's, of which format 1 has a checksum.
-    """
-    then = config.provenance.get("code", {})
-    if "file" in then and file and file.is_file():
-        now = {"file": hashlib.sha256(file.read_bytes()).hexdigest()}
-    for part in (part for part in now if then.get(part, now[part]) != now[part]):
-        noun = {"file": "agent", "env": "environment"}.get(part, part)
-        raise InputError(
-            f"The code of the {noun} has changed since it made {folder.path}. If the weights mean "
-            "the same to it, give --changed-code, or changed_code=True."
-        )
+def check_same_settings(saved: Checkpoint, now: SettingValues) -> None:
+    """`now` has the `fixed_settings`, and a name for each part that was made in code."""
+    then = saved.facts["settings"]
+    for name in then.keys() & {"memory", "replay", "revise"} - now.keys():
+        raise InputError(f"The run's {then[name]} was made in code. Pass it again, as `{name}`.")
+    if "replay" in now.keys() - then.keys():
+        raise InputError("The run has a replay already, and a resume can't change it.")
+    for name, value in then.items():
+        if now.get(name, value) != value:
+            raise InputError(
+                f"The run was trained with {name} = {value}, and a resume can't change that to "
+                f"{now[name]}."
+            )
 
 
 def check_same_numbers(saved: Checkpoint, fresh: Nest) -> None:

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from trl_agents._base.errors import InputError, notify
-from trl_agents._settings import format_1
 from trl_agents._settings.config import Config
+from trl_agents._store import migrations
 from trl_agents._store.checkpoint import Checkpoint, DamagedError
 from trl_agents._store.files import replacing, sync, writing
 from trl_agents._store.metrics import Metrics
-from trl_agents._store.metrics import Row as Row
-from trl_agents._torch import tree
 
 _NAME = re.compile(r"step-(\d+)-episode-(\d+)\.safetensors")
 _CHOICE = re.compile(r"(?:(step|episode)[:=\- ]?)?(\d+(?:_\d+)*)")
@@ -142,18 +140,7 @@ class RunFolder:
         return None
 
     def _as_now(self, saved: Checkpoint) -> Checkpoint:
-        if saved.format == 1 and self.config_file.is_file():
-            config, facts = self.read_config(), saved.facts
-            env = facts.get("env", config.env)
-            facts["settings"] = format_1.of_a_checkpoint(facts["settings"], env, config.settings)
-            is_share = facts["settings"].get("lr_decay_updates") == "100%"
-            for part in saved.tensors.keys() & {"state", "records"} if is_share else ():
-                leaves = tree.by_path(saved.tensors[part])
-                for (*place, name), x in list(leaves.items()):
-                    if name.endswith(".lr_steps"):
-                        leaves[*place, name.replace("_steps", "_from")] = x.new_zeros(x.shape)
-                saved.tensors[part] = tree.from_paths(leaves.items())
-        return saved
+        return migrations.as_now(saved, self.config_file)
 
     def set_aside_after(self, step: int) -> None:
         """Rename damaged checkpoints, so that they don't count among the newest that are kept."""

@@ -21,7 +21,6 @@ from trl_agents._settings.schema import Schema
 from trl_agents._store import consistency, identity, migrations
 from trl_agents._store.best import best_state
 from trl_agents._store.checkpoint import Checkpoint
-from trl_agents._store.consistency import check_same_code
 from trl_agents._store.folder import RunFolder
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
@@ -48,14 +47,14 @@ def load(
         state, saved = stored_state(folder := RunFolder(path), checkpoint)
         if agent is not None and folder.config_file.is_file() and not changed_code:
             part = "" if origin_of(agent) else "policy"
-            check_agents_code(folder, folder.read_config(), agent, part)
+            identity.check_agent(folder, folder.read_config(), agent, part)
     elif checkpoint != "latest":
         raise InputError(f"{path} is one file. Only a run folder has checkpoints to choose from.")
     else:
-        saved = Checkpoint.read(path)
+        saved = migrations.as_now(Checkpoint.read(path))
         nest = tree.map_leaves(lambda leaf: leaf.clone(), saved.tensors["state"])
         whole_run = bool(saved.facts)
-        state = as_state(nest) if whole_run else _as_saved(nest)
+        state = as_state(nest) if whole_run else TensorDict(nest, nest["counters"]["steps"].shape)
     if agent is not None:
         _check_plays_alike(path, saved, agent)
         agent.unpacked(state[0] if state.ndim else state)
@@ -97,10 +96,8 @@ class StoredRun:
         if agent is None:
             recipe = _stored_recipe(folder, config)
             config = config if as_written else consistency.trained_config(folder, config, recipe)
-            (of_agent, rest), experience = (
-                layered(recipe.schema, config.settings),
-                recipe.experience,
-            )
+            of_agent, rest = layered(recipe.schema, config.settings)
+            experience = recipe.experience
         else:
             check_is_agent(agent)
             if origin := origin_of(agent):
@@ -114,7 +111,7 @@ class StoredRun:
         source = open_source(experience, config.env if env is None else env, settings)
         agent = agent or recipe.made(subject_of(source), of_agent, {})
         if not changed_code:
-            check_agents_code(folder, config, agent)
+            identity.check_agent(folder, config, agent)
         return cls(folder, config, agent, source, settings)
 
     def as_it_began(self, saved: Checkpoint) -> "StoredRun":
@@ -148,11 +145,6 @@ def stored_state(folder: RunFolder, choice: str | int) -> tuple[State, Checkpoin
     return as_state(stacked), saved
 
 
-def state_to_go_on_from(path: Path, choice: str, member: int | None) -> State:
-    states = stored_state(RunFolder(path), choice)[0].reshape(-1)
-    return states[chosen_members(member, len(states))]
-
-
 def one_member(folder: RunFolder, checkpoint: str, member: int | None) -> State:
     states = stored_state(folder, checkpoint)[0].reshape(-1)
     index, *others = chosen_members(member, len(states))
@@ -167,10 +159,6 @@ def chosen_members(member: int | None, count: int) -> list[int]:
     return list(range(count)) if member is None else [member]
 
 
-def _as_saved(nest: tree.Nest) -> State:
-    return TensorDict(nest, nest["counters"]["steps"].shape)
-
-
 def _stored_recipe(folder: RunFolder, config: Config) -> Recipe:
     refuse_code_inside(folder.path, str(config.agent), "recipe")
     try:
@@ -180,18 +168,6 @@ def _stored_recipe(folder: RunFolder, config: Config) -> Recipe:
             f"{folder.path} was made by a recipe that isn't here. {error} In Python, ta.load needs "
             "no recipe, and ta.resume takes the agent."
         ) from error
-
-
-def check_agents_code(folder: RunFolder, config: Config, agent: Agent, part: str = "") -> None:
-    """All of it, or the one `part`."""
-    origin, code = origin_of(agent), identity.of_agent(agent)
-    if origin and config.agent and origin.recipe.is_shipped != (":" not in config.agent):
-        raise InputError(
-            f"{folder.path} was made by {config.agent}, not by {origin.recipe.name}. If the "
-            "weights mean the same to it, give --changed-code, or changed_code=True."
-        )
-    code = {name: x for name, x in code.items() if part in ("", name)}
-    check_same_code(folder, config, code, origin.recipe.file if origin else None)
 
 
 def _with_stored_settings(origin: Origin, config: Config) -> Agent | None:

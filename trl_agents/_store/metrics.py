@@ -87,12 +87,29 @@ class Metrics:
             rows[place] = row
         return [rows[place] for place in sorted(rows)]
 
-    def keep_a_copy(self, why: str) -> None:
-        names = (self.path.with_name(f"metrics-{number}.csv") for number in itertools.count(1))
-        copy = next(path for path in names if not path.exists())
-        with replacing(copy) as partial:
-            shutil.copyfile(self.path, partial)
-        notify(f"{why} The file as it was is kept as {copy}.")
+    def as_rows_of(self, columns: list[str], members: list[Row]) -> list[Row]:
+        """Of a run with these `columns` and `members`, followed by those that the user added."""
+        rows = self.rows(columns, needed=["member"] * (len(members) > 1))
+        known = {k: {"member": k, **labels} for k, labels in enumerate(members)}
+        lacking = ", ".join(name for name in columns if name not in (*self.columns, *known[0]))
+        if rows and lacking:
+            notify(f"{self.path} lacks {lacking}, which its earlier rows will go without.")
+        blank = dict.fromkeys(columns)
+        return [blank | known.get(row.get("member") or 0, {}) | row for row in rows]
+
+    def keep_what_was_added(self, columns: list[str], last_kept: int) -> None:
+        """Later rows are logged anew, and nothing would bring back the user's cells in them."""
+        later = [row for row in self.rows(()) if row["step"] > last_kept]
+        added = [name for name in self.columns if name not in columns]
+        if noted := ", ".join(f"'{name}'" for name in added if any(row[name] for row in later)):
+            names = (self.path.with_name(f"metrics-{k}.csv") for k in itertools.count(1))
+            copy = next(path for path in names if not path.exists())
+            with replacing(copy) as partial:
+                shutil.copyfile(self.path, partial)
+            notify(
+                f"The rows after step {last_kept:,} are logged anew, without your {noted}. The "
+                f"file as it was is kept as {copy}."
+            )
 
     def _number(self, line: int, name: str, cell: str, needed: bool) -> float | None:
         cell = cell.strip()

@@ -1,22 +1,77 @@
-"""Resuming stored runs whose data or observations a new run would read in another way."""
+"""Opening stored runs that a new run would have written, or would read, in another way.
+
+The settings of format 1 are migrated in `_settings.format_1`, which needs no torch.
+"""
 
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from trl_agents._agent.agent import Agent
-from trl_agents._agent.numbers import CHECKSUMS
+from trl_agents._agent.normalization import LOST
+from trl_agents._agent.numbers import CHECKSUMS, checksums, numbers
 from trl_agents._datasets.images import load_each_on_its_own_scale
 from trl_agents._datasets.source import DataSource
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.spaces import Spaces
 from trl_agents._recipe.recipe import origin_of
+from trl_agents._settings import format_1
+from trl_agents._settings.config import Config
 from trl_agents._settings.run import RunSettings
 from trl_agents._store.checkpoint import Checkpoint
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import Source
 
+_STATES = {"state", "records"}  # the latest, and the best
 _TABLES = ("rows", "next", "observation")
+
+
+def as_now(saved: Checkpoint, config_file: Path | None = None) -> Checkpoint:
+    """With what format 1 lacked, as far as it and its folder's `config_file` tell. In place."""
+    if saved.format > 1:
+        return saved
+    is_share, facts = False, saved.facts
+    if config_file and config_file.is_file():
+        config = Config.read(config_file)
+        env = facts.get("env", config.env)
+        facts["settings"] = format_1.of_a_checkpoint(facts["settings"], env, config.settings)
+        is_share = facts["settings"].get("lr_decay_updates") == "100%"
+    for part in saved.tensors.keys() & _STATES:
+        leaves = tree.by_path(saved.tensors[part])
+        leaves |= _checksums(leaves)
+        for path, x in list(leaves.items()):
+            *place, name = path
+            is_statistic = place[-1:] == ["returns"] or place[-2:-1] == ["normalizer"]
+            if is_statistic and name == "variance" and (*place, "count") in leaves:
+                for lost in LOST:  # to rounding
+                    leaves.setdefault((*place, lost), torch.zeros_like(x))
+            if is_share and name.endswith(".lr_steps"):  # where that share starts
+                leaves[*place, name.replace("_steps", "_from")] = torch.zeros_like(x)
+        saved.tensors[part] = tree.from_paths(leaves.items())
+    return saved
+
+
+def _checksums(state: dict[tree.Path, torch.Tensor]) -> dict[tree.Path, torch.Tensor]:
+    """Of each member's numbers, as they are now."""
+    shape = state.get(("counters", "steps"), torch.empty(0)).shape
+    sums = [checksums(numbers({p: x[k] for p, x in state.items()})) for k in np.ndindex(shape)]
+    paths = sums[0] if sums else ()
+    return {path: torch.stack([x[path] for x in sums]).reshape(*shape, -1) for path in paths}
+
+
+def add_entries(saved: Checkpoint, fresh: Nest) -> None:
+    """What only the agent can add to `as_now`: its first numbers, and shares in its code."""
+    new = {
+        p: x
+        for p, x in tree.by_path(fresh).items()
+        if p[-1] in CHECKSUMS or (p[-2:-1] == ("hyper",) and p[-1].endswith("_from"))
+    }
+    for part in saved.tensors.keys() & _STATES if saved.format == 1 else ():
+        leaves = tree.by_path(saved.tensors[part]) | {p: x.cpu().clone() for p, x in new.items()}
+        saved.tensors[part] = tree.from_paths(leaves.items())
 
 
 def data_as_in(saved: Checkpoint, source: Source, settings: RunSettings) -> Source:
@@ -41,19 +96,6 @@ def counters_as_in(saved: Checkpoint, agent: Agent, source: Source) -> tuple[Age
     if (origin := origin_of(agent)) is not None:
         agent = origin.recipe.made(earlier.spaces, origin.values, origin.of_run, origin.given)
     return agent, earlier
-
-
-def add_entries(saved: Checkpoint, fresh: Nest) -> None:
-    """Format 1 knows neither where a share starts, nor what its agent made. In place."""
-    made = tree.by_path(fresh).items()
-    new = {
-        p: x
-        for p, x in made
-        if p[-1] in CHECKSUMS or (p[-2:-1] == ("hyper",) and p[-1].endswith("_from"))
-    }
-    for part in saved.tensors.keys() & {"state", "records"} if saved.format == 1 else ():
-        leaves = tree.by_path(saved.tensors[part]) | {p: x.cpu().clone() for p, x in new.items()}
-        saved.tensors[part] = tree.from_paths(leaves.items())
 
 
 def rename_entries(saved: Checkpoint, spaces: Spaces) -> None:

@@ -18,17 +18,14 @@ from trl_agents._datasets import minari_sets
 from trl_agents._envs.batch import Batch, EnvError, Seeds
 from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.source import reporting
+from trl_agents._envs.spaces import Array
 from trl_agents._envs.teams import TeamSpaces
-from trl_agents._jit import TraceError
 from trl_agents._run import machine, population
-from trl_agents._run.evaluation import LONGEST_WITHOUT_LIMIT
-from trl_agents._run.steppers import Stepper, stepper
-from trl_agents._settings.fields import checked
-from trl_agents._settings.limits import EPISODES
+from trl_agents._run.episodes import Player
+from trl_agents._run.evaluation import LONGEST_WITHOUT_LIMIT, checked_episodes
 from trl_agents._store.files import new_folder
 from trl_agents._store.loading import StoredRun, one_member
 from trl_agents._torch import tree
-from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.collecting import Collecting
 from trl_agents.random import Key
@@ -48,9 +45,7 @@ def record(
     changed_code: bool,
 ) -> tuple[list[float], int]:
     """Gives each episode's return, and the number of steps."""
-    episodes = checked("episodes", episodes, int, low=1, high=EPISODES)
-    seed = checked("seed", seed, int, low=0)
-    max_steps = max_steps if max_steps is None else checked("max_steps", max_steps, int, low=1)
+    episodes, seed, max_steps = checked_episodes(episodes, seed, max_steps)
     stored = StoredRun.open(folder, changed_code=changed_code or policy == "random")
     agent, source = stored.agent, reporting(stored.env_source(), ())
     if isinstance(source, HostSource):
@@ -74,12 +69,9 @@ def record(
         machine.using_threads(machine.threads_for(population.weight_count(agent, state))),
     ):
         first = (process := _Recording(agent, envs, policy)).start(state, random.key(seed))
-        player = stepper(process, tree.map_leaves(lambda x: x[None].clone(), first))
-        try:
-            player.prepare("traced" if envs.traceable else "eager", 1, ThreadPool(1))
-        except TraceError:
-            player.prepare("eager", 1, ThreadPool(1))
-        played, about = _episodes(player, envs, episodes, returns), f"{agent.traits.name}, {policy}"
+        player = Player(process, tree.map_leaves(lambda x: x[None].clone(), first))
+        player.prepare("traced")
+        played, about = _episodes(player, episodes, returns), f"{agent.traits.name}, {policy}"
         try:
             steps = minari_sets.write(partial, name, played, source, longest, about)
         except EnvError as error:
@@ -109,26 +101,21 @@ class _Recording(Collecting):
         return state | {"last": {"rows": tree.as_nest(rows), **ending}}
 
 
-def _episodes(
-    player: Stepper, envs: Batch, count: int, returns: list[float]
-) -> Iterator[TensorDict]:
-    """Each slot plays a fixed share. Taking the first to finish would favour short episodes."""
-    last = tree.first_row(player.state["last"])
+def _episodes(player: Player, count: int, returns: list[float]) -> Iterator[TensorDict]:
+    last = tree.first_row(player.stepper.state["last"])
     columns = {key: x.numpy() for key, x in tree.by_path(last["rows"]).items()}
-    left = {slot: len(range(slot, count, envs.count)) for slot in range(envs.count)}
-    steps = {slot: {key: [] for key in columns} for slot in left}  # type: ignore[var-annotated]
-    player.start()
-    while left:
-        player.step()
-        for slot in list(left):
-            for key, column in columns.items():
-                steps[slot][key].append(column[slot].copy())
-            if length := int(last["length"][slot]):
-                player.check()
-                returns.append(float(last["score"][slot]))
-                rows = ((key, torch.from_numpy(np.stack(x))) for key, x in steps[slot].items())
-                yield TensorDict(tree.from_paths(rows), [length])
-                steps[slot], left[slot] = {key: [] for key in columns}, left[slot] - 1
-                if not left[slot]:
-                    del left[slot]
-                    envs.rest_all_but(list(left))
+    # The steps of each episode that is under way, by its slot.
+    steps: dict[int, list[list[Array]]] = {slot: [] for slot in range(len(last["length"]))}
+    for ended in player.play(count):
+        for slot, episode in steps.items():
+            episode.append([column[slot].copy() for column in columns.values()])
+        for slot, number in ended.items():
+            player.stepper.check()
+            returns.append(float(last["score"][slot]))
+            stacked = (torch.from_numpy(np.stack(x)) for x in zip(*steps[slot], strict=True))
+            yield TensorDict(
+                tree.from_paths(zip(columns, stacked, strict=True)), [len(steps[slot])]
+            )
+            steps[slot] = []
+            if number + len(last["length"]) >= count:  # it has played its share
+                del steps[slot]

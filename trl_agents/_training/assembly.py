@@ -1,7 +1,7 @@
 """From what the user gave to the pure functions of a run."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,12 +12,10 @@ from trl_agents._datasets.source import DataSource, SampleForm
 from trl_agents._envs.batch import EnvSource, Seeds
 from trl_agents._envs.source import EnvLike, reporting, source_as_set
 from trl_agents._envs.spaces import Spaces
-from trl_agents._recipe.recipe import Recipe, check_have_effect, origin_of
-from trl_agents._settings.config import layered
+from trl_agents._recipe.recipe import origin_of
 from trl_agents._settings.experience import Experience
-from trl_agents._settings.fields import SettingValues, by_proper_name, canonical
-from trl_agents._settings.presets import Preset
-from trl_agents._settings.run import OF_THE_SOURCE, Precision, RunSettings, refuse_idle
+from trl_agents._settings.fields import by_proper_name, canonical
+from trl_agents._settings.run import Precision, RunSettings, refuse_idle
 from trl_agents._torch.precision import has_bfloat16_instructions
 from trl_agents._torch.tree import Nest
 from trl_agents._training.collecting import check_fit
@@ -115,30 +113,6 @@ def _in_precision(agent: Agent, precision: Precision, device: torch.device) -> A
 
 def subject_of(source: Source) -> Spaces | SampleForm:
     return source.form if isinstance(source, DataSource) else source.spaces
-
-
-def preset_for(recipe: Recipe, env: str, *layers: Mapping[str, object]) -> Preset:
-    """The one that suits `env`, as these layers of settings make it."""
-    of_run = layered(recipe.schema, recipe.run_defaults, *layers)[1]
-    settings = RunSettings.of({name: of_run[name] for name in OF_THE_SOURCE if name in of_run})
-    return recipe.preset(env, lambda: source_as_set(env, settings).spaces)
-
-
-def configured(
-    recipe: Recipe,
-    env: str,
-    defaults: Sequence[Mapping[str, object]],
-    given: Sequence[Mapping[str, object]],
-) -> tuple[Agent, SettingValues]:
-    """The agent for these layers of settings, and what of those `given` is for `train`."""
-    own, of_run = layered(recipe.schema, recipe.run_defaults, *defaults, *given)
-    source = open_source(recipe.experience, env, RunSettings.of(of_run))
-    named = [canonical(name) for layer in given for name in layer]
-    of_agent = [name for name in named if name in recipe.schema.names]
-    usual = layered(recipe.schema, *defaults)[1]
-    agent = recipe.made(subject_of(source), own, usual, of_agent)
-    check_have_effect(agent, of_agent)
-    return agent, {name: value for name, value in of_run.items() if name in named}
 
 
 def with_preset_fitted(agent: Agent, settings: RunSettings) -> Agent:

@@ -38,9 +38,14 @@ def of_kind(parts: Iterable[object], kind: type[Kind]) -> list[Kind]:
     return [part for part in parts if isinstance(part, kind)]
 
 
-def stepping_classes(env: object) -> set[type]:
-    """Its own, its wrappers', and those of the environments in it."""
-    return {type(part) for part in contents(env) if hasattr(type(part), "step")}
+class SteppingParts(list[object]):
+    """An environment, its wrappers, and the environments in it. A pickle leaves them out."""
+
+    def __init__(self, env: object) -> None:
+        super().__init__(part for part in contents(env) if hasattr(type(part), "step"))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return list, ()
 
 
 def attributes(holder: object) -> dict[str, object]:

@@ -14,7 +14,7 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource, Seeds
 from trl_agents._envs.hosts import atari, making
 from trl_agents._envs.hosts.base import HostBatch
-from trl_agents._envs.hosts.contents import stepping_classes
+from trl_agents._envs.hosts.contents import SteppingParts
 from trl_agents._envs.hosts.copying import Original, check_alike
 from trl_agents._envs.hosts.other_vectors import OtherVector, is_other_vector
 from trl_agents._envs.hosts.parts import Joined
@@ -59,7 +59,7 @@ class HostSource(EnvSource):
             self.num_envs = sample.num_envs if isinstance(sample, VectorEnv) else None
             self.spaces = _spaces(sample)
             self.time_limit = sample.spec.max_episode_steps if sample.spec else None
-            self.spec, self.parts = sample.spec, [*stepping_classes(sample)]
+            self.spec, self.parts = sample.spec, SteppingParts(sample)
             with making.explaining(given):
                 self._statistics = Statistics.of(sample)
             self.reward_aids = self._statistics.reward_aids

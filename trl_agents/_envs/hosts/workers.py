@@ -16,7 +16,7 @@ from trl_agents._base.errors import InputError, summary
 from trl_agents._base.processes import kill_with_children, start
 from trl_agents._envs.batch import EnvError, Seeds
 from trl_agents._envs.hosts.base import BLAME_ENV, HostBatch
-from trl_agents._envs.hosts.contents import stepping_classes
+from trl_agents._envs.hosts.contents import SteppingParts
 from trl_agents._envs.hosts.copying import trial
 from trl_agents._envs.hosts.parts import InParts, Reply, arrays
 from trl_agents._envs.spaces import GymEnv, Spaces
@@ -94,7 +94,7 @@ def _played(make: Callable[[], GymEnv]) -> tuple[tuple[object, ...], set[str]]:
     """Also gives the modules that it is written in."""
     with contextlib.closing(make()) as env:
         return trial(env), {
-            base.__module__ for kind in stepping_classes(env) for base in kind.__mro__
+            base.__module__ for part in SteppingParts(env) for base in type(part).__mro__
         }
 
 

@@ -102,7 +102,7 @@ class PureBatch(Batch):
 
 class PureSource(EnvSource):
     def __init__(self, env: Env[object], id: str | None = None, limit: object = None) -> None:
-        self.env, self.id, self.spaces, self.parts = env, id, _spaces(env), [type(env)]
+        self.env, self.id, self.spaces, self.parts = env, id, _spaces(env), [env]
         limit = env.max_episode_steps if limit is None else limit
         self.time_limit = None if limit is None else checked("max_episode_steps", limit, int, low=1)
 

@@ -3,16 +3,26 @@
 import dataclasses
 import functools
 import importlib.util
+import tempfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from trl_agents._run.evaluation import evaluate_on
 from trl_agents._run.machine import cores
-from trl_agents._tools.benchmark import baselines3, ours, rl_tools, stock_torchrl
+from trl_agents._run.run import Run
+from trl_agents._run.train import train
+from trl_agents._tools.benchmark import baselines3, rl_tools, stock_torchrl
 from trl_agents._tools.benchmark.workloads import Play, Tick, UnsupportedError, Workload
+from trl_agents._training.assembly import run_settings
+from trl_agents._training.lengths import ENDLESS
 
 OURS, TORCHRL, SB3 = "trl-agents", "TorchRL", "Stable-Baselines3"
 RLTOOLS, RLTOOLS_CPP = "RLtools", "RLtools, C++"
+
+_SHORT_LOG = 100
+_MEMBER_STEPS_A_ROW = 8_000
+
 
 Multiple = Literal[
     "times_torchrl", "times_torchrl_float32", "times_rltools", "times_original", "times_one_thread"
@@ -72,12 +82,12 @@ def _our_name(pure: bool, seeds: int) -> str:
 
 def _ours(workload: Workload, seeds: int, log_given: bool) -> tuple[str, Contender]:
     workload = workload.changed(seeds=seeds)
-    workload = workload if log_given else workload.changed(log_every=ours.log_every(workload))
+    workload = workload if log_given else workload.changed(log_every=_log_every(workload))
     compared: dict[Multiple, tuple[str, ...]] = {"times_rltools": (RLTOOLS,)}
     if workload.is_pure:
         compared = {"times_rltools": (RLTOOLS_CPP,), "times_original": (_our_name(False, seeds),)}
     return _our_name(workload.is_pure, seeds), Contender(
-        OURS, ours.run, workload, workload.environment, workload.precision, compared, seeds == 1
+        OURS, _run_ours, workload, workload.environment, workload.precision, compared, seeds == 1
     )
 
 
@@ -112,3 +122,27 @@ def _peers(
         yield entry(RLTOOLS, rl_tools.run)
         if workload.is_pure:
             yield RLTOOLS_CPP, Contender(RLTOOLS, rl_tools.run, workload, "C++")
+
+
+def _run_ours(workload: Workload, seed: int, tick: Tick) -> Play:
+    """An ordinary run, with its folder and its log. It ticks at each row of that."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = endless(workload, out=folder, seed=seed, callback=lambda x: tick(x[0]["step"]))
+    return lambda episodes: evaluate_on(
+        workload.agent, result.state, workload.source, episodes, 0, None
+    ).overall.tolist()
+
+
+def _log_every(workload: Workload) -> int:
+    """What a user has, or less where a row would take much longer than a turn."""
+    s = workload.settings
+    slow = workload.has_images or s.backend in ("eager", "traced")
+    return min(s.log_every, max(_SHORT_LOG, 0 if slow else _MEMBER_STEPS_A_ROW // s.seeds))
+
+
+def endless(workload: Workload, **changes: object) -> Run:
+    """Train until a callback stops it."""
+    usual = run_settings(workload.agent, {}, None).as_dict()
+    settings = {name: x for name, x in workload.train_settings().items() if x != usual[name]}
+    settings |= {"steps": ENDLESS, "eval_every": 0, "checkpoint_every": 0} | changes
+    return train(workload.agent, workload.env, progress=False, **settings)

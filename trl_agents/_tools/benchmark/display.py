@@ -24,7 +24,7 @@ _PEERS: dict[Multiple, str] = {
     "times_original": "original",
 }
 _PURE_COLOUR, _HOST_COLOUR, _PEER_COLOUR = "#1a4480", "#5b9bd5", "#b4bcc8"
-_TITLE_BARS = 1.6  # the room that a panel's title takes, counted in bars
+_TITLE_BARS = 1.6  # the height that a panel's title takes, counted in bars
 _BAR_INCHES = 0.24
 
 

@@ -15,8 +15,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from trl_agents._agent.composed import Composed
-from trl_agents._store.folder import Row
-from trl_agents._tools.benchmark import ours
+from trl_agents._store.metrics import Row
+from trl_agents._tools.benchmark.contenders import endless
 from trl_agents._tools.benchmark.results import Floor
 from trl_agents._tools.benchmark.workloads import UnsupportedError, Workload
 
@@ -81,7 +81,7 @@ def _flops(workload: Workload) -> float:
     extra = {} if workload.on_policy else {"warmup": 0}
     # The traced backend runs the same operations, where they can be counted.
     with contextlib.ExitStack() as counting:
-        ours.endless(workload, backend="traced", threads=1, log_every=cycle, callback=mark, **extra)
+        endless(workload, backend="traced", threads=1, log_every=cycle, callback=mark, **extra)
     return counter.get_total_flops() / (marks[1] - marks[0])
 
 

@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from trl_agents._base.errors import summary
 
-_STRETCH = 0.1  # seconds between answers, which makes their cost vanish
+_INTERVAL = 0.1  # seconds between answers, which makes their cost vanish
 _PENDULUM = """\
 #include <rl_tools/rl/environments/pendulum/operations_cpu.h>
 namespace tasks = rl_tools::rl::environments;
@@ -46,7 +46,7 @@ def _serve(pipe: Connection) -> None:
         if request != "train":
             pipe.send(_play(state, _make(training), request))
             continue
-        end = time.perf_counter() + _STRETCH
+        end = time.perf_counter() + _INTERVAL
         pause_at = training["pause_at"] if steps < training["pause_at"] else sys.maxsize
         while True:
             state.step()

@@ -2,22 +2,27 @@
 
 import contextlib
 import functools
+import io
 import os
+import pickle
 import sys
 import time
+import types
 import warnings
 from collections.abc import Callable, Generator, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+import cloudpickle
 import psutil
 import torch
 
-from trl_agents._base.errors import Notice, summary
+from trl_agents._agent.agent import Agent
+from trl_agents._base.errors import InputError, Notice, summary
 from trl_agents._base.processes import kill_with_children, start
 from trl_agents._python_state import imported_state
+from trl_agents._recipe.recipe import Recipe
 from trl_agents._run.machine import cores
-from trl_agents._tools.benchmark import sending
 from trl_agents._tools.benchmark.workloads import Tick, UnsupportedError
 
 T = TypeVar("T")
@@ -29,7 +34,7 @@ class Apart:
 
     def __init__(self, job: Job, threads: int) -> None:
         digests = imported_state.digests(imported_state.users_modules())
-        work = functools.partial(_work, sending.dumps(job), digests, threads)
+        work = functools.partial(_work, _pickled(job), digests, threads)
         self._process, self.pipe = start(work)
         self._listening = False
 
@@ -66,7 +71,7 @@ def _work(sent: bytes, digests: imported_state.Digests, threads: int, pipe: Conn
     warnings.simplefilter("default", Notice)  # such as a fallback to a slower backend
     torch.set_num_threads(threads)
     try:
-        job = sending.loads(sent)
+        job = torch.load(io.BytesIO(sent), weights_only=False)
         if name := imported_state.first_difference(digests):
             raise UnsupportedError(
                 f"{name} is different in a new process. Keep what your program changes in the "
@@ -157,3 +162,30 @@ def _peak_megabytes(in_child: bool) -> float:
         return sum(child.memory_info().rss for child in psutil.Process().children()) / 1e6
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def _pickled(job: object) -> bytes:
+    """With its very agent, of which `pickle` would keep only the recipe."""
+    module, file = types.SimpleNamespace(__name__=__name__, Pickler=_Pickler), io.BytesIO()
+    try:
+        # Unlike a plain pickle, this keeps tensors that share memory tied.
+        torch.save(job, file, module, pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        raise InputError(
+            f"The benchmark sends the agent and the environment to processes of their own, and "
+            f"can't pickle them ({summary(error)}). Make that object in a module that can be "
+            "imported, or in the function that uses it."
+        ) from error
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Agent) or (isinstance(value, Recipe) and not _can_be_imported(value)):
+            return object.__new__, (type(value),), vars(value)
+        return super().reducer_override(value)
+
+
+def _can_be_imported(recipe: Recipe) -> bool:
+    module = None if recipe.__module__ == "__main__" else sys.modules.get(recipe.__module__)
+    return getattr(module, recipe.__reduce__(), None) is recipe

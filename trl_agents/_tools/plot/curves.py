@@ -16,7 +16,8 @@ from trl_agents._settings.config import Config
 from trl_agents._settings.fields import described
 from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
 from trl_agents._store.consistency import trained_config
-from trl_agents._store.folder import Row, RunFolder
+from trl_agents._store.folder import RunFolder
+from trl_agents._store.metrics import Row
 from trl_agents.recipes import find_recipe
 
 _COUNTS = ("step", "episodes", "updates", "seconds")  # the columns that are no means

@@ -33,7 +33,10 @@ def plot(
 ) -> "Figure":
     """Learning curves as a Matplotlib figure: the interquartile mean over seeds, with an interval.
 
-    Runs that differ only in their seeds make one curve, and each environment gets a panel.
+    Runs that differ only in their seeds make one curve, and each environment gets a panel. The
+    interquartile mean averages the middle half of the seeds, as in Agarwal and others, "Deep
+    Reinforcement Learning at the Edge of the Statistical Precipice" (2021). The 95% interval is a
+    percentile bootstrap or, below 10 seeds, Student's t with Yuen's standard error.
 
     Args:
         runs: What `train` gave, run folders, or folders that hold some.
@@ -124,5 +127,5 @@ def _figure(curves: list[tuple[Curve, Band]], x: str, y: str) -> "Figure":
 def _limits(panel: list[tuple[Curve, Band]]) -> tuple[float | None, float | None]:
     """Around all the seeds: the interval of two or three can be so wide as to flatten them."""
     values = np.concatenate([rows[:, 1] for curve, _ in panel for rows in curve.seeds.values()])
-    room = 0.15 * np.ptp(values)
-    return (values.min() - room, values.max() + room) if room else (None, None)
+    margin = 0.15 * np.ptp(values)
+    return (values.min() - margin, values.max() + margin) if margin else (None, None)

@@ -46,7 +46,7 @@ def run_on_ray(
         for job in jobs:
             needs = {"num_cpus": max(1, job.settings["threads"])}
             needs["num_gpus"] = int(job.settings.get("device", "cpu").startswith("cuda"))
-            if any(_has_room(node["Resources"], **needs) for node in nodes):
+            if any(_has_enough(node["Resources"], **needs) for node in nodes):
                 task = ray.remote(max_retries=RETRIES, max_calls=1, **needs)(_run_job)
                 running[task.remote(job)] = job
             else:
@@ -66,7 +66,7 @@ def _run_job(job: Job) -> Outcome:
     return job.run()
 
 
-def _has_room(resources: dict[str, float], num_cpus: int, num_gpus: int) -> bool:
+def _has_enough(resources: dict[str, float], num_cpus: int, num_gpus: int) -> bool:
     return resources["CPU"] >= num_cpus and resources.get("GPU", 0) >= num_gpus
 
 

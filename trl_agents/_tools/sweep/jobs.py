@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from trl_agents._base.errors import InputError, RunError, summary
+from trl_agents._run.layers import configured
 from trl_agents._run.resume import resume
 from trl_agents._run.train import train
 from trl_agents._settings.fields import SettingValues
@@ -15,7 +16,6 @@ from trl_agents._store.files import replacing
 from trl_agents._store.folder import RunFolder
 from trl_agents._tools.scoring import score
 from trl_agents._tools.sweep.search import Trial
-from trl_agents._training.assembly import configured, preset_for
 from trl_agents.recipes import find_recipe
 
 RETRIES = 3  # for a job whose process dies
@@ -80,10 +80,9 @@ class Job:
             changes = {key: value for key, value in self.settings.items() if key in ADJUSTABLE}
             resume(self.folder, progress=False, **changes)
             return
-        preset = preset_for(recipe, env, *self.given).settings if self.preset else {}
         # Where trials are built in several ways, a setting may well count in only some of them.
         structural = self.trials[0].searched.keys() - self.settings["vary"].keys()
         given = {n: x for layer in self.given for n, x in layer.items()}
         checked = {n: x for n, x in given.items() if structural <= {n} and n != "paired"}
-        agent, settings = configured(recipe, env, [preset, *self.given], [checked])
+        agent, settings, _ = configured(recipe, env, self.preset, self.given, [checked])
         train(agent, env, out=self.folder, progress=False, **settings)

@@ -1,7 +1,7 @@
 """Packing trials into populations."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,18 +9,18 @@ from trl_agents._base.errors import InputError
 from trl_agents._datasets import minari_sets
 from trl_agents._envs.source import source_as_set
 from trl_agents._recipe.recipe import Recipe
+from trl_agents._run.layers import preset_for
 from trl_agents._settings.config import layered
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.presets import unfitted
 from trl_agents._settings.run import ADJUSTABLE, OF_THE_SOURCE, REPORTING, RunSettings
 from trl_agents._settings.shares import as_share
-from trl_agents._store.consistency import check_same_code
+from trl_agents._store import identity
+from trl_agents._store.code_text import CoarseWalk, Walk
 from trl_agents._store.folder import RunFolder, folder_name
-from trl_agents._store.identity import Code, of_recipe, of_source
 from trl_agents._tools.sweep.jobs import Job
 from trl_agents._tools.sweep.notes import digest, read_note, write_note
 from trl_agents._tools.sweep.search import SweepSettings, Trial, owner
-from trl_agents._training.assembly import preset_for
 from trl_agents.recipes import find_recipe
 
 _NOTES = "populations"
@@ -28,23 +28,23 @@ _NOTES = "populations"
 
 def pack(trials: list[Trial], sweep: SweepSettings, out: Path) -> list[Job]:
     """Runs from before a shipped preset changed stay, as long as no newer one would join them."""
-    presets = _Presets(sweep)
-    jobs = _packed(trials, sweep, presets, out)
+    inputs = _Inputs(sweep)
+    jobs = _packed(trials, sweep, inputs, out)
     if any(RunFolder(job.folder).holds_run() for job in jobs):
         return jobs
-    presets.may_have_changed = True
-    earlier = _packed(trials, sweep, presets, out)
+    inputs.presets_may_have_changed = True
+    earlier = _packed(trials, sweep, inputs, out)
     return earlier if all(RunFolder(job.folder).holds_run() for job in earlier) else jobs
 
 
-def _packed(trials: list[Trial], sweep: SweepSettings, presets: "_Presets", out: Path) -> list[Job]:
+def _packed(trials: list[Trial], sweep: SweepSettings, inputs: "_Inputs", out: Path) -> list[Job]:
     """New trials that differ only in numbers share a job. Earlier ones stay in theirs."""
     new, jobs = {trial.key: trial for trial in trials}, []
     for name, population in _earlier_populations(trials, sweep, out):
         asked = [trial for trial in population if trial.key in new]
-        if not asked or (job := _job(population, sweep, presets, out)).folder.name != name:
+        if not asked or (job := _job(population, sweep, inputs, out)).folder.name != name:
             continue
-        if job.finished() or len(population) == len(asked) <= sweep.room_for(asked[0]):
+        if job.finished() or len(population) == len(asked) <= sweep.trials_in_a_job(asked[0]):
             jobs.append(job)
             for trial in asked:
                 del new[trial.key]
@@ -56,8 +56,8 @@ def _packed(trials: list[Trial], sweep: SweepSettings, presets: "_Presets", out:
         rest = {name: value for name, value in trial.searched.items() if name not in varied}
         alike.setdefault(repr((trial.agent, trial.env, rest)), []).append(trial)
     for group in alike.values():
-        size = sweep.room_for(group[0])
-        jobs += [_job(group[k : k + size], sweep, presets, out) for k in range(0, len(group), size)]
+        size = sweep.trials_in_a_job(group[0])
+        jobs += [_job(group[k : k + size], sweep, inputs, out) for k in range(0, len(group), size)]
     return jobs
 
 
@@ -92,47 +92,48 @@ def _varied(trial: Trial) -> list[str]:
     ]
 
 
-class _Presets:
-    """Finding one may open its environment, so each is found once."""
+class _Inputs:
+    """What jobs take from other files than the sweep's. Each is looked up once, as that is slow."""
 
     def __init__(self, sweep: SweepSettings) -> None:
-        self.may_have_changed = False
-        self._wanted, self._found = sweep.preset, dict[str, SettingValues]()
+        self.presets_may_have_changed = False
+        self._uses_presets, self._found = sweep.preset, dict[str, SettingValues]()
 
-    def for_trial(self, trial: Trial, of_run: SettingValues) -> SettingValues:
-        if not self._wanted:
+    def preset(self, trial: Trial, of_run: SettingValues) -> SettingValues:
+        if not self._uses_presets:
             return {}
-        deciding = {name: of_run[name] for name in OF_THE_SOURCE if name in of_run}
-        if (key := repr((trial.agent, trial.env, deciding))) not in self._found:
+        recipe, made_with = find_recipe(trial.agent), _of_the_source(of_run)
+        return self._once(
+            ("preset", trial.agent, trial.env, made_with),
+            lambda: preset_for(recipe, trial.env, made_with).settings,
+        )
+
+    def code(self, trial: Trial, of_run: SettingValues, kind: identity.Kind) -> identity.Code:
+        recipe, made_with = find_recipe(trial.agent), _of_the_source(of_run)
+        of_recipe = self._once((trial.agent, kind), lambda: identity.of_recipe(recipe, kind))
+        return of_recipe | self._once(
+            (trial.env, made_with, kind),
+            lambda: identity.of_source(source_as_set(trial.env, RunSettings.of(made_with)), kind),
+        )
+
+    def data(self, name: str) -> dict[str, str]:
+        key = f"data {name}"
+        return self._once(key, lambda: {key: minari_sets.checksum(minari_sets.folder_of(name))})
+
+    def _once(self, key: object, find: Callable[[], SettingValues]) -> SettingValues:
+        if (key := repr(key)) not in self._found:
             try:
-                self._found[key] = preset_for(
-                    find_recipe(trial.agent), trial.env, deciding
-                ).settings
-            except InputError:  # its job says why, unless only the cluster has this environment
+                self._found[key] = find()
+            except InputError:  # its job says why, unless only the cluster has this thing
                 self._found[key] = {}
         return self._found[key]
 
-    def code_of_env(self, trial: Trial, of_run: SettingValues) -> Code:
-        deciding = {name: of_run[name] for name in OF_THE_SOURCE if name in of_run}
-        if (key := repr((trial.env, deciding))) not in self._found:
-            self._found[key] = {}
-            with contextlib.suppress(InputError):  # as above
-                self._found[key] = of_source(source_as_set(trial.env, RunSettings.of(deciding)))
-        return self._found[key]
 
-    def checksums_of_data(self, names: str | Sequence[str]) -> dict[str, str]:
-        """Of the data sets that are here."""
-        found: dict[str, str] = {}
-        for name in RunSettings.of({"data": names}).data:
-            if (key := f"data {name}") not in self._found:
-                self._found[key] = {}
-                with contextlib.suppress(InputError):  # as above
-                    self._found[key] = {key: minari_sets.checksum(minari_sets.folder_of(name))}
-            found |= self._found[key]
-        return found
+def _of_the_source(of_run: SettingValues) -> SettingValues:
+    return {name: of_run[name] for name in OF_THE_SOURCE if name in of_run}
 
 
-def _job(trials: list[Trial], sweep: SweepSettings, presets: _Presets, out: Path) -> Job:
+def _job(trials: list[Trial], sweep: SweepSettings, inputs: _Inputs, out: Path) -> Job:
     first, recipe = trials[0], find_recipe(trials[0].agent)
     recipe.schema.check_not_overruled(first.searched, first.fixed | first.searched)
     vary = {name: [trial.searched[name] for trial in trials] for name in _varied(first)}
@@ -144,45 +145,50 @@ def _job(trials: list[Trial], sweep: SweepSettings, presets: _Presets, out: Path
         {"vary": vary, "paired": True},
     ]
     own, of_run = layered(recipe.schema, *given)
-    preset = presets.for_trial(first, of_run)
+    preset = inputs.preset(first, of_run)
     agent_settings, settings = layered(recipe.schema, recipe.run_defaults, preset, *given)
     recipe.Settings(**recipe.values(agent_settings))
 
-    identity = [first.env, sweep.preset, first.lasting, [trial.searched for trial in trials]]
-    identity += [] if recipe.is_shipped else [recipe.name]
-    stem = folder_name(first.agent, first.env)
-    folder = RunFolder(out / f"{stem}-{digest(identity)}")
+    def folder_for(what: object) -> RunFolder:
+        return RunFolder(out / f"{folder_name(first.agent, first.env)}-{digest(what)}")
+
+    key = [first.env, sweep.preset, first.lasting, [trial.searched for trial in trials]]
+    key += [] if recipe.is_shipped else [recipe.name]
+    folder, run = folder_for(key), RunSettings.of(settings)
     # A run whose schedules were stretched isn't the run that these steps would give.
-    steps = RunSettings.of(settings).steps
-    has_shares = any(map(as_share, agent_settings.values()))
-    if has_shares and not (folder.holds_run() and folder.read_config().settings["steps"] == steps):
-        identity = [identity, steps]
-        folder = RunFolder(out / f"{stem}-{digest(identity)}")
+    if any(map(as_share, agent_settings.values())) and not (
+        folder.holds_run() and folder.read_config().settings["steps"] == run.steps
+    ):
+        folder = folder_for(key := [key, run.steps])
     in_use = {n: x for n, x in recipe.schema.expand(preset).items() if n not in own | of_run}
-    in_use = {} if presets.may_have_changed and recipe.is_shipped else in_use
-    code = of_recipe(recipe) | presets.code_of_env(first, of_run)
-    inputs = presets.checksums_of_data(settings.get("data", ()))
+    in_use = {} if inputs.presets_may_have_changed and recipe.is_shipped else in_use
+    code = functools.partial(inputs.code, first, of_run)
+    sums = {label: x for name in run.data for label, x in inputs.data(name).items()}
     if not recipe.is_shipped:
         left = recipe.schema.stored(recipe.schema.defaults) | recipe.run_defaults | in_use
         free = {*own, *of_run, *ADJUSTABLE, *REPORTING}
-        inputs["defaults"] = digest({n: x for n, x in left.items() if n not in free})
-    if folder.holds_run() and not _is_current(folder, recipe, in_use, code, inputs):
-        folder = RunFolder(out / f"{stem}-{digest([identity, repr(in_use), code, inputs])}")
-    return Job(trials, folder.path, given, sweep.preset, settings, sweep.episodes, inputs)
+        sums["defaults"] = digest({n: x for n, x in left.items() if n not in free})
+    if folder.holds_run() and not _is_current(folder, recipe, in_use, code, sums):
+        older, newer = (folder_for([key, repr(in_use), code(x), sums]) for x in (CoarseWalk, Walk))
+        is_done = older.holds_run() and _is_current(older, recipe, in_use, code, sums)
+        folder = older if is_done else newer
+    return Job(trials, folder.path, given, sweep.preset, settings, sweep.episodes, sums)
 
 
 def _is_current(
-    folder: RunFolder, recipe: Recipe, preset: SettingValues, code: Code, inputs: dict[str, str]
+    folder: RunFolder,
+    recipe: Recipe,
+    preset: SettingValues,
+    code: Callable[[identity.Kind], identity.Code],
+    sums: dict[str, str],
 ) -> bool:
     """Whether it was trained with today's code, preset and other inputs."""
     note = folder.path.parent / _NOTES / f"{folder.path.name}.json"
     noted = read_note(note).get("inputs", {}) if note.exists() else {}
-    if any(noted.get(name, x) != x for name, x in inputs.items()):
+    if any(noted.get(name, x) != x for name, x in sums.items()):
         return False
     config = folder.read_config()
-    try:
-        check_same_code(folder, config, code, recipe.file)
-    except InputError:
+    if identity.edited(config, code(identity.kind_in(config)), recipe.file):
         return False
     trained = recipe.schema.stored(recipe.schema.defaults) | config.settings
     free = {*unfitted(preset), *ADJUSTABLE, *REPORTING}

@@ -1,16 +1,37 @@
-"""Seeing a sweep through."""
+"""Seeing a sweep through, and ranking its trials."""
 
+import csv
+import json
 import math
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypedDict
 
+from trl_agents._base.text import as_cell
 from trl_agents._run.machine import cores
-from trl_agents._tools.sweep import cluster, local, ranking
-from trl_agents._tools.sweep.jobs import Job
+from trl_agents._store.files import replacing
+from trl_agents._tools.sweep import cluster, local
+from trl_agents._tools.sweep.jobs import Job, JobResult
 from trl_agents._tools.sweep.packing import note_populations, pack
-from trl_agents._tools.sweep.search import Search, Trial, distinct
+from trl_agents._tools.sweep.search import RankBy, Search, Trial, distinct
 from trl_agents._tools.sweep.studies import Study
+
+
+class RankedTrial(TypedDict):
+    """A row of `results.csv`."""
+
+    env: str
+    rank: int
+    agent: str
+    settings: Mapping[str, object]
+    median: float
+    worst: float
+    best: float
+    diverged: int  # how many of its seeds
+    folder: str
+    first_member: int
 
 
 @dataclass
@@ -29,7 +50,7 @@ class Sweep:
     ray: str | None
     say: Callable[[str], None]
     jobs: list[Job] = field(default_factory=list)
-    rows: list[ranking.RankedTrial] = field(default_factory=list)
+    rows: list[RankedTrial] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
     _scores: dict[str, float] = field(default_factory=dict)
 
@@ -79,10 +100,48 @@ class Sweep:
             trial.key: row
             for job in jobs
             if (result := results[job.folder])
-            for trial, row in zip(job.trials, ranking.rows_of(job, result), strict=True)
+            for trial, row in zip(job.trials, rows_of(job, result), strict=True)
             if trial.key in asked
         }
         self._scores = {key: -math.inf if x["diverged"] else x[by] for key, x in rows.items()}
-        self.rows = ranking.ranked(list(rows.values()), by)
+        self.rows = ranked(list(rows.values()), by)
         if self.rows:
-            ranking.write_ranking(self.rows, self.out / "results.csv")
+            write_ranking(self.rows, self.out / "results.csv")
+
+
+def rows_of(job: Job, result: JobResult) -> Iterator[RankedTrial]:
+    """One for each of its trials, not ranked yet."""
+    seeds = len(result["members"]) // len(job.trials)
+    for number, trial in enumerate(job.trials):
+        members = result["members"][number * seeds : (number + 1) * seeds]
+        scores = [statistics.fmean(member["returns"]) for member in members]
+        yield RankedTrial(
+            env=trial.env,
+            rank=0,
+            agent=trial.agent,
+            settings=trial.searched,
+            median=statistics.median(scores),
+            worst=min(scores),
+            best=max(scores),
+            diverged=sum("diverged" in member for member in members),
+            folder=job.folder.name,
+            first_member=number * seeds,
+        )
+
+
+def ranked(rows: list[RankedTrial], by: RankBy) -> list[RankedTrial]:
+    """For each environment. A trial with a diverged seed comes last."""
+    rows = sorted(rows, key=lambda x: (x["agent"], str(x["settings"])))  # for ties
+    rows.sort(key=lambda x: (x["env"], x["diverged"] > 0, -x[by], -x["median"], -x["worst"]))
+    for before, row in zip([None, *rows], rows, strict=False):
+        row["rank"] = before["rank"] + 1 if before and before["env"] == row["env"] else 1
+    return rows
+
+
+def write_ranking(rows: list[RankedTrial], path: Path) -> None:
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        for row in rows:
+            cells = {name: as_cell(value) for name, value in row.items()}
+            writer.writerow(cells | {"settings": json.dumps(row["settings"])})

@@ -19,18 +19,71 @@ from trl_agents._settings.fields import (
     as_stored,
     by_proper_name,
     canonical,
+    checked,
     setting,
     without_none,
 )
 from trl_agents._settings.run import ADJUSTABLE, RunSettings
 from trl_agents._settings.schema import Checked, Schema
 from trl_agents._tools.sweep.notes import digest
-from trl_agents._tools.sweep.ranges import Choices, Range, read_range
 from trl_agents.recipes import find_recipe
 
 _BY_THE_SWEEP = ("vary", "paired")
 
 RankBy = Literal["median", "worst"]
+
+
+@dataclass(frozen=True)
+class Choices:
+    values: list[object]
+
+    @classmethod
+    def of(cls, name: str, values: object) -> "Choices":
+        if not isinstance(values, list) or not values:
+            raise InputError(f"'{name}' needs a list of values to try, not {values!r}.")
+        return cls(values)
+
+    @property
+    def extremes(self) -> list[object]:
+        return self.values
+
+    def at(self, share: float) -> object:
+        return self.values[min(int(share * len(self.values)), len(self.values) - 1)]
+
+
+@dataclass(frozen=True)
+class Interval:
+    low: float
+    high: float
+    log: bool
+    whole: bool
+
+    @property
+    def extremes(self) -> list[object]:
+        return [self.at(0), self.at(1)]
+
+    def at(self, share: float) -> object:
+        """The value that lies so far along it, to four digits."""
+        low, high = self.low, self.high
+        value = low * (high / low) ** share if self.log else low + (high - low) * share
+        if self.whole:
+            return round(value)
+        digits = 3 - math.floor(math.log10(min(high - low, abs(value)) or 1))
+        return min(max(round(value, digits), low), high)
+
+
+Range = Choices | Interval
+
+
+def read_range(name: str, how: object, whole: bool) -> Range:
+    if not isinstance(how, Mapping):
+        return Choices.of(name, how)
+    how = {canonical(key): value for key, value in how.items()}
+    log = how.pop("log", False)
+    if set(how) != {"low", "high"}:
+        raise InputError(f"A range for '{name}' is {{ low = A, high = B }}, or adds log = true.")
+    low = checked(f"low for {name}", how["low"], above=0 if log else None)
+    return Interval(low, checked(f"high for {name}", how["high"], low=low), bool(log), whole)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +102,7 @@ class SweepSettings(Checked):
     )
     pack: int = setting(32, "The most members in a population, unless one has more seeds.", low=1)
 
-    def room_for(self, trial: "Trial") -> int:
+    def trials_in_a_job(self, trial: "Trial") -> int:
         """How many such trials fit in a population."""
         return max(1, self.pack // trial.fixed.get("seeds", 1))
 

@@ -15,8 +15,7 @@ from types import ModuleType
 from trl_agents._base.errors import notify, require
 from trl_agents._store.folder import folder_name
 from trl_agents._tools.sweep.notes import digest, read_note, write_note
-from trl_agents._tools.sweep.ranges import Choices, Range
-from trl_agents._tools.sweep.search import SweepSettings, Trial
+from trl_agents._tools.sweep.search import Choices, Range, SweepSettings, Trial
 
 _FEWEST_ROUNDS, _MOST_AT_RANDOM = 4, 10  # only later rounds can learn from the scores
 
@@ -49,7 +48,7 @@ class Study:
     def ask(self, score: Score) -> bool:
         """Add the next round's trials. False if there are enough, or only many failures."""
         sweep, base = self._sweep, self._base
-        usual = min(sweep.room_for(base), math.ceil(sweep.trials / _FEWEST_ROUNDS))
+        usual = min(sweep.trials_in_a_job(base), math.ceil(sweep.trials / _FEWEST_ROUNDS))
         if (count := min(sweep.ask or usual, sweep.trials - len(self._points))) < 1:
             return False
         scores = [score(trial) for trial in self.trials]

@@ -1,23 +1,40 @@
-"""How far a run is: a bar in a terminal or a notebook, and a plain line now and then in a log."""
+"""What a run shows as it goes: its progress, its metrics in loggers, a generator's samples."""
 
 import contextlib
 import datetime
 import html
 import importlib
+import math
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
+import torch
+from PIL import Image
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+from tensordict import TensorDict
+from torch import Tensor
 
+from trl_agents import random
+from trl_agents._base.errors import InputError, require
+from trl_agents._datasets.source import SAMPLE, SampleForm
+from trl_agents._run.engine import Engine
 from trl_agents._run.run import Callback
-from trl_agents._store.folder import Row
+from trl_agents._store.files import replacing, writing
+from trl_agents._store.folder import RunFolder
+from trl_agents._store.metrics import Row
 
 _COMPILING = "Compiling, which is slow only the first time"
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 30.0, 0.5
+
+
+_GRID = 64
+_SMALLEST_TILE = 48
 
 
 @dataclass
@@ -129,3 +146,65 @@ def _log(standing: _Standing) -> Iterator[Callback]:
                 print(standing, file=sys.stderr, flush=True)
 
     yield show
+
+
+class Logger(Protocol):
+    def log_scalar(self, name: str, value: float, step: int, /) -> object: ...
+
+
+def check_loggers(logger: Logger | None, tensorboard: bool, folder: RunFolder | None) -> None:
+    if logger is not None and not hasattr(logger, "log_scalar"):
+        raise InputError(f"logger must be a TorchRL Logger, not {type(logger).__name__}.")
+    if tensorboard:
+        require("tensorboard", "tensorboard")
+        if folder is None:
+            raise InputError("tensorboard writes into the run folder, so it needs `out`.")
+
+
+@contextlib.contextmanager
+def tensorboard(folder: RunFolder, step: int) -> Iterator[Callback]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with writing(folder.path / "tensorboard"):  # what came after `step` is about to be redone
+        writer = SummaryWriter(folder.path / "tensorboard", purge_step=step + 1, flush_secs=10)
+    with writer:
+        yield as_scalars(writer.add_scalar)
+
+
+def as_scalars(log: Callable[[str, float, int], object]) -> Callback:
+    """In a population, each name ends with its member, as in `return/member_3`."""
+
+    def publish(rows: list[Row]) -> None:
+        for row in rows:
+            ending = f"/member_{row['member']}" if len(rows) > 1 else ""
+            for name, value in row.items():
+                if value is not None and name not in ("step", "member", "seed"):
+                    log(name + ending, value, row["step"])
+
+    return publish
+
+
+def draw_samples(engine: Engine, folder: Path) -> None:
+    """If the policy makes pictures out of nothing, draw a grid: the same draws each time."""
+    if not engine.agent.traits.samples:
+        return
+    key, members = random.key(0, engine.state["keys"].device), len(engine.members)
+    for index, state in enumerate(TensorDict(engine.agent_state, [members])):
+        made = engine.agent.act(state, TensorDict({}, [_GRID]), key, explore=False)[1]
+        samples = made.get(SAMPLE, torch.empty(0))
+        if (pictures := SampleForm(samples.shape[1:], True).as_pictures(samples)) is not None:
+            member = f"-member-{index}" if members > 1 else ""
+            with replacing(folder / "samples" / f"step-{engine.steps:09d}{member}.png") as file:
+                _grid(pictures).save(file, "png")
+
+
+def _grid(images: Tensor) -> Image.Image:
+    """Floats [images, channels, height, width] side by side. Small ones are enlarged."""
+    images = images[:, : 3 if images.shape[1] >= 3 else 1].detach().cpu().nan_to_num()
+    low, high = min(float(images.min()), 0), max(float(images.max()), 1)
+    tiles = torch.nn.functional.pad((images - low) / (high - low), (1, 1, 1, 1), value=0.5)
+    columns = math.isqrt(len(tiles))
+    rows = [torch.cat(list(row), -1) for row in tiles[: columns**2].split(columns)]
+    pixels = (torch.cat(rows, -2) * 255).round().byte().permute(1, 2, 0).squeeze(-1)
+    image, zoom = Image.fromarray(pixels.numpy()), max(1, _SMALLEST_TILE // images.shape[-1])
+    return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
