@@ -22,7 +22,7 @@ from trl_agents._tools.plot.curves import read_curves
 from helpers import KEY, assert_close, assert_same, config_of
 
 ROOT = Path(__file__).parents[2]
-RECIPES = ROOT / "trl_agents" / "_recipes"
+RECIPES = ROOT / "trl_agents" / "recipes"
 QUICK = "--steps 12 --warmup 8 --batch-size 4 --eval-every 0 --backend eager"
 OWN = '''
 import enum

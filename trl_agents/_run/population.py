@@ -53,8 +53,8 @@ def members_of(agent: Agent, settings: RunSettings) -> list[Member]:
 
 def as_built_for(agent: Agent, member: Member) -> Agent:
     """A recipe's agent with the member's settings, which may switch a part of it on."""
-    values = _agent_values(member)
-    return origin_of(agent).remade(**values) if values and origin_of(agent) else agent
+    origin, values = origin_of(agent), _agent_values(member)
+    return origin.remade(**values) if origin and values else agent
 
 
 def check_all_matter(

@@ -306,7 +306,6 @@ def is_layer(value: object) -> bool:
     return not ([*value.children()] or value.state_dict() or "container" in value.__module__)
 
 
-@functools.lru_cache(maxsize=256)
 def _parameters(kind: type) -> list[tuple[str, object]]:
     """Of its constructor and those of its bases, with their defaults."""
     found: dict[str, object] = {}

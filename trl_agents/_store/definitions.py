@@ -25,7 +25,7 @@ def definition(code: CodeType) -> ast.AST | None:
     found: ast.AST | None = None
     for node in ast.walk(tree):  # from the outside in
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = min(x.lineno for x in (node, *node.decorator_list))
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             found = node if first == code.co_firstlineno else found
         elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
             is_it = node.lineno == code.co_firstlineno and all(_within(node.body, x) for x in spans)
