@@ -125,7 +125,7 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
 
 @functools.cache
 def _own_code() -> str:
-    files = sorted(path for path in _HERE.parent.rglob("*") if path.suffix in (".py", ".cpp", ".h"))
+    files = sorted(x for x in _HERE.parents[1].rglob("*") if x.suffix in (".py", ".cpp", ".h"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
