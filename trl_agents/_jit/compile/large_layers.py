@@ -87,6 +87,9 @@ def _interleave_while_bytes(node: fx.Node) -> None:
 
 
 def _interleaved(stacks: Tensor) -> Tensor:
+    from torch._inductor.inductor_prims import force_stride_order
+
+    stacks = force_stride_order(stacks, list(stacks.stride()))  # or frames are fetched byte by byte
     a, b, c, d = stacks.to(torch.int32).unbind(1)[:: 1 if sys.byteorder == "little" else -1]
     words = a | b << 8 | c << 16 | d << 24
     # Flat, as torch 2.11 can't view a last axis of length 1 as bytes.
