@@ -45,25 +45,15 @@ nav:
       - training.md
       - command-line.md
       - settings.md
-      - presets.md
-      - resuming.md
+      - experiments.md
   - Tasks:
       - environments.md
-      - atari.md
       - pure-environments.md
-  - Experiments:
-      - populations.md
-      - sweeps.md
-      - plots.md
-      - export.md
-  - Building:
+  - Building an agent:
       - composing.md
       - losses.md
-      - checking.md
       - recipes.md
-      - stages.md
-      - own-parts.md
-      - pure-runs.md
+      - extending.md
       - replay.md
   - Kinds of agent:
       - recurrent.md
@@ -72,13 +62,10 @@ nav:
       - data.md
   - Speed:
       - backends.md
-      - devices.md
-      - compile-cache.md
       - benchmark.md
-  - Look-up:
+  - Reference:
       - reference.md
       - figures.md
-      - limits.md
       - run-folder.md
   - The project:
       - architecture.md

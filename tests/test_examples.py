@@ -89,8 +89,8 @@ def test_the_code_in_a_page(page, tmp_path, monkeypatch):
 
 
 def test_the_commands_that_continue_a_run(cli):
-    """Those of resuming.md and offline.md, cut short."""
-    text = "".join((ROOT / "docs" / name).read_text() for name in ("resuming.md", "offline.md"))
+    """Those of training.md and offline.md, cut short."""
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("training.md", "offline.md"))
     quick = "--backend eager --eval-every 0 --batch-size 4"
     resuming = re.search(r"`trl-agents (resume .*) --steps \d+`", text)[1]
     online = re.search(r"`(--data .* --from offline)`", text)[1]
@@ -116,7 +116,7 @@ def test_the_docs_name_every_setting_and_export():
     settings = {name for recipe in SHIPPED_RECIPES for name in getattr(ta, recipe).schema.names}
     settings |= set(RunSettings.names())
     # A setting has a row of its own, and `ta.training` doesn't stand for `ta.train`.
-    tables = (ROOT / "docs" / "settings.md").read_text()
+    tables = (ROOT / "docs" / "settings.md").read_text().partition("\n## Presets")[0]
     assert settings - set(re.findall(r"^\| `(\w+)`", tables, re.MULTILINE)) == set()
     assert set(ta.__all__) - set(re.findall(r"(?<![\w.])ta\.(\w+)", text)) == set()
     assert all(getattr(ta, name) for name in ta.__all__)

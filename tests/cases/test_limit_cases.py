@@ -170,7 +170,7 @@ def test_large_real_sizes_fit_under_the_same_cap(cli, capped, command):
 
 
 def test_the_docs_state_the_limit_of_each_setting():
-    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     rows = re.findall(r"^\|(.*)\| ([\d,]+) \|$", page, re.MULTILINE)
     stated = {(name, most) for names, most in rows for name in re.findall(r"`(\w+)`", names)}
     naming, run, search = (

@@ -1,4 +1,4 @@
-"""The largest sizes and counts that are accepted. docs/limits.md states them.
+"""The largest sizes and counts that are accepted. docs/settings.md states them.
 
 Each lies well above real use, and is there to catch a slip before it fills the machine.
 """
