@@ -4,9 +4,9 @@ What `__all__` lists is public. Modules and attributes that start with an unders
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
-from trl_agents._base import checkout as _checkout
 from trl_agents._base.naming import SHIPPED_RECIPES as _SHIPPED
 
 if TYPE_CHECKING:
@@ -64,7 +64,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_checkout.find_losses_without_the_link()
+# In a clone, `losses` is a link to the top-level folder, but Git on Windows makes a file of it.
+if not os.path.isdir(os.path.join(__path__[0], "losses")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 __all__ = [
     "Agent",
