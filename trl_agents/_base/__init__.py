@@ -1,1 +1,1 @@
-"""What every layer shares: errors, names of the form module:object, and how processes start."""
+"""What every layer shares: errors, module:object names, text files and worker processes."""

@@ -1,4 +1,4 @@
-"""Whether the machine has room for something, asked before it is allocated."""
+"""Whether the machine has enough memory for something, asked before it is allocated."""
 
 import contextlib
 from pathlib import Path
@@ -7,7 +7,7 @@ import psutil
 
 from trl_agents._base.errors import InputError
 
-_TRIFLE = 10**7  # bytes that aren't worth asking the system about
+_NEGLIGIBLE = 10**7  # bytes that aren't worth asking the system about
 
 
 def free_bytes() -> int:
@@ -24,7 +24,7 @@ def free_bytes() -> int:
 def check_capacity(needs: dict[str, int]) -> None:
     """Refuse these bytes if they don't fit together. Each is named, with its settings."""
     total = sum(needs.values())
-    if total > _TRIFLE and total > (free := free_bytes()):
+    if total > _NEGLIGIBLE and total > (free := free_bytes()):
         noun = max(needs, key=needs.__getitem__)
         size, whole = _gigabytes(needs[noun]), _gigabytes(total)
         rest = "" if size == whole or needs[noun] > free else f" of the run's {whole}"

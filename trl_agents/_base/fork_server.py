@@ -5,7 +5,6 @@ A new interpreter for each worker would take seconds, and hundreds of megabytes.
 """
 
 import contextlib
-import ctypes
 import functools
 import gc
 import importlib
@@ -23,7 +22,6 @@ from trl_agents._base.errors import RunError
 
 KILL: int = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, any signal kills
 
-_PR_SET_PDEATHSIG = 1
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[4:]; import {__name__} as it; it.serve()"
 # TorchRL counts GPUs as it is imported. With these, torch answers without starting their driver.
@@ -33,9 +31,7 @@ _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 class Fork:
     """A fork of the server that calls `work(pipe)`, with the methods of `multiprocessing`'s."""
 
-    def __init__(
-        self, work: Callable[[Connection], object], pipe: Connection, if_orphaned: int
-    ) -> None:
+    def __init__(self, work: Callable[[Connection], object], pipe: Connection) -> None:
         if _server(os.getpid())[0].poll() is not None:
             _server.cache_clear()
         self._requests = _server(os.getpid())[1]  # the server ends when this is closed
@@ -43,7 +39,7 @@ class Fork:
         self._status, theirs = multiprocessing.Pipe()
         try:
             with theirs:
-                self._status.send((work, if_orphaned))
+                self._status.send(work)
                 socket.send_fds(self._requests, [b"."], [theirs.fileno(), pipe.fileno(), 1, 2])
             self.pid: int = self._status.recv()
         except (EOFError, OSError) as error:
@@ -94,7 +90,7 @@ def serve() -> None:
             if not (files := socket.recv_fds(requests, 1, 4)[1]):
                 break
             status, unneeded = Connection(files[0]), [requests, *forks.values()]
-            arguments = status, files[1:], unneeded, os.getpid()
+            arguments = status, files[1:], unneeded
             fork = multiprocessing.get_context("fork").Process(target=_work, args=arguments)
             fork.start()
             forks[fork] = status
@@ -106,9 +102,7 @@ def serve() -> None:
     os._exit(0)
 
 
-def _work(
-    status: Connection, files: list[int], unneeded: list[Connection | socket.socket], server: int
-) -> None:
+def _work(status: Connection, files: list[int], unneeded: list[Connection | socket.socket]) -> None:
     pipe, *outputs = files
     for standard, output in enumerate(outputs, 1):
         os.dup2(output, standard)
@@ -120,10 +114,6 @@ def _work(
     for stop in _STOPS:
         signal.signal(stop, signal.SIG_DFL)
     with status:
-        work, if_orphaned = status.recv()
-        # This works even while native code hangs with the interpreter's lock.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(if_orphaned))
-        if os.getppid() != server:
-            return
+        work = status.recv()
         status.send(os.getpid())
     work(Connection(pipe))

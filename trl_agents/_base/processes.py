@@ -5,6 +5,7 @@ has. Nor is the user's script imported again, as it may have no guard.
 """
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -27,6 +28,7 @@ Work = Callable[[Connection], object]
 STARTED = psutil.Process().create_time()  # a fork inherits it, with all that was imported since
 
 _FORKS = sys.platform == "linux"
+_PR_SET_PDEATHSIG = 1
 _of_a_command = False
 
 
@@ -43,13 +45,13 @@ def start(work: Work, if_orphaned: int = fork_server.KILL) -> tuple[Process, Con
 
     It gets the signal `if_orphaned` once this process is gone: a killed one can't ask it to end.
     """
-    from trl_agents._base.surroundings import Surroundings  # it imports torch
+    from trl_agents._base.library_state import LibraryState  # it imports torch
 
     place = os.getcwd(), dict(os.environ), sys.path, sys.argv, is_a_command()
-    message = place, pickle.dumps(Surroundings()), pickle.dumps(work)
+    message = (if_orphaned, _FORKS), place, pickle.dumps(LibraryState()), pickle.dumps(work)
     ours, theirs = multiprocessing.Pipe()
     with theirs:
-        process = (fork_server.Fork if _FORKS else _spawned)(_begin, theirs, if_orphaned)
+        process = (fork_server.Fork if _FORKS else _spawned)(_begin, theirs)
     with contextlib.suppress(OSError):  # the next use of the pipe says that it died
         ours.send(message)
     return process, ours
@@ -69,17 +71,20 @@ def kill_with_children(process: Process) -> None:
 
 def _begin(pipe: Connection) -> None:
     global _of_a_command
-    (folder, variables, sys.path[:], sys.argv[:], _of_a_command), surroundings, work = pipe.recv()
+    ending, place, libraries, work = pipe.recv()
+    _end_with_parent(*ending)
+    multiprocessing.current_process().daemon = False  # a daemon may start no processes
+    folder, variables, sys.path[:], sys.argv[:], _of_a_command = place
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
-    pickle.loads(surroundings).apply()
+    pickle.loads(libraries).apply()
     pickle.loads(work)(pipe)
 
 
-def _spawned(work: Work, pipe: Connection, if_orphaned: int) -> BaseProcess:
+def _spawned(work: Work, pipe: Connection) -> BaseProcess:
     context = multiprocessing.get_context("spawn")
-    process = context.Process(target=_watched, args=(work, pipe, if_orphaned), daemon=True)
+    process = context.Process(target=work, args=(pipe,), daemon=True)
     script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:
         process.start()
@@ -88,12 +93,19 @@ def _spawned(work: Work, pipe: Connection, if_orphaned: int) -> BaseProcess:
     return process
 
 
-def _watched(work: Work, pipe: Connection, if_orphaned: int) -> None:
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os.kill(os.getpid(), if_orphaned)
+def _end_with_parent(stop: int, is_fork: bool) -> None:
+    """Have the signal `stop` sent here once the parent is gone. A fork's parent is the server."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
 
-    multiprocessing.current_process().daemon = False  # a daemon may start no processes
-    threading.Thread(target=watch, daemon=True).start()
-    work(pipe)
+    def watch() -> None:
+        parent.join()
+        os.kill(os.getpid(), stop)
+
+    if not is_fork:
+        threading.Thread(target=watch, daemon=True).start()
+        return
+    # Linux sends it even while native code hangs with the interpreter's lock, as no thread could.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(stop))
+    if os.getppid() != parent.pid:
+        sys.exit()

@@ -17,8 +17,8 @@ import torch
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 
-class Surroundings:
-    """Those of this process, to be pickled and applied in another."""
+class LibraryState:
+    """That of this process, to be pickled and applied in another."""
 
     def __init__(self) -> None:
         self._threshold, self._dtype = gc.get_threshold(), torch.get_default_dtype()
