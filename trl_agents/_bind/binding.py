@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from trl_agents._bind import attributes
 from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.torchrl_patches import branch_free, own_modes
 from trl_agents._torch import context, tree
 from trl_agents._torch.locks import LOCK
+from trl_agents._torch.patches import Function, FunctionMode
 
 
 @contextlib.contextmanager
@@ -86,19 +86,12 @@ def written_in(
             write(before)
 
 
-class DataAsCopy(TorchFunctionMode):
+class DataAsCopy(FunctionMode):
     """Makes `weight.data = value` a copy into the weight. A trace wouldn't see it otherwise."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         sets_data = func == Tensor.data.__set__  # type: ignore[attr-defined]
-        call: Callable[..., object] = Tensor.copy_ if sets_data else func
-        return call(*args, **kwargs or {})
+        return Tensor.copy_(*args) if sets_data else func(*args, **kwargs)
 
 
 def bind_first_members(inventory: Inventory, values: Mapping[str, Tensor]) -> None:

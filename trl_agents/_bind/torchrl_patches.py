@@ -3,8 +3,7 @@
 import contextlib
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
@@ -20,19 +19,17 @@ from torchrl.objectives.value import ValueEstimatorBase, functional
 
 from trl_agents._bind import distributional
 from trl_agents._torch import context
-from trl_agents._torch.patches import Patches
-
-Stock = Callable[..., Any]
+from trl_agents._torch.patches import Function, Patches
 
 
-def _entropy(stock: Stock, loss: PPOLoss, dist: Distribution, adv_shape: torch.Size) -> Tensor:
+def _entropy(stock: Function, loss: PPOLoss, dist: Distribution, adv_shape: torch.Size) -> Tensor:
     """When compiled, PPO also samples an entropy that has a formula, which fails with a mask."""
     if has_analytic_entropy(dist):
         return dist.entropy().unsqueeze(-1)
     return stock(loss, dist, adv_shape)
 
 
-def _without_nan(_: Stock, data: TensorDictBase, in_keys: list[NestedKey]) -> TensorDictBase:
+def _without_nan(_: Function, data: TensorDictBase, in_keys: list[NestedKey]) -> TensorDictBase:
     """An estimator fills a NaN in the next observation from this one, but first looks for any."""
     data = data.copy()
     for key in in_keys:
@@ -42,12 +39,12 @@ def _without_nan(_: Stock, data: TensorDictBase, in_keys: list[NestedKey]) -> Te
     return data
 
 
-def _discounts(stock: Stock, like: Tensor, ratio: Tensor | float, thr: float) -> Tensor:
+def _discounts(stock: Function, like: Tensor, ratio: Tensor | float, thr: float) -> Tensor:
     """When compiled, it writes the first 1 through an expanded `ratio`, so that all are 1."""
     return stock(like, ratio * torch.ones_like(like), thr)
 
 
-def _hold_out(_: Stock, held_out: hold_out_net) -> None:
+def _hold_out(_: Function, held_out: hold_out_net) -> None:
     """A lent weight is no `Parameter`, so `to_module` leaves it where `parameters` misses it."""
     tables = [table for m in held_out.network.modules() for table in (vars(m), m._parameters)]
     tensors = [x for table in tables for x in table.values() if isinstance(x, Tensor)]
@@ -56,17 +53,17 @@ def _hold_out(_: Stock, held_out: hold_out_net) -> None:
         weight.requires_grad_(False)
 
 
-def _release(_: Stock, held_out: hold_out_net, *exception: object) -> None:
+def _release(_: Function, held_out: hold_out_net, *exception: object) -> None:
     for weight in held_out.held:
         weight.requires_grad_()
 
 
-def _unvalidated(stock: Stock, dist: Distribution, *args: object, **kwargs: object) -> None:
+def _unvalidated(stock: Function, dist: Distribution, *args: object, **kwargs: object) -> None:
     vars(dist).setdefault("_validate_args", False)  # unless its arguments ask for it
     stock(dist, *args, **kwargs)
 
 
-def _sample_validated_if_asked(stock: Stock, dist: Distribution, value: Tensor) -> None:
+def _sample_validated_if_asked(stock: Function, dist: Distribution, value: Tensor) -> None:
     if vars(dist).get("_validate_args"):
         stock(dist, value)
 

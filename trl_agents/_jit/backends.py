@@ -1,14 +1,15 @@
 """Choosing among the eager, traced and compiled ways to run a function."""
 
-import contextlib
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Literal, TypeVar
 
 from trl_agents._base.errors import InputError, notify, suggestion
 from trl_agents._jit.compile.compiling import CompileError
 from trl_agents._jit.trace.tracing import TraceError
+from trl_agents._torch.context import assigned
 
 T = TypeVar("T")
 
@@ -41,10 +42,5 @@ def current_backend() -> Backend:
     return _CURRENT.get()
 
 
-@contextlib.contextmanager
-def using_backend(backend: Backend) -> Iterator[None]:
-    token = _CURRENT.set(backend)
-    try:
-        yield
-    finally:
-        _CURRENT.reset(token)
+def using_backend(backend: Backend) -> AbstractContextManager[None]:
+    return assigned(_CURRENT, backend)

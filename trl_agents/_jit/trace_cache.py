@@ -29,13 +29,14 @@ from trl_agents._jit.compile import cache
 from trl_agents._jit.plan.planning import BODIES
 from trl_agents._jit.trace import tracing
 from trl_agents._jit.trace.simplify import is_loop
+from trl_agents._torch.context import assigned
 
 T = TypeVar("T")
 Stamps = dict[str, tuple[int, ...] | None]
 
 _FACTS: ContextVar[object] = ContextVar("facts", default=None)
 # These differ from one terminal or job to the next. Any other variable might be read by a library.
-_IDLE = re.compile(
+_IRRELEVANT = re.compile(
     r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|TMPDIR|"
     r"(TERM|TMUX|SSH_|SLURM_|PBS_|XDG_SESSION_|VSCODE_).*"
 )
@@ -43,14 +44,9 @@ _AT_THE_START = dict(os.environ)  # compiling sets a few more
 _CLOCKS_AGREE = 2  # seconds, between the start of a process and the times of files
 
 
-@contextlib.contextmanager
-def determined_by(facts: object) -> Iterator[None]:
+def determined_by(facts: object) -> contextlib.AbstractContextManager[None]:
     """A promise that only these and the code decide what is traced meanwhile. None makes none."""
-    token = _FACTS.set(facts)
-    try:
-        yield
-    finally:
-        _FACTS.reset(token)
+    return assigned(_FACTS, facts)
 
 
 def traced(name: object, trace: Callable[[], tuple[tracing.Graph, T]]) -> tuple[tracing.Graph, T]:
@@ -97,7 +93,7 @@ def _stamps(files: Iterable[str]) -> Stamps:
 
 
 def _variables() -> str:
-    return cache.hashed(sorted(x for x in _AT_THE_START.items() if not _IDLE.fullmatch(x[0])))
+    return cache.hashed(sorted(x for x in _AT_THE_START.items() if not _IRRELEVANT.fullmatch(x[0])))
 
 
 def dumps(graph: tracing.Graph) -> bytes:
@@ -159,12 +155,12 @@ def _module(nodes: list[tuple[Any, ...]]) -> fx.GraphModule:
             arguments, lambda x: made[x.position] if isinstance(x, _Use) else x
         )
         made.append(graph.create_node(kind, target, args, kwargs))
-        made[-1].meta["val"] = tree_map_only(_Value, _stand_in, value)
+        made[-1].meta["val"] = tree_map_only(_Value, _fake, value)
     return _LazyGraphModule({}, graph)
 
 
 @functools.cache
-def _stand_in(value: _Value) -> Tensor:
+def _fake(value: _Value) -> Tensor:
     with _mode():
         return torch.empty_strided(
             value.shape, value.strides, dtype=value.dtype, device=value.device

@@ -2,24 +2,32 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar
 
 import torch
 from tensordict import nn as modes
 from torch import Tensor
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch._subclasses.fake_tensor import (
-    FakeTensor,
-    FakeTensorMode,
-)
-from torch.overrides import (
-    _get_current_function_mode_stack,
-    _pop_mode_temporarily,
-)
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 from torchrl.modules.tensordict_module.rnn import recurrent_mode_state_manager
 
 from trl_agents._torch import locks
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def assigned(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """`variable` has this value meanwhile."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def layers(tensor: Tensor) -> list[Tensor]:
@@ -53,18 +61,18 @@ def is_mapped(tensor: Tensor) -> bool:
     return torch._C._functorch.is_batchedtensor(tensor)
 
 
-def is_stand_in(value: object) -> bool:
+def is_fake(value: object) -> bool:
     """Whether `value` is a tensor that is being traced."""
     return isinstance(value, FakeTensor)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether `tensor` is only numbers in memory: not traced, mapped or differentiated."""
-    return not (is_stand_in(tensor) or len(layers(tensor)) > 1 or tensor.requires_grad)
+    return not (is_fake(tensor) or len(layers(tensor)) > 1 or tensor.requires_grad)
 
 
 def in_trace() -> bool:
-    return _fake_mode() is not None
+    return fake_mode() is not None
 
 
 def in_transform() -> bool:
@@ -79,7 +87,7 @@ def is_differentiated(tensors: Iterable[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for t in tensors for x in layers(t))
 
 
-def _fake_mode() -> FakeTensorMode | None:
+def fake_mode() -> FakeTensorMode | None:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 

@@ -5,20 +5,18 @@ Each hands its functions to Dynamo, where neither a key's draws nor a trace of o
 
 import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
-from trl_agents._torch.context import layers
-from trl_agents._torch.patches import Patches
+from trl_agents._torch.context import is_fake, layers
+from trl_agents._torch.patches import Function, Patches
 
-Function = Callable[..., Any]
 Tensors = Sequence[Tensor]
 
 _PLAIN = Patches()
@@ -46,7 +44,7 @@ def _compiled(stock: Function, *args: Any, **kwargs: Any) -> object:
 
 
 def _holds(condition: Tensor | bool, operator: str, instead: str) -> bool:
-    if isinstance(condition, Tensor) and isinstance(layers(condition)[-1], FakeTensor):
+    if isinstance(condition, Tensor) and is_fake(layers(condition)[-1]):
         raise NotImplementedError(f"{operator} depends on a tensor's value: use {instead}")
     return bool(condition)
 

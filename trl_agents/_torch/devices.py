@@ -1,16 +1,17 @@
 """Lets code that names no device run on one, and says what a device has room for."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trl_agents._torch import tree
+from trl_agents._torch.context import assigned
+from trl_agents._torch.patches import Function, FunctionMode
 from trl_agents._torch.tree import Nest
 
 CPU = torch.device("cpu")
@@ -56,12 +57,8 @@ def repeats(tensor: Tensor) -> bool:
 @contextlib.contextmanager
 def on(device: torch.device) -> Iterator[None]:
     """New tensors go to `device`, and so do the CPU's constants. A trace moves them only once."""
-    token = _CURRENT.set(device)
-    try:
-        with resumed():
-            yield
-    finally:
-        _CURRENT.reset(token)
+    with assigned(_CURRENT, device), resumed():
+        yield
 
 
 def resumed() -> contextlib.AbstractContextManager[object]:
@@ -70,26 +67,20 @@ def resumed() -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if device.type == "cpu" else _Moving(device)
 
 
-class _Moving(TorchFunctionMode):
+class _Moving(FunctionMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if _CURRENT.get() != self._device:  # an inner `on` has the say
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not all(x.device.type == "cpu" for x in given):
             kept = int(_writes(func))  # a write into a copy would be lost
             rest, kwargs = tree_map_only(Tensor, self._moved, (args[kept:], kwargs))
             args = (*args[:kept], *rest)
-        result = func(*args, **kwargs or {})
+        result = func(*args, **kwargs)
         is_stray = any(isinstance(x, Tensor) and x.is_cpu for x in tree_leaves(result))
         return tree_map_only(Tensor, self._moved, result) if is_stray else result
 

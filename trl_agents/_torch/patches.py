@@ -1,14 +1,17 @@
-"""The one way in which we replace a function of torch or TorchRL: for the calling thread alone."""
+"""How we replace a function of torch or TorchRL, or intercept calls: for one thread alone."""
 
 import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.eval_frame import skip_code
+from torch.overrides import TorchFunctionMode
+
+Function = Callable[..., Any]
 
 
 class _OfThread(threading.local):
@@ -18,7 +21,7 @@ class _OfThread(threading.local):
 class Patches:
     """Replacements that hold together, in a thread that is inside `applied`.
 
-    What stands in for a function stays there, and calls it for everyone else. Swapping it in and
+    The wrapper of a function stays in its place, and calls it for everyone else. Swapping it in and
     out would break the guards of code that another thread has compiled.
     """
 
@@ -38,7 +41,7 @@ class Patches:
         finally:
             self._thread.value = before
 
-    def replace(self, owner: object, name: str, ours: Callable[..., object]) -> None:
+    def replace(self, owner: object, name: str, ours: Function) -> None:
         """`ours` takes the stock function, and then its arguments."""
         stock = getattr(owner, name)
 
@@ -46,12 +49,24 @@ class Patches:
             return self._thread.value is not None
 
         @functools.wraps(stock)
-        def stand_in(*args: object, **kwargs: object) -> object:
+        def wrapper(*args: object, **kwargs: object) -> object:
             if not torch.compiler.is_dynamo_compiling() and is_applied():
                 return ours(stock, *args, **kwargs)
             return stock(*args, **kwargs)
 
         # All share this code, so Dynamo would soon reach its limit of compiles for it.
-        skip_code(stand_in.__code__)  # type: ignore[attr-defined]
+        skip_code(wrapper.__code__)  # type: ignore[attr-defined]
         is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-        setattr(owner, name, staticmethod(stand_in) if is_static else stand_in)
+        setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)
+
+
+class FunctionMode(TorchFunctionMode):
+    """While it is entered, each call of one of torch's functions goes to `call`."""
+
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        raise NotImplementedError
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> object:
+        return self.call(func, args, dict(kwargs or {}))

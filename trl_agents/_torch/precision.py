@@ -14,10 +14,10 @@ from tensordict import is_tensor_collection
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trl_agents._torch.patches import Patches
+from trl_agents._torch.patches import Function, FunctionMode, Patches
 
 # Each takes inputs, weights and a bias. This is how many axes follow that of the bias.
 _LAYERS: dict[object, int] = {
@@ -94,17 +94,10 @@ def _is_network(module: nn.Module, args: Sequence[object]) -> bool:
     return any(isinstance(x, Tensor) for x in held)
 
 
-class _RoundedProducts(TorchFunctionMode):
+class _RoundedProducts(FunctionMode):
     """Operands are rounded, and results are float32 again. A layer's bias is added to those."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> object:
-        kwargs = dict(kwargs or {})
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if not (func in _LAYERS or func in _PRODUCTS) or not _is_float32(args, kwargs):
             return func(*args, **kwargs)
         bias = None

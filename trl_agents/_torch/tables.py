@@ -55,14 +55,9 @@ def put(table: Tensor, index: Index, values: Tensor, accumulate: bool = False) -
     return result
 
 
-@contextlib.contextmanager
-def donated(tensors: Iterable[Tensor]) -> Iterator[None]:
+def donated(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
     """Nothing will read these tensors as they were before a `put`."""
-    token = _DONATED.set(frozenset(map(id, tensors)))
-    try:
-        yield
-    finally:
-        _DONATED.reset(token)
+    return context.assigned(_DONATED, frozenset(map(id, tensors)))
 
 
 @contextlib.contextmanager

@@ -167,7 +167,7 @@ def _as_graph(
     if mapped and graph.draws:  # each row needs its own
         return None
     # A trace gives no gradients for the weights of a module that it merely closes over.
-    captured = [x for x in graph.constants if not traced or context.is_stand_in(layers(x)[-1])]
+    captured = [x for x in graph.constants if not traced or context.is_fake(layers(x)[-1])]
     if not (differentiated or context.is_differentiated(captured)):
         return loop_operator.apply(graph, body.first, rows, length, count)
     weights = [x for x in captured if x.requires_grad]

@@ -1,33 +1,28 @@
 """Lets the body of a loop close over the rows of a `torch.vmap` that is under way around it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor, peek_interpreter_stack
 from torch.fx.experimental import proxy_tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from trl_agents._torch.context import layers
+from trl_agents._torch.patches import Function, FunctionMode
 
 
-class Captures(TorchFunctionMode):
+class Captures(FunctionMode):
     """While a body is traced, puts a stand-in in the place of each such row."""
 
     def __init__(self) -> None:
         super().__init__()
         self._pairs: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        args, named = tree_map_only(Tensor, self.stand_in, (args, kwargs or {}))
-        return func(*args, **named)
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        args, kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs))
+        return func(*args, **kwargs)
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         if not is_functorch_wrapped_tensor(tensor):

@@ -1,15 +1,15 @@
 """Indexing that a trace would get wrong, above all `table[index]` for an integer scalar."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from trl_agents._jit.trace.decompositions import BY_STRIDES
 from trl_agents._torch import tree
 from trl_agents._torch.context import layers
+from trl_agents._torch.patches import Function, FunctionMode
 
 _BY_STRIDES = [
     getattr(owner, f"as_strided{ending}")
@@ -26,7 +26,7 @@ class _Read(NamedTuple):
     versions: tuple[int, int]  # of both, at that time
 
 
-class Indexing(TorchFunctionMode):
+class Indexing(FunctionMode):
     """Torch would read a scalar's value. This copies its row, and refuses code that could tell."""
 
     def __init__(self) -> None:
@@ -39,21 +39,15 @@ class Indexing(TorchFunctionMode):
         if any(_version(read.rows) != read.versions[0] for read in self._reads.values()):
             raise NotImplementedError("a write into table[index][...] would be lost")
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> object:
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if self._reads:
             self._check_current(tree.flatten((args, kwargs))[0])
         if func in _BY_STRIDES:  # an argument's stand-in doesn't have its strides
             raise NotImplementedError(BY_STRIDES)
         if func is torch.nn.functional.one_hot:
-            return _one_hot(*args, **kwargs or {})
+            return _one_hot(*args, **kwargs)
         if func is not Tensor.__getitem__ and func is not Tensor.__setitem__:
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
         table, index, *values = args
         parts = index if isinstance(index, tuple) else (index,)
         rest = tuple(part for part in parts if not _is_scalar(part))

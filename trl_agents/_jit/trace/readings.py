@@ -1,18 +1,19 @@
 """The captured tensors that Python reads in a trace. The graph holds only for their values."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trl_agents._python_state.snapshot import is_real, unrecorded
 from trl_agents._torch import tree
+from trl_agents._torch.context import assigned
+from trl_agents._torch.patches import Function, FunctionMode
 
 _CONVERSIONS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -30,13 +31,8 @@ class Reading(NamedTuple):
 _FOUND: ContextVar[dict[int, Reading] | None] = ContextVar("readings", default=None)
 
 
-@contextlib.contextmanager
-def collected() -> Iterator[dict[int, Reading]]:
-    token = _FOUND.set(found := dict[int, Reading]())
-    try:
-        yield found
-    finally:
-        _FOUND.reset(token)
+def collected(found: dict[int, Reading]) -> contextlib.AbstractContextManager[None]:
+    return assigned(_FOUND, found)
 
 
 def add(readings: Iterable[Reading]) -> None:
@@ -50,21 +46,15 @@ def _note(values: object) -> None:
         add([Reading(x, x.clone()) for x in tree_leaves(values) if is_real(x)])
 
 
-class Conversions(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> object:
+class Conversions(FunctionMode):
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if func in _CONVERSIONS and is_real(args[0]):
             _note(args[0])
             with unrecorded():  # or NumPy would get the memory of a stand-in, which has none
-                return func(*args, **kwargs or {})
+                return func(*args, **kwargs)
         if func in _FROM_LISTS:
             _note([x for x in args if isinstance(x, list | tuple)])
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)
 
 
 class Scalars(TorchDispatchMode):

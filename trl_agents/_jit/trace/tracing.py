@@ -26,7 +26,7 @@ from trl_agents._jit.trace.indexing import Indexing
 from trl_agents._jit.trace.relocating import relocate, values_of
 from trl_agents._jit.trace.simplify import is_random, simplify
 from trl_agents._torch import control_flow, devices, generators, tree
-from trl_agents._torch.context import _fake_mode, in_transform, is_stand_in, outside_transforms
+from trl_agents._torch.context import assigned, fake_mode, in_transform, is_fake, outside_transforms
 
 FlatFunction = Callable[..., Sequence[Tensor]]
 
@@ -123,14 +123,14 @@ def trace_nested(function: Callable[..., object], *args: object) -> tuple[Graph,
 def trace(function: FlatFunction, inputs: Sequence[Tensor], handed_out: bool = False) -> Graph:
     """Trace on stand-ins for `inputs`: no arithmetic is done, and no value is read."""
     graph = _trace(function, inputs, FakeTensorMode(allow_non_fake_inputs=True), handed_out)
-    if any(map(is_stand_in, graph.constants)):
+    if any(map(is_fake, graph.constants)):
         raise TraceError("A tensor that was kept from an earlier call can't be traced.")
     return graph
 
 
 def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
     """Like `trace`, but the constants may be tensors of a trace or a vmap that is under way."""
-    mode = _fake_mode() or FakeTensorMode(allow_non_fake_inputs=True)
+    mode = fake_mode() or FakeTensorMode(allow_non_fake_inputs=True)
     if not (in_transform() or _CAPTURING.get()):
         return _trace(function, inputs, mode)
     captures = Captures()
@@ -140,11 +140,8 @@ def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
             outputs = function(*leaves)
         return list(map(captures.stand_in, outputs))
 
-    token = _CAPTURING.set(True)
-    try:
+    with assigned(_CAPTURING, True):
         graph = _trace(capturing, inputs, mode)
-    finally:
-        _CAPTURING.reset(token)
     return dataclasses.replace(graph, constants=list(map(captures.original, graph.constants)))
 
 
@@ -160,7 +157,8 @@ def _graph(
     function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode, handed_out: bool
 ) -> Graph:
     layouts = list(map(tree.Layout.of, inputs))
-    with mode, readings.collected() as read:
+    read: dict[int, readings.Reading] = {}
+    with mode, readings.collected(read):
         fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
         try:
             module = _record_with_loops(_made_traceable(function), fakes)
@@ -234,11 +232,8 @@ def _record_with_loops(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphM
         # Autograd visits all that leads to a loop, even what only an unused result depends on.
         if not re.search("derivative for .* is not implemented", str(error)):
             raise
-    token = _UNROLLING.set(True)
-    try:
+    with assigned(_UNROLLING, True):
         return _record(function, fakes)
-    finally:
-        _UNROLLING.reset(token)
 
 
 def _made_traceable(function: FlatFunction) -> FlatFunction:
