@@ -20,7 +20,7 @@ from torchrl.objectives.value import GAE
 
 import trl_agents as ta
 from trl_agents._jit.trace import tracing
-from trl_agents._jit.trace.simplify import is_loop
+from trl_agents._jit.trace.graphs import is_loop
 from trl_agents._torch import tree
 
 from helpers import KEY, assert_close, assert_same, small, transitions

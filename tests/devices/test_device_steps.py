@@ -16,7 +16,7 @@ TASKS = {"dqn": "pure/CartPole-v1", "td3": "pure/Pendulum-v1", "ppo": "pure/Cart
 
 
 def stand_in(monkeypatch, capture=None):
-    monkeypatch.setattr(device_steps, "is_far", lambda device: True)
+    monkeypatch.setattr(device_steps, "is_accelerator", lambda device: True)
     monkeypatch.setattr(device_steps, "capture_for", lambda device, compiled: capture)
 
 
@@ -50,7 +50,7 @@ def after_steps(backend, function=step):
     program = Program(function, state, backend, width=2)
     for _ in range(2):
         assert program.run(15) == 15
-        state["steps"] += 1  # as the shell may change the state between stretches
+        state["steps"] += 1  # as the shell may change the state between chunks of steps
     return state
 
 

@@ -1,4 +1,4 @@
-"""Stretches that run without Python, against the same functions in plain torch."""
+"""Segments and loops that run without Python, against the same functions in plain torch."""
 
 import functools
 import os
@@ -91,7 +91,7 @@ def nested_state():
     return {"x": x, "weight": weight / 8, "count": torch.tensor([0, 2])}
 
 
-def test_a_stretch_of_nested_loops_calls_no_python_and_allocates_no_tensor():
+def test_nested_loops_call_no_python_and_allocate_no_tensor():
     fast, slow = nested_state(), nested_state()
     program = Program(nested_step, fast, "compiled")
 

@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 import trl_agents as ta
 from trl_agents._jit.trace import tracing
-from trl_agents._jit.trace.simplify import is_loop
+from trl_agents._jit.trace.graphs import is_loop
 
 
 def looped(f, carry, xs, reverse=False):

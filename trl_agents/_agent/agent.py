@@ -12,8 +12,9 @@ from trl_agents._agent.acting.plain import PlainPolicy
 from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import MASK
-from trl_agents._jit import transformable, vmap_by_loop
+from trl_agents._jit import transformable
 from trl_agents._torch import tree
+from trl_agents._torch.context import vmap_by_loop
 from trl_agents._torch.precision import networks_in_bfloat16
 from trl_agents._torch.tree import Nest
 from trl_agents.random import Key

@@ -7,11 +7,11 @@ from trl_agents._jit.backends import Backend, current_backend, using_backend
 from trl_agents._jit.compile.cache import cache_folder
 from trl_agents._jit.compile.calls import call_repeatedly, in_sequence
 from trl_agents._jit.compile.compiling import has_native_loops
-from trl_agents._jit.jitted import jit, transformable, vmap_by_loop
+from trl_agents._jit.jitted import jit, transformable
 from trl_agents._jit.loops.scanning import repeat, scan, unkeyed_scan
 from trl_agents._jit.program import MOMENT, Program
-from trl_agents._jit.trace.hidden_state import hidden_state
-from trl_agents._jit.trace.tracing import HiddenStateError, TraceError, digest, trace_nested
+from trl_agents._jit.trace.graphs import HiddenStateError, TraceError
+from trl_agents._jit.trace.tracing import trace_nested
 from trl_agents._jit.trace_cache import determined_by
 
 __all__ = [
@@ -24,9 +24,7 @@ __all__ = [
     "call_repeatedly",
     "current_backend",
     "determined_by",
-    "digest",
     "has_native_loops",
-    "hidden_state",
     "in_sequence",
     "jit",
     "repeat",
@@ -35,5 +33,4 @@ __all__ = [
     "transformable",
     "unkeyed_scan",
     "using_backend",
-    "vmap_by_loop",
 ]

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 from trl_agents._base.errors import InputError, notify, suggestion
 from trl_agents._jit.compile.compiling import CompileError
-from trl_agents._jit.trace.tracing import TraceError
+from trl_agents._jit.trace.graphs import TraceError
 from trl_agents._torch.context import assigned
 
 T = TypeVar("T")

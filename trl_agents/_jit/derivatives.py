@@ -10,37 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from trl_agents._jit.plan.planning import BODIES
-from trl_agents._jit.trace import tracing
+from trl_agents._jit.trace import graphs
+from trl_agents._jit.trace.graphs import BODIES
 from trl_agents._torch.context import layers
 
 
-def is_followed(tensor: Tensor) -> bool:
-    """Whether `torch.func.grad`, or one of its kin, follows `tensor`."""
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether `torch.func.grad`, or one of its kin, tracks `tensor`."""
     return any(map(torch._C._functorch.is_gradtrackingtensor, layers(tensor)))
 
 
-def differentiably(graph: tracing.Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def differentiably(graph: graphs.Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return _Differentiable(graph.module).run(*inputs, *graph.placed())
 
 
 class _Differentiable(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> object:
         if target is torch.ops.trl_agents.loop.default:
-            return _unrolled(*args)
+            return _unrolled(args)
         if target is torch.ops.aten.sqrt.default:
             return _root(*args)
         return super().call_function(target, args, kwargs)
 
 
-def _unrolled(
-    body: str,
-    length: int,
-    count: Tensor | None,
-    carry: Sequence[Tensor],
-    rows: Sequence[Tensor],
-    shared: Sequence[Tensor],
-) -> list[Tensor]:
+def _unrolled(arguments: Any) -> list[Tensor]:
+    body, length, count, carry, rows, shared = arguments  # those of a `Loop`, as tensors
     values = []
     for index in range(length if count is None else int(count)):
         results = _Differentiable(BODIES[body]).run(*carry, *(x[index] for x in rows), *shared)
@@ -50,6 +44,6 @@ def _unrolled(
 
 
 def _root(value: Tensor) -> Tensor:
-    """With a slope of 0 at 0, where Adam takes it for every weight that has had no gradient."""
+    """With a derivative of 0 at 0, where Adam takes it for every weight that has had no gradient."""
     zero = value == 0
     return torch.where(zero, 0.0, torch.where(zero, 1.0, value).sqrt())

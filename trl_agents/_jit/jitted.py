@@ -12,15 +12,15 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._jit import backends, derivatives
 from trl_agents._jit.backends import Backend
 from trl_agents._jit.plan.planning import Plan
-from trl_agents._jit.trace import tracing
+from trl_agents._jit.trace import graphs, tracing
 from trl_agents._python_state.code_names import untraced
 from trl_agents._python_state.watching import Renewals, Watch
 from trl_agents._torch import context, locks, precision, tree
-from trl_agents._torch.context import current_modes
-from trl_agents._torch.locks import LOCK
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_KEPT = 4  # traces for one signature, as when a module goes between training and evaluation
 
 
 def jit(function: Callable[P, R], backend: Backend = "auto") -> Callable[P, R]:
@@ -42,15 +42,9 @@ def jit(function: Callable[P, R], backend: Backend = "auto") -> Callable[P, R]:
 
 @dataclass
 class _Trace:
-    graph: tracing.Graph
+    graph: graphs.Graph
     result: tree.Structure
-    layouts: list[tree.Layout]  # of its constants
     plan: Plan | None = None
-
-    def fits(self) -> bool:
-        """`module.double()` leaves a module's tensors the same objects."""
-        layouts = list(map(tree.Layout.of, self.graph.constants))
-        return layouts == self.layouts and all(x.holds() for x in self.graph.read)
 
 
 def transformable(function: Callable[P, R]) -> Callable[P, R]:
@@ -69,13 +63,12 @@ class _Jitted:
     def __call__(self, *args: object, **kwargs: object) -> Any:
         inputs, structure = tree.flatten((args, kwargs))
         mapped = any(map(context.is_mapped, inputs))
-        followed = any(map(derivatives.is_followed, inputs))
-        if followed and not self._differentiable:  # its graph has lost every `detach`
+        tracked = any(map(derivatives.is_tracked, inputs))
+        if tracked and not self._differentiable:  # its graph has lost every `detach`
             return self._function(*args, **kwargs)
-        if not (mapped or followed) and context.in_trace():
+        if not (mapped or tracked) and context.in_trace():
             return self._function(*args, **kwargs)
-
-        if not (mapped or followed) and self._backend == "eager":
+        if not (mapped or tracked) and self._backend == "eager":
             with backends.using_backend("eager"):
                 return self._function(*args, **kwargs)
 
@@ -84,13 +77,13 @@ class _Jitted:
             signature = _signature(inputs, structure)
             return self._traces.get(signature, anew, lambda: (self._function, structure))
 
-        if followed:
+        if tracked:
             trace = traced()
             return tree.unflatten(derivatives.differentiably(trace.graph, inputs), trace.result)
         if mapped:  # machine code can't be vmapped, but its graph can, and its loops then compile
             try:
                 trace = traced()
-            except tracing.HiddenStateError as error:
+            except graphs.HiddenStateError as error:
                 if not self._falls_back:
                     raise
                 notify(f"{error} Using the eager backend, which is slower.")
@@ -117,16 +110,16 @@ class _Jitted:
     def _trace(self, args: object, kwargs: object, structure: tree.Structure) -> _Trace:
         graph, result = tracing.trace_nested(lambda a, k: self._function(*a, **k), args, kwargs)
         for position in graph.overwritten:
-            raise tracing.TraceError(
+            raise graphs.TraceError(
                 "A traced function can't write into its argument"
                 f"{tree.label(structure.paths()[position][1:])}. Clone it, and return the clone."
             )
-        return _Trace(graph, result, list(map(tree.Layout.of, graph.constants)))
+        return _Trace(graph, result)
 
 
 def _signature(inputs: list[Tensor], structure: tree.Structure) -> Hashable:
     casts = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
-    modes = (precision.in_bfloat16(), torch.get_default_dtype(), *casts, *current_modes())
+    modes = (precision.in_bfloat16(), torch.get_default_dtype(), *casts, *context.current_modes())
     signature = (structure, modes, *map(tree.Layout.of, inputs))
     try:
         hash(signature)
@@ -135,40 +128,6 @@ def _signature(inputs: list[Tensor], structure: tree.Structure) -> Hashable:
             f"A jitted function takes tensors and hashable constants, but got an {error}."
         ) from None
     return signature
-
-
-def vmap_by_loop(function: Callable[[Tensor], R]) -> Callable[[Tensor], R]:
-    """Let `torch.vmap` pass through a function that has to read its argument's value."""
-
-    def call(argument: Tensor) -> R:
-        if not context.is_mapped(argument):
-            return function(argument)
-        structures = []
-
-        class RowByRow(torch.autograd.Function):
-            @staticmethod
-            def forward(row: Tensor) -> tuple[Tensor, ...]:
-                with context.outside_transforms():
-                    leaves, structure = tree.flatten(function(row))
-                structures.append(structure)
-                return tuple(leaves)
-
-            @staticmethod
-            def setup_context(ctx: object, inputs: object, output: object) -> None:
-                pass
-
-            @staticmethod
-            def vmap(info: object, axes: tuple[int], rows: Tensor) -> tuple[object, int]:
-                results = [RowByRow.apply(row) for row in rows.unbind(axes[0])]
-                return tuple(torch.stack(column) for column in zip(*results, strict=True)), 0
-
-        leaves = RowByRow.apply(argument)
-        return tree.unflatten(leaves, structures[0])
-
-    return call
-
-
-_KEPT = 4  # traces for one signature, as when a module goes between training and evaluation
 
 
 @untraced
@@ -193,9 +152,9 @@ class Traces:
         for watch, found in kept:
             if label := watch.change():
                 labels.append(label)
-            elif found.fits():
+            elif found.graph.is_current():
                 return found
-        with LOCK:
+        with locks.LOCK:
             if self._kept.get(signature, kept) is not kept:  # another thread has traced it
                 return self.get(signature, trace, roots)
             if labels:

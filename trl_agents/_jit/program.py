@@ -11,30 +11,28 @@ from collections.abc import Callable, Collection
 
 from torch import Tensor
 
-from trl_agents._base.errors import notify
 from trl_agents._jit import backends, trace_cache
 from trl_agents._jit.backends import Backend
 from trl_agents._jit.compile import calls, compiling
 from trl_agents._jit.compile.calls import Call
 from trl_agents._jit.compile.native import routines
 from trl_agents._jit.plan import device_steps
-from trl_agents._jit.plan.device_steps import DeviceSteps
-from trl_agents._jit.plan.loop_counts import LoopCounts
 from trl_agents._jit.plan.planning import Plan, Workspace
-from trl_agents._jit.trace import tracing
+from trl_agents._jit.trace import graphs, tracing
 from trl_agents._jit.trace.hidden_state import formulas
+from trl_agents._jit.trace.simplify import simplify
 from trl_agents._torch import tables, tree
 from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 
 MOMENT = 0.25  # seconds: the longest that Ctrl-C should wait for
-_STAGED_BYTES = 1_024
+_COPIED_BYTES = 1_024
 
 
 class Program:
     """`step` for every member of a population, with its results written back.
 
-    In machine code on a CPU, each member runs the code of a single one. Elsewhere calls are dear,
+    In machine code on a CPU, each member runs the code of a single one. Elsewhere calls cost more,
     so members go through the vmapped step in groups.
 
     Args:
@@ -59,7 +57,9 @@ class Program:
         pool: ThreadPool | None = None,
         events: Collection[tree.Path] = (),
     ) -> None:
-        self._events, self._captured = events, list[tuple[Tensor, object, Tensor]]()
+        self._events = events
+        # Each captured tensor, its address, and what the plan reads: that memory, or a copy.
+        self._captured: list[tuple[Tensor, int, Tensor]] = []
         self._step, self._width, self._pool = step, width, pool or ThreadPool(1)
         self._buffers = tree.by_path(buffers)
         self._members = len(next(iter(self._buffers.values())))
@@ -69,7 +69,7 @@ class Program:
             rows = map(self._inputs, range(self._members))
             shares = [[functools.partial(self._eagerly, inputs) for inputs in rows]]
         else:
-            inputs = zip(self._buffers, tracing.placeholders(self._graph[0].module), strict=False)
+            inputs = zip(self._buffers, graphs.placeholders(self._graph[0].module), strict=False)
             self.read = {path for path, node in inputs if node.users}
         self._shares = shares
         wholes = [calls.in_sequence(share) for share in shares]
@@ -101,9 +101,9 @@ class Program:
 
     def refresh(self) -> bool:
         """Take in the present values of captured tensors. False if it needs a new trace."""
-        if self.backend != "eager" and not all(x.holds() for x in self._graph[0].read):
+        if self.backend != "eager" and not self._graph[0].is_current():
             return False
-        if any(_place(tensor) != place for tensor, place, _ in self._captured):
+        if any(tensor.data_ptr() != address for tensor, address, _ in self._captured):
             return False
         for tensor, _, held in self._captured:
             if held.data_ptr() != tensor.data_ptr():  # its layout or its device called for a copy
@@ -134,44 +134,35 @@ class Program:
         width = 1 if compiled and all(map(compiling.has_native_loops, devices)) else self._width
         groups = [range(self._members)[k : k + width] for k in range(0, self._members, width)]
         graph, replaced = self._graph
-        graphs = {
-            size: graph if size == 1 else graph.vmapped(self._inputs(0, size))
-            for size in set(map(len, groups))
-        }
         paths = list(self._buffers)
         names = [".".join(paths[position]) for position in replaced]
         events = [position for position, path in enumerate(paths) if path in self._events]
-        plans = {k: Plan(x.module, compiled, replaced, names, events) for k, x in graphs.items()}
-        constants = {k: [tables.dense(x.detach()) for x in graphs[k].placed()] for k in graphs}
-        self._captured = [
-            (tensor, _place(tensor), held)
-            for size, held_ones in constants.items()
-            for tensor, held in zip(graphs[size].constants, held_ones, strict=True)
-        ]
+        plans, constants, self._captured = {}, {}, []
+        for size in set(map(len, groups)):
+            sized = graph if size == 1 else tracing.vmapped(graph, self._inputs(0, size))
+            plans[size] = Plan(sized.module, compiled, replaced, names, events)
+            constants[size] = [tables.dense(x.detach()) for x in sized.placed()]
+            pairs = zip(sized.constants, constants[size], strict=True)
+            self._captured += [(tensor, tensor.data_ptr(), held) for tensor, held in pairs]
 
-        def bound(group: range, room: Workspace, staged: bool) -> Call:
-            plan, graph = plans[len(group)], graphs[len(group)]
+        def bound(group: range, workspace: Workspace, on_copies: bool) -> Call:
+            plan = plans[len(group)]
             inputs = self._inputs(group.start, len(group)) + constants[len(group)]
-            if staged:
-                return _staged(plan, graph, inputs, replaced, room)
-            if len(devices) == 1 and device_steps.is_far(device := inputs[0].device):
-                counts = LoopCounts(graph.module, replaced, inputs)
-                if counts.possible:
-                    changed = [inputs[position] for position in replaced]
-                    capture = device_steps.capture_for(device, compiled)
-                    return DeviceSteps(plan, inputs, changed, counts, capture)
-                notify("Each step waits for the device, as its updates depend on more than counts.")
-            return plan.bound(inputs, room)[0]
+            if on_copies:
+                return _on_copies(plan, inputs, workspace)
+            if len(devices) == 1 and device_steps.is_accelerator(inputs[0].device):
+                return device_steps.bound(plan, inputs, workspace)
+            return plan.bound(inputs, workspace)[0]
 
-        def share(groups: list[range], staged: bool = False) -> list[Call]:
-            rooms = {size: plan.workspace() for size, plan in plans.items()}
-            return [bound(group, rooms[len(group)], staged) for group in groups]
+        def share(groups: list[range], on_copies: bool = False) -> list[Call]:
+            workspaces = {size: plan.workspace() for size, plan in plans.items()}
+            return [bound(group, workspaces[len(group)], on_copies) for group in groups]
 
         threads = min(self._pool.size, len(groups))
         if threads == 1 or not isinstance(share(groups[:1])[0], routines.Routine):
             return [share(groups)]  # only machine code leaves Python's lock to other threads
         cuts = [math.ceil(k * len(groups) / threads) for k in range(threads + 1)]
-        return [share(groups[a:b], staged=True) for a, b in itertools.pairwise(cuts)]
+        return [share(groups[a:b], on_copies=True) for a, b in itertools.pairwise(cuts)]
 
     def _inputs(self, member: int, width: int = 1) -> list[Tensor]:
         rows = member if width == 1 else slice(member, member + width)
@@ -189,12 +180,12 @@ class Program:
             buffers[path].copy_(value)
 
     @functools.cached_property
-    def _graph(self) -> tuple[tracing.Graph, list[int]]:
+    def _graph(self) -> tuple[graphs.Graph, list[int]]:
         """One member's graph, and for each of its results the input that it replaces."""
         layouts = list(zip(self._buffers, map(tree.Layout.of, self._inputs(0)), strict=True))
         return trace_cache.traced((self._step.__qualname__, layouts), self._trace)
 
-    def _trace(self) -> tuple[tracing.Graph, list[int]]:
+    def _trace(self) -> tuple[graphs.Graph, list[int]]:
         replaced: list[int] = []
 
         def flat(*inputs: Tensor) -> list[Tensor]:
@@ -203,20 +194,18 @@ class Program:
             return list(changes.values())
 
         graph = tracing.trace(flat, self._inputs(0))
-        inputs, results = tracing.placeholders(graph.module), tracing.results(graph.module)
+        inputs, results = graphs.placeholders(graph.module), graphs.results(graph.module)
         changed = [k for k, result in enumerate(results) if result is not inputs[replaced[k]]]
-        return graph.giving(changed), [replaced[k] for k in changed]
+        graph.module.graph.output_node().args = ([results[k] for k in changed],)
+        simplify(graph.module.graph)
+        graph.module.recompile()
+        return graph, [replaced[k] for k in changed]
 
 
-def _place(tensor: Tensor) -> object:
-    return tensor.data_ptr(), tree.Layout.of(tensor)
-
-
-def _staged(
-    plan: Plan, graph: tracing.Graph, inputs: list[Tensor], replaced: list[int], room: Workspace
-) -> Call:
-    """On copies of a member's small tensors. Neighbours share lines of the cache with them."""
-    nodes = tracing.placeholders(graph.module)
-    own = {k: room.buffer(k, nodes[k]) for k in replaced if 0 < inputs[k].nbytes <= _STAGED_BYTES}
-    call = plan.bound([own.get(k, x) for k, x in enumerate(inputs)], room)[0]
-    return routines.Staged(call, [(x, inputs[k]) for k, x in own.items()])
+def _on_copies(plan: Plan, inputs: list[Tensor], workspace: Workspace) -> Call:
+    """For a member's small tensors. Neighbours share lines of the cache with them."""
+    nodes = graphs.placeholders(plan.module)
+    small = [k for k in plan.replaced if 0 < inputs[k].nbytes <= _COPIED_BYTES]
+    own = {k: workspace.buffer(k, nodes[k]) for k in small}
+    call = plan.bound([own.get(k, x) for k, x in enumerate(inputs)], workspace)[0]
+    return routines.OnCopies(call, [(x, inputs[k]) for k, x in own.items()])

@@ -26,10 +26,10 @@ from torch.utils._pytree import tree_map_only
 
 from trl_agents._base import processes
 from trl_agents._jit.compile import cache
-from trl_agents._jit.plan.planning import BODIES
-from trl_agents._jit.trace import tracing
-from trl_agents._jit.trace.simplify import is_loop
+from trl_agents._jit.trace import graphs
+from trl_agents._jit.trace.graphs import BODIES, is_loop
 from trl_agents._torch.context import assigned
+from trl_agents._torch.tree import Layout
 
 T = TypeVar("T")
 Stamps = dict[str, tuple[int, ...] | None]
@@ -49,14 +49,14 @@ def determined_by(facts: object) -> contextlib.AbstractContextManager[None]:
     return assigned(_FACTS, facts)
 
 
-def traced(name: object, trace: Callable[[], tuple[tracing.Graph, T]]) -> tuple[tracing.Graph, T]:
+def traced(name: object, trace: Callable[[], tuple[graphs.Graph, T]]) -> tuple[graphs.Graph, T]:
     """What `trace` gives. `name` tells it from the others under the same promise."""
     if _FACTS.get() is None:
         return trace()
     entry = cache.Entry(cache.cache_folder() / f"t{cache.hashed((_FACTS.get(), name))}")
     file = entry.path / "trace.pickle"
     with entry.locked():
-        kept = file.read_bytes() if entry.is_sound() else None
+        kept = file.read_bytes() if entry.is_intact() else None
     if kept is not None:
         stamps, variables, contents, rest = pickle.loads(kept)
         is_current = _files() <= stamps.keys() and stamps == _stamps(stamps.keys())
@@ -96,17 +96,17 @@ def _variables() -> str:
     return cache.hashed(sorted(x for x in _AT_THE_START.items() if not _IRRELEVANT.fullmatch(x[0])))
 
 
-def dumps(graph: tracing.Graph) -> bytes:
+def dumps(graph: graphs.Graph) -> bytes:
     bodies = {digest: _nodes(BODIES[digest]) for digest in _bodies(graph.module)}
     return pickle.dumps((_nodes(graph.module), bodies, graph.constants))
 
 
-def loads(contents: bytes) -> tracing.Graph:
+def loads(contents: bytes) -> graphs.Graph:
     """It unpickles, so it is only for the private cache."""
     main, bodies, constants = pickle.loads(contents)
     for digest, body in bodies.items():
         BODIES.setdefault(digest, _module(body))
-    return tracing.Graph(_module(main), constants)
+    return graphs.Graph(_module(main), constants, tuple(map(Layout.of, constants)))
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from trl_agents._python_state.code_names import Owner, untraced
 from trl_agents._python_state.holders import ABSENT, Table, View, contents
 from trl_agents._python_state.imported_state import GENERATORS
-from trl_agents._python_state.reach import MOST_BYTES, Reach
+from trl_agents._python_state.reach import MOST_BYTES, STREAMS, Reach
 from trl_agents._torch.context import layers
 
 _NUMBERS = (int, float, complex, np.generic)
 _BY_VALUE = (*_NUMBERS, str, bytes, torch.dtype, torch.device)
+_KEEP = "Keep what changes in a buffer or in the state, and report numbers as metrics."
+_READ = "Read it beforehand, and keep it in a tensor or pass it in."
+_DRAW = "Draw with torch, or from the key with ta.random."
 _GLOBAL_GENERATORS = {
     "Python's global generator, `random`": random.random.__self__,  # type: ignore[attr-defined]
     "NumPy's global generator, `np.random`": np.random.random.__self__,  # type: ignore[attr-defined]
@@ -95,6 +98,23 @@ class Snapshot:
         with unrecorded():
             self._values = [_Values(x, label) for x, label in leaves.values() if _has_values(x)]
 
+    def unwatchable(self) -> str | None:
+        """What a trace would freeze though no snapshot can show it, and the way out."""
+        for value, label, owner in self.reach.leaves:
+            if owner is Owner.USER and isinstance(value, STREAMS):
+                kind = "iterator" if isinstance(value, Iterator) else "queue"
+                return f"A trace would freeze what the {kind} '{label}' gives. {_KEEP}"
+            if isinstance(value, random.SystemRandom):
+                return frozen_draws(f"the generator '{label}'")
+        return next((f"A trace would freeze {x}. {_READ}" for x in self.reach.unwatchable), None)
+
+    def hidden_state(self, with_places: bool = True) -> str | None:
+        """What has changed since, and the way out."""
+        if drawn := self.drawn():
+            return frozen_draws(drawn[0])
+        changed = self.written() + [x.label for x in self.changes() if with_places]
+        return changing(changed[0]) if changed else None
+
     def drawn(self) -> list[str]:
         """The generators that were drawn from, including those that were only just made."""
         found = [label for x, label, state in self._generators if _state(x) != state]
@@ -152,6 +172,14 @@ class _Values:
         return torch.equal(now, before) or (
             now.shape == before.shape and torch.allclose(now, before, 0, 0, equal_nan=True)
         )
+
+
+def frozen_draws(source: str) -> str:
+    return f"A trace would freeze the draws from {source}. {_DRAW}"
+
+
+def changing(label: str) -> str:
+    return f"'{label}' is hidden state: it changes in a call, but not in a graph. {_KEEP}"
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import copy
 from trl_agents import random
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError
-from trl_agents._jit import TraceError, digest, trace_nested
+from trl_agents._jit import TraceError, trace_nested
 from trl_agents._recipe.recipe import origin_of
 from trl_agents._run.population import Member
 from trl_agents._torch import tree
@@ -64,4 +64,4 @@ def _traced(agent: Agent, process: Process, state: Nest) -> tuple[str, object]:
         raise InputError(
             f"Members can only differ in an agent that can be traced. {error}"
         ) from error
-    return digest(graph.module), graph.constants
+    return graph.digest(), graph.constants

@@ -1,7 +1,7 @@
-"""What is under way in this thread: a trace, a `torch.func` transform, or a mode."""
+"""What is under way in this thread: a trace, a `torch.func` transform or a mode, and ways out."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporar
 from torch.utils._python_dispatch import _disable_current_modes
 from torchrl.modules.tensordict_module.rnn import recurrent_mode_state_manager
 
-from trl_agents._torch import locks
+from trl_agents._torch import locks, tree
 
 T = TypeVar("T")
 
@@ -95,3 +95,34 @@ def current_modes() -> tuple[object, ...]:
     """Those that choose what a stock module computes."""
     of_tensordict = modes.interaction_type(), modes.skip_existing(), modes.composite_lp_aggregate()
     return *of_tensordict, recurrent_mode_state_manager.get_mode()
+
+
+def vmap_by_loop(function: Callable[[Tensor], T]) -> Callable[[Tensor], T]:
+    """Let `torch.vmap` pass through a function that has to read its argument's value."""
+
+    def call(argument: Tensor) -> T:
+        if not is_mapped(argument):
+            return function(argument)
+        structures = []
+
+        class RowByRow(torch.autograd.Function):
+            @staticmethod
+            def forward(row: Tensor) -> tuple[Tensor, ...]:
+                with outside_transforms():
+                    leaves, structure = tree.flatten(function(row))
+                structures.append(structure)
+                return tuple(leaves)
+
+            @staticmethod
+            def setup_context(ctx: object, inputs: object, output: object) -> None:
+                pass
+
+            @staticmethod
+            def vmap(info: object, axes: tuple[int], rows: Tensor) -> tuple[object, int]:
+                results = [RowByRow.apply(row) for row in rows.unbind(axes[0])]
+                return tuple(torch.stack(column) for column in zip(*results, strict=True)), 0
+
+        leaves = RowByRow.apply(argument)
+        return tree.unflatten(leaves, structures[0])
+
+    return call

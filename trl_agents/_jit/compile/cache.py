@@ -39,7 +39,7 @@ class Entry:
         self.path.mkdir(exist_ok=True)
         return FileLock(self.path / "lock")
 
-    def is_sound(self) -> bool:
+    def is_intact(self) -> bool:
         try:
             sealed = json.loads((self.path / "sha256.json").read_bytes())
             return bool(sealed) and sealed == self._checksums(self.path / name for name in sealed)

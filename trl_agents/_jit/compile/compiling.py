@@ -16,7 +16,8 @@ from trl_agents._jit.compile.calls import Call
 from trl_agents._jit.compile.cpu_tuning import CPU_OPTIONS, tuned_for_cpu
 from trl_agents._jit.compile.fidelity import as_eager
 from trl_agents._jit.compile.native import building, products, routines, source, wrapper_calls
-from trl_agents._jit.trace import tracing
+from trl_agents._jit.compile.native.wrapper_calls import UnsuitedError
+from trl_agents._jit.trace import graphs
 from trl_agents._torch import context
 
 
@@ -49,24 +50,26 @@ def has_native_loops(device: torch.device) -> bool:
 
 def start(module: fx.GraphModule) -> Callable[[], Kernel]:
     """Set the C++ compiler to work. Gives a function that waits for it."""
-    devices = {node.meta["val"].device for node in tracing.placeholders(module)}
+    devices = {node.meta["val"].device for node in graphs.placeholders(module)}
     if not all(map(has_native_loops, devices)):
         on_cpu = devices == {torch.device("cpu")}
-        kernel = _behind_python(module, on_cpu, "this system can't build them" if on_cpu else "")
+        kernel = _with_python_wrapper(
+            module, on_cpu, "this system can't build them" if on_cpu else ""
+        )
         return lambda: kernel
     try:
-        with _blaming_the_compiler():
+        with _build_errors():
             library = _native(module)
-    except _NativeError as error:
-        (library := Future()).set_exception(error)
+    except UnsuitedError as error:
+        return functools.partial(_with_python_wrapper, module, True, str(error))
 
     def finish() -> Kernel:
         try:
-            with _blaming_the_compiler():
+            with _build_errors():
                 building.shipped("loops").result()
-                return routines.Stretch(library.result())
-        except _NativeError as error:
-            return _behind_python(module, True, str(error))
+                return routines.Segment(library.result())
+        except UnsuitedError as error:
+            return _with_python_wrapper(module, True, str(error))
 
     return finish
 
@@ -74,7 +77,7 @@ def start(module: fx.GraphModule) -> Callable[[], Kernel]:
 def copies(native: bool) -> Kernel:
     """One that needs no code of its own. It takes a target, then its source, and so on."""
     if native:
-        with contextlib.suppress(_NativeError), _blaming_the_compiler():
+        with contextlib.suppress(UnsuitedError), _build_errors():
             building.shipped("loops").result()
             return routines.Copies()
     return InPython(_copy_each)
@@ -89,7 +92,7 @@ def _copy_each(*tensors: Tensor) -> None:
 
 def identity(module: fx.GraphModule) -> object:
     """What its machine code depends on, besides the machine."""
-    return tracing.digest(module), torch.get_num_threads()
+    return graphs.digest(module), torch.get_num_threads()
 
 
 def _native(module: fx.GraphModule) -> Future[routines.Library]:
@@ -105,7 +108,7 @@ def _native(module: fx.GraphModule) -> Future[routines.Library]:
         return building.library(identity(module), text, prelude=True)
 
 
-def _behind_python(module: fx.GraphModule, on_cpu: bool, reason: str) -> Kernel:
+def _with_python_wrapper(module: fx.GraphModule, on_cpu: bool, reason: str) -> Kernel:
     """As Inductor would run it."""
     options = CPU_OPTIONS if on_cpu else {}
     try:
@@ -123,22 +126,17 @@ def _behind_python(module: fx.GraphModule, on_cpu: bool, reason: str) -> Kernel:
     return InPython(function)
 
 
-class _NativeError(Exception):
-    """Inductor's own way may yet work."""
-
-
 @contextlib.contextmanager
-def _blaming_the_compiler() -> Iterator[None]:
+def _build_errors() -> Iterator[None]:
+    """Unless there is no compiler at all, Inductor's own way may yet work."""
     try:
         yield
-    except (_NativeError, Warning):
+    except (UnsuitedError, Warning):
         raise
-    except wrapper_calls.UnsuitedError as error:
-        raise _NativeError(error) from error
     except Exception as error:
         if "InvalidCxxCompiler" in summary(error):
             raise _compile_error(error) from error
-        raise _NativeError(f"building them failed ({summary(error)})") from error
+        raise UnsuitedError(f"building them failed ({summary(error)})") from error
 
 
 def _compile_error(error: Exception) -> CompileError:

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from trl_agents._jit.compile import fidelity
 from trl_agents._jit.compile.cache import INDUCTOR
-from trl_agents._jit.trace import tracing
+from trl_agents._jit.trace import graphs
 
 # Compute a value once if it is used twice. Otherwise the keys' hash, which uses every intermediate
 # twice, is written out exponentially often.
@@ -35,7 +35,7 @@ def compiled(
         constants.extend((getattr(result, "constants", None) or {}).values())
         return result
 
-    keep_order_of_writes()
+    _keep_order_of_writes()
     patches = {**_FOR_HASHES, **fidelity.OPTIONS, **options}
     with torch._functorch.config.patch(enable_autograd_cache=False):
         function: Any = compile_fx(module, examples(module), keep_constants, config_patches=patches)
@@ -43,12 +43,12 @@ def compiled(
 
 
 def examples(module: fx.GraphModule) -> list[Tensor]:
-    layouts = [node.meta["val"] for node in tracing.placeholders(module)]
+    layouts = [node.meta["val"] for node in graphs.placeholders(module)]
     return [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in layouts]
 
 
 @functools.cache
-def keep_order_of_writes() -> None:
+def _keep_order_of_writes() -> None:
     """When it reshapes a loop to fuse it, it forgets what must come before that loop."""
     if torch.__version__ >= "2.16":
         return

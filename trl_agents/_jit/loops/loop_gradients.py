@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._jit.loops import loop_operator
-from trl_agents._jit.trace import tracing
+from trl_agents._jit.trace import graphs, tracing
 from trl_agents._jit.trace.aliasing import reached
-from trl_agents._jit.trace.simplify import is_loop, is_random
+from trl_agents._jit.trace.graphs import is_loop, is_random
 from trl_agents._torch import context
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ def is_possible(weights: list[Tensor]) -> bool:
 
 
 def scan(
-    step: tracing.FlatFunction,
+    step: graphs.FlatFunction,
     outputs: Sequence[Tensor],
     carry: list[Tensor],
     rows: list[Tensor],
@@ -69,7 +69,7 @@ class _Passes:
 
     def __init__(
         self,
-        step: tracing.FlatFunction,
+        step: graphs.FlatFunction,
         outputs: Sequence[Tensor],
         carry: list[Tensor],
         rows: list[Tensor],
@@ -88,7 +88,7 @@ class _Passes:
         joint = tracing.trace_closure(self._with_gradients(step, unused), [*carry, *row, *seeds])
 
         self._graph = graph = joint.module.graph
-        nodes, results = tracing.placeholders(joint.module), tracing.results(joint.module)
+        nodes, results = graphs.placeholders(joint.module), graphs.results(joint.module)
         inputs, self._seeds = nodes[:given], nodes[given : given + len(seeds)]
         self._constants = dict(zip(nodes[given + len(seeds) :], joint.placed(), strict=True))
         values, slopes = results[: len(outputs)], results[len(outputs) :]
@@ -177,7 +177,7 @@ class _Passes:
             carried = (node not in found for node in self._of_inputs[: self._carried])
             live = (*carried, *live[self._carried :])
 
-    def _backward_step(self, idle: frozenset[fx.Node]) -> tracing.Graph:
+    def _backward_step(self, idle: frozenset[fx.Node]) -> graphs.Graph:
         def step(*leaves: Tensor) -> list[Tensor]:
             sums, rest = leaves[: len(self._summed)], leaves[len(self._summed) :]
             known = {x: _zeros(x) for x in self._graph.nodes if x in idle and _is_tensor(x)}
@@ -190,9 +190,7 @@ class _Passes:
 
         return tracing.trace_closure(step, [x.meta["val"] for x in (*self._summed, *self._given)])
 
-    def _with_gradients(
-        self, step: tracing.FlatFunction, unused: list[bool]
-    ) -> tracing.FlatFunction:
+    def _with_gradients(self, step: graphs.FlatFunction, unused: list[bool]) -> graphs.FlatFunction:
         given = len(self._carry) + len(self._rows)
 
         def joint(*leaves: Tensor) -> list[Tensor]:

@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from trl_agents._jit import backends
 from trl_agents._jit.backends import Backend
-from trl_agents._jit.plan.planning import BODIES, Plan
-from trl_agents._jit.trace import tracing
+from trl_agents._jit.plan.planning import Plan
+from trl_agents._jit.trace import graphs, tracing
+from trl_agents._jit.trace.graphs import BODIES
 from trl_agents._torch import context
 from trl_agents._torch.tree import Layout
 
@@ -18,10 +19,10 @@ Axes = Sequence[int | None]
 
 
 def apply(
-    body: tracing.Graph, carry: list[Tensor], rows: list[Tensor], length: int, count: Tensor | None
+    body: graphs.Graph, carry: list[Tensor], rows: list[Tensor], length: int, count: Tensor | None
 ) -> list[Tensor]:
     """The last carry, then the stacked values. What `body` leaves alone is not carried."""
-    inputs, results = tracing.placeholders(body.module), tracing.results(body.module)
+    inputs, results = graphs.placeholders(body.module), graphs.results(body.module)
     given = dict(zip(inputs, [*carry, *rows, *body.placed()], strict=True))
     changing = [k for k in range(len(carry)) if results[k] is not inputs[k]]
     kept = [*changing, *range(len(carry), len(results))]
@@ -51,7 +52,7 @@ def apply(
 
 
 def _registered(body: fx.GraphModule) -> str:
-    name = tracing.digest(body)
+    name = graphs.digest(body)
     BODIES.setdefault(name, body)
     return name
 
@@ -88,15 +89,8 @@ def _plan(
 
 
 @_loop.register_fake
-def _(
-    body: str,
-    length: int,
-    count: Tensor | None,
-    carry: list[Tensor],
-    rows: list[Tensor],
-    shared: list[Tensor],
-) -> list[Tensor]:
-    values = [node.meta["val"] for node in tracing.results(BODIES[body])]
+def _(body: str, length: int, count: object, carry: list[Tensor], *_: object) -> list[Tensor]:
+    values = [node.meta["val"] for node in graphs.results(BODIES[body])]
     return [
         torch.empty(
             x.shape if k < len(carry) else (length, *x.shape), dtype=x.dtype, device=x.device
@@ -105,13 +99,9 @@ def _(
     ]
 
 
-class _VmapInfo(Protocol):
-    batch_size: int
-
-
 @_loop.register_vmap
 def _(
-    info: _VmapInfo,
+    info: Any,
     axes: tuple[None, None, int | None, Axes, Axes, Axes],
     body: str,
     length: int,
@@ -146,7 +136,7 @@ def _(
 
 @functools.lru_cache(maxsize=64)
 def _vmapped(body: str, layouts: tuple[Layout, ...], axes: Axes) -> tuple[str, list[Tensor]]:
-    graph = tracing.Graph(BODIES[body], []).vmapped([_shaped(*x) for x in layouts], axes)
+    graph = tracing.vmapped(graphs.Graph(BODIES[body], []), [_shaped(*x) for x in layouts], axes)
     return _registered(graph.module), graph.placed()
 
 

@@ -11,9 +11,8 @@ from trl_agents import random
 from trl_agents._base.errors import InputError
 from trl_agents._jit import backends
 from trl_agents._jit.loops import loop_gradients, loop_operator
-from trl_agents._jit.trace import tracing
+from trl_agents._jit.trace import graphs, tracing
 from trl_agents._torch import context, tables, tree
-from trl_agents._torch.context import layers
 from trl_agents._torch.randomness import KeyedRandomness
 
 Carry = TypeVar("Carry")
@@ -146,7 +145,7 @@ def _as_graph(
 ) -> list[Tensor] | None:
     """None if the loop is to run in Python. One without steps has only a graph to give shapes."""
 
-    def trace() -> tracing.Graph:
+    def trace() -> graphs.Graph:
         row = [leaf.new_empty(leaf.shape[1:]) for leaf in rows]
         return tracing.trace_closure(body, [*body.first, *row])
 
@@ -160,23 +159,23 @@ def _as_graph(
         return None
     try:
         graph = trace()
-    except tracing.TraceError:
+    except graphs.TraceError:
         if traced and not mapped:  # unrolled, it would fail in the same way
             raise
         return None
-    if mapped and graph.draws:  # each row needs its own
+    if mapped and graphs.draws(graph.module):  # each row needs its own
         return None
     # A trace gives no gradients for the weights of a module that it merely closes over.
-    captured = [x for x in graph.constants if not traced or context.is_fake(layers(x)[-1])]
+    captured = [x for x in graph.constants if not traced or context.is_fake(context.layers(x)[-1])]
     if not (differentiated or context.is_differentiated(captured)):
         return loop_operator.apply(graph, body.first, rows, length, count)
     weights = [x for x in captured if x.requires_grad]
     if count is not None or not loop_gradients.is_possible(weights):
         return None
-    outputs = [node.meta["val"] for node in tracing.results(graph.module)]
+    outputs = [node.meta["val"] for node in graphs.results(graph.module)]
     try:
         return loop_gradients.scan(body, outputs, body.first, rows, weights, length)
-    except tracing.TraceError:  # it has no derivative by some carry, which may not be asked for
+    except graphs.TraceError:  # it has no derivative by some carry, which may not be asked for
         return None
 
 

@@ -12,7 +12,7 @@ from trl_agents._base.errors import notify, summary
 from trl_agents._jit.compile.calls import Call, Counts
 from trl_agents._jit.compile.native.routines import Repeating
 from trl_agents._jit.plan.loop_counts import LoopCounts
-from trl_agents._jit.plan.planning import Plan
+from trl_agents._jit.plan.planning import Plan, Workspace
 
 Capture = Callable[[Call, torch.device], Call]
 
@@ -21,7 +21,7 @@ _PIECE = 2**22  # numbers
 _MOST_QUEUED = 16  # steps. Ctrl-C has to wait for those.
 
 
-def is_far(device: torch.device) -> bool:
+def is_accelerator(device: torch.device) -> bool:
     """Whether reading a number from it means waiting for all the work that it was given."""
     return device.type != "cpu"
 
@@ -38,27 +38,25 @@ def _as_cuda_graph(call: Call, device: torch.device) -> Call:
     return graph.replay
 
 
-class DeviceSteps(Repeating):
-    """A plan on these inputs. There is a graph for each way in which its loops can go.
+def bound(plan: Plan, inputs: Sequence[Tensor], workspace: Workspace) -> Call:
+    """What runs `plan` on these tensors of a device, if possible without waiting for it."""
+    loop_counts = LoopCounts(plan.module, plan.replaced, inputs)
+    if loop_counts.possible:
+        return _DeviceSteps(plan, inputs, loop_counts)
+    notify("Each step waits for the device, as its updates depend on more than counts.")
+    return plan.bound(inputs, workspace)[0]
 
-    Args:
-        changed: The inputs that it writes to.
-        capture: None for no graphs.
-    """
 
-    def __init__(
-        self,
-        plan: Plan,
-        inputs: Sequence[Tensor],
-        changed: Sequence[Tensor],
-        loop_counts: LoopCounts,
-        capture: Capture | None,
-    ) -> None:
-        self._changed, self._loop_counts, self._capture = changed, loop_counts, capture
+class _DeviceSteps(Repeating):
+    """There is a CUDA graph for each way in which the plan's loops can go."""
+
+    def __init__(self, plan: Plan, inputs: Sequence[Tensor], loop_counts: LoopCounts) -> None:
+        self._changed, self._loop_counts = [inputs[k] for k in plan.replaced], loop_counts
         self._device, self._counts = inputs[0].device, collections.deque[Counts]()
-        room = plan.workspace()
-        room.read_count = lambda _: self._counts.popleft()
-        self._call = plan.bound(inputs, room)[0]
+        self._capture = capture_for(self._device, plan.compiled)
+        workspace = plan.workspace()
+        workspace.read_count = lambda _: self._counts.popleft()
+        self._call = plan.bound(inputs, workspace)[0]
         self._graphs: dict[tuple[Counts, ...], Call | None] = {}
 
     def __call__(self, times: int = 1, seconds: float = math.inf) -> int:

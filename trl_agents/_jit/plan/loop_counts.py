@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._jit.compile.calls import Counts, unless_idle
-from trl_agents._jit.plan.planning import BODIES, Loop
-from trl_agents._jit.trace import tracing
-from trl_agents._jit.trace.simplify import is_loop, is_random
+from trl_agents._jit.trace import graphs
+from trl_agents._jit.trace.graphs import BODIES, Loop, is_loop, is_random
 
 
 class LoopCounts:
@@ -54,7 +53,7 @@ class _Part:
     def __init__(
         self, module: fx.GraphModule, carried: Mapping[int, int], wanted: Collection[int]
     ) -> None:
-        inputs, results = tracing.placeholders(module), tracing.results(module)
+        inputs, results = graphs.placeholders(module), graphs.results(module)
         needed, size = {results[k] for k in wanted}, -1
         self._bodies: dict[fx.Node, _Part] = {}
         while size < len(needed):
@@ -82,15 +81,14 @@ class _Part:
         )
 
     def _of_loop(self, node: fx.Node, needed: set[fx.Node]) -> set[fx.Node]:
-        loop = Loop(*node.args)  # type: ignore[arg-type]
+        loop = Loop.of(node)
         wanted: Any = [user.args[1] for user in node.users if user in needed]
         body = _Part(BODIES[loop.body], {k: k for k in range(len(loop.carry))}, wanted)
         if not (wanted or body.has_counts or loop.count):
             return set()
         self._bodies[node] = body
-        given = [*loop.carry, *loop.rows, *loop.shared]
         # A loop that doesn't run gives what it was given.
-        read = {given[k] for k in [*body.inputs, *wanted] if k < len(given)}
+        read = {loop.given[k] for k in [*body.inputs, *wanted] if k < len(loop.given)}
         return {node, *read, *([loop.count] if loop.count else [])}
 
     def run(self, known: Mapping[int, Tensor], counts: list[Counts]) -> dict[int, Tensor]:
@@ -108,9 +106,8 @@ class _Part:
     def _looped(
         self, node: fx.Node, values: Mapping[fx.Node, Any], counts: list[Counts]
     ) -> dict[int, Tensor]:
-        loop, body = Loop(*node.args), self._bodies[node]  # type: ignore[arg-type]
-        given = enumerate([*loop.carry, *loop.rows, *loop.shared])
-        known = {k: values[x] for k, x in given if x in values}
+        loop, body = Loop.of(node), self._bodies[node]
+        known = {k: values[x] for k, x in enumerate(loop.given) if x in values}
         if loop.count is None:
             rows = known.keys() & range(len(loop.carry), len(loop.carry) + len(loop.rows))
             tables = {k: known[k] for k in rows}

@@ -1,11 +1,10 @@
-"""Runs a graph over fixed buffers: kernels for its straight stretches, and loops around them.
+"""Runs a graph over fixed buffers: kernels for its loop-free segments, and loops around them.
 
-Each value that outlives a stretch gets a buffer. Where it can, that is the buffer that the value
+Each value that outlives a segment gets a buffer. Where it can, that is the buffer that the value
 ends up in, or that of the table which it is a new version of, so nothing large is ever copied.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -15,28 +14,11 @@ from trl_agents._jit.compile.calls import Call
 from trl_agents._jit.compile.compiling import Kernel
 from trl_agents._jit.plan import kernels
 from trl_agents._jit.plan.self_check import Checks
-from trl_agents._jit.trace import aliasing, tracing
-from trl_agents._jit.trace.simplify import is_loop
+from trl_agents._jit.trace import aliasing, graphs
+from trl_agents._jit.trace.graphs import BODIES, Loop, is_loop
 from trl_agents._torch import tables
 
-Stage = Callable[[list[Tensor], "Workspace"], Call]  # from the plan's buffers to what runs on them
-
-BODIES: dict[str, fx.GraphModule] = {}  # of loops, by digest, as an operator can't take a function
-
-
-class Loop(NamedTuple):
-    """The arguments of the loop operator.
-
-    Its body takes the carry, one of each of `rows`, and `shared`. It gives the next carry, then
-    values to stack. It runs `length` times, or as often as the tensor `count` says.
-    """
-
-    body: str
-    length: int
-    count: fx.Node | None  # type: ignore[assignment]
-    carry: list[fx.Node]
-    rows: list[fx.Node]
-    shared: list[fx.Node]
+Binder = Callable[[list[Tensor], "Workspace"], Call]  # from the plan's buffers to what runs on them
 
 
 class Workspace:
@@ -73,29 +55,30 @@ class Plan:
         events: Collection[int] = (),
         outer: "Plan | None" = None,
     ) -> None:
-        inputs, results = tracing.placeholders(module), tracing.results(module)
+        inputs, results = graphs.placeholders(module), graphs.results(module)
         labels = dict(zip(results, names, strict=False))
         self._views = {} if replaced or outer else _sharing(results)
         results = [aliasing.base(x) if k in self._views else x for k, x in enumerate(results)]
-        stretches, loops = _cut_at_loops(module.graph)
+        segments, loops = _cut_at_loops(module.graph)
         destinations = dict(zip(replaced, results, strict=False))
-        self._compiled, self._inputs = compiled, len(inputs)
-        self._as_it_is = None if compiled or loops or replaced else module.forward
-        self._stages: list[Stage] = []
+        self.module, self.compiled, self.replaced = module, compiled, replaced
+        self._inputs = len(inputs)
+        self._direct = None if compiled or loops or replaced else module.forward
+        self._binders: list[Binder] = []
         self._awaited: list[Callable[[], Kernel]] = outer._awaited if outer else []
         self._kernels: list[Kernel] = outer._kernels if outer else []
         # Buffers are numbered, the inputs first. A value stays in its place until its last use,
-        # and a writable buffer is free for another once that of its holder has passed.
+        # and a writable buffer is free for another once that of its occupant has passed.
         self._places = {node: number for number, node in enumerate(inputs)}
-        self._holders, self._writable = list(inputs), set(replaced)
-        self._last_use = _last_uses(module.graph, stretches, loops, results)
-        self._wishes = _wishes(destinations, loops)
+        self._occupants, self._writable = list(inputs), set(replaced)
+        self._last_use = _last_uses(module.graph, segments, loops, results)
+        self._preferred = _final_buffers(destinations, loops)
         self._names = _names(module.graph, labels)
         self._events, self._repeats = set(events), bool(replaced or outer)
 
         for k, loop in enumerate(loops):
-            outliving = [node for node in stretches[k] if self._last_use[node] > 2 * k]
-            self._add_kernel(stretches[k], self._buffers_for(outliving, 2 * k))
+            outliving = [node for node in segments[k] if self._last_use[node] > 2 * k]
+            self._add_kernel(segments[k], self._buffers_for(outliving, 2 * k))
             self._add_loop(loop, 2 * k + 1)
         writes = {n: node for n, node in destinations.items() if self._places.get(node) != n}
         numbers = {}
@@ -105,7 +88,7 @@ class Plan:
                 writes[number := self._new_buffer(node)] = node
             numbers[node] = number
         self._results = [numbers[node] for node in results[len(replaced) :]]
-        self._add_kernel(stretches[-1], writes)
+        self._add_kernel(segments[-1], writes)
         if outer is None:
             self._kernels += [wait() for wait in self._awaited]
 
@@ -113,8 +96,8 @@ class Plan:
         """Run once, with new buffers."""
         dense = [tables.dense(x.detach() if x.requires_grad else x) for x in inputs]
         with torch.no_grad():
-            if self._as_it_is is not None:
-                return self._as_it_is(*dense)
+            if self._direct is not None:
+                return self._direct(*dense)
             call, results = self.bound(dense, self.workspace())
             call()
         for position, node in self._views.items():
@@ -124,28 +107,28 @@ class Plan:
     def workspace(self) -> Workspace:
         return Workspace(max((kernel.scratch_bytes for kernel in self._kernels), default=0))
 
-    def bound(self, inputs: Sequence[Tensor], room: Workspace) -> tuple[Call, list[Tensor]]:
+    def bound(self, inputs: Sequence[Tensor], workspace: Workspace) -> tuple[Call, list[Tensor]]:
         """What runs it on these contiguous tensors, and the buffers of its further results."""
-        own = enumerate(self._holders[self._inputs :])
-        buffers = [*inputs, *(room.buffer((self, number), node) for number, node in own)]
-        call = calls.in_sequence([stage(buffers, room) for stage in self._stages])
+        own = enumerate(self._occupants[self._inputs :])
+        buffers = [*inputs, *(workspace.buffer((self, number), node) for number, node in own)]
+        call = calls.in_sequence([bind(buffers, workspace) for bind in self._binders])
         return call, [buffers[n] for n in self._results]
 
     def _buffers_for(self, values: list[fx.Node], time: int) -> dict[int, fx.Node]:
         writes: dict[int, fx.Node] = {}
         for node in values:
-            choices = (self._places.get(aliasing.table_of(node)), self._wishes.get(node))
+            choices = (self._places.get(aliasing.table_of(node)), self._preferred.get(node))
             free = [n for n in choices if n is not None and n not in writes and self._free(n, time)]
             writes[free[0] if free else self._new_buffer(node)] = node
         return writes
 
     def _free(self, number: int, time: int) -> bool:
-        return number in self._writable and self._last_use[self._holders[number]] <= time
+        return number in self._writable and self._last_use[self._occupants[number]] <= time
 
     def _new_buffer(self, node: fx.Node) -> int:
-        self._holders.append(node)
-        self._writable.add(len(self._holders) - 1)
-        return len(self._holders) - 1
+        self._occupants.append(node)
+        self._writable.add(len(self._occupants) - 1)
+        return len(self._occupants) - 1
 
     def _add_kernel(self, nodes: list[fx.Node], writes: Mapping[int, fx.Node]) -> None:
         """The buffers get their values as if all else had been read before."""
@@ -154,18 +137,18 @@ class Plan:
         used = [*(value for node in nodes for value in node.all_input_nodes), *writes.values()]
         reads = {node: self._places[node] for node in used if node in self._places}
         old = {number: node for node, number in reads.items()}
-        safe = aliasing.in_place(nodes, old, writes, fused=self._compiled and bool(nodes))
+        safe = aliasing.in_place(nodes, old, writes, fused=self.compiled and bool(nodes))
         spare = {n: self._new_buffer(writes[n]) for n in writes if n in old and n not in safe}
         first = {spare.get(n, n): node for n, node in writes.items() if n not in safe}
-        self._add_stage(nodes, reads, first | {n: writes[n] for n in safe}, spare)
+        self._add_call(nodes, reads, first | {n: writes[n] for n in safe}, spare)
         if spare:
             sources = {writes[n]: source for n, source in spare.items()}
-            self._add_stage([], sources, {n: writes[n] for n in spare}, {})
+            self._add_call([], sources, {n: writes[n] for n in spare}, {})
         for number, node in writes.items():
-            self._holders[number] = node
+            self._occupants[number] = node
             self._places.setdefault(node, number)
 
-    def _add_stage(
+    def _add_call(
         self,
         nodes: list[fx.Node],
         reads: Mapping[fx.Node, int],
@@ -175,18 +158,18 @@ class Plan:
         names = {number: self._names.get(node, "") for number, node in writes.items()}
         events = self._events | {spare[n] for n in self._events & spare.keys()}
         checks = Checks(names, events, self._repeats)
-        wait, numbers = kernels.kernel(nodes, reads, writes, checks if self._compiled else None)
+        wait, numbers = kernels.kernel(nodes, reads, writes, checks if self.compiled else None)
         position = len(self._awaited)
         self._awaited.append(wait)
 
-        def stage(buffers: list[Tensor], room: Workspace) -> Call:
-            return self._kernels[position].on([buffers[n] for n in numbers], room.scratch)
+        def bind(buffers: list[Tensor], workspace: Workspace) -> Call:
+            return self._kernels[position].on([buffers[n] for n in numbers], workspace.scratch)
 
-        self._stages.append(stage)
+        self._binders.append(bind)
 
     def _add_loop(self, node: fx.Node, time: int) -> None:
-        loop, results = Loop(*node.args), _results_of(node)  # type: ignore[arg-type]
-        given = [loop.count, *loop.carry, *loop.rows, *loop.shared]
+        loop, results = Loop.of(node), _results_of(node)
+        given = [loop.count, *loop.given]
         numbers, copies = [], {}
         for value in loop.carry:
             number = self._places[value]
@@ -195,47 +178,47 @@ class Plan:
             numbers.append(number)
         self._add_kernel([], copies)
         stacked = {k: self._new_buffer(x) for k, x in results.items() if k >= len(loop.carry)}
-        outputs = range(len(tracing.results(BODIES[loop.body])))
+        outputs = range(len(graphs.results(BODIES[loop.body])))
         names = [self._names.get(results.get(k, node), "") for k in outputs]
-        body = Plan(BODIES[loop.body], self._compiled, range(len(loop.carry)), names, outer=self)
-        row_nodes = tracing.placeholders(BODIES[loop.body])[len(loop.carry) :]
+        body = Plan(BODIES[loop.body], self.compiled, range(len(loop.carry)), names, outer=self)
+        row_nodes = graphs.placeholders(BODIES[loop.body])[len(loop.carry) :]
         count = None if loop.count is None else self._places[loop.count]
         rows, shared = ([self._places[x] for x in group] for group in (loop.rows, loop.shared))
 
-        def stage(buffers: list[Tensor], room: Workspace) -> Call:
+        def bind(buffers: list[Tensor], workspace: Workspace) -> Call:
             carry = [buffers[n] for n in numbers]
             pairs = zip(row_nodes, rows, strict=False)
-            sources = [(room.buffer((body, row), row), buffers[n]) for row, n in pairs]
+            sources = [(workspace.buffer((body, row), row), buffers[n]) for row, n in pairs]
             inputs = [*carry, *(row for row, _ in sources), *(buffers[n] for n in shared)]
-            call, values = body.bound(inputs, room)
+            call, values = body.bound(inputs, workspace)
             if count is not None:
-                return calls.counted(call, buffers[count], carry, room.read_count)
+                return calls.counted(call, buffers[count], carry, workspace.read_count)
             sinks = [(values[k - len(carry)], buffers[n]) for k, n in stacked.items()]
             return calls.scan(call, loop.length, sources, sinks)
 
-        self._stages.append(stage)
+        self._binders.append(bind)
         for position, result in results.items():
             number = stacked[position] if position in stacked else numbers[position]
-            self._places[result], self._holders[number] = number, result
+            self._places[result], self._occupants[number] = number, result
 
 
 def _cut_at_loops(graph: fx.Graph) -> tuple[list[list[fx.Node]], list[fx.Node]]:
-    stretches: list[list[fx.Node]] = [[]]
+    segments: list[list[fx.Node]] = [[]]
     loops: list[fx.Node] = []
     for node in graph.nodes:
         if is_loop(node):
             loops.append(node)
-            stretches.append([])
+            segments.append([])
         elif node.op == "call_function" and not any(x in loops for x in node.all_input_nodes):
-            stretches[-1].append(node)
-    return stretches, loops
+            segments[-1].append(node)
+    return segments, loops
 
 
 def _last_uses(
-    graph: fx.Graph, stretches: list[list[fx.Node]], loops: list[fx.Node], results: list[fx.Node]
+    graph: fx.Graph, segments: list[list[fx.Node]], loops: list[fx.Node], results: list[fx.Node]
 ) -> dict[fx.Node, int]:
-    """Stretch k runs at time 2k, the loop after it at 2k + 1, and the results leave after all."""
-    times = {node: 2 * k for k, nodes in enumerate(stretches) for node in nodes}
+    """Segment k runs at time 2k, the loop after it at 2k + 1, and the results leave after all."""
+    times = {node: 2 * k for k, nodes in enumerate(segments) for node in nodes}
     times |= {node: 2 * k + 1 for k, loop in enumerate(loops) for node in (loop, *loop.users)}
     last = {x: max((times.get(user, -1) for user in x.users), default=-1) for x in graph.nodes}
     return last | dict.fromkeys(results, 2 * len(loops) + 1)
@@ -251,15 +234,15 @@ def _sharing(results: list[fx.Node]) -> dict[int, fx.Node]:
     }
 
 
-def _wishes(destinations: Mapping[int, fx.Node], loops: list[fx.Node]) -> dict[fx.Node, int]:
+def _final_buffers(destinations: Mapping[int, fx.Node], loops: list[fx.Node]) -> dict[fx.Node, int]:
     """The buffer that each value ends up in, as it is or after being carried through loops."""
-    wishes = {node: number for number, node in destinations.items()}
+    preferred = {node: number for number, node in destinations.items()}
     for node in reversed(loops):
-        carry = Loop(*node.args).carry  # type: ignore[arg-type]
+        carry = Loop.of(node).carry
         for position, result in _results_of(node).items():
-            if position < len(carry) and result in wishes:
-                wishes.setdefault(carry[position], wishes[result])
-    return wishes
+            if position < len(carry) and result in preferred:
+                preferred.setdefault(carry[position], preferred[result])
+    return preferred
 
 
 def _names(graph: fx.Graph, of_results: Mapping[fx.Node, str]) -> dict[fx.Node, str]:

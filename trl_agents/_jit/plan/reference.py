@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._jit.compile.calls import Call
-from trl_agents._jit.trace import aliasing, tracing
+from trl_agents._jit.trace import aliasing, graphs
 
 aten = torch.ops.aten
 
@@ -86,7 +86,7 @@ class _Traced(fx.Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self._tensors, self._noise, self._writes = tensors, noise, list[_Write]()
-        self._positions = {node: k for k, node in enumerate(tracing.placeholders(module))}
+        self._positions = {node: k for k, node in enumerate(graphs.placeholders(module))}
 
     def writes(self) -> list[_Write]:
         try:

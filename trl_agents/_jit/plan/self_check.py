@@ -15,7 +15,7 @@ from trl_agents._jit.compile.calls import Call
 from trl_agents._jit.compile.compiling import InPython, Kernel
 from trl_agents._jit.compile.native import building, routines
 from trl_agents._jit.plan import reference
-from trl_agents._jit.trace.simplify import is_random
+from trl_agents._jit.trace import graphs
 
 _ROUNDS = 4  # a history of zeros shows no wrong shift until it has filled a little
 _PATIENCE = 2_000  # calls, for an event that may never come
@@ -40,7 +40,7 @@ def checked(
     kernel: Kernel, module: fx.GraphModule, buffers: Sequence[int], checks: Checks
 ) -> Kernel:
     """`kernel`, which takes these buffers, if it is known to be right, or one that finds out."""
-    if any(map(is_random, module.graph.nodes)):  # a second call would draw other numbers
+    if graphs.draws(module):  # a second call would draw other numbers
         return kernel
     found = _Checked(kernel, module, buffers, checks)
     return kernel if found.trusted else found

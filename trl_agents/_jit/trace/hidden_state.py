@@ -3,37 +3,30 @@
 import enum
 import functools
 import hashlib
-import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from trl_agents._jit.trace.simplify import is_random
-from trl_agents._python_state.code_names import Owner
+from trl_agents._jit.trace import graphs
+from trl_agents._jit.trace.graphs import FlatFunction, Graph, HiddenStateError
 from trl_agents._python_state.holders import ABSENT
-from trl_agents._python_state.reach import MAKERS, STREAMS, Reach
-from trl_agents._python_state.snapshot import Change, Snapshot, is_real, same, unrecorded
+from trl_agents._python_state.reach import MAKERS, Reach
+from trl_agents._python_state.snapshot import (
+    Change,
+    Snapshot,
+    changing,
+    frozen_draws,
+    is_real,
+    same,
+    unrecorded,
+)
 
-FlatFunction = Callable[..., Sequence[Tensor]]
+Tracer = Callable[[FlatFunction], Graph]
 
 _OF_A_TYPE = ("aten.new_", "aten.zeros_like", "aten.ones_like", "aten.full_like")
-_KEEP = "Keep what changes in a buffer or in the state, and report numbers as metrics."
-_READ = "Read it beforehand, and keep it in a tensor or pass it in."
-_DRAW = "Draw with torch, or from the key with ta.random."
-
-
-class Traced(Protocol):
-    @property
-    def module(self) -> fx.GraphModule: ...
-
-    @property
-    def constants(self) -> list[Tensor]: ...
-
-
-G = TypeVar("G", bound=Traced)
 
 
 class Source(enum.IntEnum):
@@ -49,20 +42,12 @@ class Formula(NamedTuple):
     source: Source
 
 
-def guarded(
-    function: FlatFunction, trace: Callable[[FlatFunction], G], error: type[Exception]
-) -> G:
-    """`trace(function)`, or `error` if its calls depend on each other. A failure leaves no mark."""
+def guarded(function: FlatFunction, trace: Tracer) -> Graph:
+    """`trace(function)`, unless its calls depend on each other. A failure leaves no mark."""
     snapshot, keeps = Snapshot(function), False
     reach = snapshot.reach
-    for value, label, owner in reach.leaves:  # before the trace, as these can't be put back
-        if owner is Owner.USER and isinstance(value, STREAMS):
-            kind = "iterator" if isinstance(value, Iterator) else "queue"
-            raise error(f"A trace would freeze what the {kind} '{label}' gives. {_KEEP}")
-        if isinstance(value, random.SystemRandom):
-            raise error(f"A trace would freeze the draws from the generator '{label}'. {_DRAW}")
-    for what in reach.unwatchable:
-        raise error(f"A trace would freeze {what}. {_READ}")
+    if problem := snapshot.unwatchable():  # before the trace, as these can't be put back
+        raise HiddenStateError(problem)
     unseen = [name for name in reach.imports if name not in sys.modules]
     settled: list[Change] = []
 
@@ -72,21 +57,19 @@ def guarded(
 
     try:
         graph = trace(afresh)
-        if problem := hidden_state(snapshot, with_places=False):
-            raise error(problem)
+        if problem := snapshot.hidden_state(with_places=False):
+            raise HiddenStateError(problem)
         makers = sorted({x.__name__ for x in MAKERS} & (reach.attributes | reach.globals))
         if snapshot.changes() or makers:
-            problem = hidden_state(snapshot) or (
-                f"A trace would freeze the draws from a new {makers[0]}. {_DRAW}"
-            )
+            problem = snapshot.hidden_state() or frozen_draws(f"a new {makers[0]}")
             once = _made_once(afresh, function, snapshot, graph, trace)
             if once is None:
-                raise error(problem)
+                raise HiddenStateError(problem)
             made, settled = once
             keeps = not made  # as after an eager call, but a trace's tensors can't stay
-    except error:
+    except HiddenStateError:
         if written := snapshot.written():  # which the trace itself has no name for
-            raise error(_changing(written[0])) from None
+            raise HiddenStateError(changing(written[0])) from None
         raise
     finally:
         snapshot.undo(only_caches=keeps)
@@ -94,54 +77,35 @@ def guarded(
         change.table.holder[change.key] = change.new
     # The state of a module that the trace has only just imported is in no snapshot.
     is_new = settled or any(name in sys.modules for name in unseen)
-    return guarded(function, trace, error) if is_new else graph
+    return guarded(function, trace) if is_new else graph
 
 
-def hidden_state(snapshot: Snapshot, with_places: bool = True) -> str | None:
-    """What has changed since, and the way out."""
-    if drawn := snapshot.drawn():
-        return f"A trace would freeze the draws from {drawn[0]}. {_DRAW}"
-    changed = snapshot.written() + [x.label for x in snapshot.changes() if with_places]
-    if changed:
-        return _changing(changed[0])
-    return None
-
-
-def _changing(label: str) -> str:
-    return f"'{label}' is hidden state: it changes in a call, but not in a graph. {_KEEP}"
-
-
-def formulas(graph: Traced) -> list[str]:
+def formulas(graph: Graph) -> list[str]:
     """A hash of how each result is computed. Constants count by their values."""
     found = _formulas(graph)
-    return [found[node].digest for node in _results(graph)]
+    return [found[node].digest for node in graphs.results(graph.module)]
 
 
-def _formulas(graph: Traced, captured: Sequence[Tensor] = ()) -> dict[fx.Node, Formula]:
-    nodes = graph.module.graph
-    inputs = nodes.find_nodes(op="placeholder")
+def _formulas(graph: Graph, captured: Sequence[Tensor] = ()) -> dict[fx.Node, Formula]:
+    inputs = graphs.placeholders(graph.module)
     found = {node: Formula(str(k), Source.VARYING) for k, node in enumerate(inputs)}
-    for node, value in _constants(graph).items():
+    for node, value in graphs.by_placeholder(graph.module, graph.constants).items():
         source = Source.FIXED if is_real(value) and not value.requires_grad else Source.VARYING
         is_captured = any(value is x for x in captured)
         found[node] = Formula(_digest(value), source if is_captured else Source.LITERAL)
-    for node in nodes.nodes:
+    for node in graph.module.graph.nodes:
         if node.op == "call_function":
             arguments = fx.node.map_arg((node.args, node.kwargs), lambda x: found[x].digest)
             digest = hashlib.sha256(f"{node.target} {arguments}".encode()).hexdigest()
             source = max((found[x].source for x in node.all_input_nodes), default=Source.LITERAL)
             if str(node.target).startswith(_OF_A_TYPE):
                 source = min(source, Source.FIXED)
-            found[node] = Formula(digest, Source.VARYING if is_random(node) else source)
+            found[node] = Formula(digest, Source.VARYING if graphs.is_random(node) else source)
     return found
 
 
 def _made_once(
-    afresh: FlatFunction,
-    function: FlatFunction,
-    snapshot: Snapshot,
-    graph: G,
-    trace: Callable[[FlatFunction], G],
+    afresh: FlatFunction, function: FlatFunction, snapshot: Snapshot, graph: Graph, trace: Tracer
 ) -> tuple[list[Tensor], list[Change]] | None:
     """The tensors of a constant that the first call makes lazily. None if it is more than that.
 
@@ -156,7 +120,7 @@ def _made_once(
     def twice(*inputs: Tensor) -> list[Tensor]:
         afresh(*(x.clone() for x in inputs))
         first[:] = snapshot.changes()
-        made[:] = _stand_ins([change.new for change in first])
+        made[:] = _fakes_in([change.new for change in first])
         between, versions = Snapshot(function), [x._version for x in made]
         outputs = function(*inputs)
         again[:] = [x for x in between.changes() if not same(x.old, x.new, (tuple, list))]
@@ -166,7 +130,7 @@ def _made_once(
 
     snapshot.undo()
     second, expected = trace(twice), formulas(graph)
-    found, results = _formulas(second, captured=graph.constants), _results(second)
+    found, results = _formulas(second, captured=graph.constants), graphs.results(second.module)
     nodes = dict(zip(map(id, made), results[len(expected) :], strict=True))
     source = max((found[x].source for x in nodes.values()), default=Source.LITERAL)
     is_same = [found[x].digest for x in results[: len(expected)]] == expected
@@ -175,9 +139,9 @@ def _made_once(
     if source is Source.LITERAL:
         return made, []
     is_plain = all(isinstance(x.table.holder, dict) and x.new is not ABSENT for x in first)
-    if not is_plain or _stand_ins([x.new for x in first if id(x.new) not in nodes]):
+    if not is_plain or _fakes_in([x.new for x in first if id(x.new) not in nodes]):
         return None
-    constants = _constants(second)
+    constants = graphs.by_placeholder(second.module, second.constants)
 
     @functools.cache
     def real(node: fx.Node) -> Any:
@@ -197,18 +161,9 @@ def _made_once(
     return made, [x._replace(new=values.get(id(x.new), x.new)) for x in first]
 
 
-def _stand_ins(values: list[object]) -> list[Tensor]:
+def _fakes_in(values: list[object]) -> list[Tensor]:
     leaves = (x for x, _, _ in Reach(values, everything=True).leaves)
     return list({id(x): x for x in leaves if isinstance(x, Tensor) and not is_real(x)}.values())
-
-
-def _constants(graph: Traced) -> dict[fx.Node, Tensor]:
-    inputs = graph.module.graph.find_nodes(op="placeholder")
-    return dict(zip(reversed(inputs), reversed(graph.constants), strict=False))
-
-
-def _results(graph: Traced) -> list[fx.Node]:
-    return list(graph.module.graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def _digest(constant: Tensor) -> str:

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from trl_agents._jit.trace.simplify import is_loop, is_random, simplify
+from trl_agents._jit.trace.graphs import by_placeholder, is_loop, is_random, values_of
+from trl_agents._jit.trace.simplify import simplify
+from trl_agents._torch.context import is_fake
 
 
 def relocate(module: fx.GraphModule, constants: Sequence[Tensor], handed_out: bool) -> None:
@@ -18,11 +19,10 @@ def relocate(module: fx.GraphModule, constants: Sequence[Tensor], handed_out: bo
     if len(devices) != 1:
         return
     (device,) = devices
-    inputs = [node for node in nodes if node.op == "placeholder"]
-    held = dict(zip(reversed(inputs), reversed(constants), strict=False))
+    held = by_placeholder(module, constants)
 
     def must_stay(node: fx.Node) -> bool:
-        if node.op == "placeholder" and (node not in held or isinstance(held[node], FakeTensor)):
+        if node.op == "placeholder" and (node not in held or is_fake(held[node])):
             return True
         was_fetched = not all(map(_on_cpu, node.all_input_nodes))
         leaves = any(user.op == "output" or is_loop(user) for user in node.users)
@@ -33,10 +33,6 @@ def relocate(module: fx.GraphModule, constants: Sequence[Tensor], handed_out: bo
             _move(node, device)
     simplify(module.graph, handed_out)
     module.recompile()
-
-
-def values_of(node: fx.Node) -> list[Tensor]:
-    return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
 
 
 def _on_cpu(node: fx.Node) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._jit.trace import aliasing
+from trl_agents._jit.trace.graphs import is_loop, is_random
 
 aten = torch.ops.aten
 
@@ -56,14 +57,6 @@ def simplify(graph: fx.Graph, handed_out: bool = False) -> None:
     graph.eliminate_dead_code(
         lambda node: node.op != "call_function" or node.target in _CHECKS or is_random(node)
     )
-
-
-def is_loop(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", None) == "trl_agents"
-
-
-def is_random(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _suit_to_vmap(node: fx.Node) -> None:

@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-import hashlib
 import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -22,13 +20,18 @@ from trl_agents._base.errors import InputError, location, summary
 from trl_agents._jit.trace import aliasing, hidden_state, readings
 from trl_agents._jit.trace.captures import Captures
 from trl_agents._jit.trace.decompositions import DECOMPOSITIONS
+from trl_agents._jit.trace.graphs import (
+    FlatFunction,
+    Graph,
+    HiddenStateError,
+    TraceError,
+    placeholders,
+)
 from trl_agents._jit.trace.indexing import Indexing
-from trl_agents._jit.trace.relocating import relocate, values_of
-from trl_agents._jit.trace.simplify import is_random, simplify
+from trl_agents._jit.trace.relocating import relocate
+from trl_agents._jit.trace.simplify import simplify
 from trl_agents._torch import control_flow, devices, generators, tree
 from trl_agents._torch.context import assigned, fake_mode, in_transform, is_fake, outside_transforms
-
-FlatFunction = Callable[..., Sequence[Tensor]]
 
 _CAPTURING = ContextVar("capturing", default=False)
 _UNROLLING = ContextVar("unrolling", default=False)
@@ -40,66 +43,11 @@ _REMEDIES: dict[type, str] = {
 }
 
 
-class TraceError(InputError):
-    """A function does something that a graph can't hold, such as branching on a tensor."""
-
-
-class HiddenStateError(TraceError):
-    """A function changes Python state, or draws from a generator that isn't torch's."""
-
-
 class Unroll(BaseException):
     """A loop can't give a derivative, such as a second, so the trace starts again without loops.
 
     It is no `Exception`, which the code between the two might catch.
     """
-
-
-@dataclasses.dataclass(frozen=True)
-class Graph:
-    """A traced function. Its module takes the function's inputs, then `constants`.
-
-    Attributes:
-        constants: The very tensors that the function captured, which may change.
-        overwritten: The positions of the inputs that it wrote into. The graph takes copies.
-        read: The captured tensors that Python read, with the values that the graph is for.
-    """
-
-    module: fx.GraphModule
-    constants: list[Tensor]
-    overwritten: tuple[int, ...] = ()
-    read: tuple[readings.Reading, ...] = ()
-
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return self.module.forward(*inputs, *self.placed())
-
-    def placed(self) -> list[Tensor]:
-        """The constants as they are now, on the devices where the graph uses them."""
-        readings.add(self.read)  # it may be about to become part of another graph
-        pairs = zip(self.constants, self._devices, strict=True)
-        return [x if x.device == device else x.to(device) for x, device in pairs]
-
-    @functools.cached_property
-    def _devices(self) -> list[torch.device]:
-        nodes = placeholders(self.module)
-        return [x.meta["val"].device for x in nodes[len(nodes) - len(self.constants) :]]
-
-    def vmapped(self, inputs: Sequence[Tensor], axes: Sequence[int | None] = ()) -> "Graph":
-        """The graph for `inputs` that have one more axis: each at its `axes`, or else in front."""
-        return trace(torch.vmap(self, tuple(axes) or 0, randomness="different"), inputs)
-
-    @property
-    def draws(self) -> bool:
-        """Whether it uses torch's global generator."""
-        return any(map(is_random, self.module.graph.nodes))
-
-    def giving(self, positions: Sequence[int]) -> "Graph":
-        """The graph that computes only these of its results."""
-        graph = fx.Graph()
-        outputs: Any = graph.graph_copy(self.module.graph, {})
-        graph.output([outputs[position] for position in positions])
-        simplify(graph)
-        return dataclasses.replace(self, module=fx.GraphModule(self.module, graph))
 
 
 def trace_nested(function: Callable[..., object], *args: object) -> tuple[Graph, tree.Structure]:
@@ -128,6 +76,11 @@ def trace(function: FlatFunction, inputs: Sequence[Tensor], handed_out: bool = F
     return graph
 
 
+def vmapped(graph: Graph, inputs: Sequence[Tensor], axes: Sequence[int | None] = ()) -> Graph:
+    """The graph for `inputs` that have one more axis: each at its `axes`, or else in front."""
+    return trace(torch.vmap(graph, tuple(axes) or 0, randomness="different"), inputs)
+
+
 def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
     """Like `trace`, but the constants may be tensors of a trace or a vmap that is under way."""
     mode = fake_mode() or FakeTensorMode(allow_non_fake_inputs=True)
@@ -150,7 +103,7 @@ def _trace(
 ) -> Graph:
     trace = functools.partial(_graph, inputs=inputs, mode=mode, handed_out=handed_out)
     with outside_transforms():
-        return hidden_state.guarded(function, trace, HiddenStateError)
+        return hidden_state.guarded(function, trace)
 
 
 def _graph(
@@ -183,33 +136,14 @@ def _graph(
     simplify(module.graph, handed_out)
     constants = _lift_constants(module)
     relocate(module, constants, handed_out)
-    return Graph(module, constants, copied, tuple(read.values()))
+    return Graph(
+        module, constants, tuple(map(tree.Layout.of, constants)), copied, tuple(read.values())
+    )
 
 
 def unrolls() -> bool:
     """Whether the trace that is under way needs the loops that it differentiates unrolled."""
     return _UNROLLING.get()
-
-
-def placeholders(module: fx.GraphModule) -> list[fx.Node]:
-    return list(module.graph.find_nodes(op="placeholder"))
-
-
-def results(module: fx.GraphModule) -> list[fx.Node]:
-    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
-
-
-def digest(module: fx.GraphModule) -> str:
-    """A hash of all that a graph does, and of its values' layouts, but not of its nodes' names."""
-    numbers = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
-    lines = []
-    for node in module.graph.nodes:
-        target = "" if node.op == "placeholder" else getattr(node.target, "_schema", node.target)
-        arguments = fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__)
-        values = values_of(node)
-        strides = [x.stride() for x in values if node.op != "placeholder"]
-        lines.append(f"{target} {arguments} {list(map(tree.Layout.of, values))} {strides}")
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
 def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:

@@ -19,7 +19,7 @@ from trl_agents._datasets.source import DataLike, DataSource
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.pure.batch import PureSource
 from trl_agents._envs.source import EnvLike
-from trl_agents._jit import Backend, HiddenStateError, TraceError, hidden_state, jit
+from trl_agents._jit import Backend, HiddenStateError, TraceError, jit
 from trl_agents._python_state.snapshot import Snapshot
 from trl_agents._run.steppers import stepper
 from trl_agents._tools.check import stock_comparison
@@ -138,7 +138,7 @@ class _Trial:
             first = function(*inputs, self.key)  # it may make a constant lazily
             snapshot = Snapshot(function)
             second = function(*inputs, self.key)
-            if problem := hidden_state(snapshot):
+            if problem := snapshot.hidden_state():
                 yield problem
             if where := _difference(inputs, (self.state, data), exact=True):
                 yield f"{name} changes '{where}' in its input."

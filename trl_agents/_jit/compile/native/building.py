@@ -70,7 +70,7 @@ def shipped(name: str) -> Future[ctypes.PyDLL]:
 
 def _loaded(entry: cache.Entry, file: Path) -> ctypes.PyDLL | None:
     try:
-        return ctypes.PyDLL(str(file)) if entry.is_sound() else None
+        return ctypes.PyDLL(str(file)) if entry.is_intact() else None
     except OSError:  # a library that it links to has changed
         return None
 
@@ -87,7 +87,7 @@ def _prelude(folder: Path) -> tuple[Path, Future[None]]:
 
     def build() -> None:
         with entry.locked():
-            if not entry.is_sound():
+            if not entry.is_intact():
                 entry.empty()
                 header.write_text(text)
                 builder.build()

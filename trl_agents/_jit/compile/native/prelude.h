@@ -1,4 +1,4 @@
-// What the code of every stretch starts with.
+// What the code of every segment starts with.
 #include <torch/csrc/inductor/cpp_prefix.h>
 
 #include <ATen/cpu/vec/vec.h>

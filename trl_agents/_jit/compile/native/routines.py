@@ -36,7 +36,7 @@ class Routine(Repeating):
         return self._run(self.address, times, seconds)
 
 
-class Staged(Routine):
+class OnCopies(Routine):
     """A routine on copies, which are made once for all its repeats, and then written back.
 
     Args:
@@ -65,11 +65,11 @@ class Either(Routine):
         super().__init__(_loop("either"), flag, routine, id(function))
 
 
-class Stretch:
+class Segment:
     """The library that `source_of` is built into."""
 
     def __init__(self, library: Library) -> None:
-        self._function = _address(library, "stretch")
+        self._function = _address(library, "segment")
         self.scratch_bytes = ctypes.c_int64.in_dll(library, "scratch_bytes").value
         self._call_operator = 0
         if ctypes.c_bool.in_dll(library, "calls_operators").value:

@@ -1,6 +1,6 @@
 """A recording as C++: Inductor's kernels, and one function that calls them on fixed memory.
 
-That function, `stretch`, takes the address of each input, then of its scratch memory, then of
+That function, `segment`, takes the address of each input, then of its scratch memory, then of
 `call_operator`.
 """
 
@@ -58,7 +58,7 @@ def source_of(recording: Recording) -> str:
             *itertools.starmap(_constant, enumerate(recording.constants)),
             f'extern "C" const int64_t scratch_bytes = {size};',
             f'extern "C" const bool calls_operators = {str(calls_operators).lower()};',
-            'extern "C" void stretch(char* const* given) {',
+            'extern "C" void segment(char* const* given) {',
             f"char* const scratch = given[{count}];",
             f"const auto call_operator = (void (*)(const int64_t*))given[{count + 1}];",
             *map(statement, calls),

@@ -50,11 +50,11 @@ class Recording:
 
 
 def record(module: fx.GraphModule, options: Mapping[str, object]) -> Recording:
-    _stand_in_for_kernels()
+    _record_kernels()
     calls: list[KernelCall | Operation] = []
     with (
-        tempfile.TemporaryDirectory(dir=cache.cache_folder()) as workshop,
-        cache.for_inductor(Path(workshop)),
+        tempfile.TemporaryDirectory(dir=cache.cache_folder()) as folder,
+        cache.for_inductor(Path(folder)),
         _RECORDING.applied(calls),
     ):
         function, constants = inductor.compiled(module, {**options, "fx_graph_cache": False})
@@ -65,7 +65,7 @@ def record(module: fx.GraphModule, options: Mapping[str, object]) -> Recording:
 
 
 @functools.cache
-def _stand_in_for_kernels() -> None:
+def _record_kernels() -> None:
     from torch._inductor.async_compile import AsyncCompile
 
     def kernel(_: object, __: object, types: list[str], source: str) -> Callable[..., None]:
@@ -110,8 +110,8 @@ def _result(func: Any, args: object, kwargs: object) -> tuple[Any, Callable[[Ten
     mode, given = FakeTensorMode(), {}
 
     def fake(tensor: Tensor) -> Tensor:
-        given[id(stand_in := mode.from_tensor(tensor))] = tensor
-        return stand_in
+        given[id(faked := mode.from_tensor(tensor))] = tensor
+        return faked
 
     def real(x: Tensor) -> Tensor:
         return (
