@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import trl_agents as ta
 from trl_agents._base.errors import Notice
 from trl_agents._jit.compile import cache, compiling, cpu_tuning
-from trl_agents._jit.plan import reference, self_check
+from trl_agents._jit.plan import self_check
 from trl_agents._jit.program import Program
 from trl_agents._jit.trace import aliasing
 
@@ -29,14 +29,14 @@ def _own_verdicts(tmp_path, monkeypatch):
 @pytest.fixture
 def comparisons(monkeypatch):
     """The tensors of each call that is compared, after it."""
-    seen, compare = [], reference.first_difference
+    seen, compare = [], self_check._first_difference
 
     def noted(module, run, tensors):
         found = compare(module, run, tensors)
         seen.append([x.clone() for x in tensors if x.numel() < 100])
         return found
 
-    monkeypatch.setattr(reference, "first_difference", noted)
+    monkeypatch.setattr(self_check, "_first_difference", noted)
     return seen
 
 

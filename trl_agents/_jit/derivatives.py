@@ -44,6 +44,6 @@ def _unrolled(arguments: Any) -> list[Tensor]:
 
 
 def _root(value: Tensor) -> Tensor:
-    """With a derivative of 0 at 0, where Adam takes it for every weight that has had no gradient."""
+    """Its derivative is 0 at 0, where Adam takes it for every weight that has had no gradient."""
     zero = value == 0
     return torch.where(zero, 0.0, torch.where(zero, 1.0, value).sqrt())

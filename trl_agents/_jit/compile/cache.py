@@ -107,7 +107,7 @@ def for_inductor(path: Path) -> Iterator[None]:
 
 @functools.cache
 def _redirect_inductor() -> None:
-    """In each module that has imported the function. Later ones import what stands in for it."""
+    """In each module that has imported the function. Later ones import our wrapper."""
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.") and vars(module).get("cache_dir") is cache_dir:
             INDUCTOR.replace(module, "cache_dir", lambda _: INDUCTOR.value)

@@ -3,7 +3,7 @@
 One step is traced along with its gradient. The first loop stacks the carries and the results of
 products, and the second works the cheap rest out again from those.
 
-Like autograd, it leaves out what no slope reaches. A slope of 0 wouldn't do in its place: times an
+Like autograd, it leaves out what no gradient reaches. One of 0 wouldn't do in its place: times an
 infinite derivative, that is NaN.
 """
 
@@ -58,10 +58,10 @@ class _Scan(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise tracing.Unroll
-        return None, *ctx.passes.backward(ctx.stacks, slopes)
+        return None, *ctx.passes.backward(ctx.stacks, grads)
 
 
 class _Passes:
@@ -78,10 +78,10 @@ class _Passes:
     ) -> None:
         self._carry, self._rows, self._weights, self._length = carry, rows, weights, length
         row = [x.new_empty(x.shape[1:]) for x in rows]
-        # Positions, among the step's inputs and its outputs, of those that have slopes.
-        self._sloped = [k for k, x in enumerate([*carry, *row]) if _has_slope(k, x, carry, rows)]
+        # Positions, among the step's inputs and its outputs, of those that have gradients.
+        self._with_grads = [k for k, x in enumerate([*carry, *row]) if _has_grad(k, x, carry, rows)]
         self._seeded = [k for k, x in enumerate(outputs) if x.is_floating_point()]
-        self._carried = sum(k < len(carry) for k in self._sloped)
+        self._carried = sum(k < len(carry) for k in self._with_grads)
         self._outputs, given = len(outputs), len(carry) + len(rows)
         seeds = [outputs[k] for k in self._seeded]
         unused: list[bool] = []
@@ -91,9 +91,12 @@ class _Passes:
         nodes, results = graphs.placeholders(joint.module), graphs.results(joint.module)
         inputs, self._seeds = nodes[:given], nodes[given : given + len(seeds)]
         self._constants = dict(zip(nodes[given + len(seeds) :], joint.placed(), strict=True))
-        values, slopes = results[: len(outputs)], results[len(outputs) :]
-        self._unused = set(itertools.compress(slopes, unused))
-        self._of_inputs, self._of_weights = slopes[: len(self._sloped)], slopes[len(self._sloped) :]
+        values, grads = results[: len(outputs)], results[len(outputs) :]
+        self._unused = set(itertools.compress(grads, unused))
+        self._of_inputs, self._of_weights = (
+            grads[: len(self._with_grads)],
+            grads[len(self._with_grads) :],
+        )
         self._summed = [node for node in self._of_weights if not _factors(node)]
         self._sides = [(node, side) for node in self._of_weights for side, _ in _factors(node)]
 
@@ -116,27 +119,25 @@ class _Passes:
         found = loop_operator.apply(self._forward, self._carry, self._rows, self._length, None)
         return [x.clone() for x in found[: self._outputs]], found[self._outputs :]
 
-    def backward(
-        self, stacks: list[Tensor], slopes: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
+    def backward(self, stacks: list[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradients of the carry, the rows and the weights."""
-        seeds = [slopes[k] for k in self._seeded]
+        seeds = [grads[k] for k in self._seeded]
         idle = list(self._idle(tuple(x is not None for x in seeds)))
         carry, stacked = self._backward_loops(stacks, seeds, idle)
         totals, of_carry = iter(carry), iter(carry[len(self._summed) :])
         never = frozenset.intersection(*idle)
         gradients: list[Tensor | None] = [None] * (len(self._carry) + len(self._rows))
-        for k, node in zip(self._sloped, self._of_inputs, strict=True):
+        for k, node in zip(self._with_grads, self._of_inputs, strict=True):
             carried = k < len(self._carry)
-            slope = next(of_carry) if carried else next(stacked).flip(0)
-            gradients[k] = None if node in (idle[-1] if carried else never) else slope
+            grad = next(of_carry) if carried else next(stacked).flip(0)
+            gradients[k] = None if node in (idle[-1] if carried else never) else grad
         for node in self._of_weights:
             if factors := _factors(node):
                 left, right = (next(stacked).mT if flag else next(stacked) for _, flag in factors)
-                slope = left.mT.flatten(0, 1).T @ right.flatten(0, 1)
+                grad = left.mT.flatten(0, 1).T @ right.flatten(0, 1)
             else:
-                slope = next(totals)
-            gradients.append(None if node in never else slope)
+                grad = next(totals)
+            gradients.append(None if node in never else grad)
         return gradients
 
     def _backward_loops(
@@ -162,7 +163,7 @@ class _Passes:
         return carry, map(torch.cat, zip(*parts, strict=True))
 
     def _idle(self, live: tuple[bool, ...]) -> Iterator[frozenset[fx.Node]]:
-        """For each step from the last, the nodes that no slope reaches from the `live` seeds."""
+        """For each step from the last, the nodes that no gradient reaches from the `live` seeds."""
 
         @functools.cache
         def idle(live: tuple[bool, ...]) -> frozenset[fx.Node]:
@@ -195,21 +196,21 @@ class _Passes:
 
         def joint(*leaves: Tensor) -> list[Tensor]:
             inputs = [x.detach() for x in leaves[:given]]
-            sources = [inputs[k].requires_grad_() for k in self._sloped] + self._weights
+            sources = [inputs[k].requires_grad_() for k in self._with_grads] + self._weights
             outputs = step(*(x.clone() for x in inputs))  # which it may change in place
             seeds = dict(zip(self._seeded, leaves[given:], strict=True))
             live = [k for k in seeds if outputs[k].requires_grad]
-            slopes = torch.autograd.grad(
+            grads = torch.autograd.grad(
                 [outputs[k] for k in live], sources, [seeds[k] for k in live], allow_unused=True
             )
-            unused[:] = [slope is None for slope in slopes]
-            pairs = zip(sources, slopes, strict=True)
+            unused[:] = [grad is None for grad in grads]
+            pairs = zip(sources, grads, strict=True)
             return [*outputs, *(torch.zeros_like(x) if g is None else g for x, g in pairs)]
 
         return joint
 
 
-def _has_slope(position: int, value: Tensor, carry: list[Tensor], rows: list[Tensor]) -> bool:
+def _has_grad(position: int, value: Tensor, carry: list[Tensor], rows: list[Tensor]) -> bool:
     """A carry that starts without a gradient may take one on."""
     if position < len(carry):
         return value.is_floating_point()

@@ -8,15 +8,19 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from trl_agents._jit.compile import calls
+from trl_agents._jit.compile import calls, compiling
 from trl_agents._jit.compile.calls import Call
-from trl_agents._jit.compile.compiling import Kernel
-from trl_agents._jit.plan import kernels
+from trl_agents._jit.compile.compiling import InPython, Kernel
+from trl_agents._jit.plan import self_check
 from trl_agents._jit.plan.self_check import Checks
 from trl_agents._jit.trace import aliasing, graphs
 from trl_agents._jit.trace.graphs import BODIES, Loop, is_loop
-from trl_agents._torch import tables
+from trl_agents._torch import context, tables
+
+aten = torch.ops.aten
 
 Binder = Callable[[list[Tensor], "Workspace"], Call]  # from the plan's buffers to what runs on them
 
@@ -31,7 +35,7 @@ class Workspace:
 
     def buffer(self, name: object, like: fx.Node) -> Tensor:
         if name not in self._buffers:
-            self._buffers[name] = kernels.buffer_for(like)
+            self._buffers[name] = _buffer_for(like)
         return self._buffers[name]
 
 
@@ -158,7 +162,7 @@ class Plan:
         names = {number: self._names.get(node, "") for number, node in writes.items()}
         events = self._events | {spare[n] for n in self._events & spare.keys()}
         checks = Checks(names, events, self._repeats)
-        wait, numbers = kernels.kernel(nodes, reads, writes, checks if self.compiled else None)
+        wait, numbers = _kernel(nodes, reads, writes, checks if self.compiled else None)
         position = len(self._awaited)
         self._awaited.append(wait)
 
@@ -255,3 +259,53 @@ def _names(graph: fx.Graph, of_results: Mapping[fx.Node, str]) -> dict[fx.Node, 
 
 def _results_of(loop: fx.Node) -> dict[int, fx.Node]:
     return {user.args[1]: user for user in loop.users}  # type: ignore[misc]
+
+
+def _kernel(
+    nodes: Sequence[fx.Node],
+    reads: Mapping[fx.Node, int],
+    writes: Mapping[int, fx.Node],
+    checks: Checks | None,
+) -> tuple[Callable[[], Kernel], list[int]]:
+    """Compute `nodes`, and leave some values in buffers.
+
+    Gives a function that waits for the kernel to be built, and the buffers that the kernel takes.
+
+    Args:
+        reads: The buffer of each value that was computed earlier.
+        writes: The value for each buffer, in an order in which it is safe to write them.
+        checks: How its machine code is checked. None for none.
+    """
+    if not nodes:
+        devices = (x.meta["val"].device for x in writes.values())
+        native = checks is not None and all(map(compiling.has_native_loops, devices))
+        pairs = [n for number, node in writes.items() for n in (number, reads[node])]
+        return lambda: compiling.copies(native), pairs
+
+    graph, fake_mode = fx.Graph(), FakeTensorMode()
+    old = {number: node for node, number in reads.items()}
+    buffers: dict[int, fx.Node] = {}
+    for number, node in (dict(writes) | old).items():  # Inductor writes in the order of its inputs
+        buffers[number] = graph.placeholder(f"buffer_{len(buffers)}")
+        with context.outside_transforms(), fake_mode:  # and takes its strides from this
+            buffers[number].meta["val"] = _buffer_for(node)
+    copies = {node: buffers[number] for node, number in reads.items()}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    for number, node in writes.items():
+        puts = aliasing.puts(nodes, old[number], node, writes.values()) if number in old else []
+        for put in puts:
+            copies[put].target = aten.index_put_.default
+        if not puts:
+            graph.call_function(aten.copy_.default, (buffers[number], copies[node]))
+    graph.output([])
+
+    if checks is None:
+        return lambda: InPython(fx.GraphModule({}, graph).forward), list(buffers)
+    wait = compiling.start(module := _LazyGraphModule({}, graph))
+    return lambda: self_check.checked(wait(), module, list(buffers), checks), list(buffers)
+
+
+def _buffer_for(node: fx.Node) -> Tensor:
+    value = node.meta["val"]
+    return torch.empty(value.shape, dtype=value.dtype, device=value.device)

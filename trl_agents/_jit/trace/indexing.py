@@ -42,7 +42,7 @@ class Indexing(FunctionMode):
     def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if self._reads:
             self._check_current(tree.flatten((args, kwargs))[0])
-        if func in _BY_STRIDES:  # an argument's stand-in doesn't have its strides
+        if func in _BY_STRIDES:  # an argument's fake tensor doesn't have its strides
             raise NotImplementedError(BY_STRIDES)
         if func is torch.nn.functional.one_hot:
             return _one_hot(*args, **kwargs)
@@ -74,7 +74,7 @@ class Indexing(FunctionMode):
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """On stand-ins it only compares, and so would give zeros for a class that there isn't."""
+    """On fake tensors it only compares, and so would give zeros for a class that there isn't."""
     if num_classes > 0 and tensor.dtype == torch.int64:
         classes = torch.arange(num_classes, device=tensor.device)
         tensor = classes.index_select(0, tensor.flatten()).view(tensor.shape)

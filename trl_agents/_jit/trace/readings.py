@@ -50,7 +50,7 @@ class Conversions(FunctionMode):
     def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if func in _CONVERSIONS and is_real(args[0]):
             _note(args[0])
-            with unrecorded():  # or NumPy would get the memory of a stand-in, which has none
+            with unrecorded():  # or NumPy would get the memory of a fake tensor, which has none
                 return func(*args, **kwargs)
         if func in _FROM_LISTS:
             _note([x for x in args if isinstance(x, list | tuple)])
@@ -64,7 +64,7 @@ class Scalars(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._operands: list[object] = []  # a stand-in knows its value if it came from these alone
+        self._operands: list[object] = []  # a fake knows its value if it came from these alone
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Sequence[object] = (), kwargs: Any = None

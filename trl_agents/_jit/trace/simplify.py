@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 _RESHAPES = {aten.view.default, aten._unsafe_view.default}
 # These do nothing when they leave the shape and the type as they were.
-_MAYBE_IDLE = {
+_MAYBE_NO_OPS = {
     aten.detach.default,
     aten.alias.default,
     aten.lift_fresh_copy.default,
@@ -31,7 +31,7 @@ _CHECKS = {aten._assert_async.default, aten._assert_async.msg, aten._linalg_chec
 
 
 def simplify(graph: fx.Graph, handed_out: bool = False) -> None:
-    """Drop idle operations, repeated work and dead code.
+    """Drop no-ops, repeated work and dead code.
 
     A stock loss repeats itself (a shared trunk runs once for each head) and computes outputs that
     a phase never reads, so this is where most of its cost goes away.
@@ -47,12 +47,14 @@ def simplify(graph: fx.Graph, handed_out: bool = False) -> None:
         _suit_to_vmap(node)
         if node in owners or is_random(node) or _is_foreign(node):  # a loop's body may draw
             continue
-        if _is_idle(node, keeps_strides):
-            twin = node.all_input_nodes[0]
+        if _is_no_op(node, keeps_strides):
+            equal = node.all_input_nodes[0]
         else:
-            twin = seen.setdefault((node.target, _frozen(node.args), _frozen(node.kwargs)), node)
-        if twin is not node:
-            node.replace_all_uses_with(twin)
+            equal = seen.setdefault(
+                (node.target, _hashable(node.args), _hashable(node.kwargs)), node
+            )
+        if equal is not node:
+            node.replace_all_uses_with(equal)
             graph.erase_node(node)
     graph.eliminate_dead_code(
         lambda node: node.op != "call_function" or node.target in _CHECKS or is_random(node)
@@ -84,8 +86,8 @@ def _sees_strides(node: fx.Node) -> bool:
     return unknown or node.target in _SEE_STRIDES or is_random(node)
 
 
-def _is_idle(node: fx.Node, keeps_strides: bool) -> bool:
-    if node.target not in _MAYBE_IDLE or node.kwargs.get("memory_format") is torch.channels_last:
+def _is_no_op(node: fx.Node, keeps_strides: bool) -> bool:
+    if node.target not in _MAYBE_NO_OPS or node.kwargs.get("memory_format") is torch.channels_last:
         return False
     before, after = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
     if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
@@ -99,9 +101,9 @@ def _kind(value: Tensor) -> Hashable:
     return value.shape, value.dtype, value.device
 
 
-def _frozen(value: object) -> Hashable:
+def _hashable(value: object) -> Hashable:
     if isinstance(value, dict):
-        return tuple((name, _frozen(item)) for name, item in sorted(value.items()))
+        return tuple((name, _hashable(item)) for name, item in sorted(value.items()))
     if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
+        return tuple(map(_hashable, value))
     return value if isinstance(value, fx.Node) else repr(value)  # 1, 1.0 and True must differ

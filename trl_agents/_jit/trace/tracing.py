@@ -5,20 +5,23 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._C._functorch import is_functorch_wrapped_tensor, peek_interpreter_stack
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensorMode,
 )
 from torch.autograd.grad_mode import _force_original_view_tracking
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
 
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._jit.trace import aliasing, hidden_state, readings
-from trl_agents._jit.trace.captures import Captures
 from trl_agents._jit.trace.decompositions import DECOMPOSITIONS
 from trl_agents._jit.trace.graphs import (
     FlatFunction,
@@ -31,7 +34,15 @@ from trl_agents._jit.trace.indexing import Indexing
 from trl_agents._jit.trace.relocating import relocate
 from trl_agents._jit.trace.simplify import simplify
 from trl_agents._torch import control_flow, devices, generators, tree
-from trl_agents._torch.context import assigned, fake_mode, in_transform, is_fake, outside_transforms
+from trl_agents._torch.context import (
+    assigned,
+    fake_mode,
+    in_transform,
+    is_fake,
+    layers,
+    outside_transforms,
+)
+from trl_agents._torch.patches import Function, FunctionMode
 
 _CAPTURING = ContextVar("capturing", default=False)
 _UNROLLING = ContextVar("unrolling", default=False)
@@ -69,7 +80,7 @@ def trace_nested(function: Callable[..., object], *args: object) -> tuple[Graph,
 
 
 def trace(function: FlatFunction, inputs: Sequence[Tensor], handed_out: bool = False) -> Graph:
-    """Trace on stand-ins for `inputs`: no arithmetic is done, and no value is read."""
+    """Trace on fake tensors like `inputs`: no arithmetic is done, and no value is read."""
     graph = _trace(function, inputs, FakeTensorMode(allow_non_fake_inputs=True), handed_out)
     if any(map(is_fake, graph.constants)):
         raise TraceError("A tensor that was kept from an earlier call can't be traced.")
@@ -86,12 +97,12 @@ def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
     mode = fake_mode() or FakeTensorMode(allow_non_fake_inputs=True)
     if not (in_transform() or _CAPTURING.get()):
         return _trace(function, inputs, mode)
-    captures = Captures()
+    captures = _Captures()
 
     def capturing(*leaves: Tensor) -> list[Tensor]:
         with captures:
             outputs = function(*leaves)
-        return list(map(captures.stand_in, outputs))
+        return list(map(captures.as_fake, outputs))
 
     with assigned(_CAPTURING, True):
         graph = _trace(capturing, inputs, mode)
@@ -217,3 +228,32 @@ def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
         graph.erase_node(node)
     module.recompile()
     return constants
+
+
+class _Captures(FunctionMode):
+    """Lets a loop's body close over rows of a `torch.vmap` around it, by tracing on fake ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pairs: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        args, kwargs = tree_map_only(Tensor, self.as_fake, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def as_fake(self, tensor: Tensor) -> Tensor:
+        if not is_functorch_wrapped_tensor(tensor):
+            return tensor
+        if peek_interpreter_stack() is not None:  # the body has a vmap of its own
+            mode = proxy_tensor.get_proxy_mode()
+            if mode and not proxy_tensor.has_proxy_slot(layers(tensor)[-1], mode.tracer):
+                raise ValueError("a vmap inside a loop uses a tensor from outside the loop")
+            return tensor
+        if id(tensor) not in self._pairs:
+            with torch._C.DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
+                fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            self._pairs[id(tensor)] = fake, tensor
+        return self._pairs[id(tensor)][0]
+
+    def original(self, tensor: Tensor) -> Tensor:
+        return next((row for fake, row in self._pairs.values() if fake is tensor), tensor)
