@@ -264,7 +264,7 @@ def test_a_video_is_drawn_from_a_state_on_the_device(device, tmp_path):
 @pytest.mark.parametrize("env", [frames, pytest.param(Walk(), marks=long)])
 def test_a_replay_that_is_too_large_stays_on_the_host(device, env, monkeypatch):
     agent, settings = small("dqn", env), RICH_REPLAY | RUN | {"steps": 6}
-    monkeypatch.setattr(devices, "room", lambda device: 100)
+    monkeypatch.setattr(devices, "bytes_for_data", lambda device: 100)
     with pytest.warns(Notice, match="stays in the host's memory"):
         run = ta.train(agent, env, device=str(device), **settings)
     assert (places(run.state), places(stored(run))) == ({device}, {devices.CPU})
@@ -272,7 +272,7 @@ def test_a_replay_that_is_too_large_stays_on_the_host(device, env, monkeypatch):
 
 
 def test_of_data_that_is_too_large_only_batches_cross(device, monkeypatch):
-    monkeypatch.setattr(devices, "room", lambda device: 100)
+    monkeypatch.setattr(devices, "bytes_for_data", lambda device: 100)
     memory = ta.memory.Dataset(torch.randn(50, 3), 4)
 
     def sample(key):

@@ -9,8 +9,9 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from trl_agents._python_state.reach import OF_EVERY_MODULE
+
 _LIBRARIES = ("torch", "torchrl", "tensordict")
-_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 # What the libraries' code sets in a call, even on a class of the user's.
 _SET_BY_LIBRARIES = ("training", "_in_keys", "_out_keys", "_vmap_randomness", "_tensor_keys")
 _DEEPEST, _WIDEST = 8, 1_000  # beyond these it is data, and too slow to go through
@@ -21,7 +22,7 @@ def is_of_library(value: object) -> bool:
     return type(value).__module__.partition(".")[0] in _LIBRARIES
 
 
-def holders(modules: Sequence[nn.Module]) -> list[object]:
+def stateful_objects(modules: Sequence[nn.Module]) -> list[object]:
     """The modules, and the libraries' objects in them, at any depth."""
     seen = {id(module) for module in modules}
     parts = (x for module in modules for part in _parts(module) for x in _walk(part, seen, 1))
@@ -31,7 +32,7 @@ def holders(modules: Sequence[nn.Module]) -> list[object]:
 
 @contextlib.contextmanager
 def restored(objects: list[object]) -> Iterator[None]:
-    """Undo what a call does to these `holders`, but for what the user's code keeps in its own."""
+    """Undo what a call does to `stateful_objects`, but for the user's own attributes."""
     modules = [x for x in objects if isinstance(x, nn.Module)]
     tables: list[Any] = [table for m in modules for table in (m._parameters, m._buffers)]
     tables += [vars(x) for x in objects if is_of_library(x) and not isinstance(x, dict | list)]
@@ -48,10 +49,10 @@ def restored(objects: list[object]) -> Iterator[None]:
                 table.clear()
                 table.update(before)
         for module, before in partly:
-            _mend(module, before)
+            _restore_partly(module, before)
 
 
-def _mend(module: nn.Module, before: dict[str, object]) -> None:
+def _restore_partly(module: nn.Module, before: dict[str, object]) -> None:
     now = vars(module)
     now.update(before | now)  # a lazy value may have given way to a buffer
     ours = {*module._parameters, *module._buffers, *module._modules, "_cache", *_SET_BY_LIBRARIES}
@@ -73,7 +74,7 @@ def _walk(value: object, seen: set[int], depth: int) -> Iterator[object]:
 def _parts(value: object) -> list[object]:
     if isinstance(value, nn.Module):
         own = vars(value) | value._modules
-        return [x for name, x in own.items() if name not in _OF_EVERY_MODULE]
+        return [x for name, x in own.items() if name not in OF_EVERY_MODULE]
     if not (isinstance(value, tuple) or _is_mutable(value)):
         return []
     contents: Any = value if isinstance(value, dict | list | tuple) else vars(value)

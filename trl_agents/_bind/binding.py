@@ -1,4 +1,4 @@
-"""Runs stateful modules as pure functions, by lending them tensors and taking them back."""
+"""Runs stateful modules as pure functions, by swapping other tensors in for one call."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,28 +25,33 @@ def bound(
     Modules may change their buffers, so they get copies, unless `values` are copies already.
     Yields a function that reads those back.
     """
-    lent = dict(values) | {name: values[name].clone() for name in inventory.mutable if copy_buffers}
+    in_use = dict(values) | {
+        name: values[name].clone() for name in inventory.mutable if copy_buffers
+    }
 
     def read_buffers() -> dict[str, Tensor]:
-        current = {name: lent[name] for name in inventory.mutable}
+        current = {name: in_use[name] for name in inventory.mutable}
         for slot in inventory.slots:
             # Besides changing a buffer in place, a module may assign a new tensor to it.
             if slot.name in current and not slot.detached:
                 now = getattr(slot.owner, slot.attribute)
-                current[slot.name] = current[slot.name] if now is lent[slot.name] else now
+                current[slot.name] = current[slot.name] if now is in_use[slot.name] else now
         return {name: value.detach() for name, value in current.items()}
 
-    # A trace can leak into what was made since the inventory, too.
-    holders = attributes.holders(inventory.modules) if context.in_trace() else inventory.holders
-    with LOCK, branch_free(), inventory.adapted(), attributes.restored(holders):
+    stateful = inventory.stateful
+    if context.in_trace():  # it can leak into what was made since the inventory, too
+        stateful = attributes.stateful_objects(inventory.modules)
+    with LOCK, branch_free(), inventory.adapted(), attributes.restored(stateful):
         for slot in inventory.slots:
             owner = slot.owner
             table: Any = (
                 owner._parameters if slot.attribute in owner._parameters else owner._buffers
             )
-            table[slot.attribute] = slot.read(lent)
+            table[slot.attribute] = slot.read(in_use)
         for group in inventory.groups:
-            leaves = tree.from_paths((path, slot.read(lent)) for path, slot in group.slots.items())
+            leaves = tree.from_paths(
+                (path, slot.read(in_use)) for path, slot in group.slots.items()
+            )
             # An instance attribute hides the registered module without unregistering it.
             vars(group.owner)[group.attribute] = TensorDict(leaves, group.batch_size).lock_()
         yield read_buffers
@@ -74,7 +79,7 @@ def written_in(
                 current[slot.name] = now
         return {name: value.detach().clone() for name, value in current.items()}
 
-    with LOCK, own_modes(), attributes.restored(attributes.holders(inventory.modules)):
+    with LOCK, own_modes(), attributes.restored(attributes.stateful_objects(inventory.modules)):
         before = {name: original.detach().clone() for name, original in originals.items()}
         memory = {name: original.data for name, original in originals.items()}
         try:

@@ -105,16 +105,16 @@ class Inventory:
                     self.slots.append(self._slot(module, attribute, tensor))
         self._find_hyperparameters()
         self.mutable = self.names("buffers") + self.names("hyper")
-        self.holders = attributes.holders(self.modules)
+        self.stateful = attributes.stateful_objects(self.modules)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what depends on addresses, or on what a module leaves out of its own pickle."""
-        return {name: x for name, x in vars(self).items() if name not in ("_names", "holders")}
+        return {name: x for name, x in vars(self).items() if name not in ("_names", "stateful")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._names = {_identity(tensor): name for name, tensor in self.originals.items()}
-        self.holders = attributes.holders(self.modules)
+        self.stateful = attributes.stateful_objects(self.modules)
 
     def names(self, role: Role) -> list[str]:
         return sorted(name for name, its_role in self.roles.items() if its_role == role)

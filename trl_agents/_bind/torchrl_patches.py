@@ -45,7 +45,7 @@ def _discounts(stock: Function, like: Tensor, ratio: Tensor | float, thr: float)
 
 
 def _hold_out(_: Function, held_out: hold_out_net) -> None:
-    """A lent weight is no `Parameter`, so `to_module` leaves it where `parameters` misses it."""
+    """A bound weight is no `Parameter`, so `to_module` leaves it where `parameters` misses it."""
     tables = [table for m in held_out.network.modules() for table in (vars(m), m._parameters)]
     tensors = [x for table in tables for x in table.values() if isinstance(x, Tensor)]
     held_out.held = [x for x in tensors if x.requires_grad and x.is_leaf]

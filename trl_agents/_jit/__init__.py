@@ -13,6 +13,7 @@ from trl_agents._jit.program import MOMENT, Program
 from trl_agents._jit.trace.graphs import HiddenStateError, TraceError
 from trl_agents._jit.trace.tracing import trace_nested
 from trl_agents._jit.trace_cache import determined_by
+from trl_agents._python_state.code_names import only_calls
 
 __all__ = [
     "MOMENT",
@@ -34,3 +35,5 @@ __all__ = [
     "unkeyed_scan",
     "using_backend",
 ]
+
+only_calls(__name__)

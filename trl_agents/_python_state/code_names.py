@@ -22,12 +22,19 @@ _DOTS = ("LOAD_METHOD", "LOAD_ATTR")
 _CALL = "PRECALL" if "PRECALL" in dis.opmap else "CALL"
 
 UNTRACED: list[object] = []
+# Our packages whose objects only call what they are given. The others take parts with methods.
+ONLY_CALLING = ["trl_agents._torch", "trl_agents._python_state"]
 
 
 def untraced(part: T) -> T:
     """Marks a class of ours, or a method that users override, whose Python no trace runs."""
     UNTRACED.append(part)
     return part
+
+
+def only_calls(package: str) -> None:
+    """Marks a package of ours that uses no attribute of the user's objects, and only calls them."""
+    ONLY_CALLING.append(package)
 
 
 class Owner(enum.IntEnum):

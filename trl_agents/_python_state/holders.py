@@ -17,7 +17,7 @@ ABSENT: Any = object()
 
 
 @dataclass
-class Table:
+class PlaceGroup:
     """Places that lie together: a dict, list or set, a cell, slots, a class, or a `View`.
 
     Attributes:

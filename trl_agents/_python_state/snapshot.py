@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from trl_agents._python_state.code_names import Owner, untraced
-from trl_agents._python_state.holders import ABSENT, Table, View, contents
+from trl_agents._python_state.holders import ABSENT, PlaceGroup, View, contents
 from trl_agents._python_state.imported_state import GENERATORS
 from trl_agents._python_state.reach import MOST_BYTES, STREAMS, Reach
 from trl_agents._torch.context import layers
@@ -31,49 +31,49 @@ _GLOBAL_GENERATORS = {
 
 
 class Change(NamedTuple):
-    table: Table
+    group: PlaceGroup
     key: Any
     old: Any
     new: Any
 
     @property
     def label(self) -> str:
-        return self.table.label(self.key)
+        return self.group.label(self.key)
 
     @property
     def matters(self) -> bool:
         """The libraries fill caches as they like, but a number of theirs that moves is a count."""
         is_count = isinstance(self.old, _NUMBERS) and isinstance(self.new, _NUMBERS)
-        return is_count or self.table.owner(self.key) is Owner.USER
+        return is_count or self.group.owner(self.key) is Owner.USER
 
 
 @untraced
 class Places:
-    """What some tables held. It keeps no value alive that is nobody's business."""
+    """What some groups of places held. It keeps no value alive that is nobody's business."""
 
-    def __init__(self, tables: list[Table]) -> None:
-        self.tables = [
+    def __init__(self, groups: list[PlaceGroup]) -> None:
+        self.groups = [
             (x, {key: value if x.owner(key) else None for key, value in contents(x.holder).items()})
-            for x in tables
+            for x in groups
         ]
 
     def changes(self) -> Iterator[Change]:
-        for table, before in self.tables:
-            now = contents(table.holder)
+        for group, before in self.groups:
+            now = contents(group.holder)
             for key in before | now:
                 old, new = before.get(key, ABSENT), now.get(key, ABSENT)
-                if old is not new and table.owner(key) and not same(old, new):
-                    yield Change(table, key, old, new)
+                if old is not new and group.owner(key) and not same(old, new):
+                    yield Change(group, key, old, new)
 
     def put_back(self, changes: list[Change]) -> None:
-        before = {id(table): held for table, held in self.tables}
+        before = {id(group): held for group, held in self.groups}
         # A sequence is put back whole, so only once.
-        for change in {(id(x.table), _is_whole(x.table) or x.key): x for x in changes}.values():
-            holder, key, old = change.table.holder, change.key, change.old
-            if _is_whole(change.table):
+        for change in {(id(x.group), _is_whole(x.group) or x.key): x for x in changes}.values():
+            holder, key, old = change.group.holder, change.key, change.old
+            if _is_whole(change.group):
                 holder.clear()
                 fill = holder.update if isinstance(holder, set) else holder.extend
-                fill(before[id(change.table)].values())
+                fill(before[id(change.group)].values())
             elif type(holder) is View:
                 holder.write(key, old)
             elif isinstance(holder, dict):
@@ -90,7 +90,7 @@ class Snapshot:
 
     def __init__(self, *roots: object) -> None:
         self.reach = Reach(*roots)
-        self._places = Places(self.reach.tables)
+        self._places = Places(self.reach.groups)
         leaves = {id(x): (x, label) for x, label, owner in self.reach.leaves if owner is Owner.USER}
         generators = [(x, f"the generator '{label}'") for x, label, _ in self.reach.leaves]
         generators[:0] = [(x, label) for label, x in _GLOBAL_GENERATORS.items()]
@@ -144,7 +144,7 @@ class Snapshot:
 
     def _changes(self) -> list[Change]:
         """Our own objects may note what they like in a trace."""
-        return [x for x in self._places.changes() if x.table.owner(x.key) is not Owner.OURS]
+        return [x for x in self._places.changes() if x.group.owner(x.key) is not Owner.OURS]
 
 
 class _Values:
@@ -201,8 +201,8 @@ def _has_values(value: Any) -> bool:
     return isinstance(value, np.ndarray) or (is_real(value) and not value.is_inference())
 
 
-def _is_whole(table: Table) -> bool:
-    return isinstance(table.holder, list | set | collections.deque)
+def _is_whole(group: PlaceGroup) -> bool:
+    return isinstance(group.holder, list | set | collections.deque)
 
 
 def same(old: Any, new: Any, sequences: tuple[type, ...] = (tuple,)) -> bool:

@@ -29,8 +29,8 @@ class Watch:
     def __init__(self, *roots: object, captured: Sequence[Tensor] | None = None) -> None:
         with LOCK:  # another thread may have bound the modules
             reach = Reach(*roots, captured=captured)
-            self._places = Places([x for x in reach.tables if type(x.holder) is not View])
-            self._views = Places([x for x in reach.tables if type(x.holder) is View])
+            self._places = Places([x for x in reach.groups if type(x.holder) is not View])
+            self._views = Places([x for x in reach.groups if type(x.holder) is View])
             arrays = [(x, label) for x, label, owner in reach.leaves if owner is Owner.USER]
             self._arrays = [
                 (x, label, bytearray(x.tobytes()))
@@ -45,7 +45,7 @@ class Watch:
             # The first comparison copies nothing, but only takes a contiguous array.
             if before.__eq__(array) is not True and before != array.tobytes():
                 return label
-        for moved in self._views.changes() if self._views.tables else ():
+        for moved in self._views.changes() if self._views.groups else ():
             return moved.label
         if self._is_untouched():
             return None
@@ -59,11 +59,11 @@ class Watch:
         """Whether each place still holds the very object of now. The loops are all in C."""
         sized: list[Any] = []
         readers: list[Callable[[], Iterable[object]]] = []
-        for table, _ in self._places.tables:
-            holder = vars(table.holder) if isinstance(table.holder, type) else table.holder
+        for group, _ in self._places.groups:
+            holder = vars(group.holder) if isinstance(group.holder, type) else group.holder
             if isinstance(holder, dict | MappingProxyType):
                 sized.append(holder)
-                if keys := [key for key in contents(table.holder) if table.owner(key)]:
+                if keys := [key for key in contents(group.holder) if group.owner(key)]:
                     # With two keys or more, it gives a tuple.
                     readers.append(partial(operator.itemgetter(*keys, keys[0]), holder))
             elif isinstance(holder, list | set | collections.deque):
@@ -105,7 +105,7 @@ class Renewals:
 
 def _could_be_read(change: Change) -> bool:
     """A new attribute of a library's object is a cache, unless it hides one of the class."""
-    table, key = change.table, change.key
-    if change.old is not ABSENT or table.kind is None or table.owner(key) is Owner.USER:
+    group, key = change.group, change.key
+    if change.old is not ABSENT or group.kind is None or group.owner(key) is Owner.USER:
         return True
-    return hasattr(table.kind, key) and not isinstance(getattr(table.kind, key), cached_property)
+    return hasattr(group.kind, key) and not isinstance(getattr(group.kind, key), cached_property)

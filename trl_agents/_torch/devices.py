@@ -1,4 +1,4 @@
-"""Lets code that names no device run on one, and says what a device has room for."""
+"""Lets code that names no device run on one, and says how much data fits there."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +26,7 @@ def home(device: torch.device) -> torch.device:
     return CPU if device.type in _WITHOUT_DOUBLES else device
 
 
-def room(device: torch.device) -> float:
+def bytes_for_data(device: torch.device) -> float:
     """The bytes that stored experience may take there: any number, if it doesn't say."""
     report = getattr(getattr(torch, device.type, None), "mem_get_info", None)
     return float("inf") if report is None else _SHARE_FOR_DATA * report(device)[0]

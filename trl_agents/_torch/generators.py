@@ -39,7 +39,7 @@ def private(seed: int | None = None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_default(generator: Generator) -> Iterator[None]:
-    """Lend its state to torch's own, for all threads. Unlike `private`, it slows no operation."""
+    """Swap its state into torch's own, for all threads. Unlike `private`, it slows no operation."""
     device = generator.device
     module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
     where = () if device.type == "cpu" else (device,)

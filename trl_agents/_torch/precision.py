@@ -89,7 +89,7 @@ def _is_rounding() -> bool:
 def _is_network(module: nn.Module, args: Sequence[object]) -> bool:
     if isinstance(module, TensorDictModuleBase) or any(map(is_tensor_collection, args)):
         return False
-    # While TorchRL lends a module weights, they are plain attributes.
+    # The weights that TorchRL swaps into a module are plain attributes.
     held = (x for part in module.modules() for x in (vars(part) | part._parameters).values())
     return any(isinstance(x, Tensor) for x in held)
 

@@ -136,11 +136,11 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, _PLAIN)
 
 
-def _attributes(record: Any) -> dict[str, object]:
-    if is_tensorclass(record):
-        return {"fields": record._tensordict}
-    fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-    return fields | getattr(record, "__dict__", {})
+def _attributes(instance: Any) -> dict[str, object]:
+    if is_tensorclass(instance):
+        return {"fields": instance._tensordict}
+    fields = {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+    return fields | getattr(instance, "__dict__", {})
 
 
 def unflatten(leaves: Iterable[Tensor], structure: Structure) -> Any:
@@ -165,10 +165,10 @@ def _build(leaves: Iterator[Tensor], structure: Structure) -> object:
         return kind(*values) if hasattr(kind, "_fields") else kind(values)
     if is_tensorclass(kind):
         return kind._from_tensordict(*values)
-    record = object.__new__(kind)  # its __init__ has done its work, and it may be frozen
+    instance = object.__new__(kind)  # its __init__ has done its work, and it may be frozen
     for name, value in zip(names, values, strict=True):
-        object.__setattr__(record, str(name), value)
-    return record
+        object.__setattr__(instance, str(name), value)
+    return instance
 
 
 class Template:

@@ -29,7 +29,7 @@ class Placed:
         return tree.as_nest(self._on[home])
 
     def _fits(self, device: torch.device) -> bool:
-        if self._size <= devices.room(device):
+        if self._size <= devices.bytes_for_data(device):
             return True
         notify(
             f"{self._noun} would take {self._size / 1e9:,.1f} GB, which is too much for {device}. "

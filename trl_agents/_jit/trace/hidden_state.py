@@ -74,7 +74,7 @@ def guarded(function: FlatFunction, trace: Tracer) -> Graph:
     finally:
         snapshot.undo(only_caches=keeps)
     for change in settled:
-        change.table.holder[change.key] = change.new
+        change.group.holder[change.key] = change.new
     # The state of a module that the trace has only just imported is in no snapshot.
     is_new = settled or any(name in sys.modules for name in unseen)
     return guarded(function, trace) if is_new else graph
@@ -138,7 +138,7 @@ def _made_once(
         return None
     if source is Source.LITERAL:
         return made, []
-    is_plain = all(isinstance(x.table.holder, dict) and x.new is not ABSENT for x in first)
+    is_plain = all(isinstance(x.group.holder, dict) and x.new is not ABSENT for x in first)
     if not is_plain or _fakes_in([x.new for x in first if id(x.new) not in nodes]):
         return None
     constants = graphs.by_placeholder(second.module, second.constants)
