@@ -13,7 +13,11 @@ def dqn_loss(
     double: bool = True,
     distance: str = "l2",
 ) -> DQNLoss:
-    """`DQNLoss` for a `QValueActor`."""
+    """`DQNLoss` for a `QValueActor` (Mnih et al., 2015).
+
+    Q(s, a) learns r + gamma Q_target(s', a'), where a' is the best action by Q_target or, with
+    `double`, by Q (van Hasselt et al., 2016).
+    """
     loss = DQNLoss(
         q_network, double_dqn=double, loss_function=distance, action_space=q_network.action_space
     )
@@ -29,7 +33,10 @@ def ddpg_loss(
     distance: str = "l2",
     reduction: str = "mean",
 ) -> DDPGLoss:
-    """`DDPGLoss` with a target actor, which TorchRL leaves out by default."""
+    """`DDPGLoss` (Lillicrap et al., 2016) with a target actor, which TorchRL's default lacks.
+
+    Q(s, a) learns r + gamma Q_target(s', actor_target(s')), and the actor maximises Q(s, actor(s)).
+    """
     loss = DDPGLoss(actor, critic, delay_actor=True, loss_function=distance, reduction=reduction)
     loss.make_value_estimator(gamma=gamma)
     return loss
@@ -45,7 +52,10 @@ def td3_loss(
     noise: float = 0.2,
     noise_clip: float = 0.5,
 ) -> TD3Loss:
-    """`TD3Loss` with twin critics, and with target noise in units of half the action range."""
+    """`TD3Loss` (Fujimoto et al., 2018), with target noise in units of half the action range.
+
+    Twin critics learn r + gamma min Q_target(s', actor_target(s') + clipped noise).
+    """
     loss = TD3Loss(actor, critic, bounds=bounds, loss_function=distance)
     loss.make_value_estimator(gamma=gamma)
     _scale_noise(loss, bounds, noise, noise_clip)
@@ -63,9 +73,10 @@ def td3_bc_loss(
     noise_clip: float = 0.5,
     alpha: float = 2.5,
 ) -> TD3BCLoss:
-    """`TD3BCLoss`, with noise as in `td3_loss`. With an `alpha` of 0, the actor only clones.
+    """`TD3BCLoss` (Fujimoto and Gu, 2021), with noise as in `td3_loss`.
 
-    `alpha` weighs the value against the squared error of actions that lie in [-1, 1].
+    The actor maximises alpha Q / mean |Q| - (actor(s) - a)^2, as if actions lay in [-1, 1]. With an
+    `alpha` of 0, it only clones.
     """
     weight = alpha * float(((bounds[1] - bounds[0]) / 2).square().mean())
     loss = TD3BCLoss(actor, critic, bounds=bounds, loss_function=distance, alpha=weight)
@@ -85,7 +96,11 @@ def iql_loss(
     expectile: float = 0.7,
     temperature: float = 3.0,
 ) -> IQLLoss:
-    """`IQLLoss` with twin critics, for a stochastic actor and a state-value network."""
+    """`IQLLoss` (Kostrikov et al., 2022), for a stochastic actor and a state-value network.
+
+    V learns an `expectile` of Q_target, and twin critics learn r + gamma V(s'). The actor clones
+    actions with the weight exp(temperature (Q_target - V)).
+    """
     loss = IQLLoss(
         actor, critic, value, loss_function=distance, expectile=expectile, temperature=temperature
     )
@@ -103,8 +118,9 @@ def sac_loss(
     distance: str = "l2",
     alpha: float = 1.0,
 ) -> SACLoss:
-    """`SACLoss` with twin critics and a learned temperature.
+    """`SACLoss` (Haarnoja et al., 2018) with twin critics and a learned temperature, alpha.
 
+    The actor maximises min Q - alpha log pi, and critics learn r + gamma times that at s'.
     The target entropy is -1 for each number of the action, measured as if it lay in [-1, 1]. One
     whose bounds are equal doesn't count.
     """

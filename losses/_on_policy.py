@@ -20,7 +20,10 @@ def a2c_loss(
     entropy_coeff: float = 0.001,
     normalize_advantage: bool = False,
 ) -> A2CLoss:
-    """`A2CLoss`. With `gae_lambda=1` its targets are bootstrapped n-step returns."""
+    """`A2CLoss` (Mnih et al., 2016). The actor maximises advantage * log pi(a | s).
+
+    With `gae_lambda=1` the critic's targets are bootstrapped n-step returns.
+    """
     loss = A2CLoss(actor, critic, loss_critic_type="l2", critic_coeff=value_coeff)
     return _finished(loss, gamma, gae_lambda, entropy_coeff, normalize_advantage)
 
@@ -37,7 +40,11 @@ def ppo_loss(
     clip: float = 0.2,
     value_clip: float = 0.0,
 ) -> ClipPPOLoss:
-    """`ClipPPOLoss`. The actor needs `return_log_prob=True`. A `value_clip` of 0 is none."""
+    """`ClipPPOLoss` (Schulman et al., 2017). The actor needs `return_log_prob=True`.
+
+    It maximises min(ratio A, clamp(ratio, 1 - clip, 1 + clip) A), where A is the advantage and
+    ratio is pi(a | s) / pi_old(a | s). A `value_clip` of 0 is none.
+    """
     loss = ClipPPOLoss(
         actor, critic, loss_critic_type="l2", critic_coeff=value_coeff, clip_epsilon=clip
     )

@@ -10,14 +10,18 @@ from trl_agents._base.errors import InputError
 
 
 class WGANLoss(LossModule):  # type: ignore[misc]
-    """Reads real samples under "sample". Gives "loss_critic" and "loss_generator", and the
-    critic's mean "score_real" and "score_generated".
+    """The Wasserstein GAN with a gradient penalty (Gulrajani et al., 2017).
+
+    loss_critic = score_generated - score_real + penalty (|gradient| - 1)^2
+    loss_generator = -score_generated
+
+    It gives those four entries, each a mean, and reads real samples under "sample".
 
     Args:
         generator: Writes a new "sample" to each row of an empty TensorDict.
         critic: From a batch of samples to a score for each.
-        penalty: The weight of the squared distance from 1 of the critic's slope, which is taken
-            at a random point between each real sample and a generated one.
+        penalty: The weight of the last term. The critic's gradient is taken at a random point
+            between each real sample and a generated one.
         critic_steps: How many of the critic's minibatches make a batch. The generator's loss
             uses as many samples as one of them has.
     """
@@ -59,8 +63,12 @@ class WGANLoss(LossModule):  # type: ignore[misc]
         share = torch.rand(len(real), *[1] * (real.ndim - 1), device=real.device)
         with torch.enable_grad():
             between = torch.lerp(fake, real, share).detach().requires_grad_()
-            (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
-        return (torch.linalg.vector_norm(slope.reshape(len(real), -1), dim=1) - 1).square().mean()
+            (gradient,) = torch.autograd.grad(
+                self.critic(between).sum(), between, create_graph=True
+            )
+        return (
+            (torch.linalg.vector_norm(gradient.reshape(len(real), -1), dim=1) - 1).square().mean()
+        )
 
     def _generated(self, count: int) -> Tensor:
         return self.generator(TensorDict({}, [count]))["sample"]

@@ -1,7 +1,15 @@
 """Counter-based random numbers: a draw is a hash of a key and a position.
 
 A key is an int64 scalar. Everything here is ordinary tensor arithmetic, so it traces, compiles
-and vmaps, and one member's draws never depend on how many others there are.
+and vmaps, and one member's draws never depend on how many others there are. The interface
+follows JAX's, and the hash is two rounds of SplitMix64's finaliser.
+
+Example:
+    >>> first, second = ta.random.split(ta.random.key(0))
+    >>> ta.random.normal(first, (2, 3)).shape
+    torch.Size([2, 3])
+    >>> torch.equal(ta.random.uniform(second), ta.random.uniform(second))
+    True
 """
 
 import math
@@ -58,7 +66,7 @@ def uniform(
 
 
 def normal(key: Key, shape: Shape = ()) -> Tensor:
-    """Floats from the standard normal distribution."""
+    """Floats from the standard normal distribution, by the Box-Muller transform."""
     words = bits(key, shape)
     radius = torch.sqrt(-2 * torch.log(1 - _unit(_top(words, _FLOAT_BITS))))
     return radius * torch.cos(2 * math.pi * _unit(words & (2**_FLOAT_BITS - 1)))
@@ -79,7 +87,10 @@ def bernoulli(key: Key, p: float | Tensor = 0.5, shape: Shape | None = None) -> 
 
 
 def categorical(key: Key, logits: Tensor) -> Tensor:
-    """One index into the last dimension of `logits`, for each row."""
+    """One index into the last dimension of `logits`, for each row, with softmax probabilities.
+
+    It is the argmax of `logits` plus Gumbel noise.
+    """
     return (logits + gumbel(key, logits.shape)).argmax(-1)
 
 

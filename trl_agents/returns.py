@@ -19,7 +19,12 @@ Outcome = Mapping[str, Tensor]
 
 
 def discounted(values: Tensor, discounts: Tensor | float, time: int | None = None) -> Tensor:
-    """G[t] = values[t] + discounts[t] G[t + 1], where G is 0 after the last step."""
+    """G[t] = values[t] + discounts[t] G[t + 1], where G is 0 after the last step.
+
+    Example:
+        >>> ta.returns.discounted(torch.ones(3), 0.5, time=0)
+        tensor([1.7500, 1.5000, 1.0000])
+    """
     discounts = discounts if isinstance(discounts, Tensor) else torch.full_like(values, discounts)
     discounts = discounts if discounts.ndim else discounts.expand_as(values)
     time = _time_axis(time, values=values, discounts=discounts)
@@ -61,7 +66,8 @@ def lambda_returns(
     lmbda: Tensor | float,
     time: int | None = None,
 ) -> Tensor:
-    """TD(lambda) targets. With the highest next Q as `next_value`, they are Q(lambda)'s.
+    """TD(lambda) targets (Sutton and Barto, 2018). With the highest next Q as `next_value`,
+    they are Q(lambda)'s.
 
     G[t] = reward[t] + gamma (1 - terminated[t]) ((1 - lmbda) next_value[t] + lmbda G[t + 1])
 

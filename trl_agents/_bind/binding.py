@@ -25,17 +25,15 @@ def bound(
     Modules may change their buffers, so they get copies, unless `values` are copies already.
     Yields a function that reads those back.
     """
-    in_use = dict(values) | {
-        name: values[name].clone() for name in inventory.mutable if copy_buffers
-    }
+    used = dict(values) | {name: values[name].clone() for name in inventory.mutable if copy_buffers}
 
     def read_buffers() -> dict[str, Tensor]:
-        current = {name: in_use[name] for name in inventory.mutable}
+        current = {name: used[name] for name in inventory.mutable}
         for slot in inventory.slots:
             # Besides changing a buffer in place, a module may assign a new tensor to it.
             if slot.name in current and not slot.detached:
                 now = getattr(slot.owner, slot.attribute)
-                current[slot.name] = current[slot.name] if now is in_use[slot.name] else now
+                current[slot.name] = current[slot.name] if now is used[slot.name] else now
         return {name: value.detach() for name, value in current.items()}
 
     stateful = inventory.stateful
@@ -47,11 +45,9 @@ def bound(
             table: Any = (
                 owner._parameters if slot.attribute in owner._parameters else owner._buffers
             )
-            table[slot.attribute] = slot.read(in_use)
+            table[slot.attribute] = slot.read(used)
         for group in inventory.groups:
-            leaves = tree.from_paths(
-                (path, slot.read(in_use)) for path, slot in group.slots.items()
-            )
+            leaves = tree.from_paths((path, slot.read(used)) for path, slot in group.slots.items())
             # An instance attribute hides the registered module without unregistering it.
             vars(group.owner)[group.attribute] = TensorDict(leaves, group.batch_size).lock_()
         yield read_buffers

@@ -30,6 +30,11 @@ def jit(function: Callable[P, R], backend: Backend = "auto") -> Callable[P, R]:
     lists, tuples and dataclasses of them. Any other argument is a constant, and a new value traces
     again. So does a change to an attribute, a closure variable or a global that it uses.
 
+    Example:
+        >>> norm = ta.jit(lambda batch: batch["x"].square().sum().sqrt())
+        >>> norm({"x": torch.tensor([3.0, 4.0])})
+        tensor(5.)
+
     Args:
         backend: "compiled" needs a C++ compiler; "traced" runs the graph from Python; "eager" runs
             the function itself, so breakpoints work. "auto" takes the fastest that works, and

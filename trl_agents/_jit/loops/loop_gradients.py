@@ -79,9 +79,9 @@ class _Passes:
         self._carry, self._rows, self._weights, self._length = carry, rows, weights, length
         row = [x.new_empty(x.shape[1:]) for x in rows]
         # Positions, among the step's inputs and its outputs, of those that have gradients.
-        self._with_grads = [k for k, x in enumerate([*carry, *row]) if _has_grad(k, x, carry, rows)]
+        self._sources = [k for k, x in enumerate([*carry, *row]) if _has_grad(k, x, carry, rows)]
         self._seeded = [k for k, x in enumerate(outputs) if x.is_floating_point()]
-        self._carried = sum(k < len(carry) for k in self._with_grads)
+        self._carried = sum(k < len(carry) for k in self._sources)
         self._outputs, given = len(outputs), len(carry) + len(rows)
         seeds = [outputs[k] for k in self._seeded]
         unused: list[bool] = []
@@ -94,8 +94,8 @@ class _Passes:
         values, grads = results[: len(outputs)], results[len(outputs) :]
         self._unused = set(itertools.compress(grads, unused))
         self._of_inputs, self._of_weights = (
-            grads[: len(self._with_grads)],
-            grads[len(self._with_grads) :],
+            grads[: len(self._sources)],
+            grads[len(self._sources) :],
         )
         self._summed = [node for node in self._of_weights if not _factors(node)]
         self._sides = [(node, side) for node in self._of_weights for side, _ in _factors(node)]
@@ -127,7 +127,7 @@ class _Passes:
         totals, of_carry = iter(carry), iter(carry[len(self._summed) :])
         never = frozenset.intersection(*idle)
         gradients: list[Tensor | None] = [None] * (len(self._carry) + len(self._rows))
-        for k, node in zip(self._with_grads, self._of_inputs, strict=True):
+        for k, node in zip(self._sources, self._of_inputs, strict=True):
             carried = k < len(self._carry)
             grad = next(of_carry) if carried else next(stacked).flip(0)
             gradients[k] = None if node in (idle[-1] if carried else never) else grad
@@ -196,7 +196,7 @@ class _Passes:
 
         def joint(*leaves: Tensor) -> list[Tensor]:
             inputs = [x.detach() for x in leaves[:given]]
-            sources = [inputs[k].requires_grad_() for k in self._with_grads] + self._weights
+            sources = [inputs[k].requires_grad_() for k in self._sources] + self._weights
             outputs = step(*(x.clone() for x in inputs))  # which it may change in place
             seeds = dict(zip(self._seeded, leaves[given:], strict=True))
             live = [k for k in seeds if outputs[k].requires_grad]

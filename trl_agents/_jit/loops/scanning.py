@@ -36,6 +36,10 @@ def scan(
     can't be traced, it runs as a Python loop. Gradients pass through it: under `ta.jit` and in a
     loss by a second loop, and elsewhere by running it in Python.
 
+    Example:
+        >>> ta.scan(lambda total, x: (total + x, total), 0, torch.tensor([1, 2, 3]))
+        (tensor(6), tensor([0, 1, 3]))
+
     Args:
         init: A nest of tensors and numbers, whose structure, shapes and types `f` must keep.
         xs: A nest of tensors with one leading axis, or None.

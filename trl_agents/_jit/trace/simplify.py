@@ -48,13 +48,11 @@ def simplify(graph: fx.Graph, handed_out: bool = False) -> None:
         if node in owners or is_random(node) or _is_foreign(node):  # a loop's body may draw
             continue
         if _is_no_op(node, keeps_strides):
-            equal = node.all_input_nodes[0]
+            same = node.all_input_nodes[0]
         else:
-            equal = seen.setdefault(
-                (node.target, _hashable(node.args), _hashable(node.kwargs)), node
-            )
-        if equal is not node:
-            node.replace_all_uses_with(equal)
+            same = seen.setdefault((node.target, _key(node.args), _key(node.kwargs)), node)
+        if same is not node:
+            node.replace_all_uses_with(same)
             graph.erase_node(node)
     graph.eliminate_dead_code(
         lambda node: node.op != "call_function" or node.target in _CHECKS or is_random(node)
@@ -101,9 +99,9 @@ def _kind(value: Tensor) -> Hashable:
     return value.shape, value.dtype, value.device
 
 
-def _hashable(value: object) -> Hashable:
+def _key(value: object) -> Hashable:
     if isinstance(value, dict):
-        return tuple((name, _hashable(item)) for name, item in sorted(value.items()))
+        return tuple((name, _key(item)) for name, item in sorted(value.items()))
     if isinstance(value, list | tuple):
-        return tuple(map(_hashable, value))
+        return tuple(map(_key, value))
     return value if isinstance(value, fx.Node) else repr(value)  # 1, 1.0 and True must differ
