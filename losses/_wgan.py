@@ -63,12 +63,8 @@ class WGANLoss(LossModule):  # type: ignore[misc]
         share = torch.rand(len(real), *[1] * (real.ndim - 1), device=real.device)
         with torch.enable_grad():
             between = torch.lerp(fake, real, share).detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(
-                self.critic(between).sum(), between, create_graph=True
-            )
-        return (
-            (torch.linalg.vector_norm(gradient.reshape(len(real), -1), dim=1) - 1).square().mean()
-        )
+            (grad,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
+        return (torch.linalg.vector_norm(grad.reshape(len(real), -1), dim=1) - 1).square().mean()
 
     def _generated(self, count: int) -> Tensor:
         return self.generator(TensorDict({}, [count]))["sample"]

@@ -213,6 +213,34 @@ def test_is_pure_and_vmaps(case):
         assert_same(*pair)
 
 
+class Guarded(nn.Module):
+    """It does what the lines of `DistributionalDQNLoss` do, which a trace treats in its own way."""
+
+    def forward(self, x):
+        return torch.where(torch.isfinite(x), x, 0.0)
+
+
+def test_a_distributional_network_is_traced_as_it_is_written():
+    network = nn.Sequential(Guarded(), net(4, (5, 2)))
+    policy = DistributionalQValueActor(
+        network, torch.linspace(-2, 2, 5), in_keys=["observation"], spec=TWO
+    )
+    loss = o.DistributionalDQNLoss(policy, gamma=0.9)
+    updater, optimizer = o.SoftUpdate(loss, tau=0.1), ta.optim.sgd(1.0)
+    agent = ta.compose(
+        env=DISCRETE,
+        policy=policy,
+        loss=loss,
+        updater=updater,
+        optimizer=optimizer,
+        weights="fresh",
+    )
+    state, batch = agent.init(KEY), transitions(DISCRETE, 16)
+    batch["observation"][0, 0] = torch.inf
+    traced = ta.jit(agent.update, "traced")(state, batch, KEY)
+    assert_close(traced[0], agent.update(state, batch, KEY)[0])
+
+
 ALWAYS_COMPILED = ("DQNLoss", "SACLoss", "ClipPPOLoss", "KLPENPPOLoss")
 
 

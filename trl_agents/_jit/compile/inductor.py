@@ -43,8 +43,7 @@ def compiled(
 
 
 def examples(module: fx.GraphModule) -> list[Tensor]:
-    layouts = [node.meta["val"] for node in graphs.placeholders(module)]
-    return [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in layouts]
+    return list(map(graphs.empty_like, graphs.placeholders(module)))
 
 
 @functools.cache

@@ -35,7 +35,7 @@ class Workspace:
 
     def buffer(self, name: object, like: fx.Node) -> Tensor:
         if name not in self._buffers:
-            self._buffers[name] = _buffer_for(like)
+            self._buffers[name] = graphs.empty_like(like)
         return self._buffers[name]
 
 
@@ -288,7 +288,7 @@ def _kernel(
     for number, node in (dict(writes) | old).items():  # Inductor writes in the order of its inputs
         buffers[number] = graph.placeholder(f"buffer_{len(buffers)}")
         with context.outside_transforms(), fake_mode:  # and takes its strides from this
-            buffers[number].meta["val"] = _buffer_for(node)
+            buffers[number].meta["val"] = graphs.empty_like(node)
     copies = {node: buffers[number] for node, number in reads.items()}
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -304,8 +304,3 @@ def _kernel(
         return lambda: InPython(fx.GraphModule({}, graph).forward), list(buffers)
     wait = compiling.start(module := _LazyGraphModule({}, graph))
     return lambda: self_check.checked(wait(), module, list(buffers), checks), list(buffers)
-
-
-def _buffer_for(node: fx.Node) -> Tensor:
-    value = node.meta["val"]
-    return torch.empty(value.shape, dtype=value.dtype, device=value.device)

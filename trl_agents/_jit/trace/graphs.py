@@ -131,5 +131,11 @@ def draws(module: fx.GraphModule) -> bool:
     return any(map(is_random, module.graph.nodes))
 
 
+def empty_like(node: fx.Node) -> Tensor:
+    """A contiguous tensor for its value."""
+    value = node.meta["val"]
+    return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+
+
 def values_of(node: fx.Node) -> list[Tensor]:
     return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]

@@ -145,11 +145,10 @@ def _made_once(
 
     @functools.cache
     def real(node: fx.Node) -> Any:
-        like = node.meta.get("val")
         if node in constants:
-            return constants[node].to(like.device)  # type: ignore[union-attr]
+            return constants[node].to(node.meta["val"].device)
         if found[node].source is Source.VARYING:  # only its type is used
-            return torch.empty(like.shape, dtype=like.dtype, device=like.device)  # type: ignore[union-attr]
+            return graphs.empty_like(node)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), real)
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
