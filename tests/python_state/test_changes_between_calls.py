@@ -291,5 +291,5 @@ def test_only_a_change_that_the_code_may_read_traces_again(name, capsys):
         engine.step(scale)
     assert engine.history == [1, 1, 2, 1, 2]
     assert capsys.readouterr().out.count("traced") == 2
-    with pytest.warns(Notice, match=r"'Trainer\.scale' keeps changing"):
+    with pytest.warns(Notice, match=r"'Engine\.scale' keeps changing"):
         list(map(engine.step, range(3, 13)))
