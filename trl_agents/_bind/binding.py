@@ -1,4 +1,4 @@
-"""Runs stateful modules as pure functions, by lending them tensors and taking them back."""
+"""Runs stateful modules as pure functions, by swapping other tensors in for one call."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from trl_agents._bind import attributes
 from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.torchrl_patches import branch_free, own_modes
 from trl_agents._torch import context, tree
 from trl_agents._torch.locks import LOCK
+from trl_agents._torch.patches import Function, FunctionMode
 
 
 @contextlib.contextmanager
@@ -25,28 +25,29 @@ def bound(
     Modules may change their buffers, so they get copies, unless `values` are copies already.
     Yields a function that reads those back.
     """
-    lent = dict(values) | {name: values[name].clone() for name in inventory.mutable if copy_buffers}
+    used = dict(values) | {name: values[name].clone() for name in inventory.mutable if copy_buffers}
 
     def read_buffers() -> dict[str, Tensor]:
-        current = {name: lent[name] for name in inventory.mutable}
+        current = {name: used[name] for name in inventory.mutable}
         for slot in inventory.slots:
             # Besides changing a buffer in place, a module may assign a new tensor to it.
             if slot.name in current and not slot.detached:
                 now = getattr(slot.owner, slot.attribute)
-                current[slot.name] = current[slot.name] if now is lent[slot.name] else now
+                current[slot.name] = current[slot.name] if now is used[slot.name] else now
         return {name: value.detach() for name, value in current.items()}
 
-    # A trace can leak into what was made since the inventory, too.
-    holders = attributes.holders(inventory.modules) if context.in_trace() else inventory.holders
-    with LOCK, branch_free(), inventory.adapted(), attributes.restored(holders):
+    stateful = inventory.stateful
+    if context.in_trace():  # it can leak into what was made since the inventory, too
+        stateful = attributes.stateful_objects(inventory.modules)
+    with LOCK, branch_free(), inventory.adapted(), attributes.restored(stateful):
         for slot in inventory.slots:
             owner = slot.owner
             table: Any = (
                 owner._parameters if slot.attribute in owner._parameters else owner._buffers
             )
-            table[slot.attribute] = slot.read(lent)
+            table[slot.attribute] = slot.read(used)
         for group in inventory.groups:
-            leaves = tree.from_paths((path, slot.read(lent)) for path, slot in group.slots.items())
+            leaves = tree.from_paths((path, slot.read(used)) for path, slot in group.slots.items())
             # An instance attribute hides the registered module without unregistering it.
             vars(group.owner)[group.attribute] = TensorDict(leaves, group.batch_size).lock_()
         yield read_buffers
@@ -74,7 +75,7 @@ def written_in(
                 current[slot.name] = now
         return {name: value.detach().clone() for name, value in current.items()}
 
-    with LOCK, own_modes(), attributes.restored(attributes.holders(inventory.modules)):
+    with LOCK, own_modes(), attributes.restored(attributes.stateful_objects(inventory.modules)):
         before = {name: original.detach().clone() for name, original in originals.items()}
         memory = {name: original.data for name, original in originals.items()}
         try:
@@ -86,19 +87,12 @@ def written_in(
             write(before)
 
 
-class DataAsCopy(TorchFunctionMode):
+class DataAsCopy(FunctionMode):
     """Makes `weight.data = value` a copy into the weight. A trace wouldn't see it otherwise."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         sets_data = func == Tensor.data.__set__  # type: ignore[attr-defined]
-        call: Callable[..., object] = Tensor.copy_ if sets_data else func
-        return call(*args, **kwargs or {})
+        return Tensor.copy_(*args) if sets_data else func(*args, **kwargs)
 
 
 def bind_first_members(inventory: Inventory, values: Mapping[str, Tensor]) -> None:

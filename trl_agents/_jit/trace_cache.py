@@ -26,16 +26,17 @@ from torch.utils._pytree import tree_map_only
 
 from trl_agents._base import processes
 from trl_agents._jit.compile import cache
-from trl_agents._jit.plan.planning import BODIES
-from trl_agents._jit.trace import tracing
-from trl_agents._jit.trace.simplify import is_loop
+from trl_agents._jit.trace import graphs
+from trl_agents._jit.trace.graphs import BODIES, is_loop
+from trl_agents._torch.context import assigned
+from trl_agents._torch.tree import Layout
 
 T = TypeVar("T")
 Stamps = dict[str, tuple[int, ...] | None]
 
 _FACTS: ContextVar[object] = ContextVar("facts", default=None)
 # These differ from one terminal or job to the next. Any other variable might be read by a library.
-_IDLE = re.compile(
+_IRRELEVANT = re.compile(
     r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|TMPDIR|"
     r"(TERM|TMUX|SSH_|SLURM_|PBS_|XDG_SESSION_|VSCODE_).*"
 )
@@ -43,24 +44,19 @@ _AT_THE_START = dict(os.environ)  # compiling sets a few more
 _CLOCKS_AGREE = 2  # seconds, between the start of a process and the times of files
 
 
-@contextlib.contextmanager
-def determined_by(facts: object) -> Iterator[None]:
+def determined_by(facts: object) -> contextlib.AbstractContextManager[None]:
     """A promise that only these and the code decide what is traced meanwhile. None makes none."""
-    token = _FACTS.set(facts)
-    try:
-        yield
-    finally:
-        _FACTS.reset(token)
+    return assigned(_FACTS, facts)
 
 
-def traced(name: object, trace: Callable[[], tuple[tracing.Graph, T]]) -> tuple[tracing.Graph, T]:
+def traced(name: object, trace: Callable[[], tuple[graphs.Graph, T]]) -> tuple[graphs.Graph, T]:
     """What `trace` gives. `name` tells it from the others under the same promise."""
     if _FACTS.get() is None:
         return trace()
     entry = cache.Entry(cache.cache_folder() / f"t{cache.hashed((_FACTS.get(), name))}")
     file = entry.path / "trace.pickle"
     with entry.locked():
-        kept = file.read_bytes() if entry.is_sound() else None
+        kept = file.read_bytes() if entry.is_intact() else None
     if kept is not None:
         stamps, variables, contents, rest = pickle.loads(kept)
         is_current = _files() <= stamps.keys() and stamps == _stamps(stamps.keys())
@@ -97,20 +93,20 @@ def _stamps(files: Iterable[str]) -> Stamps:
 
 
 def _variables() -> str:
-    return cache.hashed(sorted(x for x in _AT_THE_START.items() if not _IDLE.fullmatch(x[0])))
+    return cache.hashed(sorted(x for x in _AT_THE_START.items() if not _IRRELEVANT.fullmatch(x[0])))
 
 
-def dumps(graph: tracing.Graph) -> bytes:
+def dumps(graph: graphs.Graph) -> bytes:
     bodies = {digest: _nodes(BODIES[digest]) for digest in _bodies(graph.module)}
     return pickle.dumps((_nodes(graph.module), bodies, graph.constants))
 
 
-def loads(contents: bytes) -> tracing.Graph:
+def loads(contents: bytes) -> graphs.Graph:
     """It unpickles, so it is only for the private cache."""
     main, bodies, constants = pickle.loads(contents)
     for digest, body in bodies.items():
         BODIES.setdefault(digest, _module(body))
-    return tracing.Graph(_module(main), constants)
+    return graphs.Graph(_module(main), constants, tuple(map(Layout.of, constants)))
 
 
 @dataclass(frozen=True)
@@ -159,12 +155,12 @@ def _module(nodes: list[tuple[Any, ...]]) -> fx.GraphModule:
             arguments, lambda x: made[x.position] if isinstance(x, _Use) else x
         )
         made.append(graph.create_node(kind, target, args, kwargs))
-        made[-1].meta["val"] = tree_map_only(_Value, _stand_in, value)
+        made[-1].meta["val"] = tree_map_only(_Value, _fake, value)
     return _LazyGraphModule({}, graph)
 
 
 @functools.cache
-def _stand_in(value: _Value) -> Tensor:
+def _fake(value: _Value) -> Tensor:
     with _mode():
         return torch.empty_strided(
             value.shape, value.strides, dtype=value.dtype, device=value.device

@@ -39,7 +39,7 @@ class Entry:
         self.path.mkdir(exist_ok=True)
         return FileLock(self.path / "lock")
 
-    def is_sound(self) -> bool:
+    def is_intact(self) -> bool:
         try:
             sealed = json.loads((self.path / "sha256.json").read_bytes())
             return bool(sealed) and sealed == self._checksums(self.path / name for name in sealed)
@@ -107,7 +107,7 @@ def for_inductor(path: Path) -> Iterator[None]:
 
 @functools.cache
 def _redirect_inductor() -> None:
-    """In each module that has imported the function. Later ones import what stands in for it."""
+    """In each module that has imported the function. Later ones import our wrapper."""
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.") and vars(module).get("cache_dir") is cache_dir:
             INDUCTOR.replace(module, "cache_dir", lambda _: INDUCTOR.value)

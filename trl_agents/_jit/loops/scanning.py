@@ -1,5 +1,6 @@
 """Loops that stay loops when they are traced, so that a body is compiled only once."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,9 +12,8 @@ from trl_agents import random
 from trl_agents._base.errors import InputError
 from trl_agents._jit import backends
 from trl_agents._jit.loops import loop_gradients, loop_operator
-from trl_agents._jit.trace import tracing
-from trl_agents._torch import context, tables, tree
-from trl_agents._torch.context import layers
+from trl_agents._jit.trace import graphs, tracing
+from trl_agents._torch import context, tree
 from trl_agents._torch.randomness import KeyedRandomness
 
 Carry = TypeVar("Carry")
@@ -35,6 +35,10 @@ def scan(
     written in place. Under `ta.jit` it runs on that backend, and otherwise as a traced graph. If it
     can't be traced, it runs as a Python loop. Gradients pass through it: under `ta.jit` and in a
     loss by a second loop, and elsewhere by running it in Python.
+
+    Example:
+        >>> ta.scan(lambda total, x: (total + x, total), 0, torch.tensor([1, 2, 3]))
+        (tensor(6), tensor([0, 1, 3]))
 
     Args:
         init: A nest of tensors and numbers, whose structure, shapes and types `f` must keep.
@@ -146,7 +150,7 @@ def _as_graph(
 ) -> list[Tensor] | None:
     """None if the loop is to run in Python. One without steps has only a graph to give shapes."""
 
-    def trace() -> tracing.Graph:
+    def trace() -> graphs.Graph:
         row = [leaf.new_empty(leaf.shape[1:]) for leaf in rows]
         return tracing.trace_closure(body, [*body.first, *row])
 
@@ -160,36 +164,36 @@ def _as_graph(
         return None
     try:
         graph = trace()
-    except tracing.TraceError:
+    except graphs.TraceError:
         if traced and not mapped:  # unrolled, it would fail in the same way
             raise
         return None
-    if mapped and graph.draws:  # each row needs its own
+    if mapped and graphs.draws(graph.module):  # each row needs its own
         return None
     # A trace gives no gradients for the weights of a module that it merely closes over.
-    captured = [x for x in graph.constants if not traced or context.is_stand_in(layers(x)[-1])]
+    captured = [x for x in graph.constants if not traced or context.is_fake(context.layers(x)[-1])]
     if not (differentiated or context.is_differentiated(captured)):
         return loop_operator.apply(graph, body.first, rows, length, count)
     weights = [x for x in captured if x.requires_grad]
     if count is not None or not loop_gradients.is_possible(weights):
         return None
-    outputs = [node.meta["val"] for node in tracing.results(graph.module)]
+    outputs = [node.meta["val"] for node in graphs.results(graph.module)]
     try:
         return loop_gradients.scan(body, outputs, body.first, rows, weights, length)
-    except tracing.TraceError:  # it has no derivative by some carry, which may not be asked for
+    except graphs.TraceError:  # it has no derivative by some carry, which may not be asked for
         return None
 
 
 def _scan_in_python(body: _Body, rows: list[Tensor], length: int) -> list[Tensor]:
     """It works on copies, as a trace does, so that `carry += x` changes nothing of the caller's."""
-    with tables.eager_loop():
-        carry, ys = list(map(tables.loops_copy, body.first)), []
-        for index in range(length):
-            results = body(*carry, *(tables.loops_copy(leaf[index]) for leaf in rows))
-            # What came back as it was is a copy already, but a backward pass may need its values.
-            pairs, may_stay = zip(carry, results, strict=False), not torch.is_grad_enabled()
-            carry = [x if x is old and may_stay else tables.loops_copy(x) for old, x in pairs]
-            ys.append([y.clone() for y in results[len(carry) :]])
+    copy = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
+    carry, ys = list(map(copy, body.first)), []
+    for index in range(length):
+        results = body(*carry, *(copy(leaf[index]) for leaf in rows))
+        # What came back as it was is a copy already, but a backward pass may need its values.
+        pairs, may_stay = zip(carry, results, strict=False), not torch.is_grad_enabled()
+        carry = [x if x is old and may_stay else copy(x) for old, x in pairs]
+        ys.append([y.clone() for y in results[len(carry) :]])
     return carry + [torch.stack(column) for column in zip(*ys, strict=True)]
 
 

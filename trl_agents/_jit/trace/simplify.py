@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._jit.trace import aliasing
+from trl_agents._jit.trace.graphs import is_loop, is_random
 
 aten = torch.ops.aten
 
 _RESHAPES = {aten.view.default, aten._unsafe_view.default}
 # These do nothing when they leave the shape and the type as they were.
-_MAYBE_IDLE = {
+_MAYBE_NO_OPS = {
     aten.detach.default,
     aten.alias.default,
     aten.lift_fresh_copy.default,
@@ -30,7 +31,7 @@ _CHECKS = {aten._assert_async.default, aten._assert_async.msg, aten._linalg_chec
 
 
 def simplify(graph: fx.Graph, handed_out: bool = False) -> None:
-    """Drop idle operations, repeated work and dead code.
+    """Drop no-ops, repeated work and dead code.
 
     A stock loss repeats itself (a shared trunk runs once for each head) and computes outputs that
     a phase never reads, so this is where most of its cost goes away.
@@ -46,24 +47,16 @@ def simplify(graph: fx.Graph, handed_out: bool = False) -> None:
         _suit_to_vmap(node)
         if node in owners or is_random(node) or _is_foreign(node):  # a loop's body may draw
             continue
-        if _is_idle(node, keeps_strides):
-            twin = node.all_input_nodes[0]
+        if _is_no_op(node, keeps_strides):
+            same = node.all_input_nodes[0]
         else:
-            twin = seen.setdefault((node.target, _frozen(node.args), _frozen(node.kwargs)), node)
-        if twin is not node:
-            node.replace_all_uses_with(twin)
+            same = seen.setdefault((node.target, _key(node.args), _key(node.kwargs)), node)
+        if same is not node:
+            node.replace_all_uses_with(same)
             graph.erase_node(node)
     graph.eliminate_dead_code(
         lambda node: node.op != "call_function" or node.target in _CHECKS or is_random(node)
     )
-
-
-def is_loop(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", None) == "trl_agents"
-
-
-def is_random(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _suit_to_vmap(node: fx.Node) -> None:
@@ -91,8 +84,8 @@ def _sees_strides(node: fx.Node) -> bool:
     return unknown or node.target in _SEE_STRIDES or is_random(node)
 
 
-def _is_idle(node: fx.Node, keeps_strides: bool) -> bool:
-    if node.target not in _MAYBE_IDLE or node.kwargs.get("memory_format") is torch.channels_last:
+def _is_no_op(node: fx.Node, keeps_strides: bool) -> bool:
+    if node.target not in _MAYBE_NO_OPS or node.kwargs.get("memory_format") is torch.channels_last:
         return False
     before, after = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
     if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
@@ -106,9 +99,9 @@ def _kind(value: Tensor) -> Hashable:
     return value.shape, value.dtype, value.device
 
 
-def _frozen(value: object) -> Hashable:
+def _key(value: object) -> Hashable:
     if isinstance(value, dict):
-        return tuple((name, _frozen(item)) for name, item in sorted(value.items()))
+        return tuple((name, _key(item)) for name, item in sorted(value.items()))
     if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
+        return tuple(map(_key, value))
     return value if isinstance(value, fx.Node) else repr(value)  # 1, 1.0 and True must differ

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -10,25 +9,40 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._C._functorch import is_functorch_wrapped_tensor, peek_interpreter_stack
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensorMode,
 )
 from torch.autograd.grad_mode import _force_original_view_tracking
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
 
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._jit.trace import aliasing, hidden_state, readings
-from trl_agents._jit.trace.captures import Captures
 from trl_agents._jit.trace.decompositions import DECOMPOSITIONS
+from trl_agents._jit.trace.graphs import (
+    FlatFunction,
+    Graph,
+    HiddenStateError,
+    TraceError,
+    placeholders,
+)
 from trl_agents._jit.trace.indexing import Indexing
-from trl_agents._jit.trace.relocating import relocate, values_of
-from trl_agents._jit.trace.simplify import is_random, simplify
+from trl_agents._jit.trace.relocating import relocate
+from trl_agents._jit.trace.simplify import simplify
 from trl_agents._torch import control_flow, devices, generators, tree
-from trl_agents._torch.context import _fake_mode, in_transform, is_stand_in, outside_transforms
-
-FlatFunction = Callable[..., Sequence[Tensor]]
+from trl_agents._torch.context import (
+    assigned,
+    fake_mode,
+    in_transform,
+    is_fake,
+    layers,
+    outside_transforms,
+)
+from trl_agents._torch.patches import Function, FunctionMode
 
 _CAPTURING = ContextVar("capturing", default=False)
 _UNROLLING = ContextVar("unrolling", default=False)
@@ -40,66 +54,11 @@ _REMEDIES: dict[type, str] = {
 }
 
 
-class TraceError(InputError):
-    """A function does something that a graph can't hold, such as branching on a tensor."""
-
-
-class HiddenStateError(TraceError):
-    """A function changes Python state, or draws from a generator that isn't torch's."""
-
-
 class Unroll(BaseException):
     """A loop can't give a derivative, such as a second, so the trace starts again without loops.
 
     It is no `Exception`, which the code between the two might catch.
     """
-
-
-@dataclasses.dataclass(frozen=True)
-class Graph:
-    """A traced function. Its module takes the function's inputs, then `constants`.
-
-    Attributes:
-        constants: The very tensors that the function captured, which may change.
-        overwritten: The positions of the inputs that it wrote into. The graph takes copies.
-        read: The captured tensors that Python read, with the values that the graph is for.
-    """
-
-    module: fx.GraphModule
-    constants: list[Tensor]
-    overwritten: tuple[int, ...] = ()
-    read: tuple[readings.Reading, ...] = ()
-
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return self.module.forward(*inputs, *self.placed())
-
-    def placed(self) -> list[Tensor]:
-        """The constants as they are now, on the devices where the graph uses them."""
-        readings.add(self.read)  # it may be about to become part of another graph
-        pairs = zip(self.constants, self._devices, strict=True)
-        return [x if x.device == device else x.to(device) for x, device in pairs]
-
-    @functools.cached_property
-    def _devices(self) -> list[torch.device]:
-        nodes = placeholders(self.module)
-        return [x.meta["val"].device for x in nodes[len(nodes) - len(self.constants) :]]
-
-    def vmapped(self, inputs: Sequence[Tensor], axes: Sequence[int | None] = ()) -> "Graph":
-        """The graph for `inputs` that have one more axis: each at its `axes`, or else in front."""
-        return trace(torch.vmap(self, tuple(axes) or 0, randomness="different"), inputs)
-
-    @property
-    def draws(self) -> bool:
-        """Whether it uses torch's global generator."""
-        return any(map(is_random, self.module.graph.nodes))
-
-    def giving(self, positions: Sequence[int]) -> "Graph":
-        """The graph that computes only these of its results."""
-        graph = fx.Graph()
-        outputs: Any = graph.graph_copy(self.module.graph, {})
-        graph.output([outputs[position] for position in positions])
-        simplify(graph)
-        return dataclasses.replace(self, module=fx.GraphModule(self.module, graph))
 
 
 def trace_nested(function: Callable[..., object], *args: object) -> tuple[Graph, tree.Structure]:
@@ -121,30 +80,32 @@ def trace_nested(function: Callable[..., object], *args: object) -> tuple[Graph,
 
 
 def trace(function: FlatFunction, inputs: Sequence[Tensor], handed_out: bool = False) -> Graph:
-    """Trace on stand-ins for `inputs`: no arithmetic is done, and no value is read."""
+    """Trace on fake tensors like `inputs`: no arithmetic is done, and no value is read."""
     graph = _trace(function, inputs, FakeTensorMode(allow_non_fake_inputs=True), handed_out)
-    if any(map(is_stand_in, graph.constants)):
+    if any(map(is_fake, graph.constants)):
         raise TraceError("A tensor that was kept from an earlier call can't be traced.")
     return graph
 
 
+def vmapped(graph: Graph, inputs: Sequence[Tensor], axes: Sequence[int | None] = ()) -> Graph:
+    """The graph for `inputs` that have one more axis: each at its `axes`, or else in front."""
+    return trace(torch.vmap(graph, tuple(axes) or 0, randomness="different"), inputs)
+
+
 def trace_closure(function: FlatFunction, inputs: Sequence[Tensor]) -> Graph:
     """Like `trace`, but the constants may be tensors of a trace or a vmap that is under way."""
-    mode = _fake_mode() or FakeTensorMode(allow_non_fake_inputs=True)
+    mode = fake_mode() or FakeTensorMode(allow_non_fake_inputs=True)
     if not (in_transform() or _CAPTURING.get()):
         return _trace(function, inputs, mode)
-    captures = Captures()
+    captures = _Captures()
 
     def capturing(*leaves: Tensor) -> list[Tensor]:
         with captures:
             outputs = function(*leaves)
-        return list(map(captures.stand_in, outputs))
+        return list(map(captures.as_fake, outputs))
 
-    token = _CAPTURING.set(True)
-    try:
+    with assigned(_CAPTURING, True):
         graph = _trace(capturing, inputs, mode)
-    finally:
-        _CAPTURING.reset(token)
     return dataclasses.replace(graph, constants=list(map(captures.original, graph.constants)))
 
 
@@ -153,14 +114,15 @@ def _trace(
 ) -> Graph:
     trace = functools.partial(_graph, inputs=inputs, mode=mode, handed_out=handed_out)
     with outside_transforms():
-        return hidden_state.guarded(function, trace, HiddenStateError)
+        return hidden_state.guarded(function, trace)
 
 
 def _graph(
     function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode, handed_out: bool
 ) -> Graph:
     layouts = list(map(tree.Layout.of, inputs))
-    with mode, readings.collected() as read:
+    read: dict[int, readings.Reading] = {}
+    with mode, readings.collected(read):
         fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
         try:
             module = _record_with_loops(_made_traceable(function), fakes)
@@ -185,33 +147,14 @@ def _graph(
     simplify(module.graph, handed_out)
     constants = _lift_constants(module)
     relocate(module, constants, handed_out)
-    return Graph(module, constants, copied, tuple(read.values()))
+    return Graph(
+        module, constants, tuple(map(tree.Layout.of, constants)), copied, tuple(read.values())
+    )
 
 
 def unrolls() -> bool:
     """Whether the trace that is under way needs the loops that it differentiates unrolled."""
     return _UNROLLING.get()
-
-
-def placeholders(module: fx.GraphModule) -> list[fx.Node]:
-    return list(module.graph.find_nodes(op="placeholder"))
-
-
-def results(module: fx.GraphModule) -> list[fx.Node]:
-    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
-
-
-def digest(module: fx.GraphModule) -> str:
-    """A hash of all that a graph does, and of its values' layouts, but not of its nodes' names."""
-    numbers = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
-    lines = []
-    for node in module.graph.nodes:
-        target = "" if node.op == "placeholder" else getattr(node.target, "_schema", node.target)
-        arguments = fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__)
-        values = values_of(node)
-        strides = [x.stride() for x in values if node.op != "placeholder"]
-        lines.append(f"{target} {arguments} {list(map(tree.Layout.of, values))} {strides}")
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
 def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
@@ -234,11 +177,8 @@ def _record_with_loops(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphM
         # Autograd visits all that leads to a loop, even what only an unused result depends on.
         if not re.search("derivative for .* is not implemented", str(error)):
             raise
-    token = _UNROLLING.set(True)
-    try:
+    with assigned(_UNROLLING, True):
         return _record(function, fakes)
-    finally:
-        _UNROLLING.reset(token)
 
 
 def _made_traceable(function: FlatFunction) -> FlatFunction:
@@ -288,3 +228,32 @@ def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
         graph.erase_node(node)
     module.recompile()
     return constants
+
+
+class _Captures(FunctionMode):
+    """Lets a loop's body close over rows of a `torch.vmap` around it, by tracing on fake ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pairs: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        args, kwargs = tree_map_only(Tensor, self.as_fake, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def as_fake(self, tensor: Tensor) -> Tensor:
+        if not is_functorch_wrapped_tensor(tensor):
+            return tensor
+        if peek_interpreter_stack() is not None:  # the body has a vmap of its own
+            mode = proxy_tensor.get_proxy_mode()
+            if mode and not proxy_tensor.has_proxy_slot(layers(tensor)[-1], mode.tracer):
+                raise ValueError("a vmap inside a loop uses a tensor from outside the loop")
+            return tensor
+        if id(tensor) not in self._pairs:
+            with torch._C.DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
+                fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            self._pairs[id(tensor)] = fake, tensor
+        return self._pairs[id(tensor)][0]
+
+    def original(self, tensor: Tensor) -> Tensor:
+        return next((row for fake, row in self._pairs.values() if fake is tensor), tensor)
