@@ -1,7 +1,7 @@
 """Optimizers as pure functions. Each takes the same steps as its namesake in `torch.optim`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from trl_agents import schedules
+from trl_agents._base.errors import InputError
 from trl_agents._settings.fields import checked
+from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
-from trl_agents.schedules import Scalar
+from trl_agents.schedules import Hyper, Scalar
 
 __all__ = ["Optimizer", "adam", "adamw", "rmsprop", "sgd"]
 
 Tensors = dict[str, Tensor]
-Hyper = Mapping[str, Tensor]
 # (weight, gradient, its moments, hyperparameters, the step's number from 1) -> weight, moments
 Rule = Callable[[Tensor, Tensor, Tensors, Hyper, Tensor], tuple[Tensor, Tensors]]
 
@@ -37,7 +38,7 @@ class Optimizer(Protocol):
 
 
 @dataclass(frozen=True)
-class Rulewise:
+class BuiltinOptimizer:
     """A rule for one weight, the moments that it keeps, and the numbers that it reads."""
 
     may_draw: ClassVar[bool] = False
@@ -77,14 +78,14 @@ def adam(
     weight_decay: float = 0.0,
     *,
     max_grad_norm: float | None = None,
-) -> Rulewise:
+) -> BuiltinOptimizer:
     """Adam. `max_grad_norm` clips the gradient of all its weights together, before each step."""
     hyper = _hyper(lr, weight_decay, max_grad_norm) | {
         "beta1": checked("betas", betas[0], low=0, below=1),
         "beta2": checked("betas", betas[1], low=0, below=1),
         "eps": checked("eps", eps, low=0),
     }
-    return Rulewise("Adam", _adam, ("mean", "square"), hyper)
+    return BuiltinOptimizer("Adam", _adam, ("mean", "square"), hyper)
 
 
 def adamw(
@@ -94,10 +95,12 @@ def adamw(
     weight_decay: float = 1e-2,
     *,
     max_grad_norm: float | None = None,
-) -> Rulewise:
+) -> BuiltinOptimizer:
     """Adam, with weight decay that doesn't pass through the moments."""
     plain = adam(lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm)
-    return Rulewise("AdamW", functools.partial(_adam, decoupled=True), plain.moments, plain.hyper)
+    return BuiltinOptimizer(
+        "AdamW", functools.partial(_adam, decoupled=True), plain.moments, plain.hyper
+    )
 
 
 def rmsprop(
@@ -108,13 +111,15 @@ def rmsprop(
     momentum: float = 0.0,
     *,
     max_grad_norm: float | None = None,
-) -> Rulewise:
+) -> BuiltinOptimizer:
     """RMSprop."""
     hyper = _hyper(lr, weight_decay, max_grad_norm, momentum) | {
         "alpha": checked("alpha", alpha, low=0, high=1),
         "eps": checked("eps", eps, low=0),
     }
-    return Rulewise("RMSprop", _rmsprop, ("square", "velocity") if momentum else ("square",), hyper)
+    return BuiltinOptimizer(
+        "RMSprop", _rmsprop, ("square", "velocity") if momentum else ("square",), hyper
+    )
 
 
 def sgd(
@@ -123,10 +128,10 @@ def sgd(
     weight_decay: float = 0.0,
     *,
     max_grad_norm: float | None = None,
-) -> Rulewise:
+) -> BuiltinOptimizer:
     """Stochastic gradient descent."""
     hyper = _hyper(lr, weight_decay, max_grad_norm, momentum)
-    return Rulewise("SGD", _sgd, ("velocity",) if momentum else (), hyper)
+    return BuiltinOptimizer("SGD", _sgd, ("velocity",) if momentum else (), hyper)
 
 
 def _hyper(
@@ -193,3 +198,56 @@ def _clipped(gradients: Tensors, max_norm: Tensor) -> Tensors:
     norm = functools.reduce(torch.add, ((g * g).sum() for g in gradients.values())).sqrt()
     scale = (max_norm / (norm + 1e-6)).clamp(max=1)
     return {name: gradient * scale for name, gradient in gradients.items()}
+
+
+class UserOptimizer:
+    """A user's optimizer, with the count of steps that schedules read, and its results checked."""
+
+    may_draw = True
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._name = optimizer, type(optimizer).__name__
+        given = getattr(optimizer, "hyper", {})
+        self.hyper = {name: schedules.check(name, scalar) for name, scalar in given.items()}
+
+    def init(self, weights: Tensors) -> Nest:
+        leaves, structure = self._first(tree.map_leaves(torch.clone, weights))
+        kept = dict(zip(_names(structure), leaves, strict=True))
+        return {"count": torch.zeros((), dtype=torch.int64)} | ({"state": kept} if kept else {})
+
+    def update(
+        self, weights: Tensors, gradients: Tensors, state: Nest, hyper: Hyper
+    ) -> tuple[Tensors, Nest]:
+        """It gets copies, and zeros as the gradient of a weight that has none."""
+        first, structure = self._first(weights)  # for the form of its state
+        names, copies = _names(structure), tree.map_leaves(torch.clone, weights)
+        gradients = {n: gradients.get(n, torch.zeros_like(x)).clone() for n, x in weights.items()}
+        before = tree.unflatten((state["state"][name].clone() for name in names), structure)
+        result = self._optimizer.update(copies, gradients, before, hyper)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise InputError(f"{self._name}.update must return (weights, state).")
+        moved = tree.Template(*tree.flatten(weights), f"The dict of weights of {self._name}.update")
+        after = tree.Template(first, structure, f"The state of {self._name}").leaves_of(result[1])
+        kept = {"state": dict(zip(names, after, strict=True))} if after else {}
+        new = dict(zip(weights, moved.leaves_of(result[0]), strict=True))
+        return new, {"count": state["count"] + 1} | kept
+
+    def _first(self, weights: Tensors) -> tuple[list[torch.Tensor], tree.Structure]:
+        leaves, structure = tree.flatten(self._optimizer.init(weights), numbers=True)
+        device = next(iter(weights.values())).device
+        return [leaf.to(device) for leaf in leaves], structure
+
+
+def as_optimizer(optimizer: Optimizer) -> BuiltinOptimizer | UserOptimizer:
+    if type(optimizer) is BuiltinOptimizer:
+        return optimizer
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise InputError(
+            "An optimizer comes from ta.optim, such as ta.optim.adam(1e-3), or has `init` and "
+            f"`update` of its own. This is a {type(optimizer).__name__}."
+        )
+    return UserOptimizer(optimizer)
+
+
+def _names(structure: tree.Structure) -> list[str]:
+    return ["/".join(path) or "0" for path in structure.paths()]

@@ -16,6 +16,7 @@ from trl_agents._settings.shares import Share, as_share
 __all__ = ["cosine", "exponential", "linear"]
 
 Clock = Literal["step", "update"]
+Hyper = Mapping[str, Tensor]  # the present values of hyperparameters, by name
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def as_numbers(scalars: Mapping[str, Scalar], prefix: str) -> dict[str, float]:
 def current(
     scalars: Mapping[str, Scalar],
     prefix: str,
-    hyper: Mapping[str, Tensor],
+    hyper: Hyper,
     counters: Mapping[str, Tensor],
     own_clock: Tensor,
 ) -> dict[str, Tensor]:

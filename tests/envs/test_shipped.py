@@ -16,8 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import trl_agents as ta
 from trl_agents._envs.hosts.pettingzoo_adapter import TeamEnv, maker
 from trl_agents._envs.shipped import SHIPPED
-from trl_agents._envs.shipped.particle_env import ParticleState
-from trl_agents._envs.shipped.particle_physics import Bodies
+from trl_agents._envs.shipped.particles import Bodies, ParticleState
 from trl_agents._envs.spaces import Spaces
 
 from helpers import KEY

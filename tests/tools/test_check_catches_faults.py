@@ -69,7 +69,7 @@ def other_form():
 MENDS = {
     "work before the advantages": (
         lambda: of(Bonus(softmax(), value())),
-        ("_agent.update.estimating.only_calls_its_estimator", always(True)),
+        ("_agent.update.advantages.only_calls_its_estimator", always(True)),
         r"'loss_critic' is [\d.]+ here, and \d{3}\.\d+ in stock",
     ),
     "shuffled time": (
@@ -84,7 +84,7 @@ MENDS = {
     ),
     "an option of the loss": (
         lambda: of(o.ClipPPOLoss(softmax(), value(), advantage_norm=RunningValueNorm())),
-        ("_agent.update.estimating.only_calls_its_estimator", always(True)),
+        ("_agent.update.advantages.only_calls_its_estimator", always(True)),
         "in stock TorchRL",
     ),
     "kept noise": (
@@ -99,7 +99,7 @@ MENDS = {
     ),
     "statistics": (
         renormalising,
-        ("_agent.update.learner._statistics", always({})),
+        ("_agent.update.learning._statistics", always({})),
         "the buffer .* differs from what one call",
     ),
 }

@@ -8,7 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._agent.acting.plain import PlainPolicy
+from trl_agents._agent.acting import PlainPolicy
 from trl_agents._agent.traits import Traits
 from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import MASK

@@ -13,9 +13,9 @@ from trl_agents._base.errors import InputError
 from trl_agents._datasets.transitions import PADDING, STEPS
 from trl_agents._envs.actions import Actions
 from trl_agents._envs.batch import REAL
-from trl_agents._envs.spaces import Path, Spaces
+from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import PRESENT, Group
-from trl_agents._torch.tree import path_of
+from trl_agents._torch.tree import Path, path_of
 from trl_agents.losses._stock_facts import (
     advantage_key,
     estimators,
@@ -133,7 +133,7 @@ def without_absent(batch: TensorDictBase) -> TensorDictBase:
     if "priority_weight" in batch:  # a stock loss that has both weights and a mask can't be traced
         batch["priority_weight"] = (batch["priority_weight"][..., None] * present).clamp(min=1e-30)
     else:
-        batch["collector", "mask"] = present
+        batch[REAL] = present
     return batch
 
 

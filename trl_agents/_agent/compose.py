@@ -20,19 +20,18 @@ from torchrl.modules import (
 from torchrl.modules.models.exploration import ConsistentDropoutModule, gSDEModule
 from torchrl.objectives import HardUpdate, SoftUpdate
 
-from trl_agents._agent.acting.actor import Acting
+from trl_agents._agent.acting import Acting
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.batches import BatchFormat
 from trl_agents._agent.composed import Composed
 from trl_agents._agent.normalization import Normalizer
 from trl_agents._agent.recurrent import discovery
 from trl_agents._agent.recurrent.recurrence import Recurrence
-from trl_agents._agent.update.estimating import Estimating
-from trl_agents._agent.update.learner import Learning
+from trl_agents._agent.update.advantages import Advantages
+from trl_agents._agent.update.learning import Learning, TargetUpdate
 from trl_agents._agent.update.phases import Phase, PhaseRunner
 from trl_agents._agent.update.stages import Stage, StageRunner
-from trl_agents._agent.update.targets import TargetUpdate
-from trl_agents._agent.weights import Initialization, Initializer, Template
+from trl_agents._agent.weights import Initialization, Initializer, ModuleCopy
 from trl_agents._base.errors import InputError, summary
 from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.noise import KeptNoise
@@ -111,8 +110,8 @@ def compose(
     spaces = None if env is None else spaces_of(env)
     if isinstance(spaces, TeamSpaces):
         raise InputError("Compose an agent for each of ta.groups(env), and join them with ta.team.")
-    trial = Template(policy, inventory).holding(initializer.kept)
-    recurrence, remembering = (
+    trial = ModuleCopy(policy, inventory).filled(initializer.kept)
+    recurrence, acting_networks = (
         _recurrence(policy, inventory, initializer.kept, spaces) if spaces else (None, [])
     )
     actions = _actions_of(trial, spaces, recurrence) if spaces else None
@@ -146,10 +145,10 @@ def compose(
         batch_format=BatchFormat(loss, actions),
         normalizer=normalizer,
         on_policy=on_policy,
-        estimating=None if advantage_key(loss) is None else Estimating(loss, inventory, shared),
+        estimating=None if advantage_key(loss) is None else Advantages(loss, inventory, shared),
         noise=noise,
         recurrence=recurrence,
-        remembering=remembering,
+        acting_networks=acting_networks,
         scales_returns=normalize_returns,
     )
     greedy_names = _greedy_names(inventory, policy, exploit)
@@ -191,15 +190,17 @@ def _recurrence(
     ]
     ensembles = [group.network for group in inventory.ensembles]
     modules: list[TensorDictModuleBase] = []
-    remembering: list[nn.Module] = [policy]
+    acting_networks: list[nn.Module] = [policy]
     recurrence = Recurrence({}, {}, modules)
     for network in (policy, *critics):
-        if not (new := [x for x in discovery.carriers(network, spaces) if x not in modules]):
+        if not (
+            new := [x for x in discovery.stateful_modules(network, spaces) if x not in modules]
+        ):
             continue
         modules += new
         follows = network not in ensembles and discovery.only_observes(network, spaces)
-        remembering += [network] * (follows and network is not policy)
-        trial = Template(network, inventory).holding(values)
+        acting_networks += [network] * (follows and network is not policy)
+        trial = ModuleCopy(network, inventory).filled(values)
         blanks = discovery.blank_states(trial, _blank_observations(spaces), spaces)
         known = recurrence.blanks if follows or network is policy else recurrence.others
         known |= {key: x for key, x in blanks.items() if key not in recurrence.blanks}
@@ -207,7 +208,7 @@ def _recurrence(
         return None, []
     discovery.check_keys_differ(modules)
     inventory.adapted = recurrence.reading_time
-    return recurrence, remembering
+    return recurrence, acting_networks
 
 
 def _blank_observations(spaces: Spaces) -> TensorDict:

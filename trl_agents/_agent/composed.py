@@ -14,16 +14,14 @@ from torch import Tensor, nn
 
 from trl_agents import random, schedules
 from trl_agents._agent import numbers, weights
-from trl_agents._agent.acting.actor import Acting
-from trl_agents._agent.acting.plain import PlainPolicy
-from trl_agents._agent.acting.policy import Policy
+from trl_agents._agent.acting import Acting, PlainPolicy, Policy
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.batches import UNCLIPPED
-from trl_agents._agent.recurrent.discovery import carriers
+from trl_agents._agent.recurrent.discovery import stateful_modules
 from trl_agents._agent.recurrent.recurrence import RECURRENT, Recurrence
 from trl_agents._agent.recurrent.unrolling import state_keys
-from trl_agents._agent.traits import Timed, Traits
-from trl_agents._agent.update.learner import Learning
+from trl_agents._agent.traits import ScheduleEntry, Traits
+from trl_agents._agent.update.learning import Learning
 from trl_agents._agent.update.phases import module_tensors
 from trl_agents._base.errors import InputError
 from trl_agents._bind.binding import bound, evaluating
@@ -48,13 +46,13 @@ class Composed(Agent):
         super().__init__(_traits(policy, acting, learning))
         self.policy_module, self.acting, self.learning = policy, acting, learning
         self._initializer, self._greedy_names = initializer, greedy_names
-        self._template = weights.Template(policy, learning.inventory)
+        self._copy = weights.ModuleCopy(policy, learning.inventory)
         self._written_back: dict[str, Tensor] = {}
 
     def policy(self, state: State) -> TensorDictModule:
         nest = self.unpacked(state)
-        online = self._template.holding(module_tensors(nest))
-        greedy = self._template.holding(self._greedy_tensors(nest)) if self._greedy_names else None
+        online = self._copy.filled(module_tensors(nest))
+        greedy = self._copy.filled(self._greedy_tensors(nest)) if self._greedy_names else None
         return Policy(online, greedy, self._acting_alone, nest)
 
     def write_back(self, state: State) -> None:
@@ -93,7 +91,7 @@ class Composed(Agent):
         assert actions is not None
         policy, recurrence = self.policy(state), self._acting_alone.recurrence
         if recurrence:
-            found = [carriers(x, actions.spaces) for x in policy.children()]
+            found = [stateful_modules(x, actions.spaces) for x in policy.children()]
             recurrence = dataclasses.replace(recurrence, modules=list(itertools.chain(*found)))
         return PlainPolicy(policy, actions.spaces.fields, [("action",)], actions, recurrence)
 
@@ -137,7 +135,7 @@ class Composed(Agent):
     def _act(
         self, state: State, observation: TensorDictBase, key: Key, explore: bool
     ) -> tuple[State, TensorDictBase]:
-        nest, key = self.unpacked(state), _beside(state, key)
+        nest, key = self.unpacked(state), _on_its_device(state, key)
         noise = self.learning.noise
         values = noise.redrawn(module_tensors(nest), key) if explore else self._greedy_tensors(nest)
 
@@ -150,7 +148,7 @@ class Composed(Agent):
                 KeyedRandomness(key),
             ):
                 seen = seen.clone()
-                for network in self.learning.remembering[1:]:  # so that their states keep up
+                for network in self.learning.acting_networks[1:]:  # so that their states keep up
                     with evaluating(network):
                         seen.update(network(seen.copy()).select("next"))
                 return self.policy_module(seen)
@@ -161,7 +159,7 @@ class Composed(Agent):
 
     def _update(self, state: State, batch: TensorDictBase, key: Key) -> tuple[State, TensorDict]:
         with torch.no_grad():
-            nest, metrics = self.learning(self.unpacked(state), batch, _beside(state, key))
+            nest, metrics = self.learning(self.unpacked(state), batch, _on_its_device(state, key))
         return TensorDict(nest, []), TensorDict(metrics, [])
 
     def _greedy_tensors(self, state: Nest) -> Tensors:
@@ -205,7 +203,7 @@ def _traits(policy: TensorDictModuleBase, acting: Acting, learning: Learning) ->
     )
 
 
-def _schedules(acting: Acting, learning: Learning) -> Iterator[Timed]:
+def _schedules(acting: Acting, learning: Learning) -> Iterator[ScheduleEntry]:
     clocks = {"step": (("counters", "steps"), None, 1), "update": (("counters", "updates"), 1, 1)}
     parts: list[tuple[str, Mapping[str, schedules.Scalar], tuple[tree.Path, int | None, int]]] = []
     for runner in learning.phases:
@@ -217,10 +215,12 @@ def _schedules(acting: Acting, learning: Learning) -> Iterator[Timed]:
         for name, x in scalars.items():
             if isinstance(x, schedules.Schedule) or callable(x):
                 per = x.per if isinstance(x, schedules.Schedule) else None
-                yield Timed(x, ("hyper", f"{prefix}.{name}"), *(clocks[per] if per else clock))
+                yield ScheduleEntry(
+                    x, ("hyper", f"{prefix}.{name}"), *(clocks[per] if per else clock)
+                )
 
 
-def _beside(state: State, key: Key) -> Key:
+def _on_its_device(state: State, key: Key) -> Key:
     """Draws are made on the key's device."""
     return random.check(key).to(state["counters", "steps"].device)
 

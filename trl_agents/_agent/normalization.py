@@ -1,25 +1,29 @@
-"""Observation normalisation by running statistics."""
+"""Running statistics, which standardise observations and scale rewards."""
 
 from collections.abc import Mapping
 
 import torch
 from gymnasium.spaces import Box
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
+from torch.nn.functional import pad
 
-from trl_agents._envs.pictures import Picture
-from trl_agents._envs.spaces import Field, Spaces
+from trl_agents._envs.batch import REAL
+from trl_agents._envs.spaces import Field, Picture, Spaces
 from trl_agents._envs.teams import Group
+from trl_agents.returns import discounted
 
 Statistics = dict[str, dict[str, Tensor]]  # each field's count, mean, variance and `LOST`
 
-LIMIT = 10.0  # in deviations: a value that was constant so far would otherwise be enormous
+_LIMIT = 10.0  # in deviations: a value that was constant so far would otherwise be enormous
 
 # What rounding took from the mean and the variance. After a million batches, that can be all that
 # one more adds. Float64 would do too, but not every device has it.
 LOST = ("mean_lost", "variance_lost")
 
 COUNTED = ("collector", "counted")  # where a batch has this, the rows that are real
+# A state has one shape however many environments a run has, so it follows only the first so many.
+_FOLLOWED = 64
 
 
 class Normalizer:
@@ -31,12 +35,12 @@ class Normalizer:
         self.fields: dict[str, Field] = {field.name: field for field in boxes}
 
     def init(self) -> Statistics:
-        return {name: unseen(field.shape) for name, field in self.fields.items()}
+        return {name: _blank(field.shape) for name, field in self.fields.items()}
 
     def update(self, statistics: Statistics, batch: TensorDictBase) -> Statistics:
-        real = real_rows(batch)
+        real = _real_rows(batch)
         return {
-            name: merged(statistics[name], batch[f.key].reshape((-1, *f.shape)).float(), real)
+            name: _merged(statistics[name], batch[f.key].reshape((-1, *f.shape)).float(), real)
             for name, f in self.fields.items()
         }
 
@@ -45,22 +49,22 @@ class Normalizer:
         for name, field in self.fields.items():
             mean, variance = statistics[name]["mean"], statistics[name]["variance"]
             standard = (observation[field.key] - mean) * (variance + 1e-8).rsqrt()
-            result[field.key] = standard.clamp(-LIMIT, LIMIT)
+            result[field.key] = standard.clamp(-_LIMIT, _LIMIT)
         return result
 
 
-def unseen(shape: tuple[int, ...]) -> dict[str, Tensor]:
+def _blank(shape: tuple[int, ...]) -> dict[str, Tensor]:
     count = torch.zeros((), dtype=torch.int64)
     zeros = {name: torch.zeros(shape) for name in ("mean", *LOST)}
     return {"count": count, "variance": torch.ones(shape)} | zeros
 
 
-def real_rows(batch: TensorDictBase) -> Tensor | None:
-    real: Tensor | None = batch.get(COUNTED, batch.get(("collector", "mask"), None))
+def _real_rows(batch: TensorDictBase) -> Tensor | None:
+    real: Tensor | None = batch.get(COUNTED, batch.get(REAL, None))
     return real
 
 
-def merged(old: Mapping[str, Tensor], rows: Tensor, real: Tensor | None) -> dict[str, Tensor]:
+def _merged(old: Mapping[str, Tensor], rows: Tensor, real: Tensor | None) -> dict[str, Tensor]:
     added = len(rows) if real is None else real.sum()
 
     def average(values: Tensor) -> Tensor:
@@ -84,3 +88,38 @@ def _kahan(total: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
     """Their sum, and what it lacks of `term`."""
     rounded = total + term
     return rounded, term - (rounded - total)
+
+
+def blank_return_statistics() -> dict[str, Tensor]:
+    return _blank(()) | {"so_far": torch.zeros(_FOLLOWED)}
+
+
+def scaled_rewards(
+    statistics: dict[str, Tensor],
+    rollout: TensorDictBase,
+    reward: NestedKey,
+    done: NestedKey,
+    gamma: Tensor,
+) -> tuple[dict[str, Tensor], TensorDictBase]:
+    """Divide rewards by the deviation of their discounted sum since the start of each episode.
+
+    The mean stays in: taking it out would change whether it pays to end an episode. The critic has
+    no part in the sum, since it learns in these units, and its errors would feed on themselves.
+    """
+    time, rewards = rollout.shape[-1], rollout["next", reward]
+
+    def followed(x: Tensor) -> Tensor:
+        return x.reshape(rollout.numel() // time, time, -1)[:_FOLLOWED].float().mean(-1)
+
+    kept = gamma * (1 - followed(rollout["next", done]))  # of a step's sum, in the next step's
+    terms = followed(rewards) + pad(statistics["so_far"][: len(kept), None], (0, time - 1))
+    sums = discounted(terms.flip(1), pad(kept[:, :-1], (1, 0)).flip(1), time=1).flip(1)
+    real = _real_rows(rollout)
+    statistics = _merged(statistics, sums.flatten(), None if real is None else followed(real) > 0)
+    statistics["so_far"] = pad((sums * kept)[:, -1], (0, _FOLLOWED - len(kept)))
+
+    # Sums that have all been alike have no deviation.
+    scale = torch.maximum(statistics["variance"].sqrt(), statistics["mean"].abs() / _LIMIT)
+    result = rollout.copy()
+    result["next", reward] = (rewards / scale.clamp(min=1e-8)).clamp(-_LIMIT, _LIMIT)
+    return statistics, result

@@ -15,18 +15,18 @@ from trl_agents._torch.tree import Nest, Path
 from trl_agents.schedules import Schedule
 
 
-class Timed(NamedTuple):
+class ScheduleEntry(NamedTuple):
     """A schedule, and where it is in a state.
 
     Attributes:
-        entry: Its first value, which a function lacks. Its other numbers are named after that.
+        path: Its first value, which a function lacks. Its other numbers are named after that.
         clock: What it counts.
         ticks: How far that goes in an update. None if it counts steps.
         every: The clock moves only in each `every`-th update.
     """
 
     schedule: Schedule | Callable[[Tensor], Tensor | float]
-    entry: Path
+    path: Path
     clock: Path
     ticks: int | None
     every: int = 1
@@ -36,10 +36,10 @@ class Timed(NamedTuple):
         return as_share(self.schedule.steps) if isinstance(self.schedule, Schedule) else None
 
     def part(self, name: str) -> Path:
-        return (*self.entry[:-1], f"{self.entry[-1]}_{name}")
+        return (*self.path[:-1], f"{self.path[-1]}_{name}")
 
-    def under(self, *place: str) -> "Timed":
-        return self._replace(entry=(*place, *self.entry), clock=(*place, *self.clock))
+    def under(self, *place: str) -> "ScheduleEntry":
+        return self._replace(path=(*place, *self.path), clock=(*place, *self.clock))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ class Traits:
     recurrent: Mapping[Path, Tensor] = field(default_factory=dict)
     in_sequences: bool = False
     learners: tuple[Path, ...] = ((),)
-    schedules: tuple[Timed, ...] = ()
+    schedules: tuple[ScheduleEntry, ...] = ()
     groups: tuple[str, ...] = ()
     judged: tuple[str, ...] = ()
     samples: bool = False

@@ -22,7 +22,7 @@ from trl_agents.random import Key
 Initialization = Literal["fresh", "keep"] | Callable[[nn.Module], object]
 
 
-class Template:
+class ModuleCopy:
     """A private copy of a module, which knows the name in the state of each of its tensors."""
 
     def __init__(self, module: nn.Module, inventory: Inventory) -> None:
@@ -31,7 +31,7 @@ class Template:
             self._module = copy.deepcopy(module).cpu()
         self.names = {path: name for path, name in found.items() if name}
 
-    def holding(self, values: Tensors) -> nn.Module:
+    def filled(self, values: Tensors) -> nn.Module:
         """A new copy with these values, on their device."""
         module = copy.deepcopy(self._module).to(next(iter(values.values())).device)
         own = _tensors(module)
@@ -66,11 +66,11 @@ class Initializer:
         self.inventory = inventory
         self.kept = {name: x.detach().cpu().clone() for name, x in inventory.originals.items()}
         self._initialize = how if callable(how) else reset if how == "fresh" else None
-        self._networks = Template(nn.ModuleList([*inventory.networks, policy]), inventory)
-        self._ensembles = [(g, Template(g.network, inventory)) for g in inventory.ensembles]
+        self._networks = ModuleCopy(nn.ModuleList([*inventory.networks, policy]), inventory)
+        self._ensembles = [(g, ModuleCopy(g.network, inventory)) for g in inventory.ensembles]
         targets = [x.target_network for x in inventory.modules if isinstance(x, RNDLoss)]
         frozen = [*_modules_in(redraw), *targets * (how == "fresh")]
-        self._redrawn = [self._template_of(module) for module in dict.fromkeys(frozen)]
+        self._redrawn = [self._copy_of(module) for module in dict.fromkeys(frozen)]
         if how == "fresh":
             self._check_all_are_redrawn()
 
@@ -81,29 +81,29 @@ class Initializer:
         with torch.no_grad(), generators.private(seed_of(key)):
             if self._initialize is not None:
                 values |= self._drawn(self._initialize)
-            for template in self._redrawn:
-                drawn = template.redrawn(reset_even_if_frozen)
-                values |= {name: drawn[path] for path, name in template.names.items()}
+            for copied in self._redrawn:
+                drawn = copied.redrawn(reset_even_if_frozen)
+                values |= {name: drawn[path] for path, name in copied.names.items()}
         sources = self.inventory.sources
         return values | {name: source.read(values).clone() for name, source in sources.items()}
 
     def _drawn(self, initialize: Callable[[nn.Module], object]) -> Tensors:
         drawn = self._networks.redrawn(initialize)
         values = {name: drawn[path] for path, name in self._networks.names.items()}
-        for group, template in self._ensembles:
-            members = [template.redrawn(initialize) for _ in range(*group.batch_size)]
+        for group, copied in self._ensembles:
+            members = [copied.redrawn(initialize) for _ in range(*group.batch_size)]
             for path, slot in group.slots.items():
                 if not slot.detached:
                     values[slot.name] = torch.stack([member[path] for member in members])
         return values
 
-    def _template_of(self, module: nn.Module) -> Template:
-        template, name = Template(module, self.inventory), type(module).__name__
-        if not template.names:
+    def _copy_of(self, module: nn.Module) -> ModuleCopy:
+        copied, name = ModuleCopy(module, self.inventory), type(module).__name__
+        if not copied.names:
             raise InputError(f"redraw has a {name} whose weights neither loss nor policy holds.")
         if not any(hasattr(part, "reset_parameters") for part in module.modules()):
             raise InputError(f"redraw has a {name} with no reset_parameters. Give it one.")
-        return template
+        return copied
 
     def _check_all_are_redrawn(self) -> None:
         first, second = (self(torch.tensor(seed)) for seed in (0, 1))

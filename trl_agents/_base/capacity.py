@@ -1,4 +1,4 @@
-"""Whether the machine has room for something, asked before it is allocated."""
+"""Whether something fits in the machine's free memory, asked before it is allocated."""
 
 import contextlib
 from pathlib import Path

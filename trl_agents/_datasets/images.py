@@ -1,5 +1,9 @@
-"""Reading a folder of images."""
+"""Reading images as bytes, from a folder or from Pillow.
 
+A *deep* image has floats, or 16 or 32 bits. Its file doesn't say which value is white.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -11,15 +15,7 @@ from PIL import Image, ImageOps
 from PIL.ImageOps import exif_transpose as upright
 from torch import Tensor
 
-from trl_agents._base.errors import InputError, summary
-from trl_agents._datasets.brightness import (
-    Scales,
-    as_bytes,
-    extremes,
-    is_deep,
-    scale_alone,
-    scales_of,
-)
+from trl_agents._base.errors import InputError, notify, summary
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import IMAGE_SIDE
 
@@ -31,13 +27,17 @@ _OTHER_PICTURES = {
     *(".avif", ".heic", ".heif", ".hif", ".jxl", ".jxr", ".svg", ".xcf", ".exr", ".hdr", ".dcm"),
     *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"),  # from cameras
 }
+Scales = dict[str, tuple[float, float]]  # black and white, for "F" (floats) and "I" (integers)
+Extremes = tuple[str, float, float]  # an image's mode, and its lowest and highest value
+_WHITES = {"F": [1, 255, 65535], "I": [255, 65535]}  # the usual ones. 16 bits have only the last.
+_DARK = 16  # images that would reach only this fraction of a usual white are on another scale
 
 
 def load_images(folder: str | Path, size: int | None = None) -> Tensor:
     """Every image under `folder`, as bytes [images, channels, height, width].
 
     They are grey if all are, and RGB otherwise, with what is transparent in white. Images of
-    floats share one scale, and so do those of 16 or 32 bits.
+    floats share one scale, and so do those of 16 or 32 bits. A notice says if it had to be guessed.
 
     Args:
         size: Scale and crop each to a square of this side. By default that is 64, unless all
@@ -47,48 +47,61 @@ def load_images(folder: str | Path, size: int | None = None) -> Tensor:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder of images.")
     size = size if size is None else checked("size", size, int, low=1, high=IMAGE_SIDE)
-    files = list(_files(folder, set()))
-    images, unread = _readable(files), Counter(path.suffix.lower() for path in files)
-    left_out = ", ".join(f"{unread[end]} {end}" for end in sorted(_foreign() & unread.keys()))
-    advice = (
-        f"Can't read {left_out} in {folder}. Convert such files to PNG or JPEG, or move them away."
-    )
-    if left_out or not images:
-        raise InputError(advice if left_out else f"{folder} holds no images.")
-    scales = scales_of(_opened(path, extremes) for path in images)
+    paths = image_paths(folder)
+    scales = _shared_scales(opened(path, _extremes) for path in paths)
     return stack_images(
-        [_opened(path, lambda x: _shrunk(upright(x), scales, size)) for path in images]
+        [opened(path, lambda x: shrunk(upright(x), scales, size)) for path in paths]
     )
 
 
-def load_each_on_its_own_scale(folder: Path, size: int | None = None) -> Tensor:
-    """With each deep image on a scale of its own, which stored runs may have been trained on."""
+def image_paths(folder: Path) -> list[Path]:
+    """Refuses a folder that has none, or has pictures that Pillow can't read."""
+    files, known = list(_files(folder, set())), Image.registered_extensions().items()
+    readable = {end for end, kind in known if kind in Image.OPEN and kind not in _NOT_PICTURES}
+    counts = Counter(path.suffix.lower() for path in files)
+    if unread := sorted(counts.keys() & (_OTHER_PICTURES - readable)):
+        raise InputError(
+            f"Can't read {', '.join(f'{counts[end]} {end}' for end in unread)} in {folder}. "
+            "Convert such files to PNG or JPEG, or move them away."
+        )
+    if readable.isdisjoint(counts):
+        raise InputError(f"{folder} holds no images.")
+    return [path for path in files if path.suffix.lower() in readable]
 
-    def alone(image: Image.Image) -> Image.Image:
-        return _shrunk(upright(image), scale_alone(image), size and checked("size", size, int))
 
-    return stack_images([_opened(path, alone) for path in _readable(_files(folder, set()))])
+def opened(path: Path, use: Callable[[Image.Image], T]) -> T:
+    try:
+        with Image.open(path) as file:
+            return use(file)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"Can't read the image {path} ({summary(error)}).") from error
 
 
-def shrunk(image: Image.Image) -> Image.Image:
-    """For `stack_images`. A deep one stays as it is, as its scale depends on the others."""
-    return image.copy() if is_deep(image) else _shrunk(image, {}, None)
+def for_stacking(image: Image.Image) -> Image.Image:
+    """A small copy. A deep one stays as it is, as its scale depends on the others."""
+    return image.copy() if _is_deep(image) else shrunk(image, {})
 
 
 def stack_images(images: list[Image.Image]) -> Tensor:
-    scales = scales_of(map(extremes, images))
-    images = [_shrunk(image, scales, None) if is_deep(image) else image for image in images]
+    scales = _shared_scales(map(_extremes, images))
+    images = [shrunk(image, scales) if _is_deep(image) else image for image in images]
     if len({image.size for image in images}) > 1:
-        images = [_shrunk(image, {}, _USUAL_SIDE) for image in images]
+        images = [shrunk(image, {}, _USUAL_SIDE) for image in images]
     mode = "L" if all(image.mode == "L" for image in images) else "RGB"
     pixels = np.stack([np.atleast_3d(np.asarray(image.convert(mode))) for image in images])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
 
 
-def _shrunk(image: Image.Image, scales: Scales, size: int | None) -> Image.Image:
-    image = as_bytes(image, scales) if is_deep(image) else _opaque(image)
+def shrunk(image: Image.Image, scales: Scales, size: int | None = None) -> Image.Image:
+    """As grey or RGB bytes, and a square of `size`: by default only if it is large."""
+    image = _as_bytes(image, scales) if _is_deep(image) else _opaque(image)
     small = size is None and max(image.size) <= _USUAL_SIDE
     return image if small else ImageOps.fit(image, (size or _USUAL_SIDE,) * 2)
+
+
+def usual_white(mode: str, high: float) -> float:
+    """The first that no pixel exceeds, or else the highest pixel."""
+    return next((white for white in _WHITES.get(mode, [65535]) if high <= white), high)
 
 
 def _files(folder: Path, visited: set[Path]) -> Iterator[Path]:
@@ -101,31 +114,8 @@ def _files(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield from _files(path, visited)
 
 
-def _endings() -> set[str]:
-    """Of the pictures that Pillow can read, with the plugins that it has now."""
-    known = Image.registered_extensions().items()
-    return {end for end, kind in known if kind in Image.OPEN and kind not in _NOT_PICTURES}
-
-
-def _foreign() -> set[str]:
-    return _OTHER_PICTURES - _endings()
-
-
-def _readable(files: Iterable[Path]) -> list[Path]:
-    endings = _endings()
-    return [path for path in files if path.suffix.lower() in endings]
-
-
 def _is_run(folder: Path) -> bool:
     return all((folder / name).exists() for name in ("config.toml", "metrics.csv"))
-
-
-def _opened(path: Path, use: Callable[[Image.Image], T]) -> T:
-    try:
-        with Image.open(path) as file:
-            return use(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Can't read the image {path} ({summary(error)}).") from error
 
 
 def _opaque(image: Image.Image) -> Image.Image:
@@ -135,3 +125,44 @@ def _opaque(image: Image.Image) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert(mode)
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode[0] in _WHITES
+
+
+def _extremes(image: Image.Image) -> Extremes | None:
+    """None for an image of bytes, which isn't even decoded."""
+    if not _is_deep(image):
+        return None
+    values = np.asarray(image)
+    low, high = float(values.min()), float(values.max())
+    if not math.isfinite(high - low):
+        raise InputError("An image has NaN or infinite pixels: replace them with numbers")
+    return image.mode, low, high
+
+
+def _shared_scales(images: Iterable[Extremes | None]) -> Scales:
+    """From 0 to the usual white that fits them all, or else over the range that they have."""
+    deep, scales = [image for image in images if image], {}
+    for kind in {mode[0] for mode, *_ in deep}:
+        modes, lows, highs = zip(*(x for x in deep if x[0][0] == kind), strict=True)
+        black, high = min(0, *lows), max(highs)
+        white = usual_white(min(modes), high)  # I, if any has 32 bits
+        if white > _WHITES[kind][0] and 0 < high <= white / _DARK:
+            white = high
+        if white not in _WHITES[kind] or black not in (0, -white):
+            notify(
+                f"These images' pixels go from {min(lows):g} to {high:g}, which is no usual range, "
+                f"so {black:g} is taken for black and {white:g} for white. For another scale, "
+                "save them with 8 bits, or pass a tensor of numbers in [0, 1]."
+            )
+        scales[kind] = black, white
+    return scales
+
+
+def _as_bytes(image: Image.Image, scales: Scales) -> Image.Image:
+    """Pillow itself would clip them at 255, whatever their range."""
+    black, white = scales[image.mode[0]]
+    values = (np.asarray(image, np.float64) - black).clip(0) * 255 / (white - black)
+    return Image.fromarray(np.rint(values).astype(np.uint8))

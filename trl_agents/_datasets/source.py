@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from trl_agents._base.errors import InputError
-from trl_agents._datasets.images import load_images, shrunk, stack_images
-from trl_agents._envs.pictures import MOST_COLOURS, Picture
-from trl_agents._envs.spaces import Array
+from trl_agents._datasets.images import for_stacking, load_images, stack_images
+from trl_agents._envs.spaces import MOST_COLOURS, Array, Picture
 from trl_agents._torch import generators
 
 SAMPLE = "sample"
@@ -107,7 +106,7 @@ def columns_of(data: object, count: int) -> list[Tensor]:
     with generators.private(0):  # so that random transforms give the same data each time
         items = iter(data) if hasattr(data, "__iter__") else map(data.__getitem__, range(len(data)))
         rows = [
-            [shrunk(x) if isinstance(x, Image.Image) else x for x in row[:count]]
+            [for_stacking(x) if isinstance(x, Image.Image) else x for x in row[:count]]
             for row in (item if isinstance(item, tuple | list) else (item,) for item in items)
         ]
     if not rows:

@@ -2,15 +2,15 @@
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import DONE, REAL, REWARD, TERMINATED, TRUNCATED
-from trl_agents._envs.spaces import MASK, OF_A_BATCH, Field, Leaf, Path, Spaces
+from trl_agents._envs.spaces import MASK, OF_A_BATCH, Field, Leaf, Spaces, value_range
 from trl_agents._torch import tree
-from trl_agents._torch.tree import path_of
+from trl_agents._torch.tree import Path, path_of
 
 STEPS = "steps_to_next_obs"
 PADDING = ("mask",)  # false in the rows that `split_trajectories` adds
@@ -119,7 +119,7 @@ class _Rows:
         self.refuse(key, (leaf != 0) & (leaf != 1), leaf, "is neither true nor false")
         return leaf.bool()
 
-    def _chosen(self, key: Path, space: Leaf) -> Tensor:
+    def _chosen(self, key: Path, space: Discrete | MultiDiscrete | MultiBinary) -> Tensor:
         """Whole numbers in a space. A Discrete one's may be one-hot, as TorchRL's often are."""
         given = self.leaves.get(key)
         if (
@@ -131,9 +131,7 @@ class _Rows:
             self.refuse(key, unclear, given, f"isn't one of {space}")
             return given.long().argmax(1) + int(space.start)
         leaf = self.shaped(key, space.shape or ())
-        counts = 2 if isinstance(space, MultiBinary) else getattr(space, "nvec", None)
-        low = torch.as_tensor(getattr(space, "start", 0))
-        high = low + torch.as_tensor(space.n if isinstance(space, Discrete) else counts)
+        low, high = map(torch.as_tensor, value_range(space))
         whole = leaf.long()
         self.refuse(
             key, (whole != leaf) | (whole < low) | (whole >= high), leaf, f"isn't in {space}"

@@ -10,8 +10,7 @@ from torchrl.envs import EnvBase
 
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._envs.batch import EnvSource
-from trl_agents._envs.hosts import making
-from trl_agents._envs.hosts.source import HostSource
+from trl_agents._envs.hosts.source import HostSource, explaining, is_instance, make_env
 from trl_agents._envs.hosts.wrappers import MaskFromInfo, named_wrapper
 from trl_agents._envs.pure.batch import PureSource
 from trl_agents._envs.pure.env import Env
@@ -32,19 +31,19 @@ def source_of(
 ) -> EnvSource:
     """The source for an id, an instance or a factory, with its keyword arguments."""
     kwargs, limit = dict(kwargs or {}), None
-    if isinstance(env, Env) or making.is_instance(env):
+    if isinstance(env, Env) or is_instance(env):
         if kwargs:
             raise InputError(
                 "env_kwargs need an id or a factory: this environment is already made."
             )
         first = env
     elif isinstance(env, str) or callable(env):
-        with making.explaining(env):
+        with explaining(env):
             if isinstance(env, str) and (kind := _pure_class(env)):
                 limit = kwargs.pop("max_episode_steps", None)  # as `gymnasium.make` takes it
                 first = kind(**kwargs)
             else:
-                first = making.make(env, kwargs)
+                first = make_env(env, kwargs)
     else:
         raise InputError(
             "An environment is an id, a ta.Env, a gymnasium.Env, a vector environment, a TorchRL "

@@ -1,6 +1,7 @@
-"""Which spaces we take, and the tensors that stand for their values."""
+"""Which spaces we take, which of them are pictures, and the tensors that stand for their values."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
+from trl_agents._torch.tree import Path
 
 # NumPy's and Gymnasium's generics, where only a user's environment knows their parameters.
 Array = np.ndarray[Any, Any]
@@ -21,7 +23,6 @@ GymEnv = Env[Any, Any]
 GymVectorEnv = VectorEnv[Any, Any, Any]
 
 Info = dict[str, object]  # an environment's `info`, or the `options` of its reset
-Path = tuple[str, ...]
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 
 MASK = "action_mask"
@@ -29,6 +30,8 @@ OF_A_STEP = {"action", "next", "reward", "done", "terminated", "truncated", "is_
 # What replay, the estimators and the losses put beside an observation.
 OF_A_BATCH = {"index", "td_error", "priority_weight", "steps_to_next_obs", "unclipped_action"}
 OF_A_BATCH |= {"advantage", "value_target", "state_value", "action_log_prob"}
+MOST_COLOURS = 4
+_SMALLEST_SIDE = 16  # below this, an observation is a grid of symbols or of measurements
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,46 @@ class Spaces:
         return [*sorted(observed), f"action: {_describe(self.action)}{bounds}"]
 
 
+@dataclass(frozen=True)
+class Picture:
+    """Where a shape keeps its rows and columns. Every other axis is folded into channels."""
+
+    shape: tuple[int, ...]
+    white: float = 1.0
+
+    @classmethod
+    def of(cls, space: Space[object]) -> "Picture | None":
+        if not isinstance(space, Box) or not 2 <= len(space.shape) <= 4:
+            return None
+        white = float(space.high.max())
+        whites = (1.0, 255.0) if np.dtype(space.dtype).kind == "f" else (255.0,)
+        if white not in whites or space.low.min() not in (0, -1):
+            return None
+        picture = cls(space.shape, white)
+        return picture if min(picture.size) >= _SMALLEST_SIDE else None
+
+    @property
+    def channels_last(self) -> bool:
+        return len(self.shape) > 2 and self.shape[-1] <= MOST_COLOURS < self.shape[-3]
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return self.shape[-3:-1] if self.channels_last else self.shape[-2:]
+
+    @property
+    def channels(self) -> int:
+        colours = self.shape[-1:] if self.channels_last else self.shape[-3:-2]
+        return math.prod((*self.shape[:-3], *colours))
+
+
+def value_range(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[Array, Array]:
+    """Each entry's lowest value, and one more than its highest."""
+    if isinstance(space, MultiBinary):
+        return np.array(0), np.array(2)
+    low = np.array(space.start, np.int64)
+    return low, low + np.array(space.n if isinstance(space, Discrete) else space.nvec, np.int64)
+
+
 def in_box(numbers: Array, space: Box) -> Array:
     """`numbers` in the Box's number type. A float32 bound may lie just outside a float64 one."""
     exact = numbers.astype(np.float64)
@@ -176,8 +219,8 @@ def rounded_for(space: AnySpace, action: Tensor) -> Tensor:
 
 def _describe(space: Leaf) -> str:
     if isinstance(space, Discrete | MultiDiscrete):
-        counts = space.n if isinstance(space, Discrete) else space.nvec
-        return f"{counts.tolist()} choices from {space.start.tolist()}"
+        low, high = value_range(space)
+        return f"{(high - low).tolist()} choices from {low.tolist()}"
     return f"numbers of shape {list(space.shape)}"
 
 

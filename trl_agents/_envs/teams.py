@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, flatdim
 
 from trl_agents._base.errors import InputError
-from trl_agents._envs.spaces import MASK, OF_A_STEP, Path, Spaces
+from trl_agents._envs.spaces import MASK, OF_A_STEP, Spaces
+from trl_agents._torch.tree import Path
 
 PRESENT = "present"
 OTHERS = "others"

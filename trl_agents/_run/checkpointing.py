@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
-from trl_agents._envs.hosts.base import HostBatch
-from trl_agents._envs.hosts.episodes import restore_episodes, saved_episodes
+from trl_agents._envs.hosts.base import HostBatch, restore_episodes, saved_episodes
 from trl_agents._run.engine import Engine
 from trl_agents._store.checkpoint import Checkpoint
 from trl_agents._torch import devices, tree

@@ -2,9 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+from PIL.ImageOps import exif_transpose
+from torch import Tensor
+
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.numbers import CHECKSUMS
-from trl_agents._datasets.images import load_each_on_its_own_scale
+from trl_agents._datasets import images
 from trl_agents._datasets.source import DataSource
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource
@@ -24,11 +29,19 @@ def data_as_in(saved: Checkpoint, source: Source, settings: RunSettings) -> Sour
     spaces = saved.facts["spaces"]
     if isinstance(source, EnvSource) or not source.id or source.signature == spaces:
         return source
-    earlier = DataSource(load_each_on_its_own_scale(Path(source.id), **settings.env_kwargs))
+    earlier = DataSource(_each_on_its_own_scale(Path(source.id), **settings.env_kwargs))
     if earlier.signature != spaces:
         return source
     earlier.id = source.id
     return earlier
+
+
+def _each_on_its_own_scale(folder: Path, size: int | None = None) -> Tensor:
+    def alone(image: Image.Image) -> Image.Image:
+        white = images.usual_white(image.mode, float(np.asarray(image).max()))
+        return images.shrunk(exif_transpose(image), {image.mode[0]: (0, white)}, size and int(size))
+
+    return images.stack_images([images.opened(path, alone) for path in images.image_paths(folder)])
 
 
 def counters_as_in(saved: Checkpoint, agent: Agent, source: Source) -> tuple[Agent, Source]:

@@ -61,8 +61,7 @@ def run_settings(
 def open_source(experience: Experience, env: Any, settings: RunSettings) -> Source:
     if not experience.needs_env:
         return DataSource(env, settings.env_kwargs)
-    source = source_as_set(env, settings)
-    return reporting(source, settings.info)
+    return reporting(source_as_set(env, settings), settings.info)
 
 
 def fitted(agent: Agent, source: Source, settings: RunSettings) -> RunSettings:
@@ -94,12 +93,10 @@ def assemble(
     envs = source.open(Seeds(seeds, settings.envs), workers=settings.workers)
     try:
         stored = data.rows if data else None
-        process = Online(agent, envs, memory, settings.clip_rewards, example, len(seeds), stored)
-        _choosing.check_capacity(memory, process.blank_memory, len(seeds))
+        return Online(agent, envs, memory, settings.clip_rewards, example, len(seeds), stored)
     except BaseException:
         envs.close()
         raise
-    return process
 
 
 def _in_precision(agent: Agent, precision: Precision, device: torch.device) -> Agent:
@@ -157,5 +154,4 @@ def source_for(agent: Agent, env: EnvLike, **given: object) -> EnvSource:
     """`env` as a run of `agent` would make it, with what its recipe or preset gives."""
     check_is_agent(agent)
     given = {name: value for name, value in given.items() if value is not None}
-    s = RunSettings.of({**agent.traits.run_defaults, **given})
-    return source_as_set(env, s)
+    return source_as_set(env, RunSettings.of({**agent.traits.run_defaults, **given}))

@@ -1,4 +1,4 @@
-"""The memory that a run will need, worked out from its settings before any of it is taken.
+"""The bytes that a run will need, worked out before any of them are taken.
 
 The figures are on the low side, so that no run is refused that would have fitted.
 """
@@ -11,7 +11,7 @@ from trl_agents._datasets.source import DataSource
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource
 from trl_agents._settings.run import RunSettings
-from trl_agents._torch import tree
+from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
 from trl_agents.memory import Dataset, Memory, Replay, Rollout, _choosing
 from trl_agents.memory._frames import FrameReplay
@@ -32,7 +32,7 @@ def check_footprint(
     members: int,
     example: Nest,
 ) -> None:
-    """For this many `members`, whose states are like `example`."""
+    """From the settings alone, for this many `members`, whose states are like `example`."""
     traits, leaves = agent.traits, tree.by_path(example).values()
     each = f", for each of {members:,} members (seeds, vary)," if members > 1 else ""
     # What is on another device doesn't count, and running out there does the machine no harm.
@@ -80,3 +80,13 @@ def check_footprint(
         length = f" and sequences of {steps:,} steps" if memory.sequence_length else ""
         needs[f"A batch with batch_size {memory.batch_size:,}{length}{layers}"] = batch
     return check_capacity(needs)
+
+
+def check_blank_memory(memory: Memory, state: Nest, members: int) -> None:
+    """Once its empty `state` exists, the exact size of any memory is known, a user's too."""
+    size = tree.size_in_bytes(state) if devices.of(state) == devices.CPU else 0
+    # A pool of frames is only ever half used, unless episodes last a step or two.
+    size = members * (size // 2 if isinstance(memory, FrameReplay) else size)
+    rows = getattr(memory, "buffer_size", None)
+    noun = f"A replay with buffer_size {rows:,}" if rows else f"The memory {memory!r}"
+    check_capacity({noun: size})

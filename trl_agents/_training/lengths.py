@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trl_agents._agent.traits import Timed, Traits
+from trl_agents._agent.traits import ScheduleEntry, Traits
 from trl_agents._base.errors import InputError
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
@@ -34,37 +34,40 @@ class Length:
         envs = process.envs.count if process.envs else 1
         return cls(steps, math.ceil(steps / envs) // memory.period)
 
-    def on_clock_of(self, timed: Timed) -> int:
-        return self.steps if timed.ticks is None else self.updates * timed.ticks
+    def on_clock_of(self, entry: ScheduleEntry) -> int:
+        return self.steps if entry.ticks is None else self.updates * entry.ticks
 
 
 def fit_schedules(traits: Traits, state: Nest, length: Length, anew: bool) -> None:
     """Make each share one of `length`, in place. In a new run it starts from where its clock is."""
     leaves = tree.by_path(state)
-    for timed in traits.schedules if length.steps != ENDLESS else ():
-        if share := timed.share:
-            leaves[timed.part("steps")].fill_(share.of(length.on_clock_of(timed)))
+    for entry in traits.schedules if length.steps != ENDLESS else ():
+        if share := entry.share:
+            leaves[entry.part("steps")].fill_(share.of(length.on_clock_of(entry)))
             if anew:
-                leaves[timed.part("from")].copy_(leaves[timed.clock])
+                leaves[entry.part("from")].copy_(leaves[entry.clock])
 
 
 def check_rates_last(traits: Traits, state: Nest, ahead: Length) -> None:
     """Refuse to go so far `ahead` if a learning rate would be left at 0 before that."""
     leaves = tree.by_path(state)
-    for timed in (x for x in traits.schedules if x.entry[-1].endswith(".lr")):
-        count = leaves[timed.clock] - leaves.get(timed.part("from"), torch.tensor(0))
-        more = ahead.on_clock_of(timed) // timed.every
-        if callable(timed.schedule):
+    for entry in (x for x in traits.schedules if x.path[-1].endswith(".lr")):
+        count = leaves[entry.clock] - leaves.get(entry.part("from"), torch.tensor(0))
+        more = ahead.on_clock_of(entry) // entry.every
+        if callable(entry.schedule):
             count = count.max()
-            spent, steps = _runs_out(timed.schedule, count, more)
+            spent, steps = _runs_out(entry.schedule, count, more)
         else:
             # A whole run's fits, but for a last step of many environments, or a wrong estimate.
-            fits, steps = timed.share and timed.share.percent >= 100, leaves[timed.part("steps")]
+            fits, steps = (
+                entry.share and entry.share.percent >= 100,
+                leaves[entry.part("steps")],
+            )
             needed = count * 0.99 - 64 if fits else count + more
-            spent = (needed > steps) & (leaves[timed.part("end")] == 0) & (leaves[timed.entry] != 0)
+            spent = (needed > steps) & (leaves[entry.part("end")] == 0) & (leaves[entry.path] != 0)
         if spent.any():
             raise InputError(
-                f"The learning rate {timed.entry[-1]} is 0 from count {int(steps[spent][0]):,} of "
+                f"The learning rate {entry.path[-1]} is 0 from count {int(steps[spent][0]):,} of "
                 f"its schedule, and this run goes to {int(count[spent][0]) + more:,}. Those steps "
                 "would teach nothing. Make the schedule '100%' of the run, as with "
                 "--lr-decay-updates 100%, or let it end above 0. To go on from a folder with that, "

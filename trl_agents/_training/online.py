@@ -10,11 +10,12 @@ from trl_agents._jit import repeat
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
 from trl_agents._training.collecting import Collecting, score_names, scores
+from trl_agents._training.footprint import check_blank_memory
 from trl_agents._training.updates import Learner, due_updates, on_memory
 from trl_agents.memory import Memory
 from trl_agents.memory._frames import FrameReplay
 from trl_agents.memory._placing import Placed
-from trl_agents.memory._preloading import holding
+from trl_agents.memory._replay import preloaded
 from trl_agents.memory._user_replay import UserReplay
 from trl_agents.random import Key
 
@@ -27,7 +28,7 @@ class Online(Collecting):
 
     Args:
         example: A state of the agent, for a trial step.
-        members: How many states there will be, whose memories must find room together.
+        members: How many states there will be, whose memories must fit together.
         data: What a replay holds from the start.
     """
 
@@ -50,11 +51,11 @@ class Online(Collecting):
         taken = self.act(state).taken
         transitions = self.transitions(devices.moved(taken, devices.CPU), envs.blank_outcome())
         blank = tree.as_nest(memory.init(transitions))
-        self._blank = Placed(blank if data is None else holding(blank, data), "The memory", members)
-        self.blank_memory = self._blank.beside(device)
-        self.learner = Learner(
-            agent, memory, state | {"memory": self.blank_memory}, taken["action"][0]
-        )
+        blank = blank if data is None else preloaded(blank, data)
+        self._blank = Placed(blank, "The memory", members)
+        state["memory"] = self._blank.beside(device)
+        check_blank_memory(memory, state["memory"], members)
+        self.learner = Learner(agent, memory, state, taken["action"][0])
 
     def start(self, agent_state: Nest, key: Key) -> Nest:
         ended = torch.zeros(1 + len(self.episode_columns), dtype=torch.float64)  # after their count

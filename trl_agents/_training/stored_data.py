@@ -62,10 +62,10 @@ def loaded(data: Stored | None, agent: Agent, settings: RunSettings) -> DataSour
 
 
 def check_one_scale(source: object, settings: RunSettings) -> None:
-    if settings.data and isinstance(source, HostSource) and source.reward_aids:
+    if settings.data and isinstance(source, HostSource) and source.reward_scalers:
         raise InputError(
-            f"{source.reward_aids[0]} would change the environment's rewards, and not the data's. "
-            "Leave it out. clip_rewards applies to both."
+            f"{source.reward_scalers[0]} would change the environment's rewards, and not the "
+            "data's. Leave it out. clip_rewards applies to both."
         )
 
 

@@ -10,7 +10,7 @@ from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError
 from trl_agents._datasets.source import DataLike
 from trl_agents._envs.hosts.source import HostSource
-from trl_agents._envs.pure.batch import PureSource
+from trl_agents._envs.pure.batch import PureSource, play_randomly
 from trl_agents._envs.pure.env import Env
 from trl_agents._envs.shipped import SHIPPED
 from trl_agents._envs.source import EnvLike, reporting
@@ -22,7 +22,6 @@ from trl_agents._torch.tree import Nest
 from trl_agents._training import assembly, stored_data
 from trl_agents._training.footprint import check_footprint
 from trl_agents._training.lengths import Length, check_rates_last, fit_schedules
-from trl_agents._training.random_play import play_randomly
 from trl_agents._training.stored_data import Stored
 from trl_agents._training.updates import SUMS, computed
 from trl_agents.memory import Memory, _choosing
@@ -84,12 +83,10 @@ class Training:
         process, before = self._process, tree.as_nest(whole)
         sums = {n: torch.zeros_like(x) for n, x in before["tally"].items() if n in SUMS}
         state = before | {"tally": before["tally"] | sums}
-        if self.memory.period == 1:
+        if (period := self.memory.period) == 1:
             state = process.advance(state)
         else:
-            state = scan(lambda x, _: (process.advance(x), None), state, length=self.memory.period)[
-                0
-            ]
+            state, _ = scan(lambda x, _: (process.advance(x), None), state, length=period)
         return TensorDict(tree.as_nest(state), []), TensorDict(self._metrics(before, state), [])
 
     def _metrics(self, before: Nest, after: Nest) -> dict[str, Tensor]:

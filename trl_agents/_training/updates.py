@@ -11,10 +11,11 @@ from trl_agents import random
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.batches import IGNORES_STEPS
 from trl_agents._agent.update import time_order
-from trl_agents._agent.update.epochs import rehearsal
+from trl_agents._agent.update.epochs import dry_run
 from trl_agents._agent.update.skipping import Skipping
 from trl_agents._base.errors import InputError
 from trl_agents._base.streams import SAMPLE, UPDATE
+from trl_agents._datasets.transitions import STEPS
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
 from trl_agents.memory import Memory
@@ -25,9 +26,10 @@ SUMS = ("totals", "skipped", "ended")  # the parts of a tally that start anew wi
 
 
 class Learner:
-    """Its part of the state's "tally" has each metric's sum, and the step at which it broke.
+    """Samples a run's memory, and updates its agent on each batch.
 
-    If a phase or a stage isn't always due, it also counts the updates that "skipped" each metric.
+    Its part of the state's "tally" has each metric's sum, and the step at which it broke. If a
+    phase or a stage isn't always due, it also counts the updates that "skipped" each metric.
 
     Args:
         state: One with an empty memory. An update on it names the metrics, and reports a misfit.
@@ -54,11 +56,11 @@ class Learner:
         if action is not None:
             batch["action"] = action.to(batch["action"].device).expand_as(batch["action"])
         self._skipping = Skipping()
-        with self._skipping.applied(), rehearsal():
+        with self._skipping.applied(), dry_run():
             metrics = self._update(state, batch)[1]
         on_memory(memory.revised, state, batch, metrics)
         self.names = sorted(name for name, value in metrics.items() if not value.ndim)
-        if action is not None or "steps_to_next_obs" in batch:
+        if action is not None or STEPS in batch:
             self.check_additions(state, batch)
 
     def blank_tally(self, device: torch.device) -> Nest:
@@ -106,7 +108,7 @@ class Learner:
     def check_additions(self, state: Nest, batch: TensorDictBase) -> None:
         """A loss that ignores what a replay adds to a batch would learn something else, unseen."""
 
-        @rehearsal()
+        @dry_run()
         def metrics_of(batch: TensorDictBase) -> TensorDict:
             return self._update(state, batch)[1]
 
@@ -119,7 +121,7 @@ class Learner:
                 return False
             return bool((found == metrics_of(batch)).all())
 
-        if state["agent"].get("hyper", {}).get("gamma") != 1 and ignores("steps_to_next_obs"):
+        if state["agent"].get("hyper", {}).get("gamma") != 1 and ignores(STEPS):
             raise InputError(IGNORES_STEPS)
         if self.memory.corrects and ignores("priority_weight"):
             raise InputError(

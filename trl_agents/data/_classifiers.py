@@ -46,10 +46,8 @@ class _ClassifierEnv(GymEnv):
         self._fresh = weights == "fresh"
         self._original, self._make_optimizer = copy.deepcopy(classifier).cpu(), optimizer
         self.classifier = copy.deepcopy(self._original)
-        self._train, self._validation = (
-            _labelled(train, "train"),
-            _labelled(validation, "validation"),
-        )
+        self._train = _labelled(train, "train")
+        self._validation = _labelled(validation, "validation")
 
     def _restart(self, seed: int | None) -> None:
         super().reset(seed=seed)

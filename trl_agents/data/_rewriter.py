@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from trl_agents._bind.resetting import reset
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._settings.fields import checked
 from trl_agents.losses import RewriteLoss
+from trl_agents.schedules import Hyper
 
 _CHANNELS = 8
 
@@ -92,7 +92,7 @@ class Brightness(explore.Noise):
 
     remembers = False
 
-    def advance(self, previous: Tensor, hyper: Mapping[str, Tensor], key: Tensor) -> Tensor:
+    def advance(self, previous: Tensor, hyper: Hyper, key: random.Key) -> Tensor:
         draws = random.normal(key, (*previous.shape[:-4], 1, 1, 1, 1))
         return (draws * hyper["sigma"]).expand(previous.shape)
 

@@ -10,9 +10,10 @@ from trl_agents._datasets.source import SAMPLE, DataLike, DataSource, as_floats
 from trl_agents._settings.run import RunSettings
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
-from trl_agents.memory._interface import Hyper, Memory
+from trl_agents.memory._interface import Memory
 from trl_agents.memory._placing import Placed
 from trl_agents.random import Key
+from trl_agents.schedules import Hyper
 
 
 class Dataset(Memory):

@@ -9,9 +9,9 @@ from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents._torch import devices, tables, tree
 from trl_agents._torch.tree import Nest
-from trl_agents.memory._interface import Hyper
 from trl_agents.memory._replay import Replay
 from trl_agents.random import Key
+from trl_agents.schedules import Hyper
 
 STACKS = (("observation",), ("next", "observation"))
 
@@ -20,7 +20,7 @@ class FrameReplay(Replay):
     """A pool of frames, whose slots are freed once no row refers to them.
 
     A transition adds one frame, or two at the start of an episode, whose first stack repeats one
-    frame. The pool has room for the worst case, but freed slots are taken before new ones, so the
+    frame. The pool is sized for the worst case, but freed slots are taken before new ones, so the
     system gives it only the pages that it needs.
     """
 

@@ -1,7 +1,6 @@
 """What a run asks of its memory."""
 
 import abc
-from collections.abc import Mapping
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -9,8 +8,7 @@ from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents._torch.tree import Nest
 from trl_agents.random import Key
-
-Hyper = Mapping[str, Tensor]
+from trl_agents.schedules import Hyper
 
 
 class Memory(abc.ABC):

@@ -8,8 +8,9 @@ from trl_agents._envs.batch import DONE, TRUNCATED
 from trl_agents._settings.run import RunSettings
 from trl_agents._torch import devices, tables, tree
 from trl_agents._torch.tree import Nest
-from trl_agents.memory._interface import Hyper, Memory
+from trl_agents.memory._interface import Memory
 from trl_agents.random import Key
+from trl_agents.schedules import Hyper
 
 
 class Rollout(Memory):

@@ -15,9 +15,10 @@ from trl_agents._settings.run import RunSettings, refuse_idle
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
 from trl_agents.memory import _choosing
-from trl_agents.memory._interface import Hyper, Memory
+from trl_agents.memory._interface import Memory
 from trl_agents.memory._replay import Replay
 from trl_agents.random import Key
+from trl_agents.schedules import Hyper
 
 SETTINGS = ("batch_size", "warmup", "update_every", "updates")  # the others are the buffer's
 _LONGEST_WAIT = 1_000  # steps, after which an episode that goes on is stored as truncated

@@ -8,9 +8,8 @@ from trl_agents.networks._off_policy import (
     squashed_gaussian_actor,
 )
 from trl_agents.networks._on_policy import stochastic_actor, value_critic
-from trl_agents.networks._recurrent import Recurrent
 from trl_agents.networks._teams import Independent, team_actor, team_critic
-from trl_agents.networks._trunk import OwnNetwork, Trunk
+from trl_agents.networks._trunk import OwnNetwork, Recurrent, Trunk
 
 __all__ = [
     "ACTIVATIONS",

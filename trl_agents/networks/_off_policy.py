@@ -13,8 +13,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents.networks._layers import Bounds, Dueling
-from trl_agents.networks._recurrent import Recurrent, with_head
-from trl_agents.networks._trunk import Network, Trunk
+from trl_agents.networks._trunk import Network, Recurrent, Trunk, with_head
 
 
 def q_actor(env: EnvLike | Spaces, trunk: Trunk | Recurrent, dueling: bool = False) -> QValueActor:

@@ -15,8 +15,7 @@ from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import MASK, Spaces
 from trl_agents._settings.fields import checked
 from trl_agents.networks._layers import Bounds
-from trl_agents.networks._recurrent import Recurrent, with_head
-from trl_agents.networks._trunk import Trunk
+from trl_agents.networks._trunk import Recurrent, Trunk, with_head
 
 _IMPOSSIBLE = -1e9  # a logit; finite, so that its entropy has a gradient
 

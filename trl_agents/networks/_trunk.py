@@ -1,20 +1,26 @@
-"""From any observation to features."""
+"""Trunks, plain or recurrent: from any observation to features."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
+from tensordict import NestedKey
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
+from torchrl.modules import GRUModule, LSTMModule
 
 from trl_agents._base.errors import InputError, summary
-from trl_agents._envs.pictures import Picture
 from trl_agents._envs.source import EnvLike, spaces_of
-from trl_agents._envs.spaces import Field, Spaces
+from trl_agents._envs.spaces import Field, Picture, Spaces, value_range
+from trl_agents._settings.fields import checked
+from trl_agents._settings.limits import WIDTH
 from trl_agents.networks._layers import hidden_layers
 
 MakeNetwork = Callable[[tuple[int, ...]], nn.Module]
+_SMALLEST_ATARI_SIDE = 36  # what the large strides need
 
 
 class Trunk(nn.Module):
@@ -59,6 +65,45 @@ class Trunk(nn.Module):
         parts += inputs[len(parts) :]
         features: Tensor = self.layers(torch.cat(parts, -1) if len(parts) > 1 else parts[0])
         return features
+
+
+class Recurrent(TensorDictSequential):  # type: ignore[misc]
+    """`trunk`, then a stock `GRUModule` or `LSTMModule` of `size` features.
+
+    It takes a trunk's place in `q_actor`, `stochastic_actor` and `value_critic`. Its state is
+    "NAME_state", and an LSTM's also "NAME_cell". Each that an agent has needs a `name` of its own.
+    """
+
+    def __init__(
+        self,
+        trunk: Trunk,
+        kind: Literal["gru", "lstm"] = "gru",
+        size: int = 64,
+        name: str = "recurrent",
+    ) -> None:
+        if kind not in ("gru", "lstm"):
+            raise InputError(f"A Recurrent is a 'gru' or an 'lstm', not {kind!r}.")
+        size = checked("size", size, int, low=1, high=WIDTH)
+        given, features, state, cell = (f"{name}_{x}" for x in ("input", "output", "state", "cell"))
+        if taken := [key for key in (given, features, state, cell) if key in trunk.in_keys]:
+            raise InputError(f"The observation has an entry '{taken[0]}'. Choose another name.")
+        states = [state] if kind == "gru" else [state, cell]
+        memory = (GRUModule if kind == "gru" else LSTMModule)(
+            trunk.features,
+            size,
+            in_keys=[given, *states],
+            out_keys=[features, *(("next", key) for key in states)],
+        )
+        super().__init__(TensorDictModule(trunk, trunk.in_keys, [given]), memory)
+        self.features, self.features_key = size, features
+
+
+def with_head(
+    env: Spaces, trunk: Trunk | Recurrent, head: nn.Module, out_keys: list[NestedKey]
+) -> TensorDictModuleBase:
+    if isinstance(trunk, Recurrent):
+        return TensorDictSequential(trunk, TensorDictModule(head, [trunk.features_key], out_keys))
+    return TensorDictModule(Network(trunk, head), env.keys, out_keys)
 
 
 class Network(nn.Module):
@@ -120,15 +165,15 @@ class OneHot(Flat):
 
     def __init__(self, space: Discrete | MultiDiscrete) -> None:
         super().__init__(space.shape or ())
-        counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec)
-        self.ranges = list(zip(np.ravel(space.start).tolist(), counts.tolist(), strict=True))
-        self.features = int(counts.sum())
+        low, high = (np.ravel(ends).tolist() for ends in value_range(space))
+        self.ranges = list(zip(low, high, strict=True))
+        self.features = sum(high) - sum(low)
 
     def forward(self, value: Tensor) -> Tensor:
         entries = value.reshape(*value.shape[: value.ndim - self.axes], -1, 1).unbind(-2)
         hot = [
-            entry == torch.arange(start, start + count, device=value.device)
-            for entry, (start, count) in zip(entries, self.ranges, strict=True)
+            entry == torch.arange(low, high, device=value.device)
+            for entry, (low, high) in zip(entries, self.ranges, strict=True)
         ]
         return torch.cat(hot, -1).to(torch.float32)
 
@@ -146,9 +191,6 @@ def _encoder(field: Field, network: MakeNetwork | None, layer_norm: bool) -> "Fl
 def _own(network: MakeNetwork, shape: tuple[int, ...], layer_norm: bool) -> tuple[nn.Module, int]:
     own = OwnNetwork(network, shape)
     return nn.Sequential(own, nn.LayerNorm(own.features)) if layer_norm else own, own.features
-
-
-_SMALLEST_ATARI_SIDE = 36  # what the large strides need
 
 
 def default_convolutions(picture: Picture, layer_norm: bool) -> tuple[nn.Module, int]:

@@ -15,7 +15,7 @@ from trl_agents._torch import generators
 from trl_agents._torch.tree import Path, path_of
 
 
-def carriers(network: nn.Module, spaces: Spaces) -> list[TensorDictModuleBase]:
+def stateful_modules(network: nn.Module, spaces: Spaces) -> list[TensorDictModuleBase]:
     """The innermost modules that write under "next" a key which they read, and nothing gives."""
     if not isinstance(network, TensorDictModuleBase):
         return []
@@ -31,7 +31,7 @@ def carriers(network: nn.Module, spaces: Spaces) -> list[TensorDictModuleBase]:
 
 def is_recurrent(network: nn.Module, spaces: Spaces) -> bool:
     """Of a loss's network. A model of how a latent state goes on looks much the same, and isn't."""
-    found = carriers(network, spaces)
+    found = stateful_modules(network, spaces)
     if not found:
         return False
     read = set(map(path_of, network.in_keys))  # type: ignore[arg-type]
@@ -40,7 +40,7 @@ def is_recurrent(network: nn.Module, spaces: Spaces) -> bool:
 
 def only_observes(network: nn.Module, spaces: Spaces) -> bool:
     """Whether it reads the observation and its own state, and nothing else."""
-    own = {key for module in carriers(network, spaces) for key in state_keys(module)}
+    own = {key for module in stateful_modules(network, spaces) for key in state_keys(module)}
     read = set(map(path_of, network.in_keys)) - own - {(IS_INIT,)}  # type: ignore[arg-type]
     return bool(read) and read <= {field.key for field in spaces.fields}
 
@@ -50,7 +50,7 @@ def blank_states(
 ) -> dict[Path, Tensor]:
     """Zeros like the states of one environment. `network` is a copy, which may be tried."""
     blanks: dict[Path, Tensor] = {}
-    found = carriers(network, spaces)
+    found = stateful_modules(network, spaces)
     for module in found:
         _check_looks_only_back(module)
         if hasattr(module, "make_tensordict_primer"):

@@ -17,6 +17,7 @@ from trl_agents._agent.recurrent import unrolling
 from trl_agents._agent.recurrent.unrolling import IS_INIT
 from trl_agents._base.errors import InputError
 from trl_agents._bind.binding import in_place_of_forward
+from trl_agents._datasets.transitions import STEPS
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest, Path
 
@@ -97,8 +98,8 @@ class Recurrence:
         else:
             raise InputError("A recurrent agent's batch needs 'is_init' or ('next', 'done').")
         batch[IS_INIT] = starts
-        if "steps_to_next_obs" in batch:  # near an episode's end, several rows have one "next"
-            steps = batch["steps_to_next_obs"].reshape(starts.shape)
+        if STEPS in batch:  # near an episode's end, several rows have one "next"
+            steps = batch[STEPS].reshape(starts.shape)
             starts = starts | (steps != _later(steps))
         batch["next", IS_INIT] = starts
         return self._with_zeros(batch, self.others)
@@ -158,7 +159,7 @@ def _forward(
         value = leaf.reshape((*data.shape, *leaf.shape[2:]))
         if key[0] != "next" or single:
             data.set(key, value)
-        elif not ("steps_to_next_obs" in data and key in data):  # that one is several steps on
+        elif not (STEPS in data and key in data):  # that one is several steps on
             data.set(key, value.detach())  # a target starts from it, and must give no gradient
     return data
 

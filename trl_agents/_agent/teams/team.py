@@ -8,10 +8,10 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from trl_agents import random
-from trl_agents._agent.acting.plain import PlainPolicy
+from trl_agents._agent.acting import PlainPolicy
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.batches import entry, tensors_of
-from trl_agents._agent.teams.players import Choice, Learner, Player, player
+from trl_agents._agent.teams.players import GroupAgent, Player, PlayerLike, player
 from trl_agents._agent.traits import Traits
 from trl_agents._agent.update.epochs import PRIORITY
 from trl_agents._base.errors import InputError, suggestion
@@ -30,7 +30,7 @@ def groups(env: EnvLike | Spaces) -> dict[str, Group]:
     return dict(_team_spaces(env).groups)
 
 
-def team(env: EnvLike | Spaces, policies: Mapping[str, Choice]) -> Agent:
+def team(env: EnvLike | Spaces, policies: Mapping[str, PlayerLike]) -> Agent:
     """One agent for a whole PettingZoo environment.
 
     Args:
@@ -51,7 +51,7 @@ class Team(Agent):
 
     def __init__(self, spaces: TeamSpaces, players: dict[str, Player]) -> None:
         self._team, self._players = spaces, players
-        self._learners = {n: p for n, p in players.items() if isinstance(p, Learner)}
+        self._learners = {n: p for n, p in players.items() if isinstance(p, GroupAgent)}
         learning = {name: learner.agent.traits for name, learner in self._learners.items()}
         groups = tuple(players) if len(players) > 1 else ()
         traits = Traits(
@@ -224,7 +224,7 @@ class TeamPolicy(TensorDictModuleBase):  # type: ignore[misc]
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         def choose(name: str, seen: TensorDictBase) -> Tensor:
             playing = self.players[name]
-            if isinstance(playing, Learner):
+            if isinstance(playing, GroupAgent):
                 return playing.action_of(self.policies[self.names.index(name)](playing.view(seen)))
             key = torch.zeros((), dtype=torch.int64, device=seen[PRESENT].device).random_()
             return playing.act(None, seen, key, explore=False)[1]

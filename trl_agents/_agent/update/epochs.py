@@ -24,21 +24,21 @@ PRIORITY = "td_error"
 Step = Callable[[Nest, TensorDictBase, Key], tuple[Nest, Tensors]]
 Until = Callable[[TensorDict, TensorDict], Tensor]
 
-_rehearsing = ContextVar("rehearsing", default=False)
+_DRY_RUN = ContextVar("dry_run", default=False)
 
 
 @contextmanager
-def rehearsal() -> Iterator[None]:
+def dry_run() -> Iterator[None]:
     """An update takes only its first step, which shows its metrics and whether the batch fits."""
-    token = _rehearsing.set(True)
+    token = _DRY_RUN.set(True)
     try:
         yield
     finally:
-        _rehearsing.reset(token)
+        _DRY_RUN.reset(token)
 
 
-def _is_rehearsal() -> bool:
-    return _rehearsing.get() and not context.in_trace()  # a trace may be kept, and run again
+def _is_dry_run() -> bool:
+    return _DRY_RUN.get() and not context.in_trace()  # a trace may be kept, and run again
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Epochs:
             shuffle = random.fold_in(key, streams.SHUFFLE)
             orders = random.bits(shuffle, (self.passes, len(batch))).argsort(-1)
             rows["indices"] = orders.reshape(self.passes, self.parts, -1)
-        if _is_rehearsal():
+        if _is_dry_run():
             rows = {name: x[:1] for name, x in rows.items()}
         if self.refresh is None and self.until is None:  # then one loop will do
             return self._steps(state, batch, rows)
@@ -97,7 +97,7 @@ class Epochs:
         def step(state: Nest, row: Tensors) -> tuple[Nest, Tensors]:
             return self.step(state, batch[row["indices"]] if self.parts > 1 else batch, row["key"])
 
-        if _is_rehearsal():
+        if _is_dry_run():
             state, first = step(state, {name: x[0, 0] for name, x in rows.items()})
             history = {name: x.expand(self.parts, *x.shape) for name, x in first.items()}
         else:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from trl_agents import random, schedules
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.update.epochs import PRIORITY, Epochs, Until
-from trl_agents._agent.update.optimizing import usable
 from trl_agents._base import streams
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._bind.binding import bound
@@ -25,7 +24,7 @@ from trl_agents._settings.limits import STEPS_IN_A_ROW
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import reports_absolute_error
-from trl_agents.optim import Optimizer, Tensors
+from trl_agents.optim import Optimizer, Tensors, as_optimizer
 
 Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
@@ -89,7 +88,7 @@ class Phase:
             raise InputError("until is a function of the state and the metrics.")
         if self.reduction not in ("mean", "sum"):
             raise InputError(f"reduction is 'mean' or 'sum', not {self.reduction!r}.")
-        usable(self.optimizer)
+        as_optimizer(self.optimizer)
 
     @property
     def objectives(self) -> tuple[str, ...]:
@@ -116,7 +115,7 @@ class PhaseRunner:
     ) -> None:
         self.phase, self.name, self.loss, self.inventory = phase, name, loss, inventory
         self.noise = noise
-        self.optimizer = usable(phase.optimizer)
+        self.optimizer = as_optimizer(phase.optimizer)
         self.trained = self._select(phase.weights)
 
     def __call__(self, state: Nest, prepared: Prepared, key: random.Key) -> tuple[Nest, Tensors]:
@@ -158,7 +157,7 @@ class PhaseRunner:
             batch, noun = batch.reshape(-1, batch.shape[-1]), "{} sequences"
         elif prepared.recurrent:
             single = self.phase.sequences is False or batch.numel() % parts
-            batch = batch.reshape(-1, 1) if single else _in_stretches(batch, parts)
+            batch = batch.reshape(-1, 1) if single else _in_sequences(batch, parts)
         elif self._guesses_time(prepared):
             batch = batch.reshape(-1, batch.shape[-1]) if parts > 1 else batch
             if len(batch) % parts:
@@ -280,7 +279,7 @@ def priority_key(loss: nn.Module) -> NestedKey:
     return getattr(getattr(loss, "tensor_keys", None), "priority", PRIORITY)
 
 
-def _in_stretches(batch: TensorDictBase, parts: int) -> TensorDictBase:
+def _in_sequences(batch: TensorDictBase, parts: int) -> TensorDictBase:
     """[sequences, time], with as few cuts in time as make the sequences a multiple of `parts`."""
     length = batch.shape[-1]
     sequences = batch.numel() // length

@@ -1,24 +1,27 @@
-"""What every batch of host environments offers: fixed arrays, which tensors can share."""
+"""What every batch of host environments offers: fixed arrays, and episodes that can be restored."""
 
 import abc
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
-from trl_agents._base.errors import InputError, location, summary
+from trl_agents._base.errors import InputError, location, notify, summary
 from trl_agents._envs.batch import Batch, EnvError
 from trl_agents._envs.info import number
-from trl_agents._envs.spaces import Array, Path, Spaces, in_box
+from trl_agents._envs.spaces import Array, Spaces, in_box, value_range
 from trl_agents._envs.teams import EPISODE_REWARD
 from trl_agents._python_state.code_names import untraced
 from trl_agents._torch import tree
-from trl_agents._torch.tree import Nest
+from trl_agents._torch.tree import Nest, Path
 from trl_agents.random import Key
 
 Arrays = dict[Path, Array]
+Moments = list[tuple[str, object]]  # the type and the values of each running statistic of rewards
+Progress = list[tuple[Any, ...]]  # each episode's number, score and length, and then its moments
 
 
 class _BlameEnv:
@@ -34,7 +37,6 @@ class _BlameEnv:
 
 
 BLAME_ENV = _BlameEnv()
-Moments = list[tuple[str, object]]  # the type and the values of each running statistic of rewards
 
 
 @dataclass
@@ -68,7 +70,7 @@ class HostBatch(Batch):
         self.outcome = for_slots(self.blank_outcome())
         self._discrete = isinstance(spaces.action, Discrete)
         self._choices = [
-            (f, f.space.start, f.space.start + getattr(f.space, "nvec", getattr(f.space, "n", 0)))
+            (f, *value_range(f.space))
             for f in spaces.fields
             if isinstance(f.space, Discrete | MultiDiscrete)
         ]
@@ -164,3 +166,33 @@ def check_finite(key: Path, numbers: Array) -> None:
         entry = "" if key == (noun,) else f" ('{'.'.join(key)}')"
         kind = "a NaN" if np.isnan(numbers).any() else "an infinite"
         raise EnvError(f"The environment gave {kind} {noun}{entry}")
+
+
+def saved_episodes(envs: HostBatch) -> tuple[Nest, Progress]:
+    episodes = envs.episodes()
+    tensors = {
+        "actions": {str(slot): torch.tensor(e.actions) for slot, e in enumerate(episodes)},
+        "observation": {"/".join(key): torch.tensor(x) for key, x in envs.observation.items()},
+    }
+    return tensors, [(e.number, e.score, e.length, *e.moments) for e in episodes]
+
+
+def restore_episodes(envs: HostBatch, tensors: Nest, progress: Progress) -> list[int]:
+    """Play each episode again. Gives the slots where that failed, and a new one was started."""
+    wanted = [
+        Episode(number, score, length, tensors["actions"][str(slot)].tolist(), moments)
+        for slot, (number, score, length, *moments) in enumerate(progress)
+    ]
+    envs.start(wanted)
+    same = np.array([found == e for found, e in zip(envs.episodes(), wanted, strict=True)])
+    for key, array in envs.observation.items():
+        equal = array == tensors["observation"]["/".join(key)].numpy()
+        same &= equal.reshape(envs.slots, -1).all(1)
+    lost: list[int] = np.flatnonzero(~(same & envs.seeds_episodes)).tolist()
+    if lost:
+        notify(
+            f"Playing their actions again didn't restore {len(lost)} of {envs.slots} environments, "
+            "so those start a new episode. The run won't match an uninterrupted one exactly."
+        )
+        envs.abandon(lost)
+    return lost

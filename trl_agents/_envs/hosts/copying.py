@@ -21,7 +21,8 @@ from torchrl.envs import TrajCounter
 
 from trl_agents._base.errors import InputError, summary
 from trl_agents._envs.hosts.contents import attributes, contents, of_kind
-from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Path
+from trl_agents._envs.spaces import GymEnv, GymVectorEnv
+from trl_agents._torch.tree import Path
 
 Attribute = tuple[object, Path, object]  # its owner, the way from there, and its value
 
@@ -52,9 +53,8 @@ class Original:
                 holder = attributes(holder).get(step)
             if holder is not None:  # or else only a reset makes it
                 attributes(holder)[name] = value
-        for counter in of_kind(
-            contents(env, widest=None), TrajCounter
-        ):  # a copy has lost its shared count
+        # A copy has lost its shared count.
+        for counter in of_kind(contents(env, widest=None), TrajCounter):
             attributes(counter)["_traj_count"] = attributes(TrajCounter())["_traj_count"]
         return env
 

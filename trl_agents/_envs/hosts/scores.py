@@ -5,11 +5,17 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import RecordEpisodeStatistics
+from gymnasium.wrappers import (
+    ClipReward,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+)
 
 from trl_agents._envs.batch import EnvError
 from trl_agents._envs.hosts.base import Episode
 from trl_agents._envs.spaces import GymEnv
+
+REWARD_SCALERS = (ClipReward, NormalizeReward)  # these change rewards only to help learning
 
 
 class Scores:
@@ -46,11 +52,8 @@ class Recorder:
 
     @classmethod
     def innermost(cls, env: GymEnv) -> "Recorder | None":
-        found = None
-        while isinstance(env, gym.Wrapper):
-            found = cls(env) if isinstance(env, RecordEpisodeStatistics) else found
-            env = env.env
-        return found
+        found = [layer for layer in _layers(env) if isinstance(layer, RecordEpisodeStatistics)]
+        return cls(found[-1]) if found else None
 
     def begin(self) -> None:
         self._before = self._total()
@@ -78,3 +81,29 @@ def _recorded(info: Any, slot: int | None, length: int) -> float | None:
             return None
         episode = {name: episode[name][slot] for name in episode.keys() & {"r", "l"}}
     return float(np.sum(episode["r"])) if np.sum(episode.get("l", length)) >= length else None
+
+
+def with_true_returns(env: Any) -> Any:
+    """`env`, with a recorder inside the wrappers that scale its rewards."""
+    if scalers := [layer for layer in _layers(env) if isinstance(layer, REWARD_SCALERS)]:
+        inside = _layers(scalers[-1])
+        if not any(isinstance(x, RecordEpisodeStatistics) or is_monitor(x) for x in inside):
+            scalers[-1].env = RecordEpisodeStatistics(scalers[-1].env, stats_key="true_episode")
+    return env
+
+
+def without_reward_scalers(env: Any) -> Any:
+    """Changes `env`, so it mustn't be the user's own instance."""
+    if isinstance(env, gym.Wrapper):
+        env.env = without_reward_scalers(env.env)
+    return env.env if isinstance(env, REWARD_SCALERS) else env
+
+
+def is_monitor(part: object) -> bool:
+    """Stable-Baselines3's recorder."""
+    return isinstance(part, gym.Wrapper) and type(part).__name__ == "Monitor"
+
+
+def _layers(env: object) -> list[Any]:
+    """Its wrappers, from the outside in."""
+    return [env, *_layers(env.env)] if isinstance(env, gym.Wrapper) else []

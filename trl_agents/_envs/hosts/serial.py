@@ -7,13 +7,13 @@ import numpy as np
 
 from trl_agents._envs.batch import DONE, REWARD, TERMINATED, TRUNCATED, EnvError
 from trl_agents._envs.hosts import statistics
+from trl_agents._envs.hosts.atari import seeded_reset
 from trl_agents._envs.hosts.base import BLAME_ENV, Arrays, Episode, HostBatch
-from trl_agents._envs.hosts.reseeding import seeded_reset
 from trl_agents._envs.hosts.scores import Recorder, Scores
 from trl_agents._envs.spaces import Array, GymEnv, Spaces
 
 # An episode that never ends must not fill the memory. Past this length it can't be restored.
-LONGEST_RECORD = 50_000
+_LONGEST_RESTORABLE = 50_000
 _PLAIN = frozenset((float, int, np.float64, np.float32))  # rewards that `float` takes quickly
 
 
@@ -84,16 +84,14 @@ class SerialBatch(HostBatch):
                 episode = episodes[slot]
                 episode.score += reward
                 episode.length += 1
-                if episode.length <= LONGEST_RECORD:
+                if episode.length <= _LONGEST_RESTORABLE:
                     episode.actions.append(recorded[slot])
                 if terminated or truncated or episode.length == self._longest:
                     ending = (True, terminated, truncated or not terminated)
                     for flags, value in zip(self._flags, ending, strict=True):
                         flags[slot] = value
-                    self._scores[slot], self._lengths[slot] = (
-                        self._score(slot, info),
-                        episode.length,
-                    )
+                    self._scores[slot] = self._score(slot, info)
+                    self._lengths[slot] = episode.length
                     self._note_info(slot, info, terminated or truncated)
                     finished.append(slot)
         self._check_outcome()

@@ -1,35 +1,39 @@
-"""Environments that live in Python: Gymnasium's, and those that are adapted to its interface."""
+"""Making environments that live in Python, and choosing the kind of batch that steps them."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
+import importlib.metadata
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from torchrl.envs import EnvBase
 
-from trl_agents._base.errors import InputError, notify
+from trl_agents._base.errors import InputError, install_advice, location, notify, require, summary
 from trl_agents._envs.batch import EnvSource, Seeds
-from trl_agents._envs.hosts import atari, making
+from trl_agents._envs.hosts import atari
 from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.hosts.contents import stepping_classes
 from trl_agents._envs.hosts.copying import Original, check_alike
-from trl_agents._envs.hosts.other_vectors import OtherVector, is_other_vector
-from trl_agents._envs.hosts.parts import Joined
-from trl_agents._envs.hosts.pettingzoo_adapter import TeamEnv, is_parallel_env
+from trl_agents._envs.hosts.pettingzoo_adapter import TeamEnv, is_parallel_env, maker
+from trl_agents._envs.hosts.scores import with_true_returns, without_reward_scalers
 from trl_agents._envs.hosts.serial import SerialBatch
 from trl_agents._envs.hosts.statistics import Statistics
 from trl_agents._envs.hosts.torchrl_adapter import from_torchrl
-from trl_agents._envs.hosts.vector import VectorBatch, loses_final_observations
-from trl_agents._envs.hosts.workers import WorkerBatch, objection
-from trl_agents._envs.hosts.wrappers import (
-    Wrap,
-    stacks_frames,
-    with_true_returns,
-    without_reward_aids,
+from trl_agents._envs.hosts.vector import (
+    OtherVector,
+    VectorBatch,
+    is_other_vector,
+    loses_final_observations,
 )
+from trl_agents._envs.hosts.workers import MemberBatches, WorkerBatch, objection
+from trl_agents._envs.hosts.wrappers import Wrap, stacks_frames
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Spaces
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.ids import is_atari
@@ -37,6 +41,7 @@ from trl_agents._settings.ids import is_atari
 _MOST_AT_ONCE = 20
 # Its Box2D world outlives `reset`, so the same seed gives another episode on a used instance.
 _NEVER_QUITE_RESET = {"BipedalWalker"}
+_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}  # a word in Gymnasium's complaint, and our extra
 
 
 class HostSource(EnvSource):
@@ -53,16 +58,16 @@ class HostSource(EnvSource):
         self.is_instance, self.id = first is given, _id(given)
         self._original: Original | None = None
         self.observes_counters = self.in_own_units = False
-        with making.explaining(given):
+        with explaining(given):
             sample = self._adapted(first)
         try:
             self.num_envs = sample.num_envs if isinstance(sample, VectorEnv) else None
             self.spaces = _spaces(sample)
             self.time_limit = sample.spec.max_episode_steps if sample.spec else None
             self.spec, self.parts = sample.spec, [*stepping_classes(sample)]
-            with making.explaining(given):
+            with explaining(given):
                 self._statistics = Statistics.of(sample)
-            self.reward_aids = self._statistics.reward_aids
+            self.reward_scalers = self._statistics.reward_scalers
             atari.check_vector(sample)
         finally:
             if not self.is_instance:
@@ -72,8 +77,8 @@ class HostSource(EnvSource):
         """A new instance. With `borrow`, the user's own if they gave one: don't close that."""
         if self.is_instance:
             return self._adapted(self.given if borrow else self._checked_original().copy())
-        with making.explaining(self.given):
-            env = self._adapted(making.make(self.given, self.kwargs))
+        with explaining(self.given):
+            env = self._adapted(make_env(self.given, self.kwargs))
         if self._statistics.fixed:
             self._statistics.check_same(env)
         return env
@@ -92,7 +97,7 @@ class HostSource(EnvSource):
         """The user's instance, or what their factory makes. None for an id."""
         if self.is_instance or isinstance(self.given, str):
             return self.given if self.is_instance else None
-        return making.make(self.given, self.kwargs)
+        return make_env(self.given, self.kwargs)
 
     def at_once(self, wanted: int) -> int:
         return self.num_envs or (1 if self.is_instance else min(wanted, _MOST_AT_ONCE))
@@ -102,9 +107,7 @@ class HostSource(EnvSource):
     ) -> HostBatch:
         if self._statistics.objection:
             raise InputError(self._statistics.objection)
-        return self._batch(seeds, workers, borrow and self.is_instance, longest)
-
-    def _batch(self, seeds: Seeds, workers: int, borrow: bool, longest: int | None) -> HostBatch:
+        borrow = borrow and self.is_instance
         if self.num_envs is not None:
             if workers:
                 raise InputError(
@@ -173,7 +176,7 @@ class HostSource(EnvSource):
                     "Populations keep in step, and a vector environment in next-step mode spends "
                     "steps on resets. Use another autoreset_mode, or single environments."
                 )
-        return Joined(parts)
+        return MemberBatches(parts)
 
     def _checked_original(self) -> Original:
         if self._original is None:
@@ -191,7 +194,7 @@ class HostSource(EnvSource):
             raise InputError(f"The factory returned a {type(env).__name__}, not an environment.")
         for wrap in self.wrappers:
             env = wrap(env)
-        return without_reward_aids(env) if self.in_own_units else with_true_returns(env)
+        return without_reward_scalers(env) if self.in_own_units else with_true_returns(env)
 
 
 def _id(given: object) -> str | None:
@@ -217,3 +220,61 @@ def _spaces(env: GymEnv | GymVectorEnv) -> Spaces:
         stacked = type(env) is SyncVectorEnv and all(map(stacks_frames, env.envs))
         return Spaces(env.single_observation_space, env.single_action_space, one_hot, stacked)  # type: ignore[arg-type]
     return Spaces(env.observation_space, env.action_space, one_hot, stacks_frames(env))  # type: ignore[arg-type]
+
+
+def is_instance(env: object) -> bool:
+    return isinstance(env, gym.Env | VectorEnv | EnvBase) or is_parallel_env(env)
+
+
+def make_env(env: str | Callable[..., object], kwargs: SettingValues) -> object:
+    if not isinstance(env, str):
+        return env(**kwargs)
+    if make_team := maker(env):
+        return make_team(**kwargs)
+    if is_atari(env):
+        return atari.make(env, kwargs)
+    namespace = env.rpartition(":")[2].rpartition("/")[0]
+    if namespace and ":" not in env.removeprefix("minatar:"):  # else the module registers it
+        _register(namespace)
+    # We check what environments return ourselves, at every step.
+    made = gym.make(env, **{"disable_env_checker": True, **kwargs})
+    if namespace == "MinAtar" and made.observation_space.dtype == bool:
+        # As bytes, its flags take an eighth of the memory in replay.
+        return gym.wrappers.DtypeObservation(made, np.uint8)
+    return made
+
+
+def _register(namespace: str) -> None:
+    """Some packages register through an entry point, which Gymnasium no longer reads."""
+    if any(spec.namespace == namespace for spec in gym.registry.values()):
+        return
+    if namespace == "MinAtar":
+        require("minatar", "minatar")
+    for entry in importlib.metadata.entry_points(group="gymnasium.envs", name=namespace):
+        if callable(register := entry.load()):
+            register()
+
+
+@contextlib.contextmanager
+def explaining(env: object) -> Iterator[None]:
+    """Says why `env`, an id or a factory, can't be made."""
+    name = env if isinstance(env, str) else "of the factory"
+    try:
+        yield
+    except InputError:
+        raise
+    except (gym.error.Error, ImportError) as error:
+        extra = next((x for word, x in _EXTRAS.items() if word in str(error).lower()), None)
+        cause = f"it needs the extra '{extra}'. {install_advice(extra)}" if extra else error
+        if isinstance(error, gym.error.NameNotFound) and _may_be_atari(name):
+            cause = f"{error} An Atari game needs the extra 'atari'. {install_advice('atari')}"
+        raise InputError(f"Can't make the environment {name}: {cause}") from error
+    except Exception as error:
+        raise InputError(
+            f"Can't make the environment {name}: {summary(error)}, at {location(error)}."
+        ) from error
+
+
+def _may_be_atari(name: str) -> bool:
+    """Without its package, we can't tell Pong-v4 from a misspelling."""
+    return bool(re.fullmatch(r"[A-Z][A-Za-z]+-v[04]", name)) and not sys.modules.get("ale_py")

@@ -21,11 +21,10 @@ from torchrl.envs import (
 from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.base import Moments
 from trl_agents._envs.hosts.contents import attributes, contents, with_remote_contents
-from trl_agents._envs.hosts.wrappers import REWARD_AIDS, is_monitor
+from trl_agents._envs.hosts.scores import REWARD_SCALERS, is_monitor
 
-# These change rewards only to help learning.
-_TORCHRL_AIDS = (RewardClipping, RewardScaling)
-_ALL_AIDS = (*REWARD_AIDS, vector.NormalizeReward, vector.ClipReward, *_TORCHRL_AIDS)
+_TORCHRL_SCALERS = (RewardClipping, RewardScaling)
+_ALL_SCALERS = (*REWARD_SCALERS, vector.NormalizeReward, vector.ClipReward, *_TORCHRL_SCALERS)
 _RECORDERS = (wrappers.RecordEpisodeStatistics, vector.RecordEpisodeStatistics)
 _RETURNS = ("discounted_reward", "accumulated_reward")  # of NormalizeReward, and its vector form
 _INSTEAD = "give the agent normalize=True (--normalize), whose statistics are part of its state"
@@ -37,12 +36,12 @@ class Statistics:
 
     Attributes:
         fixed: The numbers of the wrappers and transforms whose statistics stay put, by name.
-        reward_aids: The names of those that change rewards to help learning.
+        reward_scalers: The names of those that change rewards to help learning.
         objection: Why it can't be played in, if so.
     """
 
     fixed: list[tuple[str, list[float]]]
-    reward_aids: list[str]
+    reward_scalers: list[str]
     objection: str | None
 
     @classmethod
@@ -50,9 +49,9 @@ class Statistics:
         with with_remote_contents(env) as parts:
             moving = [part for part in parts if _moves(part)]
             fixed = [(type(x).__name__, _numbers(x)) for x in parts if not _moves(x)]
-            aids = [part for part in parts if isinstance(part, _ALL_AIDS)]
-            objection = next(filter(None, (_objection(x, parts) for x in moving + aids)), None)
-        return cls([x for x in fixed if x[1]], [type(x).__name__ for x in aids], objection)
+            scalers = [part for part in parts if isinstance(part, _ALL_SCALERS)]
+            objection = next(filter(None, (_objection(x, parts) for x in moving + scalers)), None)
+        return cls([x for x in fixed if x[1]], [type(x).__name__ for x in scalers], objection)
 
     def check_same(self, env: object) -> None:
         """A factory that measures statistics gives each environment others."""
@@ -104,13 +103,13 @@ def _numbers(part: object) -> list[float]:
 
 def _objection(part: object, parts: list[object]) -> str | None:
     name = type(part).__name__
-    if not (isinstance(part, _ALL_AIDS) or "return_rms" in attributes(part)):
+    if not (isinstance(part, _ALL_SCALERS) or "return_rms" in attributes(part)):
         return (
             f"{name} keeps running statistics in each environment. So training and evaluation "
             f"would scale a value differently, and an export would forget them. Remove it, and "
             f"{_INSTEAD}."
         )
-    if isinstance(part, _TORCHRL_AIDS):
+    if isinstance(part, _TORCHRL_SCALERS):
         before = itertools.takewhile(lambda x: x is not part, parts)
         is_recorded, advice = any(isinstance(x, RewardSum) for x in before), "RewardSum before"
     else:

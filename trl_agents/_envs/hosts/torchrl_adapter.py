@@ -23,9 +23,9 @@ from torchrl.envs import (
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.contents import of_kind, with_remote_contents
-from trl_agents._envs.spaces import AnySpace, Array, GymEnv, GymVectorEnv, Info, Path
+from trl_agents._envs.spaces import AnySpace, Array, GymEnv, GymVectorEnv, Info
 from trl_agents._torch import generators
-from trl_agents._torch.tree import path_of
+from trl_agents._torch.tree import Path, path_of
 
 Observation: TypeAlias = dict[str, "Array | Observation"]
 
@@ -134,7 +134,7 @@ class _Batched(_Adapter, GymVectorEnv):
 
 def _bookkeeping(parts: list[object]) -> set[Path]:
     found = _NEVER_OBSERVED | {("traj_count",)}
-    # A primer only makes room for what a policy carries, unless a transform writes there.
+    # A primer only reserves an entry for what a policy carries, unless a transform writes there.
     written = {path_of(key) for x in of_kind(parts, Transform) for key in x.out_keys or ()}
     for primer in of_kind(parts, TensorDictPrimer):
         if type(primer) is TensorDictPrimer and not primer.random:

@@ -1,4 +1,4 @@
-"""Our Gymnasium wrapper, and what we know of Gymnasium's own."""
+"""Gymnasium wrappers: `MaskFromInfo`, those that a setting names, and stacks of frames."""
 
 import ast
 import functools
@@ -9,7 +9,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Dict, MultiBinary
 from gymnasium.wrappers import (
-    ClipReward,
     FrameStackObservation,
     NormalizeReward,
     RecordEpisodeStatistics,
@@ -24,8 +23,6 @@ from trl_agents._envs.spaces import MASK, GymEnv, Info
 GymWrapper = gym.Wrapper[Any, Any, Any, Any]
 Wrap = Callable[[Any], GymEnv]
 Step = tuple[object, SupportsFloat, bool, bool, Info]
-
-REWARD_AIDS = (ClipReward, NormalizeReward)
 
 
 class MaskFromInfo(GymWrapper, gym.utils.RecordConstructorArgs):
@@ -86,31 +83,6 @@ def _wrapped(
         return kind(env, *args, **kwargs)
     except Exception as error:
         raise InputError(f"Can't apply the wrapper {text}: {summary(error)}") from error
-
-
-def with_true_returns(env: Any) -> Any:
-    """`env`, with a recorder inside the wrappers that change rewards only to help learning."""
-    if aids := [layer for layer in _layers(env) if isinstance(layer, REWARD_AIDS)]:
-        inside = _layers(aids[-1])
-        if not any(isinstance(x, RecordEpisodeStatistics) or is_monitor(x) for x in inside):
-            aids[-1].env = RecordEpisodeStatistics(aids[-1].env, stats_key="true_episode")
-    return env
-
-
-def without_reward_aids(env: Any) -> Any:
-    """For one that is ours to change."""
-    if isinstance(env, gym.Wrapper):
-        env.env = without_reward_aids(env.env)
-    return env.env if isinstance(env, REWARD_AIDS) else env
-
-
-def is_monitor(part: object) -> bool:
-    """Stable-Baselines3's recorder."""
-    return isinstance(part, gym.Wrapper) and type(part).__name__ == "Monitor"
-
-
-def _layers(env: object) -> list[GymWrapper]:
-    return [env, *_layers(env.env)] if isinstance(env, gym.Wrapper) else []
 
 
 def stacks_frames(env: GymEnv) -> bool:

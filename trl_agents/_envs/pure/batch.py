@@ -9,18 +9,20 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._base.errors import InputError
+from trl_agents._envs.actions import Actions
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.pure.env import Env
 from trl_agents._envs.pure.rules import Rules
-from trl_agents._envs.spaces import Spaces
-from trl_agents._jit import current_backend, jit
+from trl_agents._envs.spaces import MASK, Spaces
+from trl_agents._jit import current_backend, jit, scan
 from trl_agents._settings.fields import checked
-from trl_agents._torch import context, devices, tree
+from trl_agents._torch import context, devices, tables, tree
 from trl_agents._torch.tree import Nest
 from trl_agents.random import Key
 
 _MOST_AT_ONCE = 256
 _VERIFIED_STEPS = 4
+_TRIAL_ENVS = 32
 
 
 class PureBatch(Batch):
@@ -29,17 +31,17 @@ class PureBatch(Batch):
     def __init__(self, rules: Rules, count: int, longest: int | None) -> None:
         super().__init__(rules.spaces, count)
         self.rules, self.longest = rules, longest
-        self._start_each = _for_each(_beside_last(self._start_one))
-        self._step_each = _for_each(_beside_last(self._step_one))
+        self._start_each = _for_each(self._start_one)
+        self._step_each = _for_each(self._step_one)
 
     def init(self, key: Key) -> Nest:
         episodes = torch.arange(self.count, device=key.device)
-        return self._start_each(key.expand(self.count), episodes)[0]
+        return self._start_each(key.expand(self.count), episodes)
 
     def step(self, envs: Nest, action: Tensor) -> tuple[Nest, Nest]:
         """The next state, and the outcome. That also has the final "state" of each environment."""
-        envs, outcome = self._step_each(envs, action)
-        return envs, outcome
+        stepped = self._step_each(envs, action)
+        return stepped["env"], stepped["outcome"]
 
     def check(self, envs: Nest) -> None:
         """Raise if any of these environments has ever given a value that can't be used."""
@@ -53,9 +55,9 @@ class PureBatch(Batch):
         if unusable:
             raise EnvError(f"The 'reward' of {name} was NaN or infinite")
 
-    def _start_one(self, key: Key, episode: Tensor) -> tuple[Nest]:
+    def _start_one(self, key: Key, episode: Tensor) -> Nest:
         first = self.rules.reset(random.fold_in(random.fold_in(key, episode), 0))
-        env = {
+        return {
             "state": first.state,
             "observation": first.observation,
             "is_init": torch.ones(1, dtype=torch.bool),
@@ -65,9 +67,8 @@ class PureBatch(Batch):
             "score": torch.zeros((), dtype=torch.float64),
             "faults": torch.cat([first.faults, torch.zeros(1, dtype=torch.bool)]),
         }
-        return (env,)
 
-    def _step_one(self, env: Nest, action: Tensor) -> tuple[Nest, Nest]:
+    def _step_one(self, env: Nest, action: Tensor) -> Nest:
         env, length = {"state": {}} | env, env["length"] + 1
         key = random.fold_in(random.fold_in(env["key"], env["episode"]), length)
         after, reward, terminated, truncated = self.rules.step(env["state"], action, key)
@@ -76,7 +77,7 @@ class PureBatch(Batch):
         done, score = terminated | truncated, env["score"] + reward
         faults = env["faults"] | torch.cat([after.faults, ~reward.isfinite()[None]])
 
-        (fresh,) = self._start_one(env["key"], env["episode"] + self.count)
+        fresh = self._start_one(env["key"], env["episode"] + self.count)
         fresh["faults"] = fresh["faults"] | faults
         going_on = env | {
             "state": after.state,
@@ -97,7 +98,7 @@ class PureBatch(Batch):
         chosen = tree.map_leaves(
             lambda a, b: a if a is b else torch.where(done, a, b), fresh, going_on
         )
-        return chosen, outcome
+        return {"env": chosen, "outcome": outcome}
 
 
 class PureSource(EnvSource):
@@ -127,6 +128,22 @@ class PureSource(EnvSource):
         return min(wanted, _MOST_AT_ONCE)
 
 
+def play_randomly(source: PureSource, steps: int) -> None:
+    """Try it on random actions, and raise if it gives a value outside its space."""
+    envs, actions = source.open(Seeds((0,), _TRIAL_ENVS)), Actions.plain(source.spaces)
+    like = tables.blank((_TRIAL_ENVS, *actions.shape), actions.dtype)
+
+    def step(state: Nest, key: Key) -> tuple[Nest, None]:
+        drawn = actions.uniform(key, like, state["observation"].get(MASK))
+        return envs.step(state, actions.in_space(drawn))[0], None
+
+    first, later = random.split(random.key(0))
+    try:
+        envs.check(scan(step, envs.init(first), random.split(later, steps))[0])
+    except EnvError as error:
+        raise InputError(f"{error}, within {steps:,} steps of random actions.") from None
+
+
 def _spaces(env: Env[object]) -> Spaces:
     if isinstance(spaces := getattr(env, "spaces", None), Spaces):  # a team's, or TorchRL's
         return spaces
@@ -136,29 +153,21 @@ def _spaces(env: Env[object]) -> Spaces:
     return Spaces(env.observation_space, env.action_space)  # type: ignore[arg-type]
 
 
-def _beside_last(function: Callable[..., tuple[Nest, ...]]) -> Callable[..., tuple[Nest, ...]]:
-    """`function` on the device of its last argument, though an environment names none."""
-
-    def call(first: object, last: Tensor) -> tuple[Nest, ...]:
-        with devices.on(last.device):
-            results = function(first, last)
-        return tuple(devices.moved(nest, last.device) for nest in results)
-
-    return call
-
-
-def _for_each(function: Callable[..., tuple[Nest, ...]]) -> Callable[..., tuple[Nest, ...]]:
+def _for_each(function: Callable[..., Nest]) -> Callable[..., Nest]:
     """`function` for each row: its graph vmapped or, so that breakpoints work, a loop."""
-    mapped = torch.vmap(jit(function, "eager"))
 
-    def call(*arguments: object) -> tuple[Nest, ...]:
+    def one_row(first: object, last: Tensor) -> Nest:
+        with devices.on(last.device):  # since an environment names no device
+            result = function(first, last)
+        return devices.moved(result, last.device)
+
+    mapped = torch.vmap(jit(one_row, "eager"))
+
+    def all_rows(*arguments: object) -> Nest:
         if current_backend() != "eager" or context.in_trace() or context.in_transform():
             return mapped(*arguments)
         leaves, structure = tree.flatten(arguments)
-        rows = [function(*tree.unflatten(row, structure)) for row in zip(*leaves, strict=True)]
-        return tuple(
-            tree.map_leaves(lambda *xs: torch.stack(xs), *nests)
-            for nests in zip(*rows, strict=True)
-        )
+        rows = [one_row(*tree.unflatten(row, structure)) for row in zip(*leaves, strict=True)]
+        return tree.map_leaves(lambda *xs: torch.stack(xs), *rows)
 
-    return call
+    return all_rows

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple, TypeVar
 
 import torch
-from gymnasium.spaces import Box, Discrete, MultiBinary
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from trl_agents import random
@@ -15,7 +15,7 @@ from trl_agents._base.errors import InputError, location, summary
 from trl_agents._envs.batch import EnvError
 from trl_agents._envs.info import entry
 from trl_agents._envs.pure.env import Env
-from trl_agents._envs.spaces import Field, Spaces, rounded_for
+from trl_agents._envs.spaces import Field, Spaces, rounded_for, value_range
 from trl_agents._jit import HiddenStateError, TraceError, trace_nested
 from trl_agents._torch import context, tree
 from trl_agents._torch.randomness import KeyedRandomness
@@ -27,7 +27,7 @@ T = TypeVar("T")
 _ROUNDING = 1e-6  # a value may be this far beyond its bound, relative to it
 
 
-class Moment(NamedTuple):
+class TimeStep(NamedTuple):
     """An environment at one time. `faults` marks the fields that are outside their spaces."""
 
     state: dict[str, Tensor]
@@ -52,12 +52,12 @@ class Rules:
                     + tree.ADVICE
                 )
 
-    def reset(self, key: Key) -> Moment:
-        return self._moment(*self._reset(key))
+    def reset(self, key: Key) -> TimeStep:
+        return self._time_step(*self._reset(key))
 
     def step(
         self, state: dict[str, Tensor], action: Tensor, key: Key
-    ) -> tuple[Moment, Tensor, Tensor, Tensor]:
+    ) -> tuple[TimeStep, Tensor, Tensor, Tensor]:
         """What follows, the reward, and whether that terminates or truncates the episode."""
         action = rounded_for(self.spaces.action, action)
         with self._blamed("step", key):
@@ -68,7 +68,7 @@ class Rules:
             )
         names = ("reward", "terminated", "truncated")
         reward, *flags = map(self._number, names, (*result[2:], False))
-        return self._moment(*result[:2]), reward.float(), flags[0].bool(), flags[1].bool()
+        return self._time_step(*result[:2]), reward.float(), flags[0].bool(), flags[1].bool()
 
     def info(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """The numbers that were asked for."""
@@ -87,7 +87,8 @@ class Rules:
         """Refuse what a trace would get wrong. It would freeze a counter, or NumPy's draw."""
         action, key = _some_action(self.spaces), random.key(0)
         state = self.reset(key).state
-        self.step(_copy(state), action.clone(), key)  # outside a trace, mistakes are told better
+        # Outside a trace, mistakes are told better.
+        self.step(tree.map_leaves(torch.clone, state), action.clone(), key)
         try:
             trace_nested(self.reset, key)
             trace_nested(self.step, state, action, key)
@@ -136,7 +137,7 @@ class Rules:
                 f"{self.name}.{method} raised {summary(error)}, in {location(error)}."
             ) from error
 
-    def _moment(self, state: object, observation: object) -> Moment:
+    def _time_step(self, state: object, observation: object) -> TimeStep:
         leaves = self._template.leaves_of(state)
         fields = self.spaces.fields
         values = [self._observed(field, observation) for field in fields]
@@ -144,7 +145,7 @@ class Rules:
             ((x >= low) & (x <= high)).all()
             for x, (low, high) in zip(values, self._bounds, strict=True)
         ]
-        return Moment(
+        return TimeStep(
             dict(zip(self._names, leaves, strict=True)),
             tree.from_paths((f.key, x.to(f.dtype)) for f, x in zip(fields, values, strict=True)),
             ~torch.stack(inside),
@@ -181,11 +182,9 @@ class Rules:
 def _bounds(field: Field) -> tuple[Tensor, Tensor]:
     """Floats are also kept finite."""
     space = field.space
-    if isinstance(space, MultiBinary):
-        return torch.tensor(0), torch.tensor(1)
     if not isinstance(space, Box):
-        counts = space.n if isinstance(space, Discrete) else space.nvec
-        return torch.tensor(space.start), torch.tensor(space.start + counts - 1)
+        first, beyond = value_range(space)
+        return torch.tensor(first), torch.tensor(beyond - 1)
     if field.dtype != torch.float32:
         return torch.tensor(space.low).long(), torch.tensor(space.high).long()
     low, high = torch.tensor(space.low).float(), torch.tensor(space.high).float()
@@ -198,7 +197,3 @@ def _bounds(field: Field) -> tuple[Tensor, Tensor]:
 def _some_action(spaces: Spaces) -> Tensor:
     space = spaces.action
     return spaces.bounds()[1] if isinstance(space, Box) else torch.tensor(space.start).long()
-
-
-def _copy(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    return tree.map_leaves(torch.clone, state)

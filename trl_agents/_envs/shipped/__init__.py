@@ -3,9 +3,8 @@
 from trl_agents._envs.shipped.acrobot import Acrobot
 from trl_agents._envs.shipped.cartpole import CartPole
 from trl_agents._envs.shipped.mountain_car import MountainCar, MountainCarContinuous
+from trl_agents._envs.shipped.particles import SimpleSpread, SimpleTag
 from trl_agents._envs.shipped.pendulum import Pendulum
-from trl_agents._envs.shipped.spread import SimpleSpread
-from trl_agents._envs.shipped.tag import SimpleTag
 
 SHIPPED: dict[str, type] = {
     "pure/CartPole-v1": CartPole,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._envs.pure.env import Env, Frame
-from trl_agents._envs.shipped.angles import wrapped
 from trl_agents._envs.shipped.drawing import BLUE, GREEN, ORANGE, Canvas, moved
+from trl_agents._envs.shipped.pendulum import wrapped
 from trl_agents.random import Key
 
 _SECONDS_PER_STEP, _GRAVITY, _GOAL_HEIGHT = 0.2, 9.8, 1.0

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._envs.pure.env import Env, Frame
-from trl_agents._envs.shipped.angles import wrapped
 from trl_agents._envs.shipped.drawing import BLUE, GREEN, PAPER, SHADE, Canvas, moved
 from trl_agents._settings.fields import checked
 from trl_agents.random import Key
@@ -60,3 +59,11 @@ class Pendulum(Env[Tensor]):
 
 def _state_and_observation(angle: Tensor, spin: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack([angle, spin]), torch.stack([angle.cos(), angle.sin(), spin])
+
+
+def wrapped(angle: Tensor) -> Tensor:
+    """The same direction, from -pi to pi, where float32 is precise however often a joint turns.
+
+    Unlike `%`, this doesn't round an angle in that range.
+    """
+    return angle - math.tau * (angle / math.tau).round()

@@ -25,13 +25,13 @@ from torchrl.objectives import HardUpdate, SoftUpdate, group_optimizers
 from torchrl.objectives.value import ValueEstimatorBase
 
 from trl_agents import explore, random
-from trl_agents._agent.acting.actor import Acting
+from trl_agents._agent.acting import Acting
 from trl_agents._agent.composed import Composed
-from trl_agents._agent.update.learner import Learning
+from trl_agents._agent.update.learning import Learning
 from trl_agents._agent.update.phases import PhaseRunner
 from trl_agents._run.evaluation import evaluate_on
 from trl_agents._tools.benchmark.workloads import Play, Tick, UnsupportedError, Workload
-from trl_agents.optim import Rulewise
+from trl_agents.optim import BuiltinOptimizer
 from trl_agents.schedules import Scalar, Schedule
 
 _FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead more often
@@ -70,7 +70,7 @@ def run(
     agent.write_back(state)
     env, exploration = _env_and_exploration(workload, agent.acting, seed)
     # A recurrent critic's state must keep up too.
-    after = [*learning.remembering[1:], *([exploration.to(device)] if exploration else [])]
+    after = [*learning.acting_networks[1:], *([exploration.to(device)] if exploration else [])]
     policy = TensorDictSequential(agent.policy_module, *after) if after else agent.policy_module
     if learning.recurrence:
         env = TransformedEnv(env, InitTracker())
@@ -208,7 +208,7 @@ def _grouped(optimizers: list[torch.optim.Optimizer]) -> torch.optim.Optimizer:
 
 def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
     ours = runner.optimizer
-    if not isinstance(ours, Rulewise):
+    if not isinstance(ours, BuiltinOptimizer):
         raise UnsupportedError("torch.optim has no twin of this optimizer")
     hyper: dict[str, object] = {"weight_decay": 0.0}
     hyper |= {name: _course(x)[0] for name, x in ours.hyper.items() if name != "max_grad_norm"}

@@ -8,8 +8,8 @@ from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource
-from trl_agents._envs.pictures import Picture
 from trl_agents._envs.source import EnvLike, source_as_set
+from trl_agents._envs.spaces import Picture
 from trl_agents._envs.teams import TeamSpaces
 from trl_agents._recipe.recipe import Origin, origin_of
 from trl_agents._settings.fields import SettingValues

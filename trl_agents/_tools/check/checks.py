@@ -17,7 +17,7 @@ from trl_agents._agent.update.phases import PhaseRunner
 from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._datasets.source import DataLike, DataSource
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
-from trl_agents._envs.pure.batch import PureSource
+from trl_agents._envs.pure.batch import PureSource, play_randomly
 from trl_agents._envs.source import EnvLike
 from trl_agents._jit import Backend, HiddenStateError, TraceError, hidden_state, jit
 from trl_agents._python_state.snapshot import Snapshot
@@ -29,7 +29,6 @@ from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Choice, Collecting, check_fit, with_carry
-from trl_agents._training.random_play import play_randomly
 from trl_agents.memory import Dataset
 
 _ENVS, _ROLLOUT, _UPDATES = 2, 16, 4

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch.nn.functional import one_hot
 
-from trl_agents._agent.update.learner import Learning
+from trl_agents._agent.update.learning import Learning
 from trl_agents._agent.update.phases import PhaseRunner, module_tensors
 from trl_agents._agent.update.stages import StageRunner
 from trl_agents._base.errors import notify, summary

@@ -6,23 +6,25 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
+from torchrl.objectives import HardUpdate, SoftUpdate
 
 from trl_agents import random, schedules
+from trl_agents._agent import normalization
 from trl_agents._agent.batches import BatchFormat, tensors_of
 from trl_agents._agent.normalization import Normalizer
 from trl_agents._agent.recurrent.recurrence import Recurrence
-from trl_agents._agent.update import return_scale, time_order
-from trl_agents._agent.update.estimating import Estimating
+from trl_agents._agent.update import time_order
+from trl_agents._agent.update.advantages import Advantages
 from trl_agents._agent.update.phases import PhaseRunner, Prepared, module_tensors, priority_key
 from trl_agents._agent.update.skipping import when_due
 from trl_agents._agent.update.stages import StageRunner
-from trl_agents._agent.update.targets import TargetUpdate
 from trl_agents._base import streams
 from trl_agents._base.errors import InputError
 from trl_agents._bind.binding import bound, evaluating
 from trl_agents._bind.inventory import ROLES, Inventory
 from trl_agents._bind.noise import KeptNoise
+from trl_agents._datasets.transitions import STEPS
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import advantage_key, time_axis
@@ -32,7 +34,35 @@ Watch = Callable[[PhaseRunner, Nest, TensorDictBase], None]
 
 
 @dataclass(frozen=True)
+class TargetUpdate:
+    """TorchRL's updaters hold on to tensors, so we read them as a specification."""
+
+    updater: SoftUpdate | HardUpdate
+
+    def __post_init__(self) -> None:
+        # A subclass would have a step of its own, which we would ignore without a word.
+        if (kind := type(self.updater)) not in (SoftUpdate, HardUpdate):
+            raise InputError(f"updater must be a SoftUpdate or HardUpdate, not {kind.__name__}.")
+
+    @property
+    def hyper(self) -> dict[str, float]:
+        if isinstance(self.updater, SoftUpdate):
+            return {"tau": 1 - self.updater.eps}
+        return {"target_every": self.updater.value_network_update_interval}
+
+    def __call__(
+        self, target: Tensor, online: Tensor, hyper: schedules.Hyper, count: Tensor
+    ) -> Tensor:
+        """The target after the updater's step number `count`, from 1."""
+        if isinstance(self.updater, SoftUpdate):
+            return target + (online - target) * hyper["tau"]
+        return torch.where(count % hyper["target_every"].long() == 0, online, target)
+
+
+@dataclass(frozen=True)
 class Learning:
+    """All that happens around the loss, as `Acting` is all that happens around the policy."""
+
     loss: nn.Module
     inventory: Inventory
     steps: list[PhaseRunner | StageRunner]
@@ -41,10 +71,10 @@ class Learning:
     batch_format: BatchFormat
     normalizer: Normalizer | None
     on_policy: bool
-    estimating: Estimating | None
+    estimating: Advantages | None
     noise: KeptNoise
     recurrence: Recurrence | None = None
-    remembering: Sequence[nn.Module] = ()  # the policy, then the networks that acting also runs
+    acting_networks: Sequence[nn.Module] = ()  # the policy, then the networks that acting also runs
     scales_returns: bool = False
 
     @property
@@ -77,7 +107,7 @@ class Learning:
         state["hyper"] |= {name: torch.tensor(float(x)) for name, x in self.numbers.items()}
         state["counters"] = {name: torch.tensor(0) for name in ("steps", "updates")}
         state["normalizer"] = self.normalizer.init() if self.normalizer else {}
-        state["returns"] = return_scale.init() if self.scales_returns else {}
+        state["returns"] = normalization.blank_return_statistics() if self.scales_returns else {}
         return {name: group for name, group in state.items() if group}
 
     def __call__(
@@ -129,7 +159,7 @@ class Learning:
         start = self.normalizer.apply(state["normalizer"], start) if self.normalizer else start
         fresh, rest = self._refreshed(state, start, key), batch[:, steps:]
         for name in self.recurrence.stored[1:]:
-            if name in rest and not (name[0] == "next" and "steps_to_next_obs" in rest):
+            if name in rest and not (name[0] == "next" and STEPS in rest):
                 rest[name] = torch.cat([fresh[name][:, steps:], rest[name][:, 1:]], 1)
         return rest
 
@@ -137,10 +167,10 @@ class Learning:
         assert self.recurrence is not None
         with (
             bound(self.inventory, module_tensors(state)),
-            evaluating(nn.ModuleList(self.remembering)),
+            evaluating(nn.ModuleList(self.acting_networks)),
             KeyedRandomness(random.fold_in(key, streams.RECURRENT_STATES)),
         ):
-            return self.recurrence.refreshed(batch, self.remembering)
+            return self.recurrence.refreshed(batch, self.acting_networks)
 
     def _phase(
         self, runner: PhaseRunner, state: Nest, prepared: Prepared, key: random.Key, known: Tensors
@@ -202,7 +232,7 @@ class Learning:
         estimator: Any = self.loss.value_estimator
         gamma = module_tensors(state).get(self.inventory.name_of(estimator.gamma) or "")
         keys, gamma = estimator.tensor_keys, estimator.gamma if gamma is None else gamma
-        statistics, rollout = return_scale.scaled(
+        statistics, rollout = normalization.scaled_rewards(
             state["returns"], rollout, keys.reward, keys.done, gamma
         )
         return state | {"returns": statistics}, rollout
