@@ -79,7 +79,14 @@ def adam(
     *,
     max_grad_norm: float | None = None,
 ) -> BuiltinOptimizer:
-    """Adam. `max_grad_norm` clips the gradient of all its weights together, before each step."""
+    """Adam (Kingma and Ba, 2015): `w -= lr * m / (sqrt(v) + eps)`.
+
+    `m` and `v` are the bias-corrected running means of the gradient and of its square. In every
+    optimizer here, `max_grad_norm` first clips the gradient of all its weights together.
+
+    Example:
+        >>> optimizer = ta.optim.adam(ta.schedules.linear(3e-4, 0, "100%"), max_grad_norm=0.5)
+    """
     hyper = _hyper(lr, weight_decay, max_grad_norm) | {
         "beta1": checked("betas", betas[0], low=0, below=1),
         "beta2": checked("betas", betas[1], low=0, below=1),
@@ -96,7 +103,7 @@ def adamw(
     *,
     max_grad_norm: float | None = None,
 ) -> BuiltinOptimizer:
-    """Adam, with weight decay that doesn't pass through the moments."""
+    """AdamW (Loshchilov and Hutter, 2019): `w *= 1 - lr * weight_decay`, then Adam's step."""
     plain = adam(lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm)
     return BuiltinOptimizer(
         "AdamW", functools.partial(_adam, decoupled=True), plain.moments, plain.hyper
@@ -112,7 +119,10 @@ def rmsprop(
     *,
     max_grad_norm: float | None = None,
 ) -> BuiltinOptimizer:
-    """RMSprop."""
+    """RMSprop (Tieleman and Hinton, 2012): `w -= lr * g / (sqrt(v) + eps)`.
+
+    `v` is the running mean of the gradient's square, of which each step keeps the share `alpha`.
+    """
     hyper = _hyper(lr, weight_decay, max_grad_norm, momentum) | {
         "alpha": checked("alpha", alpha, low=0, high=1),
         "eps": checked("eps", eps, low=0),
@@ -129,7 +139,7 @@ def sgd(
     *,
     max_grad_norm: float | None = None,
 ) -> BuiltinOptimizer:
-    """Stochastic gradient descent."""
+    """Stochastic gradient descent: `v = momentum * v + g`, then `w -= lr * v`."""
     hyper = _hyper(lr, weight_decay, max_grad_norm, momentum)
     return BuiltinOptimizer("SGD", _sgd, ("velocity",) if momentum else (), hyper)
 

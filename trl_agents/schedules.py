@@ -42,24 +42,27 @@ Scalar = float | Schedule | Callable[[Tensor], Tensor | float]  # a function tak
 
 
 def linear(start: float, end: float, steps: int | str, per: Clock | None = None) -> Schedule:
-    """A straight line from `start` to `end`.
+    """`start + (end - start) * t`, where `t` goes from 0 to 1 in `steps`, and stays there.
 
     `steps` counts an optimizer's own gradient steps in a learning rate, and environment steps in
     exploration. `per="step"` counts environment steps, and `per="update"` calls of `update`.
 
     A share, such as "100%", is of each run that the agent is given to. Outside a run, a learning
     rate with a share stays at `start`.
+
+    Example:
+        >>> explore = ta.explore.epsilon_greedy(ta.schedules.linear(1.0, 0.05, "10%"))
     """
     return Schedule("linear", start, end, _length(steps), per)
 
 
 def cosine(start: float, end: float, steps: int | str, per: Clock | None = None) -> Schedule:
-    """Half a cosine from `start` to `end`. See `linear`."""
+    """`end + (start - end) * (1 + cos(pi * t)) / 2`, with `t` as in `linear`."""
     return Schedule("cosine", start, end, _length(steps), per)
 
 
 def exponential(start: float, end: float, steps: int | str, per: Clock | None = None) -> Schedule:
-    """The same factor at each step from `start` to `end`. See `linear`."""
+    """`start * (end / start) ** t`, with `t` as in `linear`."""
     start, end = (checked("An exponential schedule's value", x, above=0) for x in (start, end))
     return Schedule("exponential", start, end, _length(steps), per)
 

@@ -91,6 +91,20 @@ def compose(
             if the loss reads advantages.
         redraw: Modules whose weights are drawn for each seed although they are frozen, such as a
             random target network.
+
+    Example:
+        >>> from torchrl.objectives import DQNLoss, SoftUpdate
+        >>> policy = ta.networks.q_actor("CartPole-v1", ta.networks.Trunk("CartPole-v1"))
+        >>> loss = DQNLoss(policy, action_space="categorical")
+        >>> agent = ta.compose(
+        ...     env="CartPole-v1",
+        ...     policy=policy,
+        ...     loss=loss,
+        ...     weights="fresh",
+        ...     updater=SoftUpdate(loss, tau=0.01),
+        ...     optimizer=ta.optim.adam(1e-3),
+        ...     explore=ta.explore.epsilon_greedy(),
+        ... )
     """
     if not isinstance(policy, TensorDictModuleBase):
         raise InputError(f"policy must be a TensorDictModule, not {type(policy).__name__}.")

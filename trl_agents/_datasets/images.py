@@ -20,6 +20,8 @@ from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import IMAGE_SIDE
 
 T = TypeVar("T")
+Scales = dict[str, tuple[float, float]]  # black and white, for "F" (floats) and "I" (integers)
+Extremes = tuple[str, float, float]  # an image's mode, and its lowest and highest value
 
 _USUAL_SIDE = 64
 _NOT_PICTURES = ("BUFR", "GRIB", "HDF5", "MPEG")  # Pillow knows their files, and reads none
@@ -27,8 +29,6 @@ _OTHER_PICTURES = {
     *(".avif", ".heic", ".heif", ".hif", ".jxl", ".jxr", ".svg", ".xcf", ".exr", ".hdr", ".dcm"),
     *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"),  # from cameras
 }
-Scales = dict[str, tuple[float, float]]  # black and white, for "F" (floats) and "I" (integers)
-Extremes = tuple[str, float, float]  # an image's mode, and its lowest and highest value
 _WHITES = {"F": [1, 255, 65535], "I": [255, 65535]}  # the usual ones. 16 bits have only the last.
 _DARK = 16  # images that would reach only this fraction of a usual white are on another scale
 
@@ -49,9 +49,8 @@ def load_images(folder: str | Path, size: int | None = None) -> Tensor:
     size = size if size is None else checked("size", size, int, low=1, high=IMAGE_SIDE)
     paths = image_paths(folder)
     scales = _shared_scales(opened(path, _extremes) for path in paths)
-    return stack_images(
-        [opened(path, lambda x: shrunk(upright(x), scales, size)) for path in paths]
-    )
+    images = [opened(path, lambda x: shrunk(upright(x), scales, size)) for path in paths]
+    return stack_images(images)
 
 
 def image_paths(folder: Path) -> list[Path]:

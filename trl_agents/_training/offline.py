@@ -41,5 +41,5 @@ class Offline:
             "agent": agent_state,
             "keys": random.split(key, len(OF_A_MEMBER)),
             "steps": torch.tensor(0, device=devices.home(key.device)),
-            "memory": self._blank.beside(key.device),
+            "memory": self._blank.on(key.device),
         }

@@ -53,7 +53,7 @@ class Online(Collecting):
         blank = tree.as_nest(memory.init(transitions))
         blank = blank if data is None else preloaded(blank, data)
         self._blank = Placed(blank, "The memory", members)
-        state["memory"] = self._blank.beside(device)
+        state["memory"] = self._blank.on(device)
         check_blank_memory(memory, state["memory"], members)
         self.learner = Learner(agent, memory, state, taken["action"][0])
 
@@ -62,7 +62,7 @@ class Online(Collecting):
         counts = {"episodes": torch.tensor(0), "ended": ended}
         tally = self.learner.blank_tally(key.device)
         tally |= devices.moved(counts, devices.home(key.device))
-        parts = {"memory": self._blank.beside(key.device), "tally": tally}
+        parts = {"memory": self._blank.on(key.device), "tally": tally}
         return super().start(agent_state, key) | parts
 
     def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:

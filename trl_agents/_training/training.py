@@ -122,6 +122,12 @@ def training(
         settings: Those of `ta.train` that shape a step, such as `envs`, `rollout` and `warmup`.
             `steps` is the length of which schedules take their shares. Without it, such a learning
             rate stays at its first value.
+
+    Example:
+        >>> run = ta.training(ta.a2c("pure/CartPole-v1"), "pure/CartPole-v1", envs=2, rollout=4)
+        >>> state, metrics = run.step(run.init(ta.random.key(0)))
+        >>> int(state["steps"]), int(metrics["updates"])
+        (8, 1)
     """
     named = stored_data.as_settings(data)
     chosen = assembly.run_settings(agent, settings | named, memory, eval_every=0)

@@ -39,7 +39,7 @@ class Dataset(Memory):
         return state
 
     def sample(self, state: Nest, key: Key, hyper: Hyper) -> TensorDictBase:
-        table = self._rows.beside(key.device)
+        table = self._rows.on(key.device)
         with devices.on(device := devices.of(table)):
             index = random.randint(key, (self.batch_size,), 0, self._size).to(device)
             rows = tree.map_leaves(lambda leaf: _usable(leaf[index]), table)

@@ -20,7 +20,7 @@ class Placed:
         self._on, self._noun = {devices.CPU: tensors}, noun
         self._size = copies * tree.size_in_bytes(tensors)
 
-    def beside(self, device: torch.device) -> Nest:
+    def on(self, device: torch.device) -> Nest:
         home = devices.home(device)
         if home not in self._on:
             tensors = self._on[devices.CPU]

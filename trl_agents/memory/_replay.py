@@ -34,6 +34,10 @@ class Replay(Memory):
 
     `state["rows"]` is the storage of a `TensorDictReplayBuffer`, which `as_buffer` gives. Rows are
     one-step transitions, and longer returns and sequences follow each row's link to the next.
+
+    A prioritized one (Schaul et al., 2016) draws a row in proportion to `p = |error| **
+    priority_alpha`, and weighs it by `(least p in the batch / p) ** priority_beta`. Sequences and
+    their burn-in are as in R2D2 (Kapturowski et al., 2019).
     """
 
     buffer_size: int = _DEFAULTS.buffer_size

@@ -50,7 +50,7 @@ def orthogonal(module: nn.Module, gain: float | None = None) -> None:
 
     The default gain is the square root of 2, except in the heads of `stochastic_actor` (0.01, so
     that it starts close to uniform) and `value_critic` (1). Other modules reset themselves, and
-    frozen weights stay.
+    frozen weights stay. Orthogonal weights are from Saxe et al. (2014).
     """
     if not isinstance(module, nn.Linear | nn.Conv2d):
         with torch.no_grad():
@@ -62,7 +62,7 @@ def orthogonal(module: nn.Module, gain: float | None = None) -> None:
 
 
 class Dueling(nn.Module):
-    """A head that gives Q = V + A - mean A from `features`."""
+    """A head that gives `Q = V + A - mean(A)` from `features` (Wang et al., 2016)."""
 
     def __init__(self, features: int, actions: int) -> None:
         super().__init__()

@@ -44,7 +44,7 @@ def deterministic_actor(env: EnvLike | Spaces, trunk: Trunk) -> TensorDictModule
 
 
 def squashed_gaussian_actor(env: EnvLike | Spaces, trunk: Trunk) -> ProbabilisticActor:
-    """Draws an "action" from a `TanhNormal` within the bounds of a Box."""
+    """Draws an "action" as `tanh(N(loc, scale))`, scaled to a Box (Haarnoja et al., 2018)."""
     env = spaces_of(env)
     low, high = env.bounds()
     network = Network(trunk, LocationAndScale(trunk.features, low.shape))

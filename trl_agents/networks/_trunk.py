@@ -34,6 +34,11 @@ class Trunk(nn.Module):
         network: Makes your own module from the shape of one row of its input. With pictures, it
             replaces the convolutions, and gets [rows, channels, height, width] divided by their
             largest value. Otherwise it replaces the hidden layers, and gets [rows, numbers].
+
+    Example:
+        >>> trunk = ta.networks.Trunk("CartPole-v1", hidden=(32,))
+        >>> trunk(torch.zeros(5, 4)).shape
+        torch.Size([5, 32])
     """
 
     def __init__(
@@ -194,8 +199,9 @@ def _own(network: MakeNetwork, shape: tuple[int, ...], layer_norm: bool) -> tupl
 
 
 def default_convolutions(picture: Picture, layer_norm: bool) -> tuple[nn.Module, int]:
-    """32@8/4, 64@4/2 and 64@3/1, or smaller strides for small pictures, and their features."""
+    """Those of Mnih et al. (2015), or smaller strides for small pictures, and their features."""
     large = min(picture.size) >= _SMALLEST_ATARI_SIDE
+    # Each layer's channels, kernel and stride.
     plan = ((32, 8, 4), (64, 4, 2), (64, 3, 1)) if large else ((32, 4, 2), (64, 3, 2))
     layers, channels, size = nn.Sequential(), picture.channels, picture.size
     for width, kernel, stride in plan:

@@ -37,6 +37,11 @@ def team(env: EnvLike | Spaces, policies: Mapping[str, PlayerLike]) -> Agent:
         policies: For each of `groups(env)`, one of: an off-policy agent that was made from the
             group, which learns; `(agent, state)`, which plays greedily; a function from
             observations [..., agents, ...] to their actions; or "random".
+
+    Example:
+        >>> env = "pure/simple_tag_v4"
+        >>> chasers = ta.ddpg(ta.groups(env)["adversary"].each)
+        >>> agent = ta.team(env, {"adversary": chasers, "agent": "random"})
     """
     spaces = _team_spaces(env)
     for name in set(policies) - set(spaces.groups):

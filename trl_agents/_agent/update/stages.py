@@ -42,6 +42,11 @@ class Stage:
         prepared: Get the batch as the loss does, even before the first phase: with its
             observations normalised, and with advantages if the loss needs them.
         name: By default the function's.
+
+    Example:
+        >>> def halve_rewards(state, batch, key):
+        ...     return state, batch.set(("next", "reward"), batch["next", "reward"] / 2)
+        >>> phases = [ta.Stage(halve_rewards), ta.Phase(None, None, ta.optim.adam())]
     """
 
     function: Callable[[TensorDict, TensorDictBase, Key], tuple[object, ...]]

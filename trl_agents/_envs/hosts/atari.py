@@ -16,7 +16,6 @@ from trl_agents._envs.spaces import GymEnv, GymVectorEnv
 from trl_agents._settings.ids import has_sticky_actions
 
 _OF_THE_WRAPPER = ("noop_max", "screen_size", "terminal_on_life_loss", "scale_obs")
-Reset = Callable[[int], object]  # from a seed to the first observation
 
 
 def make(name: str, kwargs: dict[str, Any]) -> GymEnv:
@@ -59,8 +58,8 @@ def check_vector(env: GymEnv | GymVectorEnv) -> None:
         )
 
 
-def seeded_reset(env: GymEnv) -> Reset:
-    """Every episode starts with one, so it must be cheap, and leave nothing of the last."""
+def seeded_reset(env: GymEnv) -> Callable[[int], object]:
+    """From a seed to the first observation. It must be cheap, and forget the last episode."""
     loaders = [(game, _QuickLoader(game)) for game in _games(env, "ale_py.env", "AtariEnv")]
     miniatures = _games(env, "minatar.environment", "Environment")
 

@@ -66,7 +66,7 @@ class Recorder:
 
 
 def _recorded(info: Any, slot: int | None, length: int) -> float | None:
-    """None for a record of fewer steps: resetting some of a vector clears all of its totals."""
+    """None for a total of fewer steps: resetting some of a vector clears all of its totals."""
     if slot is not None and isinstance(info, list):  # from DictInfoToList
         info, slot = info[slot], None
     if not isinstance(info, Mapping):

@@ -35,6 +35,17 @@ class Env(abc.ABC, Generic[EnvState]):
         action_space: Discrete, MultiDiscrete, or a Box with finite bounds.
         max_episode_steps: Episodes are truncated at this length. None: never.
         render_fps: The speed of its videos.
+
+    Example:
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> class Corridor(ta.Env):
+        ...     observation_space, action_space = Box(-5, 5, (1,)), Discrete(2)
+        ...     def reset(self, key):
+        ...         return torch.zeros(1), torch.zeros(1)
+        ...     def step(self, place, action, key):
+        ...         place = place + 2 * action - 1
+        ...         return place, place, (place >= 5).float(), place.abs() >= 5
+        >>> agent = ta.dqn(Corridor())
     """
 
     observation_space: Space[object]

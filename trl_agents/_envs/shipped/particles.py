@@ -18,13 +18,12 @@ from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import ENTITIES
 from trl_agents.random import Key
 
+Observation = dict[str, dict[str, Tensor]]
+
 _SECONDS_PER_STEP, _VELOCITY_KEPT = 0.1, 0.75
 _STIFFNESS, _CONTACT_SOFTNESS = 100.0, 0.001
 _TINY = 1e-12
-Observation = dict[str, dict[str, Tensor]]
 _MOVES = 5  # stay, left, right, down, up
-_COVERED_WITHIN = 0.1
-_OBSTACLE_RADIUS, _CATCH_REWARD = 0.2, 10.0
 
 
 class Bodies(NamedTuple):
@@ -202,6 +201,7 @@ def _arena(bodies: Bodies) -> Canvas:
 
 
 _SPREADER = AgentKind(radius=0.15, thrust=5.0)
+_COVERED_WITHIN = 0.1
 
 
 class SimpleSpread(ParticleEnv):
@@ -268,6 +268,7 @@ def _gaps(bodies: Bodies) -> Tensor:
 
 _ADVERSARY = AgentKind(radius=0.075, thrust=3.0, max_speed=1.0)
 _PREY = AgentKind(radius=0.05, thrust=4.0, max_speed=1.3)
+_OBSTACLE_RADIUS, _CATCH_REWARD = 0.2, 10.0
 
 
 class SimpleTag(ParticleEnv):
