@@ -9,11 +9,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_agents import random, schedules
-from trl_agents._base import streams
 from trl_agents._base.errors import InputError
 from trl_agents._envs.actions import Actions
 from trl_agents._envs.spaces import MASK
-from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents.random import Key
 from trl_agents.schedules import Hyper, Scalar, linear
 
@@ -27,6 +25,7 @@ class Exploration:
 
     hyper: dict[str, Scalar]
     remembers: ClassVar[bool] = False  # whether the agent's state keeps its last noise
+    may_draw: ClassVar[bool] = True  # from torch's own generator, which the key then stands in for
 
     def choose(self, step: TensorDictBase, hyper: Hyper, key: Key) -> Tensor:
         """An action like `step["action"]`. `step` has the observation and the policy's outputs."""
@@ -36,8 +35,7 @@ class Exploration:
         self, step: TensorDictBase, actions: Actions, noise: Tensor | None, hyper: Hyper, key: Key
     ) -> tuple[Tensor, Tensor | None]:
         """All that an agent calls: the action to play, and the `noise` for the next step."""
-        with KeyedRandomness(random.fold_in(key, streams.IMPLICIT)):
-            chosen = self.choose(step.clone(), hyper, key)
+        chosen = self.choose(step.clone(), hyper, key)
         if (found := _form(chosen)) != (wanted := _form(step["action"])):
             raise InputError(
                 f"{type(self).__name__}.choose must give {wanted}, as the policy does, not {found}."
@@ -46,6 +44,8 @@ class Exploration:
 
 
 class EpsilonGreedy(Exploration):
+    may_draw = False
+
     def explored(
         self, step: TensorDictBase, actions: Actions, noise: Tensor | None, hyper: Hyper, key: Key
     ) -> tuple[Tensor, Tensor | None]:
@@ -89,13 +89,15 @@ class Noise(Exploration, abc.ABC):
 
 
 class Gaussian(Noise):
-    remembers = False
+    remembers = may_draw = False
 
     def advance(self, previous: Tensor, hyper: Hyper, key: Key) -> Tensor:
         return random.normal(key, previous.shape) * hyper["sigma"]
 
 
 class OrnsteinUhlenbeck(Noise):
+    may_draw = False
+
     def advance(self, previous: Tensor, hyper: Hyper, key: Key) -> Tensor:
         shock = random.normal(key, previous.shape) * (hyper["sigma"] * hyper["dt"].sqrt())
         return previous * (1 - hyper["theta"] * hyper["dt"]) + shock

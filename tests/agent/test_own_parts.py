@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch import nn
 from torchrl.modules import QValueActor
-from torchrl.objectives import DQNLoss, SoftUpdate
+from torchrl.objectives import DDPGLoss, DQNLoss, SoftUpdate
 from torchrl.objectives.value.functional import td_lambda_return_estimate
 
 import trl_agents as ta
@@ -98,6 +98,22 @@ def test_an_exploration_and_its_schedule():
         expected = torch.tensor(1 / temperature).sigmoid()
         assert step["action"].float().mean().item() == pytest.approx(expected.item(), abs=0.01)
     assert agent.act(state, seen, KEY, explore=False)[1]["action"].all()
+
+
+def test_a_noise_that_draws_from_torch_gets_that_from_the_key():
+    class Jitter(ta.explore.Noise):
+        def advance(self, previous, hyper, key):
+            return torch.randn_like(previous)
+
+    env = "pure/Pendulum-v1"
+    policy = ta.networks.deterministic_actor(env, ta.networks.Trunk(env))
+    loss = DDPGLoss(policy, ta.networks.q_critic(env, ta.networks.Trunk(env, extra=1)))
+    parts = {"optimizer": ta.optim.sgd(), "explore": Jitter({"scale": 0.1})}
+    agent = ta.compose(env=env, policy=policy, loss=loss, weights="keep", **parts)
+    state, seen = agent.init(KEY), TensorDict(observation=torch.zeros(3))
+    keys = KEY, KEY, ta.random.fold_in(KEY, 1)
+    first, again, other = (agent.act(state, seen, key)[1]["action"] for key in keys)
+    assert first == again != other
 
 
 def test_draws_come_from_the_key_and_the_state_is_left_alone():

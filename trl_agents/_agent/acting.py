@@ -25,6 +25,7 @@ from trl_agents._bind.torchrl_patches import own_modes
 from trl_agents._envs.actions import Actions
 from trl_agents._envs.spaces import Field, Spaces, rounded_for
 from trl_agents._torch import tree
+from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest, Path
 from trl_agents.explore import Exploration
 
@@ -100,7 +101,12 @@ class Acting:
         hyper = schedules.current(
             exploration.hyper, "explore", state.get("hyper", {}), counters, counters["steps"]
         )
-        return exploration.explored(step, self.actions, state.get("noise"), hyper, key)
+        with (
+            KeyedRandomness(random.fold_in(key, streams.IMPLICIT))
+            if exploration.may_draw
+            else nullcontext()
+        ):
+            return exploration.explored(step, self.actions, state.get("noise"), hyper, key)
 
 
 class Policy(TensorDictModule):  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from gymnasium import Space
@@ -156,10 +157,11 @@ def _spaces(env: Env[object]) -> Spaces:
 def _for_each(function: Callable[..., Nest]) -> Callable[..., Nest]:
     """`function` for each row: its graph vmapped or, so that breakpoints work, a loop."""
 
-    def one_row(first: object, last: Tensor) -> Nest:
-        with devices.on(last.device):  # since an environment names no device
-            result = function(first, last)
-        return devices.moved(result, last.device)
+    def one_row(*arguments: Any) -> Nest:
+        device = arguments[-1].device
+        with devices.on(device):  # since an environment names none
+            result = function(*arguments)
+        return devices.moved(result, device)
 
     mapped = torch.vmap(jit(one_row, "eager"))
 
