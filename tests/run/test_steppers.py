@@ -56,7 +56,7 @@ def test_each_member_takes_one_call_for_a_row_on_one_of_the_threads(monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("weights", "asked", "members", "crew", "each", "stored"),
+    ("weights", "asked", "members", "pool", "each", "stored"),
     [
         (5_000, 0, 1, 1, 1, 1),
         (5_000, 0, 32, 16, 1, 0),

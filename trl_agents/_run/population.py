@@ -11,7 +11,7 @@ from trl_agents import random
 from trl_agents._agent import numbers
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, suggestion
-from trl_agents._jit import TraceError, digest, has_native_loops, trace_nested
+from trl_agents._jit import TraceError, has_native_loops, trace_nested
 from trl_agents._recipe.recipe import check_have_effect, origin_of
 from trl_agents._settings.fields import checked, without_none
 from trl_agents._settings.run import RunSettings
@@ -236,4 +236,4 @@ def _traced(agent: Agent, process: Process, state: Nest) -> tuple[str, object]:
         raise InputError(
             f"Members can only differ in an agent that can be traced. {error}"
         ) from error
-    return digest(graph.module), graph.constants
+    return graph.digest(), graph.constants
