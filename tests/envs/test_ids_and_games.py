@@ -93,18 +93,14 @@ class Diary(gym.Wrapper):
 
 
 @pytest.mark.parametrize("game", ["Breakout", "Seaquest"])
-def test_an_atari_episode_is_that_of_its_seed_without_loading_the_game_again(game, monkeypatch):
-    ale = pytest.importorskip("ale_py")
+def test_an_atari_episode_is_that_of_its_seed(game):
+    pytest.importorskip("ale_py")
 
     def make():
         return gym.make(f"ALE/{game}-v5", obs_type="ram", max_episode_steps=25)
 
-    env, loads, load = Diary(make()), [], ale.AtariEnv.load_game
-    monkeypatch.setattr(ale.AtariEnv, "load_game", lambda self: loads.append(load(self)))
+    env = Diary(make())
     ta.train(ta.dqn(env, preset=False, hidden=(4,)), env, steps=100, warmup=200, backend="eager")
-    assert "load_game" not in vars(env.unwrapped)
-    if sys.platform == "linux":
-        assert len(loads) == 1
 
     stock = make()
     assert [call[0] for call in env.calls].count("reset") == 5

@@ -10,9 +10,6 @@ from pathlib import Path
 import pytest
 
 import trl_agents as ta
-from trl_agents._store import identity
-from trl_agents._store.code_text import CoarseWalk
-from trl_agents._store.folder import RunFolder
 
 QUICK = {"warmup": 2, "batch_size": 2, "backend": "eager", "eval_every": 0}
 HEAD = """
@@ -194,25 +191,10 @@ def test_a_run_notes_the_code_that_ran_though_its_file_was_edited_meanwhile(matt
 def test_a_new_process_finds_the_same_code():
     parts = ("closure", "partial", "wrapper's lambda")
     text = "\n".join(EDITS[name] for name in parts) + "\nSEEN = {'a', 'b', 'c'}\n"
-    text += "agent = composed(Scale(2), nn.ELU(2.0), before=lambda x: times(x, len(SEEN)))"
+    text += "def f(x): return ta.jit(times, 'eager')(x, len(SEEN))  # a name that loads lazily\n"
+    text += "agent = composed(Scale(2), nn.ELU(2.0), before=f)"
     train(*run_script(text, 0))
     code = "import script, trl_agents as ta; ta.resume('run', script.agent, script.env)"
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"}, check=True
     )
-
-
-def test_a_run_with_coarse_checksums_is_held_to_them_until_it_takes_a_step():
-    text = LOOP.format("    x = x + «1|2»") + USE_F
-    agent, env = run_script(text, 0)
-    train(agent, env)
-    config = (folder := RunFolder("run")).read_config()
-    fine, config.provenance["code"] = (
-        config.provenance["code"],
-        identity.of_agent(agent, CoarseWalk),
-    )
-    folder.write_config(config)
-    with pytest.raises(ta.InputError, match="code of the agent has changed"):
-        ta.resume("run", *run_script(text, 1))
-    assert ta.resume("run", *run_script(text, 0), steps=4).config.provenance["code"] == fine
-    assert "earlier_code" not in folder.read_config().provenance

@@ -7,25 +7,17 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import tyro
-
-from trl_agents._cli.flags import flags_for, parse
+from trl_agents._cli.flags import StoredPolicy, flags_for, parse
 from trl_agents._cli.report import member_label
 from trl_agents._settings.run import RunSettings
 
 
 @dataclass
-class Options:
+class Options(StoredPolicy):
     """Play a run's policy greedily, on seeded episodes: the same call gives the same returns."""
 
-    dir: tyro.conf.Positional[Path]
-    """The run folder."""
     episodes: int = 10
     """Episodes for each member."""
-    checkpoint: str = "latest"
-    """latest, best, step:N or episode:N."""
-    member: int | None = None
-    """Play only this member of a population, counting from 0."""
     seed: int = 0
     """Chooses the episodes."""
     env: str | None = None
@@ -37,8 +29,6 @@ class Options:
     """Record the first episode, of the first member that is played, as a .gif or .mp4 file."""
     json: bool = False
     """Print JSON, and nothing else, on standard output."""
-    changed_code: bool = False
-    """Take the weights although the code that made them has been edited."""
 
 
 def main(arguments: list[str]) -> None:

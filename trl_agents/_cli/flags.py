@@ -7,6 +7,7 @@ import json
 import re
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import tyro
@@ -31,6 +32,20 @@ Env = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV")]
 Flag = tuple[str, object, object]
 
 _TABLE_EXAMPLES = {"vary": "NAME=A,B,C", "env_kwargs": "NAME=VALUE"}
+
+
+@dataclasses.dataclass(kw_only=True)
+class StoredPolicy:
+    """The options that choose a policy in a run folder."""
+
+    dir: tyro.conf.Positional[Path]
+    """The run folder."""
+    checkpoint: str = "latest"
+    """latest, best, step:N or episode:N."""
+    member: int | None = None
+    """Only this member of a population, counting from 0."""
+    changed_code: bool = False
+    """Take the weights although the code that made them has been edited."""
 
 
 def parse(

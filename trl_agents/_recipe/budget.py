@@ -1,21 +1,21 @@
 """Stops a recipe before it makes networks that the machine can't hold."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from trl_agents._base.capacity import check_capacity
 from trl_agents._settings.fields import SettingValues, described
 from trl_agents._settings.schema import Schema
+from trl_agents._torch.patches import Function, FunctionMode
 
 # The modules' own weights, the agent's copies of them, a state, its gradients and its optimizer.
 _COPIES = 8
 
 
-class WeightBudget(TorchFunctionMode):
+class WeightBudget(FunctionMode):
     """A layer asks `torch.empty` for its weights, so they can be counted before they exist."""
 
     def __init__(self, name: str, schema: Schema, values: SettingValues) -> None:
@@ -30,14 +30,7 @@ class WeightBudget(TorchFunctionMode):
         self._noun = f"The networks of {name}" + (f" with {described(sizes)}" if sizes else "")
         self._granted = 0
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if func is torch.empty and torch.device(kwargs.get("device") or "cpu").type == "cpu":
             shape = args[0] if args and isinstance(args[0], Sequence) else kwargs.get("size", args)
             itemsize = (kwargs.get("dtype") or torch.get_default_dtype()).itemsize

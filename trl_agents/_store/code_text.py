@@ -8,13 +8,11 @@ import functools
 import importlib.util
 import inspect
 import math
-import re
 import sys
-import textwrap
 import types
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +25,10 @@ from trl_agents._python_state.code_names import Owner, is_dependency, names_in, 
 from trl_agents._python_state.holders import contents
 from trl_agents._python_state.imported_state import INSTALLED
 from trl_agents._recipe.recipe import Recipe
-from trl_agents._store.definitions import bytecode, definition, without_prose
+from trl_agents._store.definitions import bytecode, definition, text_of
 
 _CONSTANTS = (bool, int, float, str, bytes, types.NoneType)
+_SPELT_OUT = (enum.Enum, complex, range, slice, torch.dtype, np.dtype)
 _WRAPPERS = (
     *(Recipe, functools.partial, type(functools.cache(print)), functools.cached_property),
     *(types.MethodType, property, staticmethod, classmethod),
@@ -43,16 +42,19 @@ _FEW, _MANY = 1_000, 1_000_000  # entries of an array. Of a still larger one, a 
 
 
 @dataclass
-class CoarseWalk:
+class Walk:
     """Follows names from function to function, and notes their source and their plain values.
 
-    Stored runs have checksums of just what this finds, so anything more belongs in `Walk`.
+    Stored runs have checksums of what this finds, so a change to it is a change of format.
 
     Attributes:
         package: Installed code counts only if it is of this one.
         settings: Dataclasses whose defaults don't count.
         held: Names with their values, which count unless the code changes them as it runs.
-        written: The names that it does change, such as those of a cache or a log.
+        written: The names that it does change, such as a cache's. An attribute is ".name".
+        mentioned: The attributes and the strings in the code. A configuration also has entries
+            such as `steps`, and only those that are mentioned count.
+        reflects: Whether the code may read attributes that it doesn't mention.
     """
 
     package: str = "__main__"
@@ -61,140 +63,31 @@ class CoarseWalk:
     texts: set[str] = field(default_factory=set)
     held: list[tuple[str, str]] = field(default_factory=list)
     written: set[str] = field(default_factory=set)
+    mentioned: set[object] = field(default_factory=set)
+    reflects: bool = False
 
     def texts_of(self, parts: list[object]) -> list[str]:
-        self.parts, seen = list(parts), set[int]()
-        for part in self.parts:  # which also keeps each alive
-            if id(part) not in seen:
-                seen.add(id(part))
-                self._read(part)
+        for _ in range(2):  # only the second time is it known what the code mentions and changes
+            self.parts, self.texts, self.held, seen = list(parts), set(), [], set[int]()
+            for part in self.parts:  # which also keeps each alive
+                if id(part) not in seen:
+                    seen.add(id(part))
+                    self._read(part)
         held = {f"{name} = {text}" for name, text in self.held if not self._is_written(name)}
         return sorted(self.texts | held)
 
     def spelt(self, value: object, depth: int = 6) -> str:
         """Its text, or none if it is no plain data. The code that it holds is added to `parts`."""
-        if type(value) in _CONSTANTS or isinstance(value, enum.Enum):
+        if type(value) in _CONSTANTS or isinstance(value, _SPELT_OUT):
             return repr(value)
-        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
-            self.parts.append(value)
-            return value.__name__
         if isinstance(value, np.ndarray | np.generic) or type(value) is torch.Tensor:
             return self._array(value)
         self.parts.append(value)
+        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+            return value.__name__
         texts = [self.spelt(x, depth - 1) for x in self._items(value)] if depth else []
         texts = sorted(texts) if isinstance(value, set | frozenset) else texts
-        return f"[{', '.join(texts)}]" if any(texts) else ""
-
-    def _array(self, value: Any) -> str:
-        """Rounded, as another machine may compute another last digit."""
-        few = math.prod(value.shape) <= _FEW and not getattr(value, "requires_grad", False)
-        numbers = value.flatten().tolist() if few else [*value.shape]
-        return str([f"{x:.5g}" if isinstance(x, int | float) else "" for x in numbers])
-
-    def _items(self, value: object) -> Iterable[object]:
-        if isinstance(value, functools.partial):
-            return value.args, value.keywords
-        if isinstance(value, dict | list | tuple | set | frozenset):
-            return value.items() if isinstance(value, dict) else value
-        return _fields(value).items()
-
-    def _is_written(self, name: str) -> bool:
-        return not self.written.isdisjoint(name.split("."))
-
-    def _is_the_users(self, code: Any) -> bool:
-        module = getattr(code, "__module__", None)
-        return owner_of(module) is Owner.USER and not is_dependency(module, self.package)
-
-    def _read(self, part: object) -> None:
-        if not isinstance(part, type | types.FunctionType):
-            inner = ("func", "__wrapped__", "__func__", "fget")
-            wraps = isinstance(part, _WRAPPERS)
-            self.parts += [getattr(part, x, None) for x in inner] if wraps else [type(part)]
-        elif self._is_the_users(part):
-            self._class(part) if isinstance(part, type) else self._function(part)
-
-    def _class(self, kind: type) -> None:
-        self.parts += kind.__bases__
-        fields = getattr(kind, "__dataclass_fields__", {})
-        for name, value in vars(kind).items():
-            # What `dataclass`, `enum` and `abc` add differs between versions of Python.
-            is_added = name.startswith("_abc") or (
-                name.endswith("__") and (fields or not callable(value))
-            )
-            is_added = is_added or (issubclass(kind, enum.Enum) and name.startswith("_"))
-            if name not in fields and (not is_added or name in ("__post_init__", "__call__")):
-                self._named(f"{kind.__name__}.{name}", value)
-        for name, x in {} if kind in self.settings else fields.items():
-            self._named(f"{kind.__name__}.{name}", (x.default, x.default_factory))
-
-    def _function(self, function: types.FunctionType) -> None:
-        self._source(function.__code__)
-        names = names_in(function.__code__)
-        for path in sorted(names.paths):
-            label, value = [path[0]], function.__globals__.get(path[0], print)
-            for name in path[1:]:
-                if (is_module := type(value) is types.ModuleType) or name in _fields(value):
-                    label, value = [name] if is_module else [*label, name], vars(value).get(name)
-            if type(value) is dict and label[-1] not in names.whole:  # it may hold `steps` too
-                value = {key: x for key, x in value.items() if key in names.keys}
-            self._named(".".join(label), value)
-        for name, x in inspect.signature(function, follow_wrapped=False).parameters.items():
-            if x.default is not x.empty:
-                self._named(name, x.default)
-        cells = (contents(cell).get("cell_contents") for cell in function.__closure__ or ())
-        self.parts += (x for x in cells if isinstance(x, type | types.FunctionType))
-        for name in names.imports:  # these may not have been imported yet
-            if file := _own_file(name, function.__globals__.get("__package__")):
-                self.texts.add(self._text(ast.parse(file.read_bytes())))
-
-    def _named(self, name: str, value: object) -> None:
-        if text := self.spelt(value):
-            self.held.append((name, text))
-
-    def _source(self, code: types.CodeType) -> None:
-        try:
-            text = textwrap.dedent(inspect.getsource(code))
-            tree = ast.parse(text)
-        except OSError:  # it was typed at a prompt
-            constants = [x for x in code.co_consts if type(x) in _CONSTANTS]
-            self.texts.add(str([code.co_names, constants]))
-            self.written.update(() if _CHANGERS.isdisjoint(code.co_names) else code.co_names)
-        except SyntaxError:  # a lambda, amid other code
-            self.texts.add("".join(text.split()))
-            self.written.update(re.findall(rf"(\w+)\.(?:{'|'.join(_CHANGERS)})\(", text))
-        else:
-            self.texts.add(self._text(tree))
-            for node in ast.walk(tree):
-                self.written.update(_changed_by(node))
-
-    def _text(self, tree: ast.AST) -> str:
-        return "".join(ast.unparse(without_prose(tree, annotations=False)).split())
-
-
-@dataclass
-class Walk(CoarseWalk):
-    """Also sees indentation, closures, and the arguments that objects were made with.
-
-    Attributes:
-        written: Has attributes too, as ".name".
-        mentioned: The attributes and the strings in the code. A configuration also has entries
-            such as `steps`, and only those that are mentioned count.
-        reflects: Whether the code may read attributes that it doesn't mention.
-    """
-
-    mentioned: set[object] = field(default_factory=set)
-    reflects: bool = False
-
-    def texts_of(self, parts: list[object]) -> list[str]:
-        super().texts_of(parts)  # only now is it known what the code mentions and changes
-        return CoarseWalk.texts_of(replace(self, texts=set(), held=[]), parts)
-
-    def spelt(self, value: object, depth: int = 6) -> str:
-        if isinstance(value, complex | range | slice | torch.dtype | np.dtype):
-            return str(value)
-        if is_layer(value):
-            return f"{type(value).__name__}{super().spelt(value, depth)}"
-        return super().spelt(value, depth)
+        return type(value).__name__ * is_layer(value) + f"[{', '.join(texts)}]" * any(texts)
 
     def _array(self, value: Any) -> str:
         shape = list(value.shape)
@@ -218,7 +111,7 @@ class Walk(CoarseWalk):
         if isinstance(value, types.MethodType):
             return value.__func__, value.__self__
         if isinstance(value, dict | list | tuple | set | frozenset):
-            return super()._items(value)
+            return value.items() if isinstance(value, dict) else value
         if isinstance(value, torch.nn.Sequential | torch.nn.ModuleList):
             return value
         found = _fields(value) or {n: self._used(x) for n, x in self._arguments(value).items()}
@@ -255,26 +148,70 @@ class Walk(CoarseWalk):
         return {k: x for k, x in value.items() if k in self.mentioned} or value
 
     def _is_written(self, name: str) -> bool:
-        *holders, last = name.split(".")
-        return super()._is_written(name) or bool(holders and f".{last}" in self.written)
+        *holders, last = names = name.split(".")
+        return not self.written.isdisjoint([*names, f".{last}"] if holders else names)
+
+    def _is_the_users(self, code: Any) -> bool:
+        module = getattr(code, "__name__" if inspect.ismodule(code) else "__module__", None)
+        return owner_of(module) is Owner.USER and not is_dependency(module, self.package)
 
     def _read(self, part: object) -> None:
-        super()._read(part)
+        if not isinstance(part, type | types.FunctionType):
+            inner = ("func", "__wrapped__", "__func__", "fget")
+            wraps = isinstance(part, _WRAPPERS)
+            self.parts += [getattr(part, x, None) for x in inner] if wraps else [type(part)]
+        elif self._is_the_users(part):
+            self._class(part) if isinstance(part, type) else self._function(part)
         self.parts += part.children() if isinstance(part, torch.nn.Module) else ()
         is_call = isinstance(part, functools.partial | types.MethodType)
         if is_call or is_layer(part) or self._arguments(part):
             self._named(type(part).__name__, part)
 
+    def _class(self, kind: type) -> None:
+        self.parts += kind.__bases__
+        fields = getattr(kind, "__dataclass_fields__", {})
+        for name, value in vars(kind).items():
+            # What `dataclass`, `enum` and `abc` add differs between versions of Python.
+            is_added = name.startswith("_abc") or (
+                name.endswith("__") and (fields or not callable(value))
+            )
+            is_added = is_added or (issubclass(kind, enum.Enum) and name.startswith("_"))
+            if name not in fields and (not is_added or name in ("__post_init__", "__call__")):
+                self._named(f"{kind.__name__}.{name}", value)
+        for name, x in {} if kind in self.settings else fields.items():
+            self._named(f"{kind.__name__}.{name}", (x.default, x.default_factory))
+
     def _function(self, function: types.FunctionType) -> None:
         if owner_of(function.__globals__.get("__name__")) is not Owner.USER:  # as `no_grad` gives
             self.parts.append(getattr(function, "__wrapped__", None))
             return
-        super()._function(function)
+        self._source(function.__code__)
         names = names_in(function.__code__)
         self.reflects |= names.reflects
+        for path in sorted(names.paths):
+            label, value = [path[0]], function.__globals__.get(path[0], print)
+            for name in path[1:]:
+                is_module = type(value) is types.ModuleType
+                if is_module and not self._is_the_users(value):
+                    break  # a library may get this attribute only when it is first used
+                if is_module or name in _fields(value):
+                    label, value = [name] if is_module else [*label, name], vars(value).get(name)
+            if type(value) is dict and label[-1] not in names.whole:  # it may hold `steps` too
+                value = {key: x for key, x in value.items() if key in names.keys}
+            self._named(".".join(label), value)
+        for name, x in inspect.signature(function, follow_wrapped=False).parameters.items():
+            if x.default is not x.empty:
+                self._named(name, x.default)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
             self._named(name, self._used(contents(cell).get("cell_contents")))
+        for name in names.imports:  # these may not have been imported yet
+            if file := _own_file(name, function.__globals__.get("__package__")):
+                self.texts.add(text_of(ast.parse(file.read_bytes())))
+
+    def _named(self, name: str, value: object) -> None:
+        if text := self.spelt(value):
+            self.held.append((name, text))
 
     def _source(self, code: types.CodeType) -> None:
         if (tree := definition(code)) is None:
@@ -282,7 +219,7 @@ class Walk(CoarseWalk):
             self.written.update(() if _CHANGERS.isdisjoint(code.co_names) else code.co_names)
             self.mentioned.update(code.co_names, (x for x in code.co_consts if type(x) is str))
             return
-        self.texts.add(self._text(tree))
+        self.texts.add(text_of(tree))
         constructs = code.co_name in ("__init__", "__post_init__")
         for node in ast.walk(tree):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -294,9 +231,6 @@ class Walk(CoarseWalk):
                     self.written.update(() if is_own and constructs else [f".{node.attr}"])
                     continue
             self.written.update(node.names if isinstance(node, ast.Nonlocal) else _changed_by(node))
-
-    def _text(self, tree: ast.AST) -> str:
-        return ast.unparse(without_prose(tree, annotations=True))
 
 
 def is_layer(value: object) -> bool:

@@ -44,15 +44,15 @@ def bytecode(code: CodeType) -> str:
     return str([code.co_code, code.co_names, code.co_varnames, *map(text, code.co_consts)])
 
 
-def without_prose(tree: ast.AST, annotations: bool) -> ast.AST:
-    """Removes docstrings, and perhaps the `annotations` of functions. In place."""
+def text_of(tree: ast.AST) -> str:
+    """Without layout, docstrings and annotations, which are removed in place."""
     for node in ast.walk(tree):
         has_body = isinstance(node, ast.Module | ast.FunctionDef | ast.ClassDef)
         if has_body and ast.get_docstring(node):  # type: ignore[arg-type]
             del node.body[0]  # type: ignore[attr-defined]
-        if annotations and isinstance(node, ast.arg | ast.FunctionDef):
+        if isinstance(node, ast.arg | ast.FunctionDef):
             setattr(node, "annotation" if isinstance(node, ast.arg) else "returns", None)
-    return tree
+    return ast.unparse(tree)
 
 
 @functools.lru_cache(maxsize=64)

@@ -34,7 +34,7 @@ Play = Literal["greedy", "exploring", "random"]
 
 
 def record(
-    folder: Path,
+    dir: Path,
     out: Path,
     episodes: int,
     policy: Play,
@@ -46,7 +46,7 @@ def record(
 ) -> tuple[list[float], int]:
     """Gives each episode's return, and the number of steps."""
     episodes, seed, max_steps = checked_episodes(episodes, seed, max_steps)
-    stored = StoredRun.open(folder, changed_code=changed_code or policy == "random")
+    stored = StoredRun.open(dir, changed_code=changed_code or policy == "random")
     agent, source = stored.agent, reporting(stored.env_source(), ())
     if isinstance(source, HostSource):
         source.in_own_units = True

@@ -1,17 +1,14 @@
-"""Atari games: their standard preprocessing, and quick seeded resets, of MinAtar's too."""
+"""Atari games: their standard preprocessing, and the resets of MinAtar's."""
 
-import functools
-import struct
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
 
 from trl_agents._base.errors import InputError, require
-from trl_agents._envs.hosts.contents import attributes, contents, of_kind
+from trl_agents._envs.hosts.contents import contents, of_kind
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv
 from trl_agents._settings.ids import has_sticky_actions
 
@@ -59,78 +56,13 @@ def check_vector(env: GymEnv | GymVectorEnv) -> None:
 
 
 def seeded_reset(env: GymEnv) -> Callable[[int], object]:
-    """From a seed to the first observation. It must be cheap, and forget the last episode."""
-    loaders = [(game, _QuickLoader(game)) for game in _games(env, "ale_py.env", "AtariEnv")]
-    miniatures = _games(env, "minatar.environment", "Environment")
+    """From a seed to the first observation. MinAtar's sticky action would outlive its reset."""
+    kind = getattr(sys.modules.get("minatar.environment"), "Environment", None)
+    games = of_kind(contents(env), kind) if kind else []
 
     def reset(seed: int) -> object:
-        for game in miniatures:
-            game.last_action = 0  # MinAtar's sticky action outlives its reset
-        for game, loader in loaders:
-            game.load_game = loader
-        try:
-            return env.reset(seed=seed)[0]
-        finally:
-            for game, _ in loaders:
-                del game.load_game
+        for game in games:
+            game.last_action = 0
+        return env.reset(seed=seed)[0]
 
     return reset
-
-
-def _games(env: GymEnv, module: str, name: str) -> list[Any]:
-    kind = getattr(sys.modules.get(module), name, None)
-    found = of_kind(contents(env), kind) if kind else []
-    return [game for game in found if type(game) is kind]  # a subclass may do more
-
-
-class _QuickLoader:
-    """Stands in for an Atari game's `load_game`, with the same result.
-
-    ALE takes a new seed only by loading the game, which takes as long as a dozen resets. But two
-    loaded games differ only in one generator, so we restore the first with another's put in.
-    """
-
-    def __init__(self, game: Any) -> None:
-        self._game, self._load = game, game.load_game
-        self._options: object = None
-        self._state_with: Callable[[bytes], bytes] | None = None
-
-    def __call__(self) -> None:
-        ale = self._game.ale
-        generator = _generator_text(ale.getInt("random_seed"))
-        options = (  # what else takes effect only with a load
-            [value for name, value in attributes(self._game).items() if name.startswith("_game")],
-            ale.getFloat("repeat_action_probability"),
-            ale.getInt("max_num_frames_per_episode"),
-        )
-        if self._state_with is not None and options == self._options:
-            ale.restoreState(sys.modules["ale_py"].ALEState(self._state_with(generator)))
-            return
-        self._load()
-        saved = ale.cloneState(include_rng=True).serialize()
-        self._options, self._state_with = options, _as_template(saved, generator)
-
-
-def _as_template(saved: bytes, generator: bytes) -> Callable[[bytes], bytes] | None:
-    """Gives `saved` with another generator. None for a build of ALE that writes it another way."""
-    before, found, rest = saved.partition(_with_length(generator))
-    for start in range(0, 64, 4) if isinstance(saved, bytes) and found else ():
-        template = functools.partial(_state, before[:start], before[start + 4 :], rest)
-        if template(generator) == saved:
-            return template
-    return None
-
-
-def _state(header: bytes, body: bytes, rest: bytes, generator: bytes) -> bytes:
-    """A saved state is a header, a length and a body. The body ends on a length and a generator."""
-    return header + _with_length(body + _with_length(generator)) + rest
-
-
-def _generator_text(seed: int) -> bytes:
-    """A newly seeded Mersenne Twister, as GNU's C++ library prints it."""
-    state: Any = np.random.RandomState(seed % 2**32).get_state()
-    return " ".join(map(str, [*state[1].tolist(), state[2]])).encode()
-
-
-def _with_length(data: bytes) -> bytes:
-    return struct.pack("<i", len(data)) + data

@@ -32,9 +32,9 @@ def scan(
 
     As in JAX, `f` is traced once, so it must be pure. It may close over tensors, and contain more
     scans. What it writes into a large tensor of the carry with `index_put`, as a replay does, is
-    written in place. Under `ta.jit` it runs on that backend, and otherwise as a traced graph. If it
-    can't be traced, it runs as a Python loop. Gradients pass through it: under `ta.jit` and in a
-    loss by a second loop, and elsewhere by running it in Python.
+    written in place, unless it runs eagerly. Under `ta.jit` it runs on that backend, and otherwise
+    as a traced graph. If it can't be traced, it runs as a Python loop. Gradients pass through it:
+    under `ta.jit` and in a loss by a second loop, and elsewhere by running it in Python.
 
     Example:
         >>> ta.scan(lambda total, x: (total + x, total), 0, torch.tensor([1, 2, 3]))

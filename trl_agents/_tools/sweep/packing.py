@@ -16,7 +16,6 @@ from trl_agents._settings.presets import unfitted
 from trl_agents._settings.run import ADJUSTABLE, OF_THE_SOURCE, REPORTING, RunSettings
 from trl_agents._settings.shares import as_share
 from trl_agents._store import identity
-from trl_agents._store.code_text import CoarseWalk, Walk
 from trl_agents._store.folder import RunFolder, folder_name
 from trl_agents._tools.sweep.jobs import Job
 from trl_agents._tools.sweep.notes import digest, read_note, write_note
@@ -108,12 +107,11 @@ class _Inputs:
             lambda: preset_for(recipe, trial.env, made_with).settings,
         )
 
-    def code(self, trial: Trial, of_run: SettingValues, kind: identity.Kind) -> identity.Code:
+    def code(self, trial: Trial, of_run: SettingValues) -> identity.Code:
         recipe, made_with = find_recipe(trial.agent), _of_the_source(of_run)
-        of_recipe = self._once((trial.agent, kind), lambda: identity.of_recipe(recipe, kind))
-        return of_recipe | self._once(
-            (trial.env, made_with, kind),
-            lambda: identity.of_source(source_as_set(trial.env, RunSettings.of(made_with)), kind),
+        return self._once(trial.agent, lambda: identity.of_recipe(recipe)) | self._once(
+            (trial.env, made_with),
+            lambda: identity.of_source(source_as_set(trial.env, RunSettings.of(made_with))),
         )
 
     def data(self, name: str) -> dict[str, str]:
@@ -169,9 +167,7 @@ def _job(trials: list[Trial], sweep: SweepSettings, inputs: _Inputs, out: Path) 
         free = {*own, *of_run, *ADJUSTABLE, *REPORTING}
         sums["defaults"] = digest({n: x for n, x in left.items() if n not in free})
     if folder.holds_run() and not _is_current(folder, recipe, in_use, code, sums):
-        older, newer = (folder_for([key, repr(in_use), code(x), sums]) for x in (CoarseWalk, Walk))
-        is_done = older.holds_run() and _is_current(older, recipe, in_use, code, sums)
-        folder = older if is_done else newer
+        folder = folder_for([key, repr(in_use), code(), sums])
     return Job(trials, folder.path, given, sweep.preset, settings, sweep.episodes, sums)
 
 
@@ -179,7 +175,7 @@ def _is_current(
     folder: RunFolder,
     recipe: Recipe,
     preset: SettingValues,
-    code: Callable[[identity.Kind], identity.Code],
+    code: Callable[[], identity.Code],
     sums: dict[str, str],
 ) -> bool:
     """Whether it was trained with today's code, preset and other inputs."""
@@ -188,7 +184,7 @@ def _is_current(
     if any(noted.get(name, x) != x for name, x in sums.items()):
         return False
     config = folder.read_config()
-    if identity.edited(config, code(identity.kind_in(config)), recipe.file):
+    if identity.edited(config, code(), recipe.file):
         return False
     trained = recipe.schema.stored(recipe.schema.defaults) | config.settings
     free = {*unfitted(preset), *ADJUSTABLE, *REPORTING}
