@@ -144,3 +144,12 @@ def config_of(folder):
 def long_but(cases, *usual):
     """The `usual` cases always run, and the other variants with the long tests."""
     return [x if x in usual else pytest.param(x, marks=pytest.mark.long) for x in cases]
+
+
+SMALL = {"hidden": (4,), "preset": False}
+COLLECT = {"warmup": 10**6, "buffer_size": 100, "backend": "eager"}
+
+
+def collected(env, steps, name="dqn", **settings):
+    run = ta.train(getattr(ta, name)(env, **SMALL), env, steps=steps, **COLLECT | settings)
+    return run, run.replay[: len(run.replay)]

@@ -171,3 +171,18 @@ def counted_episodes():
     from torchrl.envs import GymEnv, TrajCounter
 
     return GymEnv("CartPole-v1").append_transform(TrajCounter())
+
+
+class Ramp(gym.Env):
+    """Observes 0 to 8, and pays 3 for each step."""
+
+    observation_space, action_space = Box(0, 8, (1,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.count += 1
+        return np.full(1, self.count, np.float32), 3.0, self.count == 8, False, {}

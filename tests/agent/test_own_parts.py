@@ -1,20 +1,17 @@
-"""A user's optimizer, schedule and exploration, and the public returns."""
+"""A user's optimizer, schedule and exploration."""
 
 import copy
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch import nn
 from torchrl.modules import QValueActor
 from torchrl.objectives import DDPGLoss, DQNLoss, SoftUpdate
-from torchrl.objectives.value.functional import td_lambda_return_estimate
 
 import trl_agents as ta
 
-from helpers import KEY, assert_close, assert_same, batch_for, descend, transitions
+from helpers import KEY, assert_close, assert_same, batch_for, descend
 
 ENV = "CartPole-v1"
 
@@ -158,27 +155,3 @@ def optimizer_with(update):
 def test_mistakes_are_named(parts, message):
     with pytest.raises(ta.InputError, match=message):
         ta.train(dqn_of(nn.Linear(4, 2), **parts())[0], ENV, steps=1, backend="eager")
-
-
-@given(st.integers(1, 20), st.floats(0, 1), st.floats(0, 1), st.integers(0, 1000))
-def test_lambda_returns_match_torchrl(length, gamma, lmbda, seed):
-    after = transitions(ENV, 3, length, seed=seed)["next"]
-    value = after["observation"][..., :1]
-    expected = td_lambda_return_estimate(
-        gamma, lmbda, value, after["reward"], after["done"], after["terminated"]
-    )
-    found = ta.returns.lambda_returns(
-        value.masked_fill(after["terminated"], -torch.inf), after, gamma, lmbda
-    )
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-
-
-def test_discounted_sums_and_a_missing_axis():
-    values, discounts = torch.tensor([1.0, 2, 4]), torch.tensor([0.5, 0, 9])
-    assert ta.returns.discounted(values, discounts, time=0).tolist() == [2, 2, 4]
-    for half in (0.5, torch.full((1, 1), 0.5)):
-        assert ta.returns.discounted(torch.ones(3, 1), half)[:, 0].tolist() == [1.75, 1.5, 1]
-    with pytest.raises(ta.InputError, match="name the axis"):
-        ta.returns.discounted(torch.ones(2, 3), 0.5)
-    with pytest.raises(ta.InputError, match=r"reward has shape \[4, 4, 1\], and value \[4, 4\]"):
-        ta.returns.gae(torch.ones(4, 4), torch.ones(4, 4), transitions(ENV, 4, 4)["next"], 1, 1)

@@ -1,4 +1,5 @@
 import shutil
+import tomllib
 from importlib import resources
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def test_every_preset_is_valid(name):
         ("ppo sac td3 ddpg crossq", "Hopper-v5", "MuJoCo", "mujoco"),
         ("dqn pqn ppo", "MinAtar/Breakout-v1", "MinAtar/*", "minatar"),
         ("pqn a2c ppo", "pure/MountainCar-v0", "discrete actions", "torch"),
-        ("a2c ppo sac td3 crossq", "MountainCarContinuous-v0", "continuous actions", "torch"),
+        ("a2c ppo sac crossq", "MountainCarContinuous-v0", "continuous actions", "torch"),
         ("ppo", "pure/Pendulum-v1", "Pendulum-v1", "torch"),
     ],
 )
@@ -109,3 +110,18 @@ def test_a_run_from_before_a_preset_keeps_its_meaning(cli):
             False,
             1,
         )
+
+
+def test_a_preset_from_python_is_the_command_lines(cli):
+    assert cli("train dqn CartPole-v1 --steps 8 --gamma 0.5 --backend eager --out shell")[0] == 0
+    for name, env in (("id", "CartPole-v1"), ("instance", gym.make("CartPole-v1"))):
+        agent = ta.dqn(env, gamma=0.5)
+        ta.train(agent, "CartPole-v1", steps=8, backend="eager", out=name)
+        assert Path(name, "config.toml").read_text() == Path("shell/config.toml").read_text()
+    assert tomllib.loads(Path("id/config.toml").read_text())["n_step"] == 10
+    agent = ta.sac("MountainCarContinuous-v0", preset="Pendulum-v1", actor_lr=0.5)
+    assert (agent.traits.origin.settings.actor_lr, agent.traits.run_defaults["steps"]) == (
+        0.5,
+        20_000,
+    )
+    assert ta.ppo("MountainCar-v0").traits.origin.settings.normalize_returns

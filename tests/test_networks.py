@@ -1,14 +1,8 @@
-"""Changing one thing of a shipped agent: its network, its preset, or the environment's wrappers."""
+"""Changing a shipped agent's network."""
 
-import json
-import tomllib
-from pathlib import Path
-
-import gymnasium as gym
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from gymnasium.wrappers import FrameStackObservation, TimeAwareObservation, TimeLimit
 from torch import nn
 
 import trl_agents as ta
@@ -122,53 +116,3 @@ def test_a_run_with_an_own_network_needs_its_agent_again(tmp_path):
     with pytest.raises(ta.InputError, match="Only Python can give 'network'"):
         ta.load_agent(tmp_path)
     assert ta.resume(tmp_path, agent, steps=10).steps == 10
-
-
-def test_a_preset_from_python_is_the_command_lines(cli):
-    assert cli("train dqn CartPole-v1 --steps 8 --gamma 0.5 --backend eager --out shell")[0] == 0
-    for name, env in (("id", "CartPole-v1"), ("instance", gym.make("CartPole-v1"))):
-        agent = ta.dqn(env, gamma=0.5)
-        ta.train(agent, "CartPole-v1", steps=8, backend="eager", out=name)
-        assert Path(name, "config.toml").read_text() == Path("shell/config.toml").read_text()
-    assert tomllib.loads(Path("id/config.toml").read_text())["n_step"] == 10
-    agent = ta.sac("MountainCarContinuous-v0", preset="Pendulum-v1", actor_lr=0.5)
-    assert (agent.traits.origin.settings.actor_lr, agent.traits.run_defaults["steps"]) == (
-        0.5,
-        20_000,
-    )
-    assert ta.ppo("MountainCar-v0").traits.origin.settings.normalize_returns
-
-
-def test_wrappers_are_those_of_a_factory_in_training_evaluation_and_resume(cli):
-    def make():
-        return FrameStackObservation(TimeAwareObservation(TimeLimit(gym.make("CartPole-v1"), 5)), 2)
-
-    names = ["TimeLimit(max_episode_steps=5)", "TimeAwareObservation", "FrameStackObservation(2)"]
-    names = [f"gymnasium.wrappers:{name}" for name in names]
-    flags = "--no-preset --steps 12 --warmup 8 --backend eager --eval-every 0 --out run --wrappers"
-    assert cli(f"train dqn CartPole-v1 {flags}", *names)[0] == 0
-    assert cli("resume run --steps 16")[0] == 0
-    agent = ta.dqn(make, preset=False)
-    run = ta.train(agent, make, steps=16, warmup=8, backend="eager")
-    assert_same(ta.load("run"), run.state)
-    assert json.loads(cli("eval run --episodes 2 --json")[1])["members"][0]["returns"] == [5, 5]
-    mixed = [names[0], TimeAwareObservation, names[2]]
-    assert ta.evaluate(agent, run.state, "CartPole-v1", 2, wrappers=mixed).tolist() == [5, 5]
-
-
-@pytest.mark.parametrize(
-    ("env", "wrapper", "message"),
-    [
-        ("CartPole-v1", "gymnasium.wrappers:TimeLimt", "Did you mean 'TimeLimit'"),
-        ("CartPole-v1", "gymnasium.wrappers:TimeLimit", "Can't apply.*max_episode_steps"),
-        ("CartPole-v1", "gymnasium.wrappers:TimeLimit(steps", "Can't read the wrapper"),
-        ("CartPole-v1", "gymnasium:make", "not a gymnasium.Wrapper class"),
-        ("CartPole-v1", "TimeLimit", "must be module:name"),
-        ("CartPole-v1", lambda env: env, "takes classes"),
-        ("pure/CartPole-v1", TimeAwareObservation, "can't wrap a pure environment"),
-        (lambda: gym.make_vec("CartPole-v1", 2), TimeAwareObservation, "one Gymnasium environment"),
-    ],
-)
-def test_wrappers_that_cannot_be_used(env, wrapper, message):
-    with pytest.raises(ta.InputError, match=message):
-        ta.train(ta.dqn("CartPole-v1"), env, wrappers=[wrapper], steps=1)

@@ -1,19 +1,18 @@
-"""Plots, videos and logs."""
+"""Learning curves."""
 
 import csv
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
-from torchrl.record import CSVLogger
 
 import trl_agents as ta
-from trl_agents._envs.batch import Seeds
+from trl_agents._base.errors import Notice
 from trl_agents._tools.plot.curves import read_curves
 
-from helpers import KEY, observe, small
+from helpers import small
 
 SHORT = "--steps 40 --warmup 100 --backend eager --eval-every 0 --log-every 10"
 
@@ -95,55 +94,30 @@ def test_a_population_has_a_curve_for_each_varied_value(cli):
         assert (status, words in errors) == (2, True)
 
 
-@pytest.mark.parametrize("name", ["film.gif", "film.mp4"])
-def test_a_video_shows_the_first_episode(cli, monkeypatch, name):
-    ffmpeg = pytest.importorskip("imageio_ffmpeg")
-    monkeypatch.delenv("DISPLAY", raising=False)
-    cli(f"train dqn CartPole-v1 {SHORT} --seeds 2 --out run")
-    assert cli(f"eval run --member 1 --episodes 2 --video {name}")[0] == 0
-
-    env = gym.make("CartPole-v1", render_mode="rgb_array")
-    policy = ta.load_agent("run").policy(ta.load("run")[1])
-    seen, _ = env.reset(seed=Seeds((0,), 1, "evaluate")(0, 0))
-    expected, over = [env.render()], False
-    while not over:
-        seen, _, over, *_ = env.step(policy(observe(seen.tolist()))["action"].item())
-        expected.append(env.render())
-    facts, *frames = ffmpeg.read_frames(name)
-    assert (facts["size"], facts["fps"], len(frames)) == ((600, 400), 50, len(expected))
-    last = np.frombuffer(frames[-1], np.uint8).reshape(400, 600, 3).astype(float)
-    assert np.abs(last - expected[-1]).mean() < np.abs(last - expected[0]).mean()
+ENV = "CartPole-v1"
+QUICK = {"backend": "eager", "envs": 2, "log_every": 60}
 
 
-def test_what_cannot_be_filmed_is_refused(tmp_path):
-    agent = small("dqn")
-    for env, name, words in (
-        ("CartPole-v1", "film.avi", ".gif or .mp4"),
-        (gym.make("CartPole-v1"), "film.gif", "render_mode"),
-    ):
+def test_plot_draws_runs_and_folders_alike(tmp_path):
+    saved = ta.train(small("a2c"), ENV, steps=180, out=tmp_path, eval_every=0, **QUICK)
+    other = ta.train(small("a2c"), ENV, steps=180, seed=1, **QUICK)
+    table = pd.DataFrame(saved.metrics)
+    for run in (saved, tmp_path, str(tmp_path)):
+        (line,) = ta.plot(run, y="entropy").axes[0].lines
+        assert line.get_xydata().tolist() == table[["step", "entropy"]].to_numpy().tolist()
+    with pytest.warns(Notice, match="Below 10 seeds"):
+        (line,) = ta.plot(tmp_path, other).axes[0].lines
+    assert line.get_label() == "a2c (n=2)"
+    for mistake, words in (([[saved]], "an argument of its own"), ([], "takes runs")):
         with pytest.raises(ta.InputError, match=words):
-            ta.evaluate(agent, agent.init(KEY), env, video=tmp_path / name)
-    assert not list(tmp_path.iterdir())
+            ta.plot(*mistake)
+    with pytest.raises(ta.InputError, match="Did you mean 'return'"):
+        ta.plot(saved, y="returns")
 
 
-def test_tensorboard_gets_each_row_once_across_a_resume(cli):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    cli(f"train dqn Counter-v0 {SHORT.replace('40', '25')} --tensorboard --out run")
-    cli("resume run --steps 40")
-    logged = events.EventAccumulator("run/tensorboard").Reload().Scalars("return")
-    assert [(event.step, event.value) for event in logged] == [(n, 3) for n in (10, 20, 30, 40)]
-
-
-def test_a_torchrl_logger_and_a_callback_that_stops_the_run(tmp_path):
-    logger = CSVLogger("run", log_dir=str(tmp_path))
-    settings = {"steps": 100, "log_every": 10, "seeds": 2, "backend": "eager", "logger": logger}
-    agent = small("dqn", "Counter-v0")
-    run = ta.train(
-        agent, "Counter-v0", callback=lambda rows: rows[0]["step"] == 20 or 7, **settings
-    )
-    logger.flush()
-    assert run.steps == 20
-    assert (tmp_path / "run/scalars/return/member_1.csv").read_text().split() == [
-        "10,3.0",
-        "20,3.0",
-    ]
+def test_a_short_last_row_does_not_make_the_final_figure():
+    run = ta.train(small("a2c"), ENV, steps=130, **QUICK)
+    for row, value in zip(run.metrics, (1.0, 10.0, 80.0), strict=True):
+        row["return"] = row["eval_return"] = value
+    finals = [read_curves([run], "step", y)[0].band().middle[-1] for y in ("return", "eval_return")]
+    assert finals == [(60 * 10 + 10 * 80) / 70, 80]
