@@ -28,9 +28,10 @@ from trl_agents._agent.normalization import Normalizer
 from trl_agents._agent.recurrent import discovery
 from trl_agents._agent.recurrent.recurrence import Recurrence
 from trl_agents._agent.update.advantages import Advantages
-from trl_agents._agent.update.learning import Learning, TargetUpdate
+from trl_agents._agent.update.learning import Learning
 from trl_agents._agent.update.phases import Phase, PhaseRunner
 from trl_agents._agent.update.stages import Stage, StageRunner
+from trl_agents._agent.update.targets import TargetUpdate
 from trl_agents._agent.weights import Initialization, Initializer, ModuleCopy
 from trl_agents._base.errors import InputError, summary
 from trl_agents._bind.inventory import Inventory

@@ -13,7 +13,7 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, Tenso
 from torch import Tensor, nn
 
 from trl_agents import random, schedules
-from trl_agents._agent import numbers, weights
+from trl_agents._agent import hyperparameters, weights
 from trl_agents._agent.acting import Acting, PlainPolicy, Policy
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.batches import UNCLIPPED
@@ -129,7 +129,7 @@ class Composed(Agent):
         if acting.recurrence:
             blanks = tree.from_paths(acting.recurrence.blanks.items())
             state[RECURRENT] = tree.map_leaves(torch.clone, blanks)
-        state |= tree.from_paths(numbers.checksums(tree.by_path(state)).items())
+        state |= tree.from_paths(hyperparameters.checksums(tree.by_path(state)).items())
         return TensorDict(tree.map_leaves(lambda x: x.to(key.device), state), [])
 
     def _act(

@@ -133,7 +133,7 @@ def _named(algo: str, env: str) -> Task:
 
 
 def _measure(task: Task, options: Options, given: SettingValues) -> Result:
-    from trl_agents._run.layers import configured
+    from trl_agents._run.precedence import configured
     from trl_agents._tools.benchmark.speed import benchmark
 
     recipe = recipe_named(task.algo)

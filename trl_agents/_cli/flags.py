@@ -45,7 +45,7 @@ class StoredPolicy:
     member: int | None = None
     """Only this member of a population, counting from 0."""
     changed_code: bool = False
-    """Take the weights although the code that made them has been edited."""
+    """Load the weights even if the code that trained them has been edited."""
 
 
 def parse(

@@ -21,7 +21,7 @@ class Options:
     out: Path | None = None
     """Continue in this new folder, and leave the old one as it is."""
     changed_code: bool = False
-    """Go on although the code that made the run has been edited."""
+    """Continue even if the run's code has been edited."""
 
 
 def main(arguments: list[str]) -> None:

@@ -40,7 +40,7 @@ class Options:
     weights_only: bool = False
     """Take only its weights and statistics, with new optimizers and counters."""
     changed_code: bool = False
-    """Take the weights although the code that made them has been edited."""
+    """Load the weights even if the code that trained them has been edited."""
 
 
 def main(arguments: list[str]) -> None:
@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> None:
             "--weights-only, --from-checkpoint, --from-member and --changed-code need --from DIR."
         )
 
-    from trl_agents._run.layers import Start, configured_by_command
+    from trl_agents._run.precedence import Start, configured_by_command
     from trl_agents._run.train import train
 
     choice = options.from_checkpoint or "latest", options.from_member, options.changed_code

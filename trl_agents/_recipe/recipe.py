@@ -21,7 +21,7 @@ from trl_agents._envs.source import EnvLike, source_as_set
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import Group, TeamSpaces
 from trl_agents._python_state.reach import Reach
-from trl_agents._recipe.budget import WeightBudget
+from trl_agents._recipe.weight_limit import WeightBudget
 from trl_agents._settings import config, presets, reading
 from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS, UNKNOWN, Experience
 from trl_agents._settings.fields import SettingValues, by_proper_name

@@ -1,4 +1,4 @@
-"""What a run shows as it goes: its progress, its metrics in loggers, a generator's samples."""
+"""What a run shows as it goes: its progress, and a generator's samples."""
 
 import contextlib
 import datetime
@@ -8,10 +8,9 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from PIL import Image
@@ -21,12 +20,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from trl_agents import random
-from trl_agents._base.errors import InputError, require
 from trl_agents._datasets.source import SAMPLE, SampleForm
 from trl_agents._run.engine import Engine
 from trl_agents._run.run import Callback
-from trl_agents._store.files import replacing, writing
-from trl_agents._store.folder import RunFolder
+from trl_agents._store.files import replacing
 from trl_agents._store.metrics import Row
 
 _COMPILING = "Compiling, which is slow only the first time"
@@ -146,42 +143,6 @@ def _log(standing: _Standing) -> Iterator[Callback]:
                 print(standing, file=sys.stderr, flush=True)
 
     yield show
-
-
-class Logger(Protocol):
-    def log_scalar(self, name: str, value: float, step: int, /) -> object: ...
-
-
-def check_loggers(logger: Logger | None, tensorboard: bool, folder: RunFolder | None) -> None:
-    if logger is not None and not hasattr(logger, "log_scalar"):
-        raise InputError(f"logger must be a TorchRL Logger, not {type(logger).__name__}.")
-    if tensorboard:
-        require("tensorboard", "tensorboard")
-        if folder is None:
-            raise InputError("tensorboard writes into the run folder, so it needs `out`.")
-
-
-@contextlib.contextmanager
-def tensorboard(folder: RunFolder, step: int) -> Iterator[Callback]:
-    from torch.utils.tensorboard import SummaryWriter
-
-    with writing(folder.path / "tensorboard"):  # what came after `step` is about to be redone
-        writer = SummaryWriter(folder.path / "tensorboard", purge_step=step + 1, flush_secs=10)
-    with writer:
-        yield as_scalars(writer.add_scalar)
-
-
-def as_scalars(log: Callable[[str, float, int], object]) -> Callback:
-    """In a population, each name ends with its member, as in `return/member_3`."""
-
-    def publish(rows: list[Row]) -> None:
-        for row in rows:
-            ending = f"/member_{row['member']}" if len(rows) > 1 else ""
-            for name, value in row.items():
-                if value is not None and name not in ("step", "member", "seed"):
-                    log(name + ending, value, row["step"])
-
-    return publish
 
 
 def draw_samples(engine: Engine, folder: Path) -> None:

@@ -12,10 +12,10 @@ from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource
 from trl_agents._jit import determined_by
 from trl_agents._recipe.recipe import origin_of
-from trl_agents._run import displays, machine, population
-from trl_agents._run.displays import Logger
+from trl_agents._run import displays, loggers, machine, population
 from trl_agents._run.engine import Engine, Revise
 from trl_agents._run.evaluation import Evaluator, evaluation_columns
+from trl_agents._run.loggers import Logger
 from trl_agents._run.loop import Loop
 from trl_agents._run.population import check_one_program
 from trl_agents._run.read_once import ReadOnce
@@ -73,7 +73,7 @@ class Launch:
         metrics: Metrics | None = None,
     ) -> Run:
         """Train from the start or from `saved`. Nothing is written until all has been checked."""
-        displays.check_loggers(self.logger, self.settings.tensorboard, folder)
+        loggers.check_loggers(self.logger, self.settings.tensorboard, folder)
         with contextlib.ExitStack() as stack:
             loop, threads = self._loop(stack, folder)
             config, engine = self._config(), loop.engine
@@ -185,9 +185,9 @@ class Launch:
     def _listeners(self, stack: contextlib.ExitStack, loop: Loop) -> list[Callback]:
         folder, step = loop.folder, loop.engine.steps
         found = stack.enter_context(displays.progress_bar(step, self.settings.steps, self.progress))
-        loop.loggers = [] if self.logger is None else [displays.as_scalars(self.logger.log_scalar)]
+        loop.loggers = [] if self.logger is None else [loggers.as_scalars(self.logger.log_scalar)]
         if folder and self.settings.tensorboard:
-            board = displays.tensorboard(folder, loop.tracker.last_row_step)
+            board = loggers.tensorboard(folder, loop.tracker.last_row_step)
             loop.loggers.append(stack.enter_context(board))
         return found + loop.loggers + ([self.callback] if self.callback else [])
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from trl_agents import random
-from trl_agents._agent import numbers
+from trl_agents._agent import hyperparameters
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._jit import TraceError, has_native_loops, trace_nested
@@ -95,7 +95,7 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
                 for name, value in values.items():
                     for path in _hyper_entries(agent, state, name):
                         leaves[path] = torch.tensor(value).to(leaves[path])
-                state = tree.from_paths((leaves | numbers.checksums(leaves)).items())
+                state = tree.from_paths((leaves | hyperparameters.checksums(leaves)).items())
             states.append(state)
     forms = [{path: x.shape for path, x in tree.by_path(state).items()} for state in states]
     if any(form.keys() == forms[0].keys() and form != forms[0] for form in forms):

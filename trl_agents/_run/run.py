@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents._agent.agent import Agent, State, check_is_state
-from trl_agents._agent.numbers import label, numbers, rate_lengths
+from trl_agents._agent.hyperparameters import label, numbers, rate_lengths
 from trl_agents._base.errors import InputError
 from trl_agents._run.population import Member
 from trl_agents._settings.config import Config

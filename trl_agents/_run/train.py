@@ -10,9 +10,9 @@ from trl_agents._base.errors import InputError
 from trl_agents._datasets.source import DataLike
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.source import EnvLike
-from trl_agents._run.displays import Logger
 from trl_agents._run.engine import Revise
 from trl_agents._run.launch import Given, Launch
+from trl_agents._run.loggers import Logger
 from trl_agents._run.run import Callback, Run
 from trl_agents._run.warm_start import WarmStart
 from trl_agents._settings.fields import by_proper_name

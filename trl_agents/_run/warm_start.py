@@ -9,7 +9,7 @@ from tensordict import TensorDict
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_state
-from trl_agents._agent.numbers import (
+from trl_agents._agent.hyperparameters import (
     CHECKSUMS,
     entry_for,
     label,

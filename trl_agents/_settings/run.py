@@ -56,7 +56,7 @@ GROUPS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Checked):
-    steps: int = setting(100_000, "Environment steps for each member, over all its envs.", low=1)
+    steps: int = setting(100_000, "Environment steps per member, summed over its envs.", low=1)
     seed: int = setting(0, "The seed, or a population's first.", low=0)
     seeds: int = setting(1, "How many seeds to train at once.", low=1, high=limits.MEMBERS)
     vary: Table = setting(Table({}), "Numeric settings to try, each value with every seed.")
@@ -79,7 +79,9 @@ class RunSettings(Checked):
     )
     online: bool = setting(False, "Act in the environment too, with the data in the replay.")
 
-    rollout: int = setting(5, "Steps of each environment for one update.", low=1, high=limits.ROWS)
+    rollout: int = setting(
+        5, "Steps per environment in each on-policy update.", low=1, high=limits.ROWS
+    )
     batch_size: int = setting(
         64, "Transitions, or rows of data, in a batch.", low=1, high=limits.ROWS
     )
@@ -90,7 +92,7 @@ class RunSettings(Checked):
     n_step: int = setting(1, "Rewards to add up before bootstrapping.", low=1, high=limits.N_STEP)
     sequence_length: int = setting(
         0,
-        "Learn from batch_size sequences of so many steps (0: from single ones).",
+        "Learn from batch_size sequences of this length (0: from single steps).",
         low=0,
         high=limits.N_STEP,
     )
@@ -106,9 +108,11 @@ class RunSettings(Checked):
         0.4, "How fully importance weights correct for them.", low=0, high=1, vary=True
     )
 
-    backend: Literal["auto", "eager", "traced", "compiled"] = setting("auto", "How steps are run.")
-    precision: Precision = setting("float32", "The number type of products and convolutions.")
-    device: Word = setting(Word("cpu"), "Where the run lives, such as cpu or cuda.")
+    backend: Literal["auto", "eager", "traced", "compiled"] = setting(
+        "auto", "Run steps in Python, as a graph, or as machine code."
+    )
+    precision: Precision = setting("float32", "The dtype of matrix products and convolutions.")
+    device: Word = setting(Word("cpu"), "The device, such as cpu or cuda.")
     threads: int = setting(
         0,
         "Threads for the members, or for one large network (0: automatic).",
@@ -124,8 +128,8 @@ class RunSettings(Checked):
     checkpoint_episodes: int = setting(0, "Episodes between checkpoints (0: never).", low=0)
     keep: int | None = setting(
         None,
-        "How many of the newest checkpoints to keep (0: all). By default all that you ask for, and "
-        "otherwise two, and the last of each finished run.",
+        "Keep only this many of the newest checkpoints (0: all). By default, all if you set how "
+        "often to save, and otherwise the newest two and the last of each finished run.",
         low=0,
     )
 

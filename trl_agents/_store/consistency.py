@@ -6,7 +6,7 @@ import json
 import re
 from typing import NamedTuple
 
-from trl_agents._agent.numbers import checksums, numbers, was_made_with
+from trl_agents._agent.hyperparameters import checksums, numbers, was_made_with
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.batch import EnvSource

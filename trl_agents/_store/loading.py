@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tensordict import TensorDict
 
-from trl_agents._agent import numbers
+from trl_agents._agent import hyperparameters
 from trl_agents._agent.agent import Agent, State, check_is_agent
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import refuse_code_inside
@@ -205,6 +205,6 @@ def as_state(stacked: Nest) -> State:
     Its rates are no longer tied to the run, at whose end they may be 0.
     """
     state = TensorDict(stacked, [len(stacked["counters"]["steps"])]).clone()
-    for length in numbers.rate_lengths(tree.by_path(state)).values():
+    for length in hyperparameters.rate_lengths(tree.by_path(state)).values():
         length.fill_(math.inf)
     return state[0] if len(state) == 1 else state

@@ -12,8 +12,8 @@ from PIL.ImageOps import exif_transpose
 from torch import Tensor
 
 from trl_agents._agent.agent import Agent
+from trl_agents._agent.hyperparameters import CHECKSUMS, checksums, numbers
 from trl_agents._agent.normalization import LOST
-from trl_agents._agent.numbers import CHECKSUMS, checksums, numbers
 from trl_agents._datasets import images
 from trl_agents._datasets.source import DataSource
 from trl_agents._envs.batch import EnvSource

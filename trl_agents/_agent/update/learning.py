@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
-from torchrl.objectives import HardUpdate, SoftUpdate
+from torch import nn
 
 from trl_agents import random, schedules
 from trl_agents._agent import normalization
@@ -19,6 +18,7 @@ from trl_agents._agent.update.advantages import Advantages
 from trl_agents._agent.update.phases import PhaseRunner, Prepared, module_tensors, priority_key
 from trl_agents._agent.update.skipping import when_due
 from trl_agents._agent.update.stages import StageRunner
+from trl_agents._agent.update.targets import TargetUpdate
 from trl_agents._base import streams
 from trl_agents._base.errors import InputError
 from trl_agents._bind.binding import bound, evaluating
@@ -31,32 +31,6 @@ from trl_agents.losses._stock_facts import advantage_key, time_axis
 from trl_agents.optim import Tensors
 
 Watch = Callable[[PhaseRunner, Nest, TensorDictBase], None]
-
-
-@dataclass(frozen=True)
-class TargetUpdate:
-    """TorchRL's updaters hold on to tensors, so we read them as a specification."""
-
-    updater: SoftUpdate | HardUpdate
-
-    def __post_init__(self) -> None:
-        # A subclass would have a step of its own, which we would ignore without a word.
-        if (kind := type(self.updater)) not in (SoftUpdate, HardUpdate):
-            raise InputError(f"updater must be a SoftUpdate or HardUpdate, not {kind.__name__}.")
-
-    @property
-    def hyper(self) -> dict[str, float]:
-        if isinstance(self.updater, SoftUpdate):
-            return {"tau": 1 - self.updater.eps}
-        return {"target_every": self.updater.value_network_update_interval}
-
-    def __call__(
-        self, target: Tensor, online: Tensor, hyper: schedules.Hyper, count: Tensor
-    ) -> Tensor:
-        """The target after the updater's step number `count`, from 1."""
-        if isinstance(self.updater, SoftUpdate):
-            return target + (online - target) * hyper["tau"]
-        return torch.where(count % hyper["target_every"].long() == 0, online, target)
 
 
 @dataclass(frozen=True)

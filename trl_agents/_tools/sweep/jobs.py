@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from trl_agents._base.errors import InputError, RunError, summary
-from trl_agents._run.layers import configured
+from trl_agents._run.precedence import configured
 from trl_agents._run.resume import resume
 from trl_agents._run.train import train
 from trl_agents._settings.fields import SettingValues

@@ -9,7 +9,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._datasets import minari_sets
 from trl_agents._envs.source import source_as_set
 from trl_agents._recipe.recipe import Recipe
-from trl_agents._run.layers import preset_for
+from trl_agents._run.precedence import preset_for
 from trl_agents._settings.config import layered
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.presets import unfitted

@@ -1,0 +1,36 @@
+"""TorchRL's target updaters as pure functions."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torchrl.objectives import HardUpdate, SoftUpdate
+
+from trl_agents import schedules
+from trl_agents._base.errors import InputError
+
+
+@dataclass(frozen=True)
+class TargetUpdate:
+    """TorchRL's updaters hold on to tensors, so we read them as a specification."""
+
+    updater: SoftUpdate | HardUpdate
+
+    def __post_init__(self) -> None:
+        # A subclass would have a step of its own, which we would ignore without a word.
+        if (kind := type(self.updater)) not in (SoftUpdate, HardUpdate):
+            raise InputError(f"updater must be a SoftUpdate or HardUpdate, not {kind.__name__}.")
+
+    @property
+    def hyper(self) -> dict[str, float]:
+        if isinstance(self.updater, SoftUpdate):
+            return {"tau": 1 - self.updater.eps}
+        return {"target_every": self.updater.value_network_update_interval}
+
+    def __call__(
+        self, target: Tensor, online: Tensor, hyper: schedules.Hyper, count: Tensor
+    ) -> Tensor:
+        """The target after the updater's step number `count`, from 1."""
+        if isinstance(self.updater, SoftUpdate):
+            return target + (online - target) * hyper["tau"]
+        return torch.where(count % hyper["target_every"].long() == 0, online, target)
