@@ -16,10 +16,10 @@ import pytest
 from filelock import FileLock
 
 import trl_agents as ta
+from trl_agents._tools.sweep.optuna_studies import Study
 from trl_agents._tools.sweep.packing import pack
 from trl_agents._tools.sweep.run import ranked
 from trl_agents._tools.sweep.search import read_sweep
-from trl_agents._tools.sweep.studies import Study
 
 from helpers import last_checkpoint
 

@@ -14,9 +14,9 @@ from trl_agents._run.machine import cores
 from trl_agents._store.files import replacing
 from trl_agents._tools.sweep import cluster, local
 from trl_agents._tools.sweep.jobs import Job, JobResult
+from trl_agents._tools.sweep.optuna_studies import Study
 from trl_agents._tools.sweep.packing import note_populations, pack
 from trl_agents._tools.sweep.search import RankBy, Search, Trial, distinct
-from trl_agents._tools.sweep.studies import Study
 
 
 class RankedTrial(TypedDict):
