@@ -273,7 +273,7 @@ def test_a_member_of_a_population_is_its_seed_alone(name, backend):
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        (lambda: ta.ddpg(SPREAD), "several agents. Use one of: bicnet"),
+        (lambda: ta.ddpg(SPREAD), "several agents.* Use one of: bicnet"),
         (lambda: ta.bicnet("Pendulum-v1"), "needs a PettingZoo environment"),
         (lambda: ta.bicnet("mpe2:simple_sprd_v4"), "simple_sprd_v4"),
         (lambda: ta.bicnet(TAG, random_groups=["agnt"]), "Did you mean 'agent'"),

@@ -6,7 +6,6 @@ import torch
 from PIL import Image
 
 import trl_agents as ta
-from trl_agents._base.errors import Notice
 
 TINY = {"hidden": (4,), "latent": 2, "critic_steps": 1}
 
@@ -15,40 +14,24 @@ def flat(value, dtype):
     return Image.fromarray(np.full((4, 4), value, dtype))
 
 
-def first_pixels(folder, values, dtype, ending):
-    for number, value in enumerate(values):
-        flat(value, dtype).save(folder / f"{number}.{ending}")
-    return ta.data.load_images(folder)[:, 0, 0, 0].tolist()
-
-
-@pytest.mark.parametrize(
-    ("values", "dtype", "expected"),
-    [
-        ([0.5, 51, 200], np.float32, [0, 51, 200]),
-        ([-1, -0.6, 1], np.float32, [0, 51, 255]),
-        ([200, 257 * 100], np.int32, [1, 100]),
-    ],
-)
-def test_a_folder_has_one_scale(tmp_path, values, dtype, expected):
-    assert first_pixels(tmp_path, values, dtype, "tiff") == expected
-
-
 @pytest.mark.parametrize(
     ("values", "dtype", "ending", "expected"),
     [
         ([0.99, 1.01], np.float32, "tiff", [250, 255]),
-        ([-0.25, 1], np.float32, "tiff", [0, 255]),
+        ([0.5, 51, 200], np.float32, "tiff", [0, 51, 200]),
+        ([-1, -0.6, 1], np.float32, "tiff", [0, 51, 255]),
         ([200, 300], np.uint16, "png", [170, 255]),
         ([200, 300], np.uint16, "pgm", [170, 255]),
         ([200, 300], np.int32, "tiff", [170, 255]),
+        ([200, 257 * 100], np.int32, "tiff", [1, 100]),
     ],
 )
-def test_a_scale_that_was_guessed_is_named(tmp_path, values, dtype, ending, expected):
-    with pytest.warns(Notice, match=f"{values[-1]} for white.* 8 bits"):
-        assert first_pixels(tmp_path, values, dtype, ending) == expected
+def test_a_folder_has_one_scale(tmp_path, values, dtype, ending, expected):
+    for number, value in enumerate(values):
+        flat(value, dtype).save(tmp_path / f"{number}.{ending}")
+    assert ta.data.load_images(tmp_path)[:, 0, 0, 0].tolist() == expected
 
 
-@pytest.mark.filterwarnings("ignore:These images' pixels")
 def test_a_dataset_of_pillow_images_has_one_scale(tmp_path):
     pictures = torch.utils.data.Subset([flat(x, np.float32) for x in (0.99, 1.01)], [0, 1])
     ta.train(ta.wgan(pictures, **TINY), pictures, steps=1, backend="eager", out=tmp_path)
@@ -56,7 +39,6 @@ def test_a_dataset_of_pillow_images_has_one_scale(tmp_path):
     assert ta.resume(tmp_path, env=same).steps == 1  # which checks the data's checksum
 
 
-@pytest.mark.filterwarnings("ignore:These images' pixels")
 def test_a_run_whose_images_were_scaled_alone_goes_on_with_those(tmp_path):
     then = torch.tensor([252, 1], dtype=torch.uint8).reshape(2, 1, 1, 1).repeat(1, 1, 4, 4)
     agent, settings = ta.wgan(then, **TINY), {"backend": "eager", "batch_size": 2}

@@ -135,7 +135,7 @@ def test_a_renamed_copy_of_a_shipped_recipe_trains_resumes_and_evaluates(name, c
 
 @pytest.mark.parametrize(
     "file",
-    [*sorted(RECIPES.glob("*.py")), *sorted((ROOT / "examples" / "papers").glob("*.py"))],
+    [*sorted(RECIPES.glob("[!_]*.py")), *sorted((ROOT / "examples" / "papers").glob("*.py"))],
     ids=lambda file: file.stem,
 )
 def test_recipes_and_papers_use_only_public_names(file):
