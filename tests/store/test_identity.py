@@ -20,14 +20,17 @@ from torch import nn
 from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss, SoftUpdate
 
-def composed(*layers, before=lambda x: x, **options):
+def composed(
+    *layers, before=lambda x: x, stage=lambda *given: given[:2], every=1, explore=None, **options
+):
     network = nn.Sequential(nn.Linear(4, 4), *layers, nn.Linear(4, 2))
     policy = TensorDictSequential(
         TensorDictModule(before, ["observation"], ["seen"]),
         QValueActor(network, in_keys=["seen"], action_space="categorical"),
     )
     loss = DQNLoss(policy, action_space="categorical", **options)
-    parts = {"updater": SoftUpdate(loss, tau=0.1), "optimizer": ta.optim.adam(1e-3)}
+    phases = [ta.Stage(stage, every=every), ta.Phase(None, None, ta.optim.adam(1e-3))]
+    parts = {"updater": SoftUpdate(loss, tau=0.1), "phases": phases, "explore": explore}
     return ta.compose(env="CartPole-v1", policy=policy, loss=loss, weights="fresh", **parts)
 
 class Scale(nn.Module):
@@ -36,6 +39,28 @@ class Scale(nn.Module):
         self.factor = factor
     def forward(self, x):
         return x * self.factor
+
+class Configured(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.cfg = config
+    def forward(self, x):
+        return x * self.cfg.factor() if hasattr(self.cfg, "factor") else x
+
+class Methods:
+    def factor(self):
+        return self.by
+    def folder(self):
+        return f"runs/{self.steps}"
+
+@dataclasses.dataclass
+class Record(Methods):
+    by: int
+    steps: int
+
+class Plain(Methods):
+    def __init__(self, by, steps):
+        self.by, self.steps = by, steps
 
 class Bonus(gym.RewardWrapper):
     made = 0
@@ -111,6 +136,11 @@ EDITS = {
     "wrapper's lambda": "env = lambda: gym.wrappers.TransformReward(cart(), lambda r: r * «2|3»)",
     "environment's argument": "env = lambda: Windy(«9.8|3.7»)",
     "pure environment's argument": "env = Still(«1.0|2.0»)",
+    "dataclass with methods": "agent = composed(Configured(Record(«2|3», 4)))",
+    "object with methods": "agent = composed(Configured(Plain(«2|3», 4)))",
+    "schedule": "agent = composed(explore=ta.explore.epsilon_greedy(lambda n: «0.5|0.1» + 0 * n))",
+    "period of a stage": "agent = composed(every=«2|3»)",
+    "factory": "def env():\n    e = cart()\n    e.unwrapped.gravity = «9.8|3.7»\n    return e",
     "large map": "MAP = np.zeros((40, 40), int)\nMAP[«3|4», 0] = 1\n"
     "class Maze(gym.RewardWrapper):\n    def reward(self, r): return r + MAP[3, 0]\n"
     "env = lambda: Maze(cart())",
@@ -125,6 +155,10 @@ HARMLESS = {
     "steps passed on": "ARGS = argparse.Namespace(by=2, steps=«4|400»)\ndef by(a): return a.by\n"
     "agent = composed(before=lambda x: x * by(ARGS))",
     "default": RECIPE.replace("= 4", "= «4|8»"),
+    "steps in a dataclass": "agent = composed(Configured(Record(2, «4|400»)))",
+    "steps in an object": "agent = composed(Configured(Plain(2, «4|400»)))",
+    "unread arguments": "agent = composed(Configured(argparse.Namespace(steps=«4|400»)))",
+    "steps as a key": MAIN.format("cfg.by * len(['steps'])", "Record(2, «4|400»)"),
     "counter": "env = lambda: Bonus(cart())\n«|env()»",
     "what a run changes": "env = Bonus(cart(), fading=0.5)\n«|env.reward(0)»",
 }

@@ -177,3 +177,9 @@ def test_a_data_set_cut_short_by_a_kill_is_not_taken_for_a_whole_one(cli, traine
     (left,) = tmp_path.rglob("*.hdf5")
     assert "no Minari data set" in cli(f"train iql Pendulum-v1 {OFFLINE} --data set")[2]
     assert "incomplete" in cli(f"train iql Pendulum-v1 {OFFLINE} --data", left.parents[1])[2]
+
+
+def test_exploring_episodes_start_with_noise_of_their_own(cli):
+    agent = small("ddpg", noise="ou")
+    ta.train(agent, "Pendulum-v1", env_kwargs=SHORT, steps=6, envs=3, out="ou", backend="eager")
+    assert "2 episodes, 12 steps" in cli("collect ou --policy exploring --episodes 2 --out set")[1]

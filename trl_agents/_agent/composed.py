@@ -80,9 +80,13 @@ class Composed(Agent):
             return list(itertools.chain(*held))
 
         learning = self.learning
-        rest: list[object] = [self.acting.exploration, *(x.stage.function for x in learning.stages)]
+        exploration = self.acting.exploration
+        rest: list[object] = [exploration, *(x.stage.function for x in learning.stages)]
+        rest += filter(callable, exploration.hyper.values() if exploration else ())
+        rest += [(learning.updater_every, *(x.stage.every for x in learning.stages))]
         for runner in learning.phases:
-            rest += [runner.phase.optimizer, runner.phase.until]
+            phase = runner.phase
+            rest += [phase.optimizer, phase.until, (phase.every, phase.repeat, phase.minibatches)]
             rest += filter(callable, runner.optimizer.hyper.values())
         return code_in(self.policy_module.modules()), code_in(learning.inventory.modules) + rest
 

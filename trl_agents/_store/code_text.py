@@ -14,18 +14,24 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torchrl.objectives import LossModule
 
 from trl_agents._envs.hosts.contents import attributes
-from trl_agents._python_state.code_names import Owner, is_dependency, names_in, owner_of
+from trl_agents._python_state.code_names import (
+    Owner,
+    is_dependency,
+    names_in,
+    owner_of,
+    owner_of_class,
+)
 from trl_agents._python_state.holders import contents
 from trl_agents._python_state.imported_state import INSTALLED
 from trl_agents._recipe.recipe import Recipe
-from trl_agents._store.definitions import bytecode, definition, text_of
+from trl_agents._store.definitions import assignments, bytecode, definition, text_of
 
 _CONSTANTS = (bool, int, float, str, bytes, types.NoneType)
 _SPELT_OUT = (enum.Enum, complex, range, slice, torch.dtype, np.dtype)
@@ -37,6 +43,8 @@ _CHANGERS = {
     *("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "clear"),
     *("popitem", "remove", "discard", "add_", "copy_", "fill_", "fill", "mul_", "sub_", "zero_"),
 }
+_CONSTRUCTORS = ("__init__", "__post_init__")
+_OF_AN_OPTIMIZER = ("init", "update")  # which we call
 _FREE_ARGUMENTS = ("device", "render_mode", "max_episode_steps")  # the last has its own check
 _FEW, _MANY = 1_000, 1_000_000  # entries of an array. Of a still larger one, a sample counts.
 
@@ -52,8 +60,9 @@ class Walk:
         settings: Dataclasses whose defaults don't count.
         held: Names with their values, which count unless the code changes them as it runs.
         written: The names that it does change, such as a cache's. An attribute is ".name".
-        mentioned: The attributes and the strings in the code. A configuration also has entries
+        mentioned: The attributes in the code, and its `strings`. A configuration also has entries
             such as `steps`, and only those that are mentioned count.
+        of_self: The attributes of `self` that the methods of each name mention.
         reflects: Whether the code may read attributes that it doesn't mention.
     """
 
@@ -64,6 +73,8 @@ class Walk:
     held: list[tuple[str, str]] = field(default_factory=list)
     written: set[str] = field(default_factory=set)
     mentioned: set[object] = field(default_factory=set)
+    strings: set[object] = field(default_factory=set)
+    of_self: dict[object, set[str]] = field(default_factory=dict)
     reflects: bool = False
 
     def texts_of(self, parts: list[object]) -> list[str]:
@@ -116,8 +127,15 @@ class Walk:
             return value
         found = _fields(value) or {n: self._used(x) for n, x in self._arguments(value).items()}
         found = {name: x for name, x in found.items() if not self._is_written(f".{name}")}
-        has_methods = any(callable(x) for n, x in vars(type(value)).items() if n[:2] != "__")
-        return (self._used(found) if _fields(value) and not has_methods else found).items()
+        own = list(filter(self._is_the_users, bases := type(value).__mro__[:-1]))
+        is_open = len(own) < len(bases)  # a library may call any of its methods
+        if self.reflects or (is_open and not _fields(value)):
+            return found.items()
+        called = [name for x in own for name in vars(x) if is_open or name.startswith("__")]
+        read = list({*self.mentioned, *called, *_OF_AN_OPTIMIZER} - {*_CONSTRUCTORS})
+        for name in read:
+            read += self.of_self.get(name, set()).difference(read)
+        return [(name, x) for name, x in found.items() if name in read]
 
     def _arguments(self, value: object) -> dict[str, object]:
         """What it keeps under the names of its constructor's parameters, but for defaults."""
@@ -145,7 +163,7 @@ class Walk:
         """Of a dict whose entries the code takes by name, those."""
         if type(value) is not dict or self.reflects:
             return value
-        return {k: x for k, x in value.items() if k in self.mentioned} or value
+        return {k: x for k, x in value.items() if k in self.strings | self.mentioned} or value
 
     def _is_written(self, name: str) -> bool:
         *holders, last = names = name.split(".")
@@ -217,16 +235,18 @@ class Walk:
         if (tree := definition(code)) is None:
             self.texts.add(bytecode(code))
             self.written.update(() if _CHANGERS.isdisjoint(code.co_names) else code.co_names)
-            self.mentioned.update(code.co_names, (x for x in code.co_consts if type(x) is str))
+            self.mentioned.update(code.co_names)
+            self.strings.update(x for x in code.co_consts if type(x) is str)
             return
         self.texts.add(text_of(tree))
-        constructs = code.co_name in ("__init__", "__post_init__")
+        constructs = code.co_name in _CONSTRUCTORS
         for node in ast.walk(tree):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                self.mentioned.add(node.value)
+                (self.mentioned if "getattr" in code.co_names else self.strings).add(node.value)
             if isinstance(node, ast.Attribute):
                 is_own = getattr(node.value, "id", "") == "self"
-                self.mentioned.update(() if is_own else [node.attr])
+                known = self.of_self.setdefault(code.co_name, set()) if is_own else self.mentioned
+                known.add(node.attr)
                 if not isinstance(node.ctx, ast.Load):
                     self.written.update(() if is_own and constructs else [f".{node.attr}"])
                     continue
@@ -241,12 +261,28 @@ def is_layer(value: object) -> bool:
 
 
 def _parameters(kind: type) -> list[tuple[str, object]]:
-    """Of its constructor and those of its bases, with their defaults."""
+    """Of its constructor and those of its bases, with their defaults, and their other names."""
     found: dict[str, object] = {}
     for base in reversed(kind.__mro__):
         if inspect.isfunction(init := vars(base).get("__init__")):
-            found |= {name: x.default for name, x in inspect.signature(init).parameters.items()}
+            given = {name: x.default for name, x in inspect.signature(init).parameters.items()}
+            is_users = owner_of_class(base) is Owner.USER
+            found |= dict.fromkeys(_renamed(init, given.keys()) if is_users else ()) | given
     return sorted(found.items())
+
+
+def _renamed(init: types.FunctionType, parameters: Iterable[str]) -> Iterator[str]:
+    """As in `self.friction = 1 - drag`. What a call gives may be random, so it is left out."""
+    given = {*parameters} - {"self", *_FREE_ARGUMENTS}
+    for node in assignments(init):
+        parts = list(ast.walk(node.value))
+        is_plain = not any(isinstance(x, ast.Call) for x in parts)
+        if is_plain and any(getattr(x, "id", None) in given for x in parts):
+            yield from (x.attr for x in ast.walk(node) if _is_set(x))
+
+
+def _is_set(node: ast.AST) -> TypeGuard[ast.Attribute]:
+    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
 
 
 def _fields(value: object) -> dict[str, object]:

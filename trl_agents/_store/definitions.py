@@ -33,6 +33,14 @@ def definition(code: CodeType) -> ast.AST | None:
     return copy.deepcopy(found)
 
 
+def assignments(function: object) -> Iterator[ast.Assign]:
+    """Those to attributes or their items, in a function or in a `partial` of one."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    for node in ast.walk(tree) if code and (tree := definition(code)) else ():
+        if isinstance(node, ast.Assign) and "." in ast.unparse(node.targets[0]):
+            yield node
+
+
 def bytecode(code: CodeType) -> str:
     """What it computes, in a form that differs between versions of Python."""
 

@@ -11,6 +11,7 @@ from trl_agents._envs.batch import EnvSource
 from trl_agents._recipe.recipe import Recipe, origin_of
 from trl_agents._settings.config import Config
 from trl_agents._store.code_text import Walk, is_layer
+from trl_agents._store.definitions import assignments, text_of
 from trl_agents._store.folder import RunFolder
 from trl_agents._training.assembly import Source
 
@@ -43,7 +44,9 @@ def of_source(source: Source) -> Code:
     registered = gym.registry.get(source.spec.id) if source.spec else None
     if source.spec:
         parts += [source.spec.entry_point, *filter(callable, source.spec.kwargs.values())]
-    code = _checksum("env", parts)
+    # All of a factory can't count, as it may hold the name of a folder for videos.
+    changes = tuple(map(text_of, assignments(getattr(source, "given", None))))
+    code = _checksum("env", [*parts, changes] if changes else parts)
     if code and registered and registered.kwargs:
         return {"env": of_values([code, registered.kwargs])}
     return code
@@ -96,6 +99,6 @@ def _checksum(
     name: str, parts: list[object], package: str = "__main__", settings: tuple[type, ...] = ()
 ) -> Code:
     walk = Walk(package, settings)
-    layers = [walk.spelt(x) for x in parts if is_layer(x)]  # which count in their order
+    layers = [walk.spelt(x) for x in parts if is_layer(x) or type(x) is tuple]  # in their order
     whole = "\n".join([*layers, *walk.texts_of(parts)])
     return {name: _digest(whole)} if whole else {}

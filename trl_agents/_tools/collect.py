@@ -55,20 +55,22 @@ def record(
     name = minari_sets.id_for(out := out.expanduser())
     if isinstance(source.spaces, TeamSpaces) or source.num_envs:
         raise InputError("A Minari data set is of one agent, in single environments.")
+    state = tree.by_path(agent.init(random.key(seed)))
     if policy == "random":
         if member is not None or checkpoint != "latest":
             raise InputError("A random policy has no use for --member or --checkpoint.")
-        state = tree.as_nest(agent.init(random.key(seed)))
-    else:
-        state = tree.as_nest(one_member(stored.folder, checkpoint, member))
+    else:  # its noise belongs to the episodes of its run
+        blank = {path: state[path] for path in agent.traits.carried}
+        state = tree.by_path(one_member(stored.folder, checkpoint, member)) | blank
+    nest = tree.from_paths(state.items())
     longest = max_steps or source.time_limit or LONGEST_WITHOUT_LIMIT
     seeds, returns = Seeds((seed,), source.at_once(episodes), "collect"), list[float]()
     with (
         new_folder(out) as partial,
         contextlib.closing(source.open(seeds, longest=longest)) as envs,
-        machine.using_threads(machine.threads_for(population.weight_count(agent, state))),
+        machine.using_threads(machine.threads_for(population.weight_count(agent, nest))),
     ):
-        first = (process := _Recording(agent, envs, policy)).start(state, random.key(seed))
+        first = (process := _Recording(agent, envs, policy)).start(nest, random.key(seed))
         player = Player(process, tree.map_leaves(lambda x: x[None].clone(), first))
         player.prepare("traced")
         played, about = _episodes(player, episodes, returns), f"{agent.traits.name}, {policy}"
