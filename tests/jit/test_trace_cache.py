@@ -75,7 +75,7 @@ def test_a_program_of_the_users_is_traced_every_time(tmp_path, monkeypatch):
 def test_a_fork_keeps_no_trace_of_a_module_that_was_edited_before_it(tmp_path, monkeypatch):
     """As a sweep's job is forked, from a process that imported the module long before."""
     module = tmp_path / "module.py"
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(trace_cache, "_files", lambda: {str(module)})
     monkeypatch.setattr(trace_cache, "_CLOCKS_AGREE", -1)
 

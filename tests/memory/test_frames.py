@@ -76,7 +76,7 @@ def test_frames_are_stored_once_and_come_back_in_a_resume(tmp_path):
     assert whole.read_bytes() == parts.read_bytes()
     assert len(run.checkpoint.tensors["memory"]["frames"]["0"]) <= 20 + 20 // 6 + 6
     with pytest.raises(ta.InputError, match="must stack frames as it did"):
-        ta.resume(tmp_path / "parts", agent, naive, steps=100)
+        ta.resume(tmp_path / "parts", agent, naive, steps=100, changed_code=True)
 
 
 def test_a_whole_game_is_reported_unclipped():
