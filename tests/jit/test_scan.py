@@ -178,8 +178,7 @@ def test_rows_are_written_in_place(backend):
     with torch.profiler.profile(profile_memory=True) as profile:
         filled = run(table)
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
-    if backend != "eager":  # where the old table may yet be read, so each write copies it
-        assert table.nbytes <= allocated < 2 * table.nbytes  # the result, and no more
+    assert table.nbytes <= allocated < 2 * table.nbytes  # the result, and no more
     torch.save(filled, file := io.BytesIO())
     filled = torch.load(io.BytesIO(file.getvalue()))
     assert (filled[:51].tolist(), table.any()) == ([*range(1, 51), 0], False)

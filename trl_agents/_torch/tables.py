@@ -1,18 +1,21 @@
 """Large tensors that change a few rows at a time, such as a replay's, without being copied."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from trl_agents._torch import context, devices
+from trl_agents._torch import context, devices, tree
 
 Index = tuple[Tensor, ...]
 
 _DONATED: ContextVar[frozenset[int]] = ContextVar("donated", default=frozenset())
+# The tensors that the eager loop under way has made, each with whether `put` made it.
+_SCRATCH: ContextVar[WeakIdKeyDictionary | None] = ContextVar("scratch", default=None)
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -34,14 +37,77 @@ def stacked(*tensors: Tensor) -> Tensor:
 
 
 def put(table: Tensor, index: Index, values: Tensor, accumulate: bool = False) -> Tensor:
-    """`table.index_put`. A graph does that in place, and eager code if the table is `donated`."""
-    write = table.index_put_ if id(table) in _DONATED.get() else table.index_put
-    return write(index, values, accumulate)
+    """`table.index_put`. A traced program does that in place, and this does so in an eager one."""
+    if id(table) in _DONATED.get():
+        return table.index_put_(index, values, accumulate)
+    scratch = _SCRATCH.get()
+    if scratch is None or not context.is_plain(table):
+        return table.index_put(index, values, accumulate)
+    if table in scratch and not _has_views(table):
+        undo = (index, table[index])
+        result = table.detach().index_put_(index, values, accumulate)
+        table.data = table.new_empty(0)
+        vars(table)["undo"] = (result, *undo)
+        table.__class__ = _Overwritten
+    else:
+        result = table.index_put(index, values, accumulate)
+    scratch[result] = True
+    return result
 
 
 def donated(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
     """Nothing will read these tensors as they were before a `put`."""
     return context.assigned(_DONATED, frozenset(map(id, tensors)))
+
+
+@contextlib.contextmanager
+def eager_loop() -> Iterator[None]:
+    """The first `put` into a table copies it, and later ones write into that copy."""
+    outer = _SCRATCH.get()
+    token = _SCRATCH.set(WeakIdKeyDictionary() if outer is None else outer)
+    try:
+        yield
+    finally:
+        _SCRATCH.reset(token)
+
+
+def loops_copy(tensor: Tensor) -> Tensor:
+    """A copy that an `eager_loop` may change. A table that it has written to is one already."""
+    scratch = _SCRATCH.get()
+    assert scratch is not None
+    if not scratch.get(tensor):
+        scratch[tensor := tensor.clone(memory_format=torch.contiguous_format)] = False
+    return tensor
+
+
+class _Overwritten(Tensor):
+    """A table whose memory went to a newer one. If it is used after all, the write is undone."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        for table in tree.flatten((args, kwargs))[0]:
+            writes, newest = [], table
+            while type(newest) is cls:
+                newest, *write = vars(newest)["undo"]
+                writes.append(write)
+            if writes:
+                table.__class__ = Tensor
+                vars(table).clear()
+                table.data = newest.clone()
+                for write in reversed(writes):
+                    table.index_put_(*write)
+        return func(*args, **kwargs or {})
+
+
+def _has_views(table: Tensor) -> bool:
+    storage = table.untyped_storage()  # which is a user too
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 def _is_blank(tensor: Tensor) -> bool:

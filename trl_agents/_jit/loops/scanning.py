@@ -1,6 +1,5 @@
 """Loops that stay loops when they are traced, so that a body is compiled only once."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._jit import backends
 from trl_agents._jit.loops import loop_gradients, loop_operator
 from trl_agents._jit.trace import graphs, tracing
-from trl_agents._torch import context, tree
+from trl_agents._torch import context, tables, tree
 from trl_agents._torch.randomness import KeyedRandomness
 
 Carry = TypeVar("Carry")
@@ -32,9 +31,9 @@ def scan(
 
     As in JAX, `f` is traced once, so it must be pure. It may close over tensors, and contain more
     scans. What it writes into a large tensor of the carry with `index_put`, as a replay does, is
-    written in place, unless it runs eagerly. Under `ta.jit` it runs on that backend, and otherwise
-    as a traced graph. If it can't be traced, it runs as a Python loop. Gradients pass through it:
-    under `ta.jit` and in a loss by a second loop, and elsewhere by running it in Python.
+    written in place. Under `ta.jit` it runs on that backend, and otherwise as a traced graph. If it
+    can't be traced, it runs as a Python loop. Gradients pass through it: under `ta.jit` and in a
+    loss by a second loop, and elsewhere by running it in Python.
 
     Example:
         >>> ta.scan(lambda total, x: (total + x, total), 0, torch.tensor([1, 2, 3]))
@@ -186,14 +185,14 @@ def _as_graph(
 
 def _scan_in_python(body: _Body, rows: list[Tensor], length: int) -> list[Tensor]:
     """It works on copies, as a trace does, so that `carry += x` changes nothing of the caller's."""
-    copy = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
-    carry, ys = list(map(copy, body.first)), []
-    for index in range(length):
-        results = body(*carry, *(copy(leaf[index]) for leaf in rows))
-        # What came back as it was is a copy already, but a backward pass may need its values.
-        pairs, may_stay = zip(carry, results, strict=False), not torch.is_grad_enabled()
-        carry = [x if x is old and may_stay else copy(x) for old, x in pairs]
-        ys.append([y.clone() for y in results[len(carry) :]])
+    with tables.eager_loop():
+        carry, ys = list(map(tables.loops_copy, body.first)), []
+        for index in range(length):
+            results = body(*carry, *(tables.loops_copy(leaf[index]) for leaf in rows))
+            # What came back as it was is a copy already, but a backward pass may need its values.
+            pairs, may_stay = zip(carry, results, strict=False), not torch.is_grad_enabled()
+            carry = [x if x is old and may_stay else tables.loops_copy(x) for old, x in pairs]
+            ys.append([y.clone() for y in results[len(carry) :]])
     return carry + [torch.stack(column) for column in zip(*ys, strict=True)]
 
 
