@@ -22,6 +22,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    """The cases that `slow(but=[...])` names are not slow."""
+    case = item.name.partition("[")[2][:-1]
+    item.own_markers = [x for x in item.own_markers if case not in x.kwargs.get("but", ())]
+
+
 @pytest.fixture(autouse=True)
 def _same_global_seed():
     torch.manual_seed(0)

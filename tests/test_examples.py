@@ -37,6 +37,7 @@ SHORT = {
 EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.stem != "digits"]
 
 
+@pytest.mark.slow(but=["a2c"])
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_example(path, capsys, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
@@ -63,6 +64,7 @@ def code_of(page):
 PAGES = [ROOT / "README.md", *(x for x in sorted(ROOT.glob("docs/*.md")) if x.stem != "tutorial")]
 
 
+@pytest.mark.slow(but=["coming-from"])
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.stem)
 def test_the_code_in_a_page(page, tmp_path, monkeypatch):
     """Runs are cut short and nothing is compiled. The rest is as it is written."""
@@ -88,6 +90,7 @@ def test_the_code_in_a_page(page, tmp_path, monkeypatch):
     assert isinstance(names["agent"], ta.Agent)
 
 
+@pytest.mark.slow
 def test_the_commands_that_continue_a_run(cli):
     """Those of training.md and offline.md, cut short."""
     text = "".join((ROOT / "docs" / name).read_text() for name in ("training.md", "offline.md"))

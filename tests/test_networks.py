@@ -38,6 +38,7 @@ def weights(state, word):
     return {k: x for k, x in state.items(True, True) if "params" in k and word in k[-1]}
 
 
+@pytest.mark.slow(but=["wgan"])
 @pytest.mark.parametrize("name", SHIPPED_RECIPES)
 def test_an_own_network_is_drawn_for_each_seed_and_trained(name):
     agent, state = trained(name, network=Own)
@@ -49,6 +50,7 @@ def test_an_own_network_is_drawn_for_each_seed_and_trained(name):
         assert (first[key] != other[key]).any()
 
 
+@pytest.mark.slow(but=["ppo"])
 @pytest.mark.parametrize("name", SHIPPED_RECIPES)
 def test_layer_norm_is_in_every_network(name):
     agent, state = trained(name, hidden=(6,), layer_norm=True)
@@ -110,6 +112,7 @@ def test_a_network_that_cannot_be_used_or_makes_a_setting_idle():
         ta.dqn("CartPole-v1", network=Own, hidden=(8,))
 
 
+@pytest.mark.slow
 def test_a_run_with_an_own_network_needs_its_agent_again(tmp_path):
     agent = ta.dqn("CartPole-v1", network=Own)
     ta.train(agent, "CartPole-v1", steps=8, warmup=4, backend="eager", out=tmp_path)

@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
@@ -23,6 +24,7 @@ def test_the_notebook_says_what_the_tutorial_does():
     assert nbformat.read(NOTEBOOK, 4).cells == made.cells, "Run: python .ci/notebook.py"
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_and_so_does_a_cell_again(tmp_path):
     notebook = nbformat.read(NOTEBOOK, 4)
     code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]

@@ -40,6 +40,7 @@ PAPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)
 @pytest.mark.parametrize("name", long_but(PAPERS, "rainbow", "distillation"))
 def test_it_passes_check_and_runs_as_a_population(name, backend):
@@ -56,6 +57,7 @@ def test_it_prints_its_result_beside_the_plain_agents(paper, capsys):
     assert len(re.findall(r"Mean return of .*: -?\d", capsys.readouterr().out)) == 2
 
 
+@pytest.mark.slow(but=["eager"])
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 def test_rainbow_learns_as_stock_torchrl_does(backend):
     agent = rainbow.rainbow(CARTPOLE, hidden=(8,), atoms=7, values=(-3, 3), optimizer="sgd", lr=0.1)
@@ -153,6 +155,7 @@ def test_muon_steps_as_torchs_does():
         assert (weights[name] - expected).norm() < 0.03 * (expected - first[name]).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)
 def test_the_worst_members_become_the_best_with_another_rate(backend):
     agent, rates = ta.a2c(CARTPOLE, hidden=(8,)), [1e-4, 1e-3, 1e-2, 1e-1]

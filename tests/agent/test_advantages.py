@@ -25,6 +25,7 @@ def assert_as_stock(loss, batch, backend="eager", **options):
     return state
 
 
+@pytest.mark.slow(but=["eager-1"])
 @WAYS
 def test_work_before_the_advantages_counts(backend, minibatches):
     assert_as_stock(Bonus(softmax(), value()), rollout(), backend, minibatches=minibatches)
@@ -58,6 +59,7 @@ class Summing(o.A2CLoss):
         return super().forward(batch.update({"advantage": ahead, "value_target": ahead}))
 
 
+@pytest.mark.slow(but=["Summing"])
 @pytest.mark.parametrize("kind", [Doubling, Insisting, Summing])
 def test_a_loss_that_makes_its_own_advantages_keeps_its_time_axis(kind):
     assert_as_stock(kind(softmax(), value()), rollout())
@@ -79,6 +81,7 @@ def test_a_loss_that_expects_advantages_is_given_them_by_its_estimator():
     torch.testing.assert_close(metrics["loss_objective"], stock["loss_objective"].detach())
 
 
+@pytest.mark.slow(but=["valid-eager-1"])
 @WAYS
 @pytest.mark.parametrize("option", ["time_dim", "valid", "steps_to_next_obs"])
 def test_the_options_of_an_estimator_count(option, backend, minibatches):
@@ -92,6 +95,7 @@ def test_the_options_of_an_estimator_count(option, backend, minibatches):
     assert_as_stock(loss, batch, backend, minibatches=minibatches)
 
 
+@pytest.mark.slow
 def test_an_estimator_that_only_a_loop_can_call_is_called_first():
     loss = o.ClipPPOLoss(softmax(), value())
     loss.make_value_estimator(shifted=True)
@@ -123,6 +127,7 @@ def test_a_run_refuses_a_time_axis_that_its_rollouts_lack():
             call()
 
 
+@pytest.mark.slow(but=["A2CLoss-eager-1"])
 @WAYS
 @pytest.mark.parametrize("kind", [o.ClipPPOLoss, o.A2CLoss])
 def test_the_statistics_of_advantage_norm_move_once(kind, backend, minibatches):
@@ -140,6 +145,7 @@ def test_v_trace_is_as_stock(backend, minibatches):
     assert_as_stock(loss, rollout(), backend, minibatches=minibatches)
 
 
+@pytest.mark.slow
 def test_v_trace_trains_a_population():
     loss = o.A2CLoss(softmax(), value())
     loss.make_value_estimator(o.ValueEstimators.VTrace)
@@ -159,6 +165,7 @@ def test_a_single_advantage_is_left_unnormalised(cli, agent):
     assert all(weight.isfinite().all() for weight in state["params"].values())
 
 
+@pytest.mark.slow
 def test_work_that_takes_a_gradient_counts_too():
     class Slope(Bonus):
         def forward(self, batch):
@@ -169,6 +176,7 @@ def test_work_that_takes_a_gradient_counts_too():
     assert_as_stock(Slope(softmax(), value()), rollout(), "traced", minibatches=2)
 
 
+@pytest.mark.slow
 def test_check_passes_a_critic_whose_buffers_move_in_each_pass():
     critic = value()
     critic.module = torch.nn.Sequential(

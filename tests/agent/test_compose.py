@@ -73,6 +73,7 @@ def test_phases_take_their_number_of_steps(options, steps, backend):
     assert agent.act(state, ONES.select("x"), KEY)[1]["prediction"][0].item() == weight(state)
 
 
+@pytest.mark.slow
 def test_epochs_cover_each_row_once_and_compile_as_a_loop():
     agent, batch = (
         regression(repeat=3, minibatches=4),
@@ -122,6 +123,7 @@ def test_an_ensembles_members_start_apart():
     assert not torch.equal(weights[0], weights[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 def test_batch_norm_keeps_its_statistics_in_the_state(backend):
     network = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 2))

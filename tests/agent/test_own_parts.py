@@ -58,6 +58,7 @@ def test_an_optimizer_and_a_schedule_equal_torchs(backend):
     assert_close(loss.value_network_params.data, stock.value_network_params.data)
 
 
+@pytest.mark.slow
 def test_an_optimizer_can_call_a_shipped_one_and_vary_in_a_population():
     class Twice:
         inner = ta.optim.sgd(0.1)

@@ -86,6 +86,7 @@ def test_td_error_is_squared_for_every_loss(name):
     torch.testing.assert_close(error, torch.full((16,), 1e4), rtol=0.1, atol=0)
 
 
+@pytest.mark.slow(but=["eager"])
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 def test_a_loss_that_clamps_its_own_weight_changes_no_input(backend):
     actor = small("sac").policy_module
@@ -102,6 +103,7 @@ def test_a_loss_that_clamps_its_own_weight_changes_no_input(backend):
     assert after["params", "log_alpha"].exp() == pytest.approx(0.5, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_check_passes_a_bias_before_batch_norm():
     body = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1), nn.Tanh())
     actor = TensorDictModule(body, ["observation"], ["action"])

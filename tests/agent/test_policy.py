@@ -19,6 +19,7 @@ def make(name):
     return GymEnv(TASKS[name], categorical_action_encoding=True)
 
 
+@pytest.mark.slow(but=["a2c"])
 @pytest.mark.parametrize("name", TASKS)
 def test_a_policy_is_greedy_in_a_rollout_and_explores_in_a_collector(name):
     agent = small(name, normalize=True)
@@ -37,6 +38,7 @@ def test_a_policy_is_greedy_in_a_rollout_and_explores_in_a_collector(name):
     assert agent.update(state, steps, KEY)[0]["counters", "updates"] == 1
 
 
+@pytest.mark.slow(but=["Collector"])
 @pytest.mark.parametrize("kind", [Collector, MultiSyncCollector, MultiAsyncCollector])
 def test_collectors_take_new_weights(kind):
     agent = small("ddpg", normalize=True)
@@ -62,6 +64,7 @@ def test_collectors_take_new_weights(kind):
         )
 
 
+@pytest.mark.slow(but=["eager-LazyMemmapStorage"])
 @pytest.mark.parametrize("storage", [LazyTensorStorage, LazyMemmapStorage])
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 def test_update_takes_batches_from_a_users_buffer(storage, backend):

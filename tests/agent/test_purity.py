@@ -21,6 +21,7 @@ def disturb_generators():
     torch.seed(), np.random.seed(), random.seed()
 
 
+@pytest.mark.slow(but=["eager-a2c"])
 @every_agent
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 def test_inputs_are_unchanged_and_the_key_decides(name, backend):
@@ -51,6 +52,7 @@ def test_making_and_initialising_leave_the_generators_alone(name):
     assert all(not torch.equal(x, first["params", n]) for n, x in other.items() if x.ndim > 1)
 
 
+@pytest.mark.slow(but=["a2c"])
 @every_agent
 def test_interleaved_states_do_not_interact(name):
     agent, batches = small(name), [batch_for(name, seed) for seed in range(3)]
@@ -63,6 +65,7 @@ def test_interleaved_states_do_not_interact(name):
     assert_same(mixed[0], alone)
 
 
+@pytest.mark.slow(but=["dqn"])
 @every_agent
 def test_vmap_equals_a_loop(name):
     agent, keys = small(name, normalize=True), ta.random.split(KEY, 3)
@@ -79,6 +82,7 @@ def test_vmap_equals_a_loop(name):
                 assert_close(joint[member], single)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "ppo"])
 def test_jit_and_vmap_nest_both_ways_with_a_shared_batch(name):
     agent, keys, batch = small(name), ta.random.split(KEY, 2), batch_for(name)
@@ -91,6 +95,7 @@ def test_jit_and_vmap_nest_both_ways_with_a_shared_batch(name):
         assert_close(function(states, batch, keys)[0][1], expected)
 
 
+@pytest.mark.slow
 def test_the_users_modules_are_left_as_they_were():
     agent = small("ddpg")
     loss = agent.learning.loss

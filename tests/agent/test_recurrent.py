@@ -101,6 +101,7 @@ def assert_same_step(agent, loss, stock, total, batch, backend="eager"):
     return metrics
 
 
+@pytest.mark.slow(but=["GRUModule-options0-eager"])
 @pytest.mark.parametrize(
     ("kind", "options", "backend"),
     [
@@ -130,6 +131,7 @@ def test_a_q_loss_and_its_gradients_are_those_of_stock_torchrl(kind, options, ba
     torch.testing.assert_close(metrics["loss"], expected.detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("kind", [GRUModule, LSTMModule])
 def test_ppo_with_its_advantages_is_that_of_stock_torchrl(kind, shared):
@@ -164,6 +166,7 @@ def test_ppo_with_its_advantages_is_that_of_stock_torchrl(kind, shared):
         torch.testing.assert_close(metrics[name], outputs[name].detach())
 
 
+@pytest.mark.slow
 def test_a_module_of_ones_own_gives_the_gradients_of_a_plain_loop():
     agent, stock, loss = q_agent(Leaky)
     batch = played(loss.value_network)
@@ -239,6 +242,7 @@ def test_minibatches_keep_sequences_whole():
     assert torch.equal(found[found[:, 0, 0].argsort()], given[given[:, 0, 0].argsort()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [LSTMModule, Leaky])
 def test_the_graph_is_as_large_for_long_sequences_as_for_short(kind):
     agent, _, loss = q_agent(kind)
@@ -251,6 +255,7 @@ def test_the_graph_is_as_large_for_long_sequences_as_for_short(kind):
     assert any(map(is_loop, long))
 
 
+@pytest.mark.slow
 @pytest.mark.compiles_a_lot
 @pytest.mark.parametrize(
     ("name", "kind"),

@@ -89,6 +89,7 @@ def test_a_bonus_and_a_projection_equal_a_plain_torch_loop(backend):
     assert network.weight.abs().max() > 0.2  # the user's module is as it was
 
 
+@pytest.mark.slow
 def test_resets_draw_from_the_key_and_a_population_trains_and_passes_check():
     network = ta.networks.mlp(4, 2, (8,))
 
@@ -111,6 +112,7 @@ def test_resets_draw_from_the_key_and_a_population_trains_and_passes_check():
     assert [row["scale_mean"] for row in run.metrics] == [2, 5]
 
 
+@pytest.mark.slow(but=["eager"])
 @BOTH
 def test_modules_hold_the_states_weights_ensembles_and_statistics_included(backend):
     shipped = small("sac")
@@ -147,6 +149,7 @@ def test_a_rollout_has_advantages_only_after_the_first_phase_and_always_its_time
     assert seen[0][2] != seen[1][2]
 
 
+@pytest.mark.slow(but=["True-eager"])
 @BOTH
 @pytest.mark.parametrize("fresh", [False, True])
 def test_advantages_for_each_epoch_equal_a_stock_loop(fresh, backend):
@@ -269,6 +272,7 @@ def test_options_that_cannot_apply_are_named(options, message):
         agent.update(agent.init(KEY), rollout(), KEY)
 
 
+@pytest.mark.slow(but=["ppo-entry1-loss_critic-0.0002"])
 @pytest.mark.parametrize(
     ("name", "entry", "output", "step"),
     [

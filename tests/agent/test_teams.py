@@ -61,6 +61,7 @@ def small(name, env, **settings):
     return ta.team(env, {"walker": own})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bicnet", "iddpg", "maddpg", "ddpg"])
 def test_agents_that_leave(name):
     agent = small(name, Leaving, normalize=True)
@@ -84,6 +85,7 @@ def test_agents_that_leave(name):
     assert torch.equal(*(action[~absent[..., 0]] for action in actions))
 
 
+@pytest.mark.slow
 def test_a_bicnet_steps_over_absent_agents_and_acts_for_a_team_of_another_size():
     five = functools.partial(Leaving, 5)
     state = small("bicnet", Leaving, normalize=True).init(KEY)
@@ -109,6 +111,7 @@ def test_one_agents_observation_changes_anothers_action_only_in_a_bicnet(name, t
     assert (before != after).any(-1).tolist() == [talks, True, talks]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "actions", "best"),
     [
@@ -139,6 +142,7 @@ class Duel(Leaving):
         return seen, {"walker_0": lead, "walker_1": -lead}, ends, dict.fromkeys(actions, False), {}
 
 
+@pytest.mark.slow
 def test_each_maddpg_actor_climbs_its_own_q():
     agent = small("maddpg", "test_teams:Duel", lr=0.01)
     run = ta.train(agent, Duel, steps=400, warmup=200, backend="traced")
@@ -180,6 +184,7 @@ def test_absent_agents_stay_out_of_the_statistics(name):
     assert found["variance"].max() < 100
 
 
+@pytest.mark.slow(but=["dqn"])
 @pytest.mark.parametrize("name", ["dqn", "iddpg"])
 def test_pictures_with_action_masks(name, tmp_path):
     class Masks(Leaving):
@@ -246,6 +251,7 @@ def test_returns_are_the_real_environments():
     assert ta.evaluate(team, team.init(KEY), env, episodes=1)[0] == pytest.approx(total / 3)
 
 
+@pytest.mark.slow
 def test_a_population_of_teams_resumes_exactly(cli, tmp_path):
     train = f"train maddpg {TAG} --hidden 8 --random-groups Agent --envs 2 --no-preset --warmup 10"
     often = "--batch-size 8 --backend traced --log-every 20 --eval-every 0"
@@ -261,6 +267,7 @@ def test_a_population_of_teams_resumes_exactly(cli, tmp_path):
     assert "adversary: " in cli("eval whole --episodes 1")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["traced", pytest.param("compiled", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", ["bicnet", pytest.param("maddpg", marks=pytest.mark.long)])
 def test_a_member_of_a_population_is_its_seed_alone(name, backend):

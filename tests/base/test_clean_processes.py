@@ -85,6 +85,7 @@ for agent in (composed(make), mine(make)):
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_has_trained_can_use_workers_and_the_benchmark(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True)
@@ -117,6 +118,7 @@ def test_workers_and_jobs_have_their_own_threads(cli, command):
     assert ",5.0,5.0," in next(Path("out").rglob("metrics.csv")).read_text()
 
 
+@pytest.mark.slow
 def test_a_process_gets_the_present_folder_variables_and_output(tmp_path, monkeypatch, capfd):
     def job():
         print("said")
@@ -130,6 +132,7 @@ def test_a_process_gets_the_present_folder_variables_and_output(tmp_path, monkey
     assert "said" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "sac", "ppo"])
 def test_an_agent_that_was_used_learns_the_same_in_another_process(name):
     agent, batch = small(name), batch_for(name)
@@ -142,6 +145,7 @@ def test_an_agent_that_was_used_learns_the_same_in_another_process(name):
     assert turns.once(job, 1) == job()
 
 
+@pytest.mark.slow
 def test_a_jitted_function_that_was_used_works_in_another_process():
     double = ta.jit(lambda x: 2 * x, "traced")
     double(torch.ones(()))
@@ -205,6 +209,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_so_does_one_that_a_few_steps_would_not_show(name, tmp_path, monkeypatch):
     (tmp_path / "late.py").write_text(LATE)

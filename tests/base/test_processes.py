@@ -85,6 +85,7 @@ def signal_twice(run, number):
     os.kill(run.pid, number)
 
 
+@pytest.mark.slow(but=["0"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_second_sigterm_ends_a_hung_run(cli, workers):
     command = f"{TRAIN} --envs 2 --workers {workers}"
@@ -109,6 +110,7 @@ def test_the_second_sigterm_ends_a_hung_vector_environment(cli):
         assert comes_true(lambda: all(map(has_ended, family)))
 
 
+@pytest.mark.slow
 def test_the_second_sigterm_ends_a_hung_sweep(cli):
     Path("sweep.toml").write_text(
         'agent = "dqn"\nenv = "Hanging-v0"\n'
@@ -151,6 +153,7 @@ print(run.metrics[-1]["return"])
 """
 
 
+@pytest.mark.slow
 def test_workers_are_spawned_from_a_script_without_a_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True)

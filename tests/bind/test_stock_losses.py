@@ -199,6 +199,7 @@ def is_untraceable(agent, loss, batch):
     return True
 
 
+@pytest.mark.slow(but=["RNDLoss"])
 def test_is_pure_and_vmaps(case):
     agent, _, batch = case
     keys = ta.random.split(KEY)
@@ -244,6 +245,7 @@ def test_a_distributional_network_is_traced_as_it_is_written():
 ALWAYS_COMPILED = ("DQNLoss", "SACLoss", "ClipPPOLoss", "KLPENPPOLoss")
 
 
+@pytest.mark.slow(but=["KLPENPPOLoss"])
 @pytest.mark.compiles_a_lot
 @pytest.mark.parametrize("case", long_but(LOSSES, *ALWAYS_COMPILED), indirect=True)
 def test_compiles(case):

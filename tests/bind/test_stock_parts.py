@@ -52,6 +52,7 @@ class LegalOnly(gym.Wrapper):
         return *outcome, self.info
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -72,6 +73,7 @@ def test_every_discrete_agent_trains_on_legal_actions_only(cli, monkeypatch, nam
     assert all(weight.isfinite().all() for weight in state["params"].values())
 
 
+@pytest.mark.slow
 def test_tracing_leaves_a_spec_alone_so_that_it_trains_twice():
     spec, actor, loss = sac_with_spec()
     agent, low = joined(CONTINUOUS, actor, loss), spec.space.low
@@ -161,6 +163,7 @@ def test_an_estimator_over_time_gets_whole_sequences(on_policy):
     torch.testing.assert_close(metrics["loss"], loss(rollout())["loss"].detach())
 
 
+@pytest.mark.slow(but=["eager-True"])
 @pytest.mark.parametrize("by_mode", [True, False])
 @BOTH
 def test_noisy_layers_are_redrawn_from_the_key_and_their_sigma_trains(by_mode, backend):
@@ -233,6 +236,7 @@ class Unspread(torch.distributions.Independent):
     deterministic_sample = property(rsample)
 
 
+@pytest.mark.slow(but=["eager"])
 @BOTH
 def test_statistics_move_once_in_three_phases(backend):
     actor, loss, phases = crossq(lr=0.0)
@@ -276,6 +280,7 @@ def test_indices_are_refused_by_other_one_hot_losses_and_in_data():
         agent.update(agent.init(KEY), transitions(DISCRETE, 2), KEY)
 
 
+@pytest.mark.slow
 def test_a_key_that_a_loss_only_declares_is_not_asked_for():
     actor = gaussian()
     loss = o.REDQLoss(actor, critic(), num_qvalue_nets=3, target_entropy=-1.0)
@@ -347,6 +352,7 @@ def test_a_loss_may_call_its_network_policy():
     torch.testing.assert_close(metrics["loss"], Cloning(policy)(batch)["loss"].detach())
 
 
+@pytest.mark.slow
 @BOTH
 def test_an_own_loss_that_needs_flat_rows_has_to_ask_for_them(backend):
     class Rows(Returns):

@@ -144,6 +144,7 @@ def test_a_loss_that_is_not_finite(refuses):
     assert (state["counters", "steps"], bool(state.isfinite().all())) == (20, True)
 
 
+@pytest.mark.slow
 def test_a_full_disk(cli, refuses, monkeypatch):
     real_save = checkpoint.save_file
 
@@ -207,6 +208,7 @@ def test_a_folder_that_holds_a_run_or_is_in_use(cli, refuses):
     assert {path: path.read_bytes() for path in RUN.rglob("*.*")} == before
 
 
+@pytest.mark.slow(but=["Counter-v0-CartPole-v1-It is now given"])
 @pytest.mark.parametrize(
     ("old", "new", "word"),
     [
@@ -222,6 +224,7 @@ def test_a_config_that_no_longer_fits_its_checkpoint(cli, refuses, old, new, wor
     refuses("resume run --steps 50", word)
 
 
+@pytest.mark.slow
 def test_a_real_process_holds_its_folder_and_saves_on_sigterm(refuses):
     command = (
         "-m trl_agents train dqn CartPole-v1 --steps 1e9 --backend eager --log-every 5 --out run"
@@ -241,6 +244,7 @@ def test_a_real_process_holds_its_folder_and_saves_on_sigterm(refuses):
     assert errors.startswith(f"Stopped at step {ta.load(RUN)['counters', 'steps']:,}.")
 
 
+@pytest.mark.slow
 def test_a_resume_refuses_changed_settings(cli, refuses):
     cli(TRAIN, "--no-preset")
     with pytest.raises(ta.InputError, match=r"trained with gamma = 0\.99"):

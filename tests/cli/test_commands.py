@@ -14,6 +14,7 @@ SHORT = "--steps 40 --backend eager --eval-episodes 1"
 DQN = f"train dqn CartPole-v1 --warmup 20 {SHORT}"
 
 
+@pytest.mark.slow
 def test_train_eval_and_resume(cli):
     status, out, errors = cli(DQN, "--seeds", 2, "--vary", "lr=1e-4,1e-3")
     assert (status, errors) == (0, "")  # no progress bar, as this is no terminal
@@ -31,6 +32,7 @@ def test_train_eval_and_resume(cli):
     assert cli(DQN)[1].splitlines()[1].endswith("dqn-CartPole-v1-2")
 
 
+@pytest.mark.slow
 def test_settings_are_layered(cli):
     Path("mine.toml").write_text("gamma = 0.5\ntau = 0.25\ncritic_lr = 0.5")
     cli(
@@ -49,6 +51,7 @@ def test_settings_are_layered(cli):
     assert config_of("b")["hidden"] == [256, 128]
 
 
+@pytest.mark.slow
 def test_a_runs_own_config_reproduces_it(cli):
     cli(
         DQN,
@@ -75,6 +78,9 @@ def test_a_runs_own_config_reproduces_it(cli):
 PLAIN = 'buffer_size = 100000\nbatch_size = 16\nloss = "smooth_l1"\nhidden = [8, 4]\n'
 
 
+@pytest.mark.slow(
+    but=['buffer_size = "1e5"\\nbatch_size = 16\\nloss = "smooth_l1"\\nhidden = [8, 4]\\n']
+)
 @pytest.mark.parametrize(
     "content",
     [
@@ -116,6 +122,7 @@ gymnasium.register("{name}-v0", toy_envs.Counter)
 """
 
 
+@pytest.mark.slow
 def test_a_module_of_the_users_is_imported_but_never_from_a_run_folder(cli, monkeypatch):
     Path("my_envs.py").write_text(MODULE.format(name="Mine"))
     assert cli(f"train dqn my_envs:Mine-v0 {SHORT} --out a")[0] == 0

@@ -57,6 +57,7 @@ def test_the_penalty_of_a_linear_critic_with_weights_3_and_4():
     assert (found["loss_critic"] - distance).item() == pytest.approx(160)
 
 
+@pytest.mark.slow(but=["eager"])
 @pytest.mark.parametrize(
     "backend", ["eager", pytest.param("compiled", marks=pytest.mark.compiles_a_lot)]
 )
@@ -146,6 +147,7 @@ def test_the_generators_reward_is_a_new_classifiers_validation_accuracy():
     assert not torch.equal(torch.tensor(fresh), seen)
 
 
+@pytest.mark.slow
 def test_the_generator():
     env = ta.data.RewriteEnv(classifier(), labelled(30, 0), labelled(9, 1), batch_size=5, steps=1)
     actor = nn.Sequential(nn.Conv2d(1, 1, 3, padding=1), nn.Sigmoid())

@@ -14,6 +14,7 @@ def flat(value, dtype):
     return Image.fromarray(np.full((4, 4), value, dtype))
 
 
+@pytest.mark.slow(but=["values0-float32-tiff-expected0"])
 @pytest.mark.parametrize(
     ("values", "dtype", "ending", "expected"),
     [

@@ -38,6 +38,7 @@ def test_a_tensor_and_a_dataset_give_the_same_run_and_each_epoch_is_reported(tmp
     assert corner.tolist() == (made[0, 0] * 255).round().tolist()
 
 
+@pytest.mark.slow
 def test_a_population_is_its_seeds_alone_and_resumes_exactly(tmp_path):
     data = torch.randn(30, 2).double()
     agent, settings = (

@@ -20,6 +20,7 @@ def stand_in(monkeypatch, capture=None):
     monkeypatch.setattr(device_steps, "capture_for", lambda device, compiled: capture)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", long_but(TASKS, "dqn"))
 def test_a_run_never_asks_how_often_a_loop_runs(name, monkeypatch):
     def trained():

@@ -16,6 +16,7 @@ import stand_in
 aten = torch.ops.aten
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marks", ["not long", pytest.param("long", marks=pytest.mark.long)])
 def test_the_tests_for_a_device_pass_on_the_stand_in(marks):
     tests = Path(__file__).with_name("test_on_a_device.py")

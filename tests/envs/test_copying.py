@@ -42,6 +42,7 @@ class Holder(gym.Env):
         return self.parts["inner"].step(action)
 
 
+@pytest.mark.slow(but=["in_the_wind-2"])
 @pytest.mark.parametrize(
     ("make", "workers"),
     [

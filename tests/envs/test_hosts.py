@@ -47,6 +47,7 @@ VECTORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("kind", VECTORS)
 def test_automatic_reset_stores_only_real_transitions(kind, mode):
@@ -63,6 +64,7 @@ def test_automatic_reset_stores_only_real_transitions(kind, mode):
         assert torch.equal(own["next", "terminated"], own["next", "observation"] == length)
 
 
+@pytest.mark.slow
 def test_a_rollout_leaves_out_the_steps_that_only_reset():
     def value_after_training(env):
         agent = small("a2c", env, gamma=0.0, lr=0.01)
@@ -78,6 +80,7 @@ def test_an_environment_that_reuses_its_array():
     assert moves(stored(collect(Counter(), 6))) == [(0, 1), (1, 2), (2, 3)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("envs", [1, 2])
 def test_episode_statistics(envs):
     run = collect("Counter-v0", 15 * envs, envs=envs, log_every=3 * envs)
@@ -86,6 +89,7 @@ def test_episode_statistics(envs):
     assert ta.evaluate(run.agent, run.state, "Counter-v0", episodes=5).tolist() == [3] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("terminated", 3.57)])
 def test_a_time_limit_is_not_the_end_of_the_world(ending, value):
     env = Constant(5, ending=ending, actions=Discrete(1))
@@ -96,11 +100,13 @@ def test_a_time_limit_is_not_the_end_of_the_world(ending, value):
     )
 
 
+@pytest.mark.slow
 def test_both_flags_are_stored():
     last = stored(collect(Counter(ending="both"), 3))[-1]["next"]
     assert [last[flag].item() for flag in ("terminated", "truncated", "done")] == [True] * 3
 
 
+@pytest.mark.slow(but=["ddpg"])
 @pytest.mark.parametrize("name", ["ddpg", "a2c"])
 def test_float64_spaces_and_an_integer_first_reward(name):
     env = Counter(
@@ -116,12 +122,14 @@ def test_float64_spaces_and_an_integer_first_reward(name):
         assert stored(run)["next", "reward"][:3, 0].tolist() == pytest.approx([1, 0.7, 2])
 
 
+@pytest.mark.slow
 def test_an_integer_box_gets_whole_actions():
     env = Counter(actions=Box(-2, 2, (2,), np.int32))
     collect(env, 50, small("ddpg", env))
     assert np.unique(env.actions).tolist() == [-2, -1, 0, 1, 2]
 
 
+@pytest.mark.slow
 def test_clipped_rewards_are_learned_from_and_whole_ones_reported():
     run = collect(Counter(rewards=(7,)), 6, clip_rewards=True)
     assert (run.metrics[-1]["return"], stored(run)["next", "reward"].max()) == (21, 1)
@@ -142,6 +150,7 @@ def test_an_id_an_instance_a_factory_and_workers_give_the_same_run():
         assert_same(ta.train(agent, env, **settings, **more).state, expected.state)
 
 
+@pytest.mark.slow
 def test_the_seed_alone_decides_a_run():
     first = collect("CartPole-v1", 40, envs=4, warmup=20)
     torch.seed(), np.random.seed()
@@ -166,6 +175,7 @@ def test_a_population_of_vector_environments_from_a_factory():
         collect(lambda: make(AutoresetMode.NEXT_STEP), 12, seeds=2)
 
 
+@pytest.mark.slow
 def test_a_native_vector_environment():
     env = gym.make_vec("CartPole-v1", 4, "vector_entry_point")
     run = collect(env, 400)
@@ -175,6 +185,7 @@ def test_a_native_vector_environment():
     assert ta.evaluate(run.agent, run.state, env, episodes=6).shape == (6,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "make"),
     [
@@ -198,6 +209,7 @@ def test_torchrl_environments(name, make):
     assert env.action_spec.is_in(steps["action"].select(env.ndim, 0))
 
 
+@pytest.mark.slow
 def test_a_batched_torchrl_environment_keeps_final_observations():
     env = SerialEnv(2, [lambda: GymWrapper(Counter(3)), lambda: GymWrapper(Counter(5))])
     assert moves(stored(collect(env, 12))[::2]) == [(0, 1), (1, 2), (2, 3)] * 2

@@ -25,6 +25,7 @@ def test_an_id_without_a_version_gets_the_preset_of_the_latest(cli, env):
     assert stored_settings()["n_step"] == 10
 
 
+@pytest.mark.slow
 def test_an_older_atari_id_gets_the_preprocessing_and_the_preset(cli):
     pytest.importorskip("ale_py")
     assert cli(f"train dqn Pong-v4 {BRIEF}")[0] == 0
@@ -92,6 +93,7 @@ class Diary(gym.Wrapper):
         return result
 
 
+@pytest.mark.slow(but=["Breakout"])
 @pytest.mark.parametrize("game", ["Breakout", "Seaquest"])
 def test_an_atari_episode_is_that_of_its_seed(game):
     pytest.importorskip("ale_py")

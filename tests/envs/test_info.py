@@ -54,6 +54,7 @@ KINDS = {
 } | {mode.name: (vector(mode), {}) for mode in AutoresetMode}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_they_are_logged_and_evaluated(kind):
     env, settings = KINDS[kind]
@@ -64,6 +65,7 @@ def test_they_are_logged_and_evaluated(kind):
     assert (ta.evaluate(agent, run.state, env, episodes=3, info="deep.tens") == 30).all()
 
 
+@pytest.mark.slow
 def test_a_torchrl_environment_reports_its_entries():
     def env():
         return TransformedEnv(GymWrapper(Reporting()), StepCounter())
@@ -80,6 +82,7 @@ def test_what_a_vector_wrapper_adds_is_found_in_same_step_mode():
     assert (row["info/episode.l"], row["info/count"]) == (row["length"], 3)
 
 
+@pytest.mark.slow
 def test_a_team_reports_for_each_agent():
     spread = pytest.importorskip("mpe2.simple_spread_v4")
 
@@ -98,6 +101,7 @@ def test_a_team_reports_for_each_agent():
     assert run.metrics[-1]["info/agent_0.won"] == 1
 
 
+@pytest.mark.slow
 def test_asking_for_them_changes_nothing_that_is_learned():
     agent = small("dqn", Reporting)
     plain, asked = (ta.train(agent, Reporting, info=x, **RUN).state for x in ([], ["count"]))
@@ -125,6 +129,7 @@ def test_a_pure_environment_without_one_is_told_where_they_come_from():
         ta.train(small("dqn", Count()), Count(), info=["count"], **RUN)
 
 
+@pytest.mark.slow
 def test_the_command_line_logs_resumes_and_evaluates_them(cli, tmp_path):
     train = "train dqn Taxi-v4 --env-kwargs max_episode_steps=5 --info prob --backend eager"
     assert cli(f"{train} --steps 10 --eval-every 10 --eval-episodes 1 --out run")[0] == 0

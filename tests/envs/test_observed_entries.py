@@ -82,6 +82,7 @@ NAMES = (
 )
 
 
+@pytest.mark.slow(but=["a2c-False"])
 @pytest.mark.parametrize(
     ("name", "continuous"),
     [("dqn", False), ("td3", True), ("sac", True), ("a2c", False), ("ppo", False), ("ppo", True)],
@@ -101,6 +102,7 @@ def test_the_names_of_entries_change_nothing(name, continuous):
     assert torch.equal(trained(names), trained([f"x{k:02}" for k in range(len(names))]))
 
 
+@pytest.mark.slow
 def test_a_run_that_observes_its_last_action_and_reward_resumes(tmp_path):
     env = Named(["action", "reward"], False)
     agent = ta.dqn(env, normalize=True, **SMALL)

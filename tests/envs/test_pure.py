@@ -20,6 +20,7 @@ from pure_envs import Cards, Count, Walk
 ONLY_COLLECT = {"warmup": 10**6, "backend": "traced"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "flags"),
     [
@@ -41,6 +42,7 @@ def test_automatic_reset_keeps_the_final_observation(env, flags):
     ]
 
 
+@pytest.mark.slow
 def test_every_episode_step_and_seed_has_draws_of_its_own():
     run = ta.train(small("dqn", Walk), Walk, steps=135, envs=3, seeds=2, **ONLY_COLLECT)
     rows = run.replay.storage._storage[:135].reshape(-1)
@@ -51,6 +53,7 @@ def test_every_episode_step_and_seed_has_draws_of_its_own():
     assert len(wind.round(decimals=6).unique(dim=0)) == 270
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "a2c"])
 def test_nested_states_and_observations_with_masks_are_learned(name):
     agent = small(name, Cards, lr=0.01, gamma=0)
@@ -59,6 +62,7 @@ def test_nested_states_and_observations_with_masks_are_learned(name):
     assert ta.evaluate(agent, run.state, Cards).mean() == 4
 
 
+@pytest.mark.slow
 def test_evaluation_plays_the_same_episodes_however_many_and_for_every_member():
     agent = small("dqn", Walk)
     states = torch.vmap(agent.init)(ta.random.split(KEY, 2))
@@ -70,6 +74,7 @@ def test_evaluation_plays_the_same_episodes_however_many_and_for_every_member():
     assert ta.evaluate(counting, counting.init(KEY), Count(9), 2, max_steps=4).tolist() == [4, 4]
 
 
+@pytest.mark.slow
 def test_training_resuming_playing_filming_and_exporting_from_the_command_line(cli, tmp_path):
     train = "train ddpg pure/Pendulum-v1 --hidden 8 --noise ou --envs 2 --seeds 2 --warmup 10"
     train += " --lr-decay-updates 100"  # the preset's would depend on the steps
@@ -103,6 +108,7 @@ def test_training_resuming_playing_filming_and_exporting_from_the_command_line(c
     assert torch.export.load("walk.pt2").module()(torch.zeros(3, 2)).shape == (3,)
 
 
+@pytest.mark.slow
 def test_a_sweep(cli, tmp_path):
     (tmp_path / "sweep.toml").write_text(
         'agent = "dqn"\nenv = "pure/CartPole-v1"\nsteps = 20\nwarmup = 10\nbackend = "traced"\n'
@@ -267,6 +273,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.slow(but=["text"])
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_is_named_wherever_the_environment_is_used(name):
     methods, message = MISTAKES[name]
@@ -281,6 +288,7 @@ def test_a_mistake_is_named_wherever_the_environment_is_used(name):
             use()
 
 
+@pytest.mark.slow
 def test_a_late_fault_stops_a_run_before_it_is_saved_and_shows_in_a_scan(tmp_path):
     env = broken(step=drifting, max_episode_steps=None, observation_space=Box(-5, 5, (2,)))
     agent, often = small("dqn", env), {"checkpoint_every": 100, "eval_every": 0}

@@ -223,6 +223,7 @@ def events_and_margins(name, keywords, steps):
     return events, np.stack(margins, 1)
 
 
+@pytest.mark.slow(but=["MountainCarContinuous-v0-goal_velocity"])
 @each_of(CLASSIC)
 def test_a_classic_step_is_the_originals(name, keywords):
     env, steps = shipped(name, **keywords), classic_steps(name, keywords)
@@ -327,6 +328,7 @@ def tag_events(after, adversaries):
     return events, apart - 0.125
 
 
+@pytest.mark.slow
 @each_of(PARTICLES)
 def test_a_particle_step_is_the_originals(name, keywords):
     env = shipped(name, **keywords)
@@ -372,6 +374,7 @@ def test_bodies_in_one_place_stay_finite(name):
 # Starts, spaces and settings
 
 
+@pytest.mark.slow(but=["MountainCar-v0"])
 @pytest.mark.parametrize("name", NAMES)
 def test_starts_are_distributed_as_the_originals(name):
     stats = pytest.importorskip("scipy.stats")
@@ -469,6 +472,9 @@ def test_an_unsupported_keyword_is_refused(name):
 # Transforms, pictures and imports
 
 
+@pytest.mark.slow(
+    but=["simple_spread_v4-N-local_ratio-max_cycles-continuous_actions-terminate_on_success"]
+)
 @each_of(CLASSIC + PARTICLES)
 def test_tracing_and_vmap_agree_with_eager(name, keywords):
     env, count = shipped(name, **keywords), 4
@@ -506,6 +512,7 @@ def test_pictures_show_the_state(name):
     assert not np.array_equal(picture, env.render(second))
 
 
+@pytest.mark.slow
 def test_the_originals_packages_are_not_needed():
     script = """
 import sys

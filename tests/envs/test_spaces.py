@@ -36,27 +36,32 @@ STRUCTURED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", STRUCTURED)
 def test_structured_observations_are_learned_from(kind):
     assert learned("dqn", Matching(*STRUCTURED[kind])) >= 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "a2c"])
 def test_offsets(name):
     space = Discrete(3, start=-1)  # the environment itself checks each action
     assert learned(name, Matching(space, lambda x: -x, space)) == 1
 
 
+@pytest.mark.slow
 def test_multidiscrete_actions():
     actions = MultiDiscrete([2, 3], start=[1, -1])
     assert learned("a2c", Matching(Discrete(2), lambda x: [x + 1, -x], actions)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "a2c"])
 def test_masked_actions_are_never_taken(name):
     assert learned(name, Masked(), gamma=0.5) == 4  # the environment refuses a masked action
 
 
+@pytest.mark.slow
 def test_a_mask_from_info():
     task = next(name for name in gym.registry if name.startswith("Taxi"))
     agent = small("dqn", ta.MaskFromInfo(gym.make(task)))
@@ -73,6 +78,7 @@ def first_layer_input(space, value):
     return seen[0]
 
 
+@pytest.mark.slow(but=["space6-5-shape6-5"])
 @pytest.mark.parametrize(
     ("space", "value", "shape", "reaches"),
     [
@@ -126,6 +132,7 @@ action_spaces = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(spaces, action_spaces, st.booleans(), st.booleans())
 def test_any_spaces_train_and_come_back_from_a_checkpoint(

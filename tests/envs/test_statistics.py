@@ -65,6 +65,7 @@ def scaled(**options):
     return wrappers.NormalizeReward(wrappers.RecordEpisodeStatistics(Ramp(), **options))
 
 
+@pytest.mark.slow(but=["0"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_resume_goes_on_with_the_statistics_of_rewards(workers, tmp_path):
     def make():
@@ -105,6 +106,7 @@ SCALED = {
 }
 
 
+@pytest.mark.slow(but=["vector", "same step"])
 @pytest.mark.parametrize("kind", SCALED)
 def test_the_recorded_return_is_reported_and_the_scaled_reward_learned_from(kind):
     run, rows = collected(SCALED[kind], 20)

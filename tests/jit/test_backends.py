@@ -26,6 +26,7 @@ def test_jit_takes_nests_and_constants_and_leaves_inputs_alone():
         ta.jit(function, "trace")
 
 
+@pytest.mark.slow
 def test_every_form_of_matrix_product_and_the_cache(monkeypatch):
     def products(pairs, bias):
         direct = [a @ b for a, b in pairs] + [a.mT.contiguous().mT @ b for a, b in pairs]
@@ -43,6 +44,7 @@ def test_every_form_of_matrix_product_and_the_cache(monkeypatch):
     torch.testing.assert_close(ta.jit(products, "compiled")(pairs, -bias), products(pairs, -bias))
 
 
+@pytest.mark.slow
 def test_compiled_tanh_is_as_exact_as_float32():
     x = torch.cat([torch.linspace(-12, 12, 100_001), torch.logspace(-30, 30, 61)])
     x = torch.cat([x, torch.tensor([torch.inf, -torch.inf, torch.nan])])
@@ -51,6 +53,7 @@ def test_compiled_tanh_is_as_exact_as_float32():
     assert found[-3:-1].tolist() == [1, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -70,6 +73,7 @@ def test_the_training_loop_is_the_same_on_every_backend(name, settings):
         assert_close(runs[backend].state, runs["eager"].state, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_trains_and_says_why_it_is_slower(tmp_path):
     command = "-m trl_agents train dqn CartPole-v1 --steps 60 --warmup 20 --eval-every 0 --out run"
     done = subprocess.run(

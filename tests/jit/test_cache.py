@@ -48,6 +48,7 @@ def in_new_process(home, nameless=False, **variables):
         return pool.submit(compile_and_call, home, variables, nameless).result()
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_damaged_library_is_compiled_again(tmp_path):
     chosen = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "chosen")}
@@ -60,6 +61,7 @@ def test_a_damaged_library_is_compiled_again(tmp_path):
     assert in_new_process(tmp_path, **chosen, PATH="")[0]  # mended, so it needs no compiler
 
 
+@pytest.mark.slow
 @on_linux
 def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(tmp_path):
     usual = tmp_path / "tmp" / f"torchinductor_{getpass.getuser()}"
@@ -83,6 +85,7 @@ def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(tmp_path):
         assert (str(chosen) in notices, words in notices) == (True, True)
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_user_without_a_name_or_a_home_can_compile(tmp_path):
     loaded, notices = in_new_process(tmp_path, nameless=True)

@@ -47,6 +47,7 @@ def test_a_carry_is_read_before_it_is_overwritten(backend):
     assert_close(found[3:], (six * 2, many.roll(1), (1 - many, many)))
 
 
+@pytest.mark.slow
 def test_one_index_or_value_from_the_table_is_read_before_the_write():
     def function(table):
         first, second = table + 1, table * 1
@@ -58,6 +59,7 @@ def test_one_index_or_value_from_the_table_is_read_before_the_write():
     assert_close(ta.jit(function, "compiled")(table), function(table))
 
 
+@pytest.mark.slow
 def test_a_stage_rolls_its_state_in_a_run():
     run = ta.train(rolling_agent(), "pure/CartPole-v1", steps=17, warmup=10, batch_size=4)
     updates = int(run.state["counters", "updates"])
@@ -66,6 +68,7 @@ def test_a_stage_rolls_its_state_in_a_run():
     assert_close(run.state["stages", "rolled"], torch.arange(6.0).view(2, 3).roll(updates))
 
 
+@pytest.mark.slow(but=["traced"])
 @graphs
 def test_results_share_memory_just_where_eager_ones_do(backend):
     def function(x):
@@ -91,6 +94,7 @@ def test_results_of_a_mapped_function_and_of_a_scan_are_the_callers_own():
     assert not x.any()
 
 
+@pytest.mark.slow(but=["traced"])
 @graphs
 def test_captured_tensors_are_never_stale(backend):
     plain, layer = torch.arange(6.0).view(2, 3), torch.nn.Linear(3, 3)
@@ -108,6 +112,7 @@ def test_captured_tensors_are_never_stale(backend):
     assert_close(fast(layer.double(), x.double()), function(layer, x.double()))
 
 
+@pytest.mark.slow(but=["True"])
 @pytest.mark.parametrize("turned", [False, True])
 def test_a_run_sees_a_captured_tensor_that_a_callback_changes(turned):
     def history(backend):
@@ -138,6 +143,7 @@ print(ta.jit(lambda x: half_more(x).double(), "compiled")(torch.arange(2.0)).tol
 """
 
 
+@pytest.mark.slow
 def test_an_operator_whose_result_changes_its_type_is_compiled_again():
     for kind, expected in [("int64", "[0.0, 1.0]"), ("float32", "[0.5, 1.5]")]:
         command = [sys.executable, "-W", "error::UserWarning:trl_agents", "-c", CUSTOM, kind]
@@ -204,6 +210,7 @@ except RuntimeError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_bad_index_on_several_threads_is_an_error_too():
     command = [sys.executable, "-W", "error::UserWarning:trl_agents", "-c", IN_PARALLEL]
     assert "index out of bounds" in subprocess.check_output(command, text=True)
@@ -222,6 +229,7 @@ class Corridor(ta.Env):
         return place + 1, seen, 1.0, False
 
 
+@pytest.mark.slow(but=["eager"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_bad_index_in_an_environment_is_reported_with_its_step_and_line(backend):
     agent = ta.dqn(Corridor(), hidden=(8,))
@@ -242,6 +250,7 @@ class History(ta.Env):
         return after, after, after[-1], False
 
 
+@pytest.mark.slow
 def test_open_slices_compile():
     def shifted(x):
         y = x.clone()
@@ -323,6 +332,7 @@ def test_reductions_of_narrow_integers():
     assert_close(ta.jit(function, "compiled")(tables), function(tables))
 
 
+@pytest.mark.slow
 def test_flags_that_are_known_beforehand_can_be_compared():
     def function(x):
         one, places = torch.ones(()), torch.arange(4)
@@ -334,6 +344,7 @@ def test_flags_that_are_known_beforehand_can_be_compared():
     torch.testing.assert_close(ta.jit(function, "compiled")(x), function(x))
 
 
+@pytest.mark.slow
 def test_the_largest_of_a_few_flags():
     def function(x):
         found = (x.index_fill(0, x[:1, 0].long() % 5, 1) + 1 == 1).amax(-1)
@@ -351,6 +362,7 @@ def test_adding_into_flags_compiles():
     assert_close(ta.jit(function, "compiled")(*given), function(*given))
 
 
+@pytest.mark.slow(but=["traced"])
 @graphs
 def test_a_tensordicts_text_is_kept(backend):
     def function(data):

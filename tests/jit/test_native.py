@@ -32,6 +32,7 @@ def scaled(x: torch.Tensor, factor: float, label: str) -> torch.Tensor:
 scaled.register_fake(lambda x, factor, label: torch.empty_like(x))
 
 
+@pytest.mark.slow
 def test_library_calls_with_every_kind_of_argument():
     def function(x, picture, filters, index):
         ordered, order = x.sort(dim=0, descending=True, stable=True)
@@ -57,6 +58,7 @@ def test_library_calls_with_every_kind_of_argument():
         fast(given[0] * torch.nan, *given[1:])
 
 
+@pytest.mark.slow
 def test_products_of_odd_sizes_in_every_layout_and_of_a_factor_that_changes():
     def function(a, b, many):
         def step(weight, _):  # a transposed copy that outlived the change would be seen here
@@ -115,6 +117,7 @@ def test_nested_loops_call_no_python_and_allocate_no_tensor():
     assert_close(fast, slow)
 
 
+@pytest.mark.slow
 def test_members_of_a_vmap_whose_loops_differ_in_length():
     state = nested_state()
     found = ta.jit(torch.vmap(ta.jit(nested_step)), "compiled")(state)

@@ -51,6 +51,7 @@ def check_pack(seeds, form):
         raise
 
 
+@pytest.mark.slow(but=["0-form0"])
 @pytest.mark.parametrize(
     ("first", "form"),
     [
@@ -65,6 +66,7 @@ def test_some_programs_of_each_form(first, form, monkeypatch):
     check_pack(range(first, first + 15), form)
 
 
+@pytest.mark.slow
 def test_programs_in_which_inductor_reshapes_a_loop_that_must_wait_for_a_scatter():
     check_pack(range(100_359, 100_362), Form((3,), mapped=True))
 

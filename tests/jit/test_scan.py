@@ -44,6 +44,7 @@ def nested(scan, weight, start, xs):
     return last["a"] + start, last["b"], last["same"], ys
 
 
+@pytest.mark.slow(but=["eager"])
 @ON_EVERY_BACKEND
 def test_scans_nest_close_over_tensors_and_vmap(backend):
     inputs = torch.randn(5, 3), torch.randn(5, 3), torch.randn(5, 4, 2, 3)
@@ -170,6 +171,7 @@ def fill(table, index):
     return tables.put(table, (index[None],), index[None] + 1.0), None
 
 
+@pytest.mark.slow(but=["None"])
 @ON_EVERY_BACKEND
 def test_rows_are_written_in_place(backend):
     table, indices = torch.zeros(100_000), torch.arange(50)
@@ -184,6 +186,7 @@ def test_rows_are_written_in_place(backend):
     assert (filled[:51].tolist(), table.any()) == ([*range(1, 51), 0], False)
 
 
+@pytest.mark.slow(but=["traced"])
 @ON_EVERY_BACKEND
 def test_a_table_that_is_read_after_a_write_is_as_it_was(backend):
     def step(tables_, index):
@@ -280,6 +283,7 @@ def tangle(seed):
     return body
 
 
+@pytest.mark.slow(but=["traced"])
 @pytest.mark.parametrize("backend", ["traced", "compiled"])
 def test_buffers_are_reused_only_where_nothing_needs_them(backend):
     def passed_on(carry, x):

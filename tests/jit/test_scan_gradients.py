@@ -134,12 +134,14 @@ def with_gradients(function, scan):
     return call
 
 
+@pytest.mark.slow(but=["backwards"])
 @pytest.mark.parametrize("function", LOOPS + IN_PARTS + UNROLLED)
 def test_gradients_are_those_of_a_python_loop(function):
     found = ta.jit(with_gradients(function, ta.scan), "traced")(*inputs())
     torch.testing.assert_close(found, with_gradients(function, looped)(*inputs()))
 
 
+@pytest.mark.slow(but=["a_weight_used_twice"])
 @pytest.mark.parametrize("function", LOOPS)
 def test_the_graph_does_not_grow_with_the_length(function):
     short, long = (
@@ -150,6 +152,7 @@ def test_the_graph_does_not_grow_with_the_length(function):
     assert sum(map(is_loop, long)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [cell, an_unused_last_carry])
 def test_it_compiles_and_vmaps(function):
     many, expected = inputs(members=(2,)), with_gradients(function, looped)

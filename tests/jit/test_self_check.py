@@ -47,6 +47,7 @@ def recklessly(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_run_catches_a_carry_that_is_rolled_in_place_and_remembers_it(recklessly, comparisons):
     for _ in range(2):
         comparisons.clear()
@@ -66,6 +67,7 @@ def test_jit_catches_it_in_its_first_call(recklessly):
         assert_close(ta.jit(function)(x)["history"], x.roll(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["pure/CartPole-v1", "CartPole-v1"])
 def test_the_check_is_made_once_and_changes_no_result(env, comparisons):
     first = ta.train(rolling_agent(), env, **SETTINGS)

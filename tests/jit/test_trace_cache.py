@@ -35,6 +35,7 @@ runpy.run_module("trl_agents", run_name="__main__", alter_sys=True)
 """
 
 
+@pytest.mark.slow
 def test_a_command_keeps_its_trace_until_anything_that_it_depends_on_changes(tmp_path):
     root, code = Path(ta.__file__).parents[1], tmp_path / "code"
     shutil.copytree(root / "trl_agents", code / "trl_agents")
@@ -65,6 +66,7 @@ def test_a_command_keeps_its_trace_until_anything_that_it_depends_on_changes(tmp
     assert changed != kept
 
 
+@pytest.mark.slow
 def test_a_program_of_the_users_is_traced_every_time(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     dqn(backend="traced", steps=4)

@@ -31,6 +31,7 @@ READS = {
 }
 
 
+@pytest.mark.slow(but=["list"])
 @pytest.mark.filterwarnings("ignore:.*Using the eager backend")
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_a_captured_tensor_that_python_reads(read):
@@ -41,6 +42,7 @@ def test_a_captured_tensor_that_python_reads(read):
         assert_close(fast(x), x * read(captured))
 
 
+@pytest.mark.slow
 def test_a_run_sees_a_new_value_of_a_tensor_that_python_reads():
     def history(backend):
         step = torch.tensor(1.0)

@@ -45,6 +45,7 @@ def naive(length=6):
     return TransformObservation(stacked(length), lambda stack: stack, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length", "settings"),
     [
@@ -67,6 +68,7 @@ def test_every_sample_equals_a_naive_buffers(length, settings):
     assert_same(once.replay[:], whole.replay[:])
 
 
+@pytest.mark.slow
 def test_frames_are_stored_once_and_come_back_in_a_resume(tmp_path):
     agent, settings = small("dqn", stacked), {"buffer_size": 20, "warmup": 0, "eval_every": 0}
     for name, steps in (("whole", 90), ("parts", 45)):
@@ -103,6 +105,7 @@ def test_losing_a_life_ends_no_episode_and_four_frames_make_a_step():
     assert lives == {5, 4, 3, 2, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "more"), [("dqn", "--warmup 8 --batch-size 2"), ("a2c", "")])
 def test_pong_trains_and_resumes_with_its_preset(cli, name, more):
     pytest.importorskip("ale_py")
@@ -128,6 +131,7 @@ def ale_vector(**changes):
     return gym.make_vec("ALE/Pong-v5", 2, **options | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_ales_vector_environment_trains_on_what_it_plays(mode, tmp_path):
     def make():

@@ -87,6 +87,7 @@ def test_n_step_returns_match_a_naive_sum(dones, steps, capacity):
         assert after["terminated"] == np.ravel(dones)[last - 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "value"), [("terminated", 1.75), ("truncated", None)])
 def test_n_step_targets_reach_the_loss(ending, value):
     env = Counter(3, ending=ending)
@@ -117,6 +118,7 @@ def test_priorities_set_the_shares_and_the_weights():
     torch.testing.assert_close(batch["priority_weight"], priorities[batch["index"]] ** -0.5)
 
 
+@pytest.mark.slow(but=["dqn"])
 @pytest.mark.parametrize("name", ["dqn", "ddpg", "td3", "sac"])
 def test_every_off_policy_agent_takes_both_options(name):
     env = "CartPole-v1" if name == "dqn" else "Pendulum-v1"

@@ -41,6 +41,7 @@ def numbered(step, ends):
     return TensorDict({"observation": seen, "next": after}, [len(ends)])
 
 
+@pytest.mark.slow
 @given(st.integers(1, 3), st.integers(15, 22), st.integers(1, 30), st.integers(0, 99))
 def test_a_sequence_follows_one_environment_or_marks_where_it_does_not(envs, size, steps, seed):
     ends = np.random.default_rng(seed).random((steps, envs)) < 0.2
@@ -78,6 +79,7 @@ def test_a_run_stores_the_state_that_each_step_began_with():
     assert torch.equal(before[~first], after["recurrent_state"][~after["done"][:, 0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["ppo", *(pytest.param(x, marks=pytest.mark.long) for x in ("dqn", "pqn", "a2c"))]
 )
@@ -103,6 +105,7 @@ def test_a_member_learns_what_it_would_alone(name, kind):
     trains_as_a_population(agent, "pure/CartPole-v1", "compiled", 1e-4, **BRIEF[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "env", "more"),
     [
@@ -156,6 +159,7 @@ def test_a_stock_collector_carries_the_state_and_its_batch_trains(primed):
     assert agent.update(state, steps.reshape(4, 10), KEY)[0]["counters", "updates"] == 1
 
 
+@pytest.mark.slow(but=["pt2"])
 @pytest.mark.parametrize("suffix", ["pt2", "onnx"])
 def test_an_export_takes_the_state_and_gives_the_next(suffix, tmp_path):
     agent, path = remembering("dqn", "CartPole-v1", "lstm"), tmp_path / f"policy.{suffix}"
@@ -180,6 +184,7 @@ def test_an_export_takes_the_state_and_gives_the_next(suffix, tmp_path):
         torch.testing.assert_close(memory[0], step["next", "recurrent_state"])
 
 
+@pytest.mark.slow
 def test_popgym_trains_from_the_command_line(cli):
     pytest.importorskip("popgym")
     command = "train ppo popgym:popgym-RepeatPreviousEasy-v0 --recurrent gru --out run --steps 256"
@@ -189,6 +194,7 @@ def test_popgym_trains_from_the_command_line(cli):
     assert "recurrent_state" in str(ta.load("run").keys(True, True))
 
 
+@pytest.mark.slow
 def test_making_a_run_computes_the_loss_no_more_often_for_more_epochs(monkeypatch):
     calls, real = [], ClipPPOLoss.loss_critic
     monkeypatch.setattr(ClipPPOLoss, "loss_critic", lambda *a: calls.append(1) or real(*a))

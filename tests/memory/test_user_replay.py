@@ -24,6 +24,7 @@ def buffer(size=100, **options):
     return TensorDictReplayBuffer(**options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", "pure/CartPole-v1"])
 def test_it_is_filled_with_what_our_replay_would_hold(env, tmp_path):
     agent = small("dqn", lr=0.0)
@@ -35,6 +36,7 @@ def test_it_is_filled_with_what_our_replay_would_hold(env, tmp_path):
     assert_same(stored(run).select(*keys), stored(plain).select(*keys))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)
 def test_the_agent_learns_from_exactly_what_it_samples(backend):
     batches, agent = [], small("dqn", Count())
@@ -81,6 +83,7 @@ def test_a_storage_of_two_dimensions_gets_a_row_for_each_environment():
     assert run.state["counters", "updates"] > 0
 
 
+@pytest.mark.slow
 def test_a_recurrent_agent_learns_from_slices():
     agent = small("dqn", Recall(), recurrent="gru", recurrent_size=4)
     own = buffer(sampler=SliceSampler(slice_len=4, end_key=("next", "done")))
@@ -93,6 +96,7 @@ def test_a_recurrent_agent_refuses_batches_that_make_no_sequences(sampler):
         ta.train(small("dqn", recurrent="gru"), "CartPole-v1", replay=buffer(sampler=sampler))
 
 
+@pytest.mark.slow
 def test_resume_needs_it_again(tmp_path):
     agent, own = small("dqn"), buffer()
     ta.train(agent, "CartPole-v1", replay=own, out=tmp_path, eval_every=0, **RUN)

@@ -263,6 +263,7 @@ READS = {
 }
 
 
+@pytest.mark.slow(but=["getattr of a module"])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", READS)
 def test_only_a_change_that_the_code_may_read_traces_again(name, capsys):

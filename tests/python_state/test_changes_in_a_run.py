@@ -107,6 +107,7 @@ IMPURE = {
 }
 
 
+@pytest.mark.slow(but=["policy"])
 @pytest.mark.parametrize("name", IMPURE)
 def test_a_part_that_changes_python_state_runs_eagerly_or_is_refused(name):
     env, parts, more, metric, place = IMPURE[name]
@@ -127,6 +128,7 @@ def halving(owner):
     return lambda rows: setattr(owner, "scale", owner.scale / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "backend", "more"),
     [
@@ -143,6 +145,7 @@ def test_a_callback_changes_a_loss(env, backend, more):
     assert run.backend != "eager"
 
 
+@pytest.mark.slow
 def test_a_callback_changes_a_stage():
     class Reporting:
         scale = 1.0
@@ -155,6 +158,7 @@ def test_a_callback_changes_a_stage():
     assert column(run, "of_stage") == [1, 0.5, 0.25]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 def test_a_callback_changes_a_policy_and_an_environment_for_evaluations_too(backend):
     env, network = Paying(max_episode_steps=2), Choosing(1, 2)
@@ -188,6 +192,7 @@ READ_ONCE = {
 }
 
 
+@pytest.mark.slow(but=["_value_estimator-eager"])
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 @pytest.mark.parametrize("name", READ_ONCE)
 def test_a_change_to_what_the_run_has_copied_is_refused(name, backend, tmp_path):
@@ -238,6 +243,7 @@ def test_a_change_to_an_instance_is_refused_only_if_copies_of_it_train():
         train(2)
 
 
+@pytest.mark.slow
 def test_a_change_to_what_environments_share_is_refused_only_if_they_are_in_workers():
     shared = {"scale": 1.0, "other": 1.0}
 
@@ -276,6 +282,7 @@ def test_a_change_by_a_host_environment_is_refused_only_if_the_step_reads_it():
         train("scale")
 
 
+@pytest.mark.slow
 def test_vmap_and_grad_of_an_update_follow_a_change_and_refuse_a_count():
     (agent, loss), batch = dqn(HOST), transitions(HOST, 4)
     state, keys = agent.init(KEY), ta.random.split(KEY)
@@ -295,6 +302,7 @@ def test_vmap_and_grad_of_an_update_follow_a_change_and_refuse_a_count():
         both(dqn(HOST, kind=Counting)[0])
 
 
+@pytest.mark.slow
 def test_a_lazy_constant_in_a_network_is_traced_and_passes_the_check():
     class Lazy(nn.Linear):
         ramp = None

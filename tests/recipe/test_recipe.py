@@ -115,6 +115,7 @@ def task_for(recipe):
     )
 
 
+@pytest.mark.slow(but=["a2c", "wgan"])
 @pytest.mark.parametrize("name", SHIPPED_RECIPES)
 def test_a_renamed_copy_of_a_shipped_recipe_trains_resumes_and_evaluates(name, cli, module):
     module("copied", (RECIPES / f"{name}.py").read_text().replace(f"def {name}(", "def renamed("))
@@ -147,6 +148,7 @@ def test_recipes_and_papers_use_only_public_names(file):
             assert node.attr in getattr(owner, "__all__", ["Settings"]), ast.unparse(node)
 
 
+@pytest.mark.slow
 def test_its_settings_are_flags_and_survive_the_run_folder(cli, module):
     status, text, _ = cli("train mine:my_dqn --help")
     words = " ".join(re.sub(r"[│╭╮╰╯─]", " ", text).split())
@@ -166,6 +168,7 @@ def test_its_settings_are_flags_and_survive_the_run_folder(cli, module):
     assert_same(run.state, ta.load("a"))
 
 
+@pytest.mark.slow
 def test_it_sweeps_exports_and_benchmarks(cli, module):
     Path("sweep.toml").write_text(
         'agent = "mine:my_dqn"\nenv = "CartPole-v1"\nsteps = 12\nwarmup = 8\nepisodes = 1\n'
@@ -232,6 +235,7 @@ def test_its_file_of_presets_is_named(cli, module):
     assert re.search(r"my_dqn\.toml: Unknown setting 'bonuz'", cli(command)[2])
 
 
+@pytest.mark.slow
 def test_a_scripts_recipe_is_found_by_the_scripts_name(cli, module):
     guard = '\nif __name__=="__main__":\n    ta.train(my_dqn("CartPole-v1"), "CartPole-v1", '
     module("copied", OWN + guard + 'steps=4, backend="eager", eval_every=0, out="run")\n')
@@ -346,6 +350,7 @@ def test_flags_may_come_first_and_a_default_may_be_infinite(cli, module):
     assert "q_actor needs Discrete actions" in cli("train mine:my_dqn Pendulum-v1")[2]
 
 
+@pytest.mark.slow
 def test_a_recipes_wrappers_hold_wherever_its_agent_plays(cli, module):
     wrappers = [f"gymnasium.wrappers:{x}" for x in ("TimeLimit(3)", "FrameStackObservation(2)")]
     module(

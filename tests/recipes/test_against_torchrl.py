@@ -55,6 +55,7 @@ def on_backends(first, *others):
     ]
 
 
+@pytest.mark.slow(but=["1-eager"])
 @pytest.mark.parametrize(
     ("variant", "backend"),
     on_backends({"double": True, "dueling": True}, {"double": False}, {"double": True, "tau": 0.1}),
@@ -78,6 +79,7 @@ def test_dqn(variant, backend):
     compare(agent, backend, batches, stock_loop)
 
 
+@pytest.mark.slow(but=["eager"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_ddpg(backend):
     agent = small("ddpg", actor_lr=1e-4, critic_lr=1e-3, tau=0.05)
@@ -100,6 +102,7 @@ def test_ddpg(backend):
     compare(agent, backend, batches, stock_loop)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "backend"),
     on_backends(
@@ -133,6 +136,7 @@ def test_a2c(variant, backend):
     compare(agent, backend, batches, stock_loop)
 
 
+@pytest.mark.slow(but=["eager"])
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 def test_td3_delays_its_actor_and_targets(backend):
     agent = small("td3", target_noise=0.0, tau=0.05, policy_delay=3)

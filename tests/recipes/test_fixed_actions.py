@@ -35,6 +35,7 @@ def test_crossq_trains_with_an_action_entry_whose_bounds_are_equal():
     assert float(agent.learning.loss.target_entropy) == pytest.approx(-2)
 
 
+@pytest.mark.slow
 def test_sac_trains_with_an_action_entry_whose_bounds_are_equal():
     agent = ta.sac(Stuck, **SMALL)
     run = ta.train(agent, Stuck, steps=12, warmup=4, batch_size=4, backend="traced")

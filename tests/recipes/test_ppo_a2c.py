@@ -49,6 +49,7 @@ def estimate(weights, batch, scale):
     return value, error
 
 
+@pytest.mark.slow(but=["value_clip"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -133,6 +134,7 @@ def test_the_first_spread_of_actions(name):
         small(name, first_sigma=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)
 def test_all_of_them_in_a_population(backend):
     agent = small("ppo", "Pendulum-v1", **EVERYTHING)
@@ -157,6 +159,7 @@ def test_the_scale_follows_at_most_64_environments(shape, counted):
     assert state["returns", "count"] == counted
 
 
+@pytest.mark.slow
 def test_each_member_sums_with_its_own_discount():
     agent, varied = small("a2c", normalize_returns=True), {"gamma": [0.5, 1.0]}
     run = ta.train(agent, "CartPole-v1", steps=3, envs=1, rollout=3, vary=varied, backend="traced")

@@ -63,6 +63,7 @@ def test_pqn_computes_its_targets_on_normalised_observations():
     assert_close(normalising.update(state, batch, KEY)[0]["params"], expected["params"])
 
 
+@pytest.mark.slow(but=["eager"])
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 def test_crossq_learns_as_stock_torchrl_does(backend):
     """The first updates train only the critics, so one call of the stock loss is all of each."""
@@ -97,6 +98,7 @@ def test_renormalisation_is_batch_norm_and_then_the_running_statistics():
         torch.testing.assert_close(layer(rows), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.compiles_a_lot
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)
 @pytest.mark.parametrize("name", long_but(TASKS, "pqn"))

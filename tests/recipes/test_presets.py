@@ -35,6 +35,7 @@ def test_every_preset_is_valid(name):
             assert values["minibatches"] == own["minibatches"].most
 
 
+@pytest.mark.slow(but=["ppo-pure/Pendulum-v1-Pendulum-v1-torch"])
 @pytest.mark.parametrize(
     ("names", "env", "preset", "needs"),
     [
@@ -64,6 +65,7 @@ def test_without_a_preset_the_defaults_hold(cli):
         assert (settings["normalize_returns"], settings["lr_decay_updates"]) == (False, 0)
 
 
+@pytest.mark.slow(but=["a2c CartPole-v1 --steps 70 --envs 3"])
 @pytest.mark.parametrize(
     "flags",
     [
@@ -79,6 +81,7 @@ def test_a_presets_rate_runs_out_with_the_run(cli, flags):
     assert state["hyper"]["loss.lr_steps"] == state["optimizers"]["loss"]["count"]
 
 
+@pytest.mark.slow
 def test_a_share_is_stored_as_one_and_flags_win(cli):
     cli(f"train dqn CartPole-v1 --steps 50 --lr-decay-updates 7 {EAGER} --out run")
     assert cli("resume run --steps 100")[0] == 0
@@ -112,6 +115,7 @@ def test_a_run_from_before_a_preset_keeps_its_meaning(cli):
         )
 
 
+@pytest.mark.slow
 def test_a_preset_from_python_is_the_command_lines(cli):
     assert cli("train dqn CartPole-v1 --steps 8 --gamma 0.5 --backend eager --out shell")[0] == 0
     for name, env in (("id", "CartPole-v1"), ("instance", gym.make("CartPole-v1"))):

@@ -34,6 +34,7 @@ def distance(first, second):
     return max((x - second["params", n]).abs().max() for n, x in first["params"].items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -51,6 +52,7 @@ def test_every_way_of_going_on_from_a_preset_run_learns_to_its_end(line, command
     assert config_of("second")["lr_decay_updates"] == "100%"
 
 
+@pytest.mark.slow
 def test_a_runs_file_with_more_steps_is_the_longer_run(command):
     command(f"train dqn {ENV} --steps 20 {FLAGS} --out first")
     command(f"train dqn {ENV} --config first/config.toml --steps 40 --out second")
@@ -58,6 +60,7 @@ def test_a_runs_file_with_more_steps_is_the_longer_run(command):
     assert_same(ta.load("second"), ta.load("third"))
 
 
+@pytest.mark.slow
 def test_a_share_stretches_and_starts_anew_and_a_resume_to_its_length_is_exact(tmp_path):
     def rates(run):
         hyper = run.checkpoint.tensors["state"]["hyper"]
@@ -100,6 +103,7 @@ def test_a_rate_that_is_a_function_may_not_run_out_either():
     assert ta.train(agent(lambda n: 1e-3 * (n > 99)), ENV, steps=28, **QUICK).steps == 28
 
 
+@pytest.mark.slow
 def test_steps_at_a_rate_of_zero_are_refused(tmp_path):
     agent = small("dqn", lr_decay_updates=10)
     state = ta.train(agent, ENV, steps=18, out=tmp_path, **QUICK).state
@@ -113,6 +117,7 @@ def test_steps_at_a_rate_of_zero_are_refused(tmp_path):
             going_on()
 
 
+@pytest.mark.slow
 def test_the_agents_numbers_hold_but_for_those_edited_in_the_state(tmp_path):
     def trained(agent, state, **more):
         run = ta.train(agent, ENV, steps=9, state=state, **QUICK, **more)
@@ -142,6 +147,7 @@ def test_first_values_that_a_state_would_replace_are_refused(command, cli):
     assert "alpha would have no effect" in cli("train sac Pendulum-v1 --from first --alpha 0.2")[2]
 
 
+@pytest.mark.slow
 def test_the_task_is_kept_for_the_same_id(command):
     clip = "gymnasium.wrappers:FlattenObservation"
     start = f"train ddpg Pendulum-v1 --steps 9 {FLAGS}"
@@ -247,6 +253,7 @@ def edit(old="", new=""):
     sys.modules["linecache"].clearcache()
 
 
+@pytest.mark.slow
 def test_edited_code_takes_a_flag_and_is_remembered(command, cli):
     edit()
     command(
@@ -325,6 +332,7 @@ def test_a_sweep_trains_edited_code_anew(command):
     assert first != ranked(command) == ranked(command)
 
 
+@pytest.mark.slow
 def test_a_sweep_trains_anew_when_a_line_leaves_its_preset(command):
     Path("sweep.toml").write_text(SWEEP)
     Path("presets").mkdir()
@@ -358,6 +366,7 @@ def test_a_resume_needs_the_rows_of_the_users_replay(tmp_path):
     assert len(ta.resume(tmp_path, replay=full, steps=12).replay) == 12
 
 
+@pytest.mark.slow
 def test_checkpoints_that_were_asked_for_are_kept(tmp_path):
     def steps(name):
         return [int(x.name.split("-")[1]) for x in sorted((tmp_path / name).glob("*/step-*"))]
@@ -371,6 +380,7 @@ def test_checkpoints_that_were_asked_for_are_kept(tmp_path):
     assert [*map(steps, ("all", "one", "ends"))] == [[2, 4, 6, 8, 10], [10], [9, 10, 11, 12]]
 
 
+@pytest.mark.slow
 def test_checkpoints_that_an_edit_of_a_runs_file_asks_for_are_kept(command):
     command(f"train dqn {ENV} --steps 10 {FLAGS} --out first")
     file = Path("first/config.toml")

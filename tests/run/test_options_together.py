@@ -218,6 +218,7 @@ def test_every_pair_is_drawn():
         assert drawn == set(itertools.product(CHOICES[first], CHOICES[second]))
 
 
+@pytest.mark.slow(but=["ppo-numbers-multi-info-both-seeds-eager"])
 @pytest.mark.parametrize(
     "case", [*QUICK, *(pytest.param(case, marks=pytest.mark.long) for case in LONG)], ids="-".join
 )

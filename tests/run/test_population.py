@@ -19,6 +19,7 @@ def train(name, agent=None, updates=50, **settings):
     return ta.train(agent or small(name), TASKS[name], **settings)
 
 
+@pytest.mark.slow(but=["dqn"])
 @pytest.mark.parametrize("name", long_but(TASKS, "dqn", "td3", "ppo"))
 def test_a_member_is_its_seed_alone(name):
     alone, many = train(name, seed=7), train(name, seed=5, seeds=3)
@@ -27,12 +28,14 @@ def test_a_member_is_its_seed_alone(name):
     assert [row["seed"] for row in many.metrics] == [5, 6, 7]
 
 
+@pytest.mark.slow
 def test_draws_do_not_depend_on_the_populations_size():
     first, second = (train("dqn", seeds=size).replay.storage._storage for size in (2, 12))
     assert torch.equal(first["action"][:60, 1], second["action"][:60, 1])
     assert torch.equal(first["observation"][:60, 1], second["observation"][:60, 1])
 
 
+@pytest.mark.slow
 def test_each_varied_value_goes_with_every_seed():
     run = train("ddpg", updates=10, seeds=2, vary={"lr": [1e-4, 1e-2], "gamma": "0.5,0.9"})
     assert [(m.seed, *m.settings.values()) for m in run.members[:5]] == [
@@ -43,6 +46,7 @@ def test_each_varied_value_goes_with_every_seed():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*TASKS, *LIKE])
 def test_every_sweepable_setting_lives_in_the_state(name):
     """If one were frozen into the trace, its members would silently be alike.
@@ -116,6 +120,7 @@ def test_what_cannot_vary_is_refused(vary, message):
         train("dqn", vary=vary)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", long_but(["dqn", "ddpg", "a2c"], "dqn"))
 def test_a_member_that_diverges_is_reported_and_harms_no_other(name, tmp_path):
     agent = small(name, optimizer="sgd", max_grad_norm=0)
@@ -126,6 +131,7 @@ def test_a_member_that_diverges_is_reported_and_harms_no_other(name, tmp_path):
     assert list(ta.resume(tmp_path, steps=run.steps + 8).diverged) == [1]
 
 
+@pytest.mark.slow
 def test_one_of_many_is_saved_loaded_and_used_alone(tmp_path):
     run = train("dqn", updates=5, seeds=8)
     ta.save(run.state[3], tmp_path / "new" / "fourth.safetensors")
@@ -138,6 +144,7 @@ def test_one_of_many_is_saved_loaded_and_used_alone(tmp_path):
     assert len(run.replay) == 8 * run.steps
 
 
+@pytest.mark.slow(but=["dqn-lr_decay_updates-values3"])
 @pytest.mark.parametrize(
     ("name", "setting", "values"),
     [

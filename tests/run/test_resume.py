@@ -58,6 +58,7 @@ def assert_same_folders(first, second):
     assert metrics_of(first) == metrics_of(second)
 
 
+@pytest.mark.slow(but=["dqn"])
 @pytest.mark.parametrize("name", EVERYTHING)
 def test_an_extended_run_equals_an_uninterrupted_one(name, tmp_path):
     whole = start(name, tmp_path / "whole", 120)
@@ -70,6 +71,7 @@ def test_an_extended_run_equals_an_uninterrupted_one(name, tmp_path):
     assert_same_folders(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_a_new_process_and_a_thousand_more(tmp_path):
     for name, steps in (("whole", 2000), ("parts", 1000)):
         ta.train(small("dqn"), "CartPole-v1", out=tmp_path / name, steps=steps, warmup=500)
@@ -100,6 +102,7 @@ def train_until_killed(name, out, steps, moment, tear, pipe):
         start(name, out, steps, backend="eager", callback=arm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", long_but(EVERYTHING, "dqn"))
 def test_twenty_kills(name, tmp_path):
     chance, out = random.Random(0), tmp_path / "killed"
@@ -150,6 +153,7 @@ def test_twenty_kills_of_the_compiled_command(task, tmp_path):
     assert_same_folders(out, tmp_path / "whole")
 
 
+@pytest.mark.slow(but=["2-2"])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_signal_saves_and_stops(stop, workers, tmp_path):
@@ -166,6 +170,7 @@ def test_a_signal_saves_and_stops(stop, workers, tmp_path):
     assert_same(ta.resume(tmp_path / "parts").state, start("ddpg", None, 60).state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("envs", [1, 4, 16])
 @pytest.mark.parametrize("stop", [None, 1050])
 def test_a_period_of_100_comes_24_times_in_2400_steps(envs, stop, tmp_path):
@@ -187,6 +192,7 @@ def test_a_period_of_100_comes_24_times_in_2400_steps(envs, stop, tmp_path):
     assert len(list((tmp_path / "checkpoints").iterdir())) == 24 + bool(stop)
 
 
+@pytest.mark.slow(but=["BipedalWalker-v3"])
 @pytest.mark.parametrize("env", ["LunarLander-v3", "BipedalWalker-v3"])
 def test_box2d_is_restored_in_a_later_episode(env, tmp_path):
     pytest.importorskip("Box2D")
@@ -198,6 +204,7 @@ def test_box2d_is_restored_in_a_later_episode(env, tmp_path):
     )
 
 
+@pytest.mark.slow(but=["Unrepeatable-v0"])
 @pytest.mark.parametrize("env", ["Unrepeatable-v0", lambda: AsyncVectorEnv([lambda: Counter(7)])])
 def test_an_environment_that_cannot_be_restored_starts_anew(env, tmp_path):
     agent = small("dqn", env)
@@ -224,6 +231,7 @@ def test_older_checkpoints_by_step_and_by_episode(tmp_path):
     assert_same(ta.resume(out, checkpoint="episode:2", out=tmp_path / "again").state, run.state)
 
 
+@pytest.mark.slow
 def test_the_best_policy_is_kept_for_each_member(tmp_path):
     settings = {
         "eval_every": 20,
@@ -268,6 +276,7 @@ def test_a_run_made_in_code_is_saved_afterwards_and_resumed(tmp_path):
     assert_same(resumed.state, ta.train(composed(), env, steps=40, **settings).state)
 
 
+@pytest.mark.slow
 def test_a_reloaded_policy_normalises_alike(tmp_path):
     def env():
         shifted = gym.spaces.Box(-1e4, 1e4, (3,))
@@ -300,6 +309,7 @@ nests = st.dictionaries(
 )
 
 
+@pytest.mark.slow
 @given(nests, st.floats(0, 1, exclude_max=True))
 def test_a_checkpoint_comes_back_whole_or_not_at_all(tmp_path, nest, place):
     path, facts = tmp_path / "file", {"score": -0.1, "list": [1, None]}
@@ -315,6 +325,7 @@ def test_a_checkpoint_comes_back_whole_or_not_at_all(tmp_path, nest, place):
             Checkpoint.read(path)
 
 
+@pytest.mark.slow
 def test_the_last_evaluation_is_logged_and_an_extension_drops_it(tmp_path):
     start("dqn", tmp_path / "whole", 40)
     run = start("dqn", tmp_path / "parts", 20)

@@ -12,6 +12,7 @@ ENV = "Pendulum-v1"
 SHORT = {"steps": 8, "warmup": 4, "batch_size": 4, "backend": "eager"}
 
 
+@pytest.mark.slow
 def test_a_member_that_starts_anew_leaves_the_others_metrics_alone():
     def restart(state, scores, key):
         state[0] = agent.init(key)

@@ -22,6 +22,7 @@ def dqn(**settings):
     return ta.train(small("dqn", ENV), ENV, **SETTINGS | settings)
 
 
+@pytest.mark.slow
 def test_the_cuts_and_the_threads_change_nothing(monkeypatch):
     whole = dqn(seeds=7, threads=1)
     assert whole.steps == 300
@@ -63,6 +64,7 @@ def test_threads_on_16_cores(monkeypatch, weights, asked, members, pool, each, s
     assert (threads.pool, threads.each, threads.stored) == (pool, each, stored)
 
 
+@pytest.mark.slow
 def test_torch_gets_the_threads_of_a_population_that_falls_back():
     def branching(state, batch, key):
         return (state, batch) if batch["next", "reward"].sum() >= 0 else None
@@ -77,6 +79,7 @@ def test_torch_gets_the_threads_of_a_population_that_falls_back():
     assert seen == {2}
 
 
+@pytest.mark.slow
 def test_a_nan_in_mid_stretch_is_reported_with_its_step():
     def error_of(**settings):
         with pytest.raises(ta.RunError, match="turned NaN or infinite at step") as error:
@@ -86,6 +89,7 @@ def test_a_nan_in_mid_stretch_is_reported_with_its_step():
     assert error_of() == error_of(log_every=1, backend="eager")
 
 
+@pytest.mark.slow
 def test_checkpoints_by_episodes_fall_where_they_do_step_by_step(tmp_path):
     def saved(name, **settings):
         dqn(out=tmp_path / name, checkpoint_episodes=3, keep=0, eval_every=0, **settings)
@@ -95,6 +99,7 @@ def test_checkpoints_by_episodes_fall_where_they_do_step_by_step(tmp_path):
     assert found == saved("short", log_every=1)
 
 
+@pytest.mark.slow
 def test_compiled_evaluation_gives_the_traced_scores():
     scores = [
         [row["eval_return"] for row in dqn(eval_every=100, eval_episodes=3, backend=x).metrics]
@@ -104,6 +109,7 @@ def test_compiled_evaluation_gives_the_traced_scores():
     assert len(scores[0]) == 3
 
 
+@pytest.mark.slow(but=["eager"])
 @pytest.mark.parametrize("backend", ["eager", "traced"])
 def test_a_stage_that_isnt_due_is_not_computed(backend):
     """It would raise on any other update. Its metric is the mean over those that it ran in."""
@@ -126,6 +132,7 @@ def test_a_stage_that_isnt_due_is_not_computed(backend):
     assert [row["seen"] for row in run.metrics] == [None, 4, 8, 12, None, 16]
 
 
+@pytest.mark.slow
 def test_a_delayed_phase_learns_in_a_run_what_it_does_by_update(monkeypatch):
     def trained():
         agent = small("td3", "pure/Pendulum-v1")

@@ -12,6 +12,7 @@ from helpers import KEY, observe, small
 SHORT = "--steps 40 --warmup 100 --backend eager --eval-every 0 --log-every 10"
 
 
+@pytest.mark.slow(but=["film.mp4"])
 @pytest.mark.parametrize("name", ["film.gif", "film.mp4"])
 def test_a_video_shows_the_first_episode(cli, monkeypatch, name):
     ffmpeg = pytest.importorskip("imageio_ffmpeg")

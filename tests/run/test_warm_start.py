@@ -88,6 +88,7 @@ def test_from_a_folder_and_resumed_from_before_any_step(cli, tmp_path):
         assert (status, words in errors) == (2, True)
 
 
+@pytest.mark.slow
 def test_target_noise_is_one_of_the_agents_numbers(cli):
     def noise_of(state):
         return state["buffers", "policy_noise"].flatten().tolist()

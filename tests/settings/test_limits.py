@@ -156,6 +156,7 @@ def test_absurd_sizes_from_python(capped):
             call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -189,6 +190,7 @@ def test_the_docs_state_the_limit_of_each_setting():
     assert declared - stated == set()
 
 
+@pytest.mark.slow
 def test_the_graph_stops_growing_with_n_step(monkeypatch):
     create, nodes = torch.fx.Graph.create_node, {}
 
@@ -235,6 +237,7 @@ class Touched(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_a_prioritized_step_costs_about_the_same_in_a_larger_replay():
     def touched(capacity):
         counter, stack = Touched(), contextlib.ExitStack()
@@ -282,6 +285,7 @@ def test_a_key_picks_the_rows_that_plain_running_totals_give(capacity):
     assert replay.sample(state, KEY, {})["index"].tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["traced", pytest.param("compiled", marks=pytest.mark.long)])
 def test_priorities_and_long_returns_resume_exactly_and_as_eager_gives(backend, tmp_path):
     def train(steps, **more):
@@ -327,6 +331,7 @@ def test_a_sweep_still_drops_repeated_trials(cli, monkeypatch):
     assert "2 trials in 2 runs" in cli("sweep s.toml --ray auto")[2]
 
 
+@pytest.mark.slow
 def test_a_report_reads_each_row_a_few_times(capsys):
     from trl_agents._cli.report import report
 

@@ -24,6 +24,7 @@ QUICK = {"steps": 9, "warmup": 8, "batch_size": 4, "backend": "eager"}
 FLAGS = "--steps 9 --warmup 8 --batch-size 4 --backend eager --eval-every 0"
 
 
+@pytest.mark.slow
 def test_python_and_the_command_line_train_the_same_agent(cli):
     flags = "--steps 16 --envs 2 --rollout 4 --backend eager --eval-every 0"
     assert not cli(f"train ppo Pendulum-v1 {flags} --out command")[0]
@@ -97,6 +98,7 @@ def test_a_run_with_no_update_says_so():
         ta.train(small("dqn"), ENV, **QUICK | {"steps": 8})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["ClipReward(0, 0.1)", "NormalizeReward"])
 def test_scores_and_data_are_in_the_tasks_own_units(wrapper, cli):
     minari = pytest.importorskip("minari")
@@ -202,6 +204,7 @@ def test_a_logger_gets_the_last_evaluation(tmp_path):
     assert len(set(log)) == len(log)
 
 
+@pytest.mark.slow
 def test_a_winner_is_scored_on_other_episodes_than_those_that_ranked_it(cli):
     lines = ["agent = 'ddpg'", "env = 'Pendulum-v1'", "steps = 9", "warmup = 8", "episodes = 2"]
     lines += ["backend = 'eager'", "eval_every = 0", "env_kwargs = {max_episode_steps = 5}"]
@@ -213,6 +216,7 @@ def test_a_winner_is_scored_on_other_episodes_than_those_that_ranked_it(cli):
     assert len(ranked | scored) == 4
 
 
+@pytest.mark.slow
 def test_atari_options_are_honoured_and_each_id_has_one_protocol():
     pytest.importorskip("ale_py")
 

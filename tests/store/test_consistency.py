@@ -47,6 +47,7 @@ def test_so_do_export_load_agent_and_a_warm_start(cli):
         ta.load_agent("run")
 
 
+@pytest.mark.slow
 def test_another_spelling_is_no_edit_and_an_edited_environment_is_played(cli):
     shutil.copytree(FIXTURES / "dqn", "run")
     edit("run", "epsilon_steps = 10000", 'Epsilon-Steps = "1e4"')
@@ -101,6 +102,7 @@ def test_the_same_task_from_a_factory_keeps_its_name_and_a_changed_one_is_refuse
         ta.resume(tmp_path, env=gym.make("Pendulum-v1", g=1.62), steps=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [1, 2])
 def test_an_edited_state_is_saved_and_does_not_pass_for_the_best(tmp_path, seeds):
     settings = QUICK | {"eval_every": 4, "eval_episodes": 1, "seeds": seeds}

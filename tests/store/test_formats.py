@@ -24,6 +24,7 @@ IQL_DATA = TensorDict({"observation": SEEN, "action": SEEN[:, :1]}, [12])
 IQL_DATA["next"] = {"observation": -SEEN, "reward": SEEN[:, 1:2], "terminated": SEEN[:, :1] > 0.5}
 
 
+@pytest.mark.slow(but=["wgan"])
 @pytest.mark.parametrize("name", [*SHIPPED_RECIPES, "frames", "pure", "pure-team", "recurrent"])
 def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     out = Path(shutil.copytree(FORMAT_1 / name, tmp_path / name))
@@ -61,6 +62,7 @@ RETURNS = {
 }
 
 
+@pytest.mark.slow(but=["frames"])
 @pytest.mark.parametrize("name", RETURNS)
 def test_a_policy_of_format_1_plays_as_it_did(name):
     folder = FORMAT_1 / name
@@ -82,6 +84,7 @@ WITH_TWO_CHECKPOINTS = {
 }
 
 
+@pytest.mark.slow(but=["recipe-2"])
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", WITH_TWO_CHECKPOINTS)
 def test_a_run_plays_and_resumes_as_in_its_release(name, version, tmp_path, monkeypatch):

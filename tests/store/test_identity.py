@@ -194,6 +194,7 @@ def train(agent, env):
     ta.train(agent, env, steps=3, out="run", **QUICK)
 
 
+@pytest.mark.slow(but=["closure"])
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_is_noticed(name):
     train(*run_script(EDITS[name], 0))
@@ -202,6 +203,7 @@ def test_an_edit_is_noticed(name):
     assert ta.resume("run", *run_script(EDITS[name], 0), steps=4).steps == 4
 
 
+@pytest.mark.slow(but=["comments", "what a run changes"])
 @pytest.mark.filterwarnings("ignore:Playing their actions again")  # the bonus outlives `reset`
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_harmless_edit_is_taken(name):
@@ -222,6 +224,7 @@ def test_a_run_notes_the_code_that_ran_though_its_file_was_edited_meanwhile(matt
         ta.resume("run", *run_script(text, 1))
 
 
+@pytest.mark.slow
 def test_a_new_process_finds_the_same_code():
     parts = ("closure", "partial", "wrapper's lambda")
     text = "\n".join(EDITS[name] for name in parts) + "\nSEEN = {'a', 'b', 'c'}\n"

@@ -63,6 +63,7 @@ RESAVED = {
 }
 
 
+@pytest.mark.slow(but=["newest first"])
 @pytest.mark.parametrize("form", RESAVED)
 def test_a_resaved_file_plots_and_resumes_as_the_clean_one(cli, table, trained, form):
     pytest.importorskip("scipy")
@@ -167,6 +168,7 @@ def test_a_name_in_a_csv_file_is_no_formula(tmp_path):
     assert ta.resume(tmp_path, agent, data, steps=2).metrics[0] == first
 
 
+@pytest.mark.slow(but=["2"])
 @pytest.mark.parametrize("seeds", [2, 3, 5, 9])
 def test_the_band_of_a_few_seeds_covers_the_truth_and_warns(cli, monkeypatch, seeds):
     axes, covered = pytest.importorskip("matplotlib.axes").Axes, []

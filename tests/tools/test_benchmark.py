@@ -46,6 +46,7 @@ def multiple(rows, name, peer):
     return pytest.approx(statistics.median(ours / theirs for ours, theirs in pairs))
 
 
+@pytest.mark.slow
 def test_benchmark(cli):
     pytest.importorskip("matplotlib")
     brief = (
@@ -69,6 +70,7 @@ def test_benchmark(cli):
     assert 2 * 48 < result["floor"]["flops"] < 2 * 48 * 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "ddpg", "td3", "sac", "ppo"])
 def test_benchmark_runs_every_agent_in_every_library(name):
     skip = (*ONLY_TURNS, "rltools")
@@ -86,6 +88,7 @@ def test_a_recurrent_agent_races_stock_torchrl():
     assert result["contenders"]["trl-agents"]["times_torchrl"] > 0
 
 
+@pytest.mark.slow
 def test_a_pure_environment_races_its_original_and_the_peers_on_that(cli):
     status, out, _ = cli(
         "benchmark a2c pure/CartPole-v1 --seconds 0.02 --rounds 3 --backend traced --hidden 8 "
@@ -123,6 +126,7 @@ def test_an_environment_without_an_original_gets_our_row_and_reasons():
     assert all("has no original" in row["skipped"] for row in peers)
 
 
+@pytest.mark.slow
 def test_a_team_races_itself_on_pettingzoo():
     pytest.importorskip("mpe2")
     env = "pure/simple_spread_v4"
@@ -147,6 +151,7 @@ def test_ours_logs_as_for_a_user(settings, alone, many):
     assert [s.log_every for s in ours] == [alone, many]
 
 
+@pytest.mark.slow(but=["trl_agents._tools.benchmark.baselines3-sac-settings1-100-3"])
 @pytest.mark.parametrize(
     ("name", "settings", "steps", "gradient_steps"),
     [
@@ -180,6 +185,7 @@ def test_peers_do_our_work_at_their_best(peer, name, settings, steps, gradient_s
     assert turns.once(job, 1) == expected
 
 
+@pytest.mark.slow
 def test_torchrl_compiles_its_whole_update_and_can_lower_its_precision():
     agent = small("ddpg")
     tensors, loss = agent.learning.inventory, agent.learning.loss
@@ -224,6 +230,7 @@ def test_a_turn_holds_whole_rounds_of_updates(monkeypatch):
     assert [rate for rate, _ in sent[1:]] == [0.1, 0.1]
 
 
+@pytest.mark.slow
 def test_a_contender_can_use_threads_after_its_caller_has():
     def work():
         return float(torch.ones(1_000_000).exp().log().sum().round())

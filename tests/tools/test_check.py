@@ -12,6 +12,7 @@ from helpers import TASKS, small
 ENV = "CartPole-v1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TASKS)
 def test_shipped_agents_pass(name):
     passed = ta.check(small(name), TASKS[name])
@@ -31,6 +32,7 @@ def dqn(network, updater=lambda loss: SoftUpdate(loss, tau=0.1)):
     )
 
 
+@pytest.mark.slow
 def test_a_detached_value_head():
     class Detached(nn.Linear):
         def forward(self, x):

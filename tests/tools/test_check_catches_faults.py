@@ -129,6 +129,7 @@ def without_tracing(monkeypatch):
     monkeypatch.setattr("trl_agents._tools.check.checks._Trial.vmap", always(()))
 
 
+@pytest.mark.slow(but=["kept noise"])
 @pytest.mark.filterwarnings("ignore:Skipped the check of")
 @pytest.mark.parametrize("row", MENDS | REFUSALS)
 def test_check_catches_it(monkeypatch, without_tracing, row):
@@ -138,11 +139,13 @@ def test_check_catches_it(monkeypatch, without_tracing, row):
         ta.check(*make(), backend="eager")
 
 
+@pytest.mark.slow(but=["an option of the loss"])
 @pytest.mark.parametrize("row", [row for row in MENDS if row != "hidden noise"])
 def test_check_passes_with_the_mend_in(without_tracing, row):
     assert "gradients" in ta.check(*MENDS[row][0](), backend="eager")
 
 
+@pytest.mark.slow
 def test_check_takes_data_for_an_agent_without_an_environment():
     passed = ta.check(joined(None, *dqn()), transitions(DISCRETE, 8))
     assert passed == ["purity", "backends", "vmap", "gradients", "targets"]

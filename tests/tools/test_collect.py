@@ -60,6 +60,7 @@ def test_minari_opens_it_and_the_environment_agrees(cli, trained, tmp_path, monk
             assert reward == pytest.approx(episode.rewards[step], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_each_policy_plays_its_own_way_and_a_seed_repeats(cli, trained, tmp_path):
     actions = []
     for number, policy in enumerate(["greedy", "exploring", "random", "random"]):
@@ -69,6 +70,7 @@ def test_each_policy_plays_its_own_way_and_a_seed_repeats(cli, trained, tmp_path
     assert actions[2].min() < -1.5 < 1.5 < actions[2].max() <= 2
 
 
+@pytest.mark.slow(but=["Blackjack-v1"])
 @pytest.mark.parametrize("env", ["pure/CartPole-v1", "Blackjack-v1", "FrozenLake-v1"])
 def test_what_is_recorded_is_what_is_read(env, cli, tmp_path):
     assert cli(f"train dqn {env} --steps 2 --eval-every 0 --backend eager --out run")[0] == 0
@@ -80,6 +82,7 @@ def test_what_is_recorded_is_what_is_read(env, cli, tmp_path):
     assert rows["next", "done"].sum() == 5
 
 
+@pytest.mark.slow
 def test_an_offline_run_is_evaluated_resumed_and_exported(cli, recorded, tmp_path):
     assert cli(f"train iql Pendulum-v1 --data set set --out run {OFFLINE}")[0] == 0
     assert cli("resume run --steps 6")[0] == 0
@@ -112,6 +115,7 @@ def test_an_opened_data_set_gives_its_chosen_episodes_to_a_torchrl_environment(r
     assert stored(run)["action"][:-1].tolist() == episodes_in(recorded)[1].actions.tolist()
 
 
+@pytest.mark.slow
 def test_a_preset_does_not_make_an_online_run_wait(cli, recorded, tmp_path, monkeypatch):
     preset = Preset("Pendulum-v1", {"warmup": 500, "n_step": 2})
     monkeypatch.setattr(ta.td3, "preset", lambda *task: preset)

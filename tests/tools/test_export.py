@@ -44,6 +44,7 @@ def run_onnx(path, batch):
     )
 
 
+@pytest.mark.slow(but=["masked"])
 @pytest.mark.parametrize("case", CASES)
 def test_onnxruntime_gives_the_librarys_actions(case, tmp_path):
     name, env, settings = CASES[case]
@@ -58,6 +59,7 @@ def test_onnxruntime_gives_the_librarys_actions(case, tmp_path):
         torch.testing.assert_close(torch.tensor(found), expected[:rows])
 
 
+@pytest.mark.slow
 def test_a_team_gives_an_action_for_each_group_that_learns(tmp_path):
     pytest.importorskip("mpe2")
     agent = ta.bicnet("mpe2:simple_tag_v4", hidden=(8,), random_groups=["agent"])
@@ -73,6 +75,7 @@ def test_a_team_gives_an_action_for_each_group_that_learns(tmp_path):
     torch.testing.assert_close(torch.tensor(found), expected)
 
 
+@pytest.mark.slow
 def test_a_member_runs_as_pt2_without_this_package(cli):
     short = "--steps 30 --warmup 10 --backend eager --eval-every 0 --normalize"
     cli(f"train ddpg Pendulum-v1 {short} --seeds 2 --out run")
@@ -92,6 +95,7 @@ def test_a_member_runs_as_pt2_without_this_package(cli):
     assert list(map(float, found)) == pytest.approx(expected.flatten().tolist(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_whole_actions_are_rounded_and_a_diverged_policy_is_refused(tmp_path):
     agent = small("ddpg", Matching(Box(0, 1, (2,)), np.sum, Box(0, 5, (1,), np.int64)))
     state, seen = agent.init(KEY), torch.rand(4, 2)

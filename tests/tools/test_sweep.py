@@ -97,6 +97,7 @@ def test_a_random_search_draws_the_same_each_time(tmp_path):
     assert plan(text.replace("trials = 200", "trials = 5"), tmp_path)[0].trials == job.trials[:5]
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_kill_and_a_failure_and_skips_what_is_finished(cli, monkeypatch):
     Path("s.toml").write_text(SWEEP)
     status, out, _ = cli("sweep s.toml --jobs 2")
@@ -179,6 +180,7 @@ gamma = [0.5, 0.99]
 """
 
 
+@pytest.mark.slow
 def test_an_optuna_sweep_that_is_killed_loses_and_repeats_no_finished_trial(cli):
     pytest.importorskip("optuna")
     Path("s.toml").write_text(OPTUNA)
@@ -271,6 +273,7 @@ def test_the_example_sweeps_are_valid(path, tmp_path):
     assert pack(search.extremes() or search.trials, search.settings, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_every_run_is_saved_and_stopped_with_the_sweep(stop, tmp_path):
     (tmp_path / "s.toml").write_text(SWEEP.replace("120", "1e9").replace("every = 20", "every = 0"))

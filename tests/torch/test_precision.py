@@ -175,6 +175,7 @@ def test_every_product_of_a_shipped_agent_is_rounded(name):
     assert torch.bfloat16 not in {x.dtype for x in [*by_path(new).values(), *metrics.values()]}
 
 
+@pytest.mark.slow
 def test_the_products_of_a_loss_a_stage_an_optimizer_and_an_environment_are_exact():
     def exactly(x):  # bfloat16 would make this 1
         return (torch.full((1, 1), 1.001) @ torch.ones(1, 1)).sum() + 0 * x.detach().sum()
@@ -224,6 +225,7 @@ def test_the_products_of_a_loss_a_stage_an_optimizer_and_an_environment_are_exac
     assert stored(run)["next", "reward"].flatten().tolist() == pytest.approx([1.001**2] * 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
@@ -246,6 +248,7 @@ def test_a_member_on_any_backend_learns_what_it_would_alone_and_eagerly(name, ba
     )
 
 
+@pytest.mark.slow
 def test_training_takes_the_steps_of_train():
     agent, settings = small("a2c"), quick("a2c") | ROUNDED
     training = ta.training(agent, CARTPOLE, **settings)
@@ -256,6 +259,7 @@ def test_training_takes_the_steps_of_train():
     assert_same(state["agent", "params"], run.state["params"])
 
 
+@pytest.mark.slow
 def test_a_team_is_rounded():
     env = "pure/simple_spread_v4"
     agent = ta.bicnet(env, preset=False, hidden=(8,))
@@ -267,6 +271,7 @@ def test_a_team_is_rounded():
     assert set(seen.kinds) == {torch.bfloat16}
 
 
+@pytest.mark.slow
 def test_the_flag_is_stored_and_a_resume_is_exact(cli, tmp_path):
     command = "train dqn CartPole-v1 --hidden 8 --warmup 10 --backend traced --eval-every 0"
     command += " --no-preset"  # whose schedules would depend on the steps

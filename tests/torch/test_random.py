@@ -54,6 +54,7 @@ def test_draws_have_their_distributions():
     assert sorted(order) == list(range(50)) != order
 
 
+@pytest.mark.slow
 def test_compiled_draws_are_the_eager_ones():
     def draws(key, highs):
         key = ta.random.fold_in(ta.random.split(key)[1], 3)

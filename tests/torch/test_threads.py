@@ -159,6 +159,7 @@ def test_another_thread_sees_stock_behaviour_while_we_act_and_update(backend, pr
     torch._dynamo.reset()
 
 
+@pytest.mark.slow
 def test_stock_code_still_compiles_to_one_graph():
     with networks_in_bfloat16():  # from its first use on, all modules pass through us
         pass
@@ -191,6 +192,7 @@ def test_another_thread_compiles_only_once_our_trace_is_over():
     assert others[0].result(PATIENCE).tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_another_thread_keeps_its_cache_kernels_and_draws_while_we_compile(monkeypatch):
     from torch._inductor import async_compile, codecache, config
     from torch._inductor.graph import GraphLowering
@@ -300,6 +302,7 @@ def first_calls(backend):
     torch.testing.assert_close(found, [function(x), function(2 * x), -function(x)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_threads_make_the_first_call_of_a_jitted_function(backend, tmp_path):
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
@@ -334,6 +337,7 @@ def at_once(work, backend, *names):
     assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
 
 
+@pytest.mark.slow(but=["eager-training"])
 @pytest.mark.parametrize("work", ["learning", "training"])
 @pytest.mark.parametrize(
     "backend", ["eager", "traced", pytest.param("compiled", marks=pytest.mark.long)]
@@ -344,6 +348,7 @@ def test_threads_get_what_they_get_alone_on_one_agent_and_on_two(work, backend, 
     assert in_new_process(at_once, work, backend, *names, **cache) == (0, "passed")
 
 
+@pytest.mark.slow
 def test_runs_on_torchrl_environments_that_draw_get_what_they_get_alone():
     def run(seed):
         env = PendulumEnv()

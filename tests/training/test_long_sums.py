@@ -22,6 +22,7 @@ class Constant(LossModule):
         return batch.new_empty(()).select().update({"loss": error, "tenth": torch.tensor(0.1)})
 
 
+@pytest.mark.slow
 def test_a_constant_metric_reads_the_same_over_many_updates():
     network = TensorDictModule(nn.Linear(1, 1), ["sample"], ["guess"])
     agent = ta.compose(
@@ -34,6 +35,7 @@ def test_a_constant_metric_reads_the_same_over_many_updates():
     assert [(row["step"], row["tenth"]) for row in run.metrics] == [(steps, 0.1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS[::2])
 def test_statistics_still_move_after_a_hundred_million_batches(backend):
     agent, batch = small("dqn", hidden=(2,), normalize=True), batch_for("dqn")

@@ -48,6 +48,7 @@ def data():
     return transitions("Pendulum-v1", 40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "weight"), [("iql", "temperature"), ("td3_bc", "q_weight")])
 def test_it_does_better_than_its_data_and_cloning_does_not(name, weight):
     agent, vary = small(name, Aim(), lr=5e-3), {weight: [0.0, 10.0]}
@@ -57,6 +58,7 @@ def test_it_does_better_than_its_data_and_cloning_does_not(name, weight):
     assert cloned < -0.3 < -0.15 < learned
 
 
+@pytest.mark.slow(but=["iql-traced"])
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)
 @pytest.mark.parametrize("name", ["iql", "td3_bc"])
 def test_a_member_learns_what_it_would_alone(name, backend, data):
@@ -169,6 +171,7 @@ def test_agents_that_can_not_use_data_say_so():
             ta.train(agent, "CartPole-v1", data=rows, steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("online", [False, True])
 def test_resume_is_exact_and_needs_the_same_data(online, data, tmp_path):
     agent, settings = small("iql", ENV), RUN | {"online": online, "eval_every": 0}
@@ -181,6 +184,7 @@ def test_resume_is_exact_and_needs_the_same_data(online, data, tmp_path):
     assert_same(ta.resume(tmp_path, data=data, steps=6).state, whole.state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"n_step": 3, "prioritized": True, "envs": 2}])
 def test_a_run_goes_on_online_with_the_data_in_its_replay(settings, data):
     agent = small("td3_bc", ENV)
@@ -192,6 +196,7 @@ def test_a_run_goes_on_online_with_the_data_in_its_replay(settings, data):
         assert torch.equal(stored(run)["action"][:40], data["action"])
 
 
+@pytest.mark.slow
 def test_returns_over_several_steps_join_only_rows_that_follow():
     env = gym.make("Pendulum-v1")
     rows = transitions(env, 6).update({"next": {"reward": torch.ones(6, 1)}})
@@ -207,6 +212,7 @@ def test_returns_over_several_steps_join_only_rows_that_follow():
         assert set(batch["next", "reward"][drawn, 0].tolist()) == {total}
 
 
+@pytest.mark.slow
 def test_the_pure_run_learns_from_data_as_train_does(data):
     agent = small("iql", ENV)
     training = ta.training(agent, ENV, data=data, batch_size=8)

@@ -34,6 +34,7 @@ def assert_alike(first, second):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "own", "settings"),
     [
@@ -71,6 +72,7 @@ def test_vmap_over_keys_equals_a_loop_and_train(name, own, settings):
         assert torch.equal(trained.state["noise"], alone[0]["carry", "noise"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "a2c"])
 def test_a_step_is_the_same_on_every_backend(name):
     training = ta.training(small(name, CARTPOLE), CARTPOLE, **quick(name))
@@ -83,6 +85,7 @@ def test_a_step_is_the_same_on_every_backend(name):
     assert_same(first, before)
 
 
+@pytest.mark.slow
 def test_a_vmapped_scan_learns_cartpole():
     agent = ta.ppo(CARTPOLE, lr=2e-3, gamma=0.98, gae_lambda=0.8, epochs=8, minibatches=2)
     run = scanned(training := ta.training(agent, CARTPOLE, envs=8, rollout=32), 100)
@@ -92,6 +95,7 @@ def test_a_vmapped_scan_learns_cartpole():
     assert ta.evaluate(agent, states["agent"], "CartPole-v1").mean(1).min() > 200
 
 
+@pytest.mark.slow
 def test_the_metrics_are_those_of_the_step():
     env = Count(length=3)
     training = ta.training(small("dqn", env), env, envs=2, warmup=4, update_every=2)
@@ -103,6 +107,7 @@ def test_the_metrics_are_those_of_the_step():
     assert not history["env_fault"].any()
 
 
+@pytest.mark.slow(but=["eager"])
 @pytest.mark.parametrize("backend", long_but([None, "eager", "compiled"], "eager", "compiled"))
 def test_a_scan_holds_one_copy_of_the_replay(backend):
     settings = {
@@ -127,6 +132,7 @@ def test_a_scan_holds_one_copy_of_the_replay(backend):
     assert buffer[:6]["action"].data_ptr() == after["memory", "rows", "action"].data_ptr()
 
 
+@pytest.mark.slow
 def test_data_in_the_place_of_an_environment():
     data = torch.randn(40, 2)
     agent = ta.wgan(data, hidden=(8,), latent=4, critic_steps=2)
@@ -155,6 +161,7 @@ class Latest(ta.memory.Memory):
         return torch.tensor(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [CARTPOLE, "CartPole-v1"])
 def test_a_memory_of_ones_own_trains_and_resumes(env, tmp_path):
     agent, settings = small("dqn"), {"backend": "traced", "eval_every": 0, "seeds": 2}
