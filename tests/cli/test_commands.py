@@ -78,9 +78,6 @@ def test_a_runs_own_config_reproduces_it(cli):
 PLAIN = 'buffer_size = 100000\nbatch_size = 16\nloss = "smooth_l1"\nhidden = [8, 4]\n'
 
 
-@pytest.mark.slow(
-    but=['buffer_size = "1e5"\\nbatch_size = 16\\nloss = "smooth_l1"\\nhidden = [8, 4]\\n']
-)
 @pytest.mark.parametrize(
     "content",
     [

@@ -7,7 +7,7 @@ import linecache
 import os
 import warnings
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 
 
 def definition(code: CodeType) -> ast.AST | None:
@@ -35,8 +35,9 @@ def definition(code: CodeType) -> ast.AST | None:
 
 def assignments(function: object) -> Iterator[ast.Assign]:
     """Those to attributes or their items, in a function or in a `partial` of one."""
-    code = getattr(getattr(function, "func", function), "__code__", None)
-    for node in ast.walk(tree) if code and (tree := definition(code)) else ():
+    function = function.func if isinstance(function, functools.partial) else function
+    tree = definition(function.__code__) if isinstance(function, FunctionType) else None
+    for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.Assign) and "." in ast.unparse(node.targets[0]):
             yield node
 
