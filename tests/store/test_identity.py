@@ -141,6 +141,8 @@ EDITS = {
     "schedule": "agent = composed(explore=ta.explore.epsilon_greedy(lambda n: «0.5|0.1» + 0 * n))",
     "period of a stage": "agent = composed(every=«2|3»)",
     "factory": "def env():\n    e = cart()\n    e.unwrapped.gravity = «9.8|3.7»\n    return e",
+    "fixed player": "env = 'pure/simple_tag_v4'\nchasers = ta.iddpg(ta.groups(env)['adversary'])\n"
+    "agent = ta.team(env, {'adversary': chasers, 'agent': lambda x: x[..., :5] * «0|1»})",
     "large map": "MAP = np.zeros((40, 40), int)\nMAP[«3|4», 0] = 1\n"
     "class Maze(gym.RewardWrapper):\n    def reward(self, r): return r + MAP[3, 0]\n"
     "env = lambda: Maze(cart())",

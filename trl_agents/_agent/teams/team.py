@@ -11,7 +11,7 @@ from trl_agents import random
 from trl_agents._agent.acting import PlainPolicy
 from trl_agents._agent.agent import Agent, State
 from trl_agents._agent.batches import entry, tensors_of
-from trl_agents._agent.teams.players import GroupAgent, Player, PlayerLike, player
+from trl_agents._agent.teams.players import FixedPolicy, GroupAgent, Player, PlayerLike, player
 from trl_agents._agent.traits import Traits
 from trl_agents._agent.update.epochs import PRIORITY
 from trl_agents._base.errors import InputError, suggestion
@@ -102,6 +102,7 @@ class Team(Agent):
 
     def parts(self) -> tuple[list[object], list[object]]:
         found = [learner.agent.parts() for learner in self._learners.values()]
+        found += [([], [x.function]) for x in self._players.values() if isinstance(x, FixedPolicy)]
         return [x for policy, _ in found for x in policy], [x for _, rest in found for x in rest]
 
     def _init(self, key: Key) -> State:

@@ -15,7 +15,6 @@ from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEs
 
 from trl_agents import random
 from trl_agents._agent.batches import explain_missing_keys
-from trl_agents._agent.update import advantages
 from trl_agents._agent.update.phases import module_tensors, with_values
 from trl_agents._base import streams
 from trl_agents._bind.binding import Changes, bound, in_place_of_forward
@@ -129,7 +128,7 @@ class Advantages:
         if any(name.startswith("target_critic") for name in self.inventory.sources):
             return None
         rollout = rollout.exclude(advantage_key(self.loss))
-        known = advantages.can_estimate(self.loss.value_estimator, rollout)
+        known = can_estimate(self.loss.value_estimator, rollout)
         if known and only_calls_its_estimator(self.loss) and not is_altered(self.loss):
             estimated, moved = self._directly(state, rollout, key)
             if not moved:
@@ -162,8 +161,8 @@ class Advantages:
         draws = KeyedRandomness(random.fold_in(key, streams.ADVANTAGES))
         with bound(self.inventory, module_tensors(state)) as read, draws, explain_missing_keys():
             buffers = Changes(read())
-            if advantages.can_estimate(estimator, rollout):
-                return advantages.with_advantages(estimator, rollout), buffers.among(read())
+            if can_estimate(estimator, rollout):
+                return with_advantages(estimator, rollout), buffers.among(read())
             found = estimator(rollout.clone()).select(*self._written, strict=False)
             return rollout.copy().update(found.detach()), buffers.among(read())
 
@@ -178,7 +177,7 @@ class Advantages:
             before = Changes(read_buffers())
             plain = options.keys() <= {"params", "target_params"}
             if known and plain and {*data.keys(True, True)} <= {*rollout.keys(True, True)}:
-                data.update(advantages.with_advantages(estimator, data, **options))
+                data.update(with_advantages(estimator, data, **options))
             else:
                 data = stock(data, **options)
             seen.estimated |= {n: x.clone() for n, x in before.among(read_buffers()).items()}
