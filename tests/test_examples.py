@@ -39,8 +39,9 @@ EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.st
 
 @pytest.mark.slow(but=["a2c"])
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-def test_example(path, capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+def test_example(path, capsys, tmp_path_factory, monkeypatch):
+    # A short name, as the path of a collector's socket is limited to about 100 characters.
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("e")))
     runpy.run_path(str(path))["main"](backend="traced", **SHORT[path.stem])
     assert re.search(
         r"(Mean return|Test accuracy|Smallest share).*: \[? *-?\d", capsys.readouterr().out

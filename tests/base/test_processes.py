@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes
-import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,11 +16,13 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import trl_agents as ta
+from trl_agents._base import processes
+from trl_agents._cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these fork")
 
 TRAIN = "train dqn Hanging-v0 --hidden 4 --backend eager --eval-every 0 --out run"
-PATIENCE = 30  # seconds, after which what should have happened at once is taken not to happen
+PATIENCE = 60  # seconds, after which what should have happened at once is taken not to happen
 
 
 class Hanging(CartPoleEnv):
@@ -42,12 +44,6 @@ class Hanging(CartPoleEnv):
 gym.register("Hanging-v0", Hanging)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _imports_done():
-    """Or each forked run would spend seconds on them."""
-    ta.train(ta.dqn("CartPole-v1", hidden=(4,)), "CartPole-v1", steps=1, backend="eager")
-
-
 def comes_true(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition() and time.monotonic() < deadline:
@@ -64,8 +60,8 @@ def has_ended(process):
 @contextlib.contextmanager
 def hanging(work, count):
     """Runs `work` in a process. Gives it, and all that it started, once `count` of them hang."""
-    run = multiprocessing.get_context("fork").Process(target=lambda: os._exit(work()))
-    run.start()
+    # Not a fork of this process, which can't use autograd once an earlier test has.
+    run, pipe = processes.start(work)
     family = [psutil.Process(run.pid)]
     try:
         assert comes_true(lambda: len(list(Path().glob("*.hung"))) == count)
@@ -76,6 +72,20 @@ def hanging(work, count):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         run.join()
+        pipe.close()
+
+
+def command(line, pipe):
+    os._exit(main.run(line.split()))
+
+
+def train_on_a_vector(pipe):
+    def make():
+        return gym.vector.AsyncVectorEnv([Hanging] * 2, context="fork")
+
+    with contextlib.suppress(KeyboardInterrupt):
+        ta.train(ta.dqn("CartPole-v1", hidden=(4,)), make, backend="eager")
+    os._exit(0)
 
 
 def signal_twice(run, number):
@@ -88,8 +98,8 @@ def signal_twice(run, number):
 @pytest.mark.slow(but=["0"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_second_sigterm_ends_a_hung_run(cli, workers):
-    command = f"{TRAIN} --envs 2 --workers {workers}"
-    with hanging(lambda: cli(command)[0], workers or 1) as (run, family):
+    line = f"{TRAIN} --envs 2 --workers {workers}"
+    with hanging(partial(command, line), workers or 1) as (run, family):
         signal_twice(run, signal.SIGTERM)
         assert comes_true(lambda: not run.is_alive())
         assert run.exitcode == 128 + signal.SIGTERM
@@ -97,15 +107,7 @@ def test_the_second_sigterm_ends_a_hung_run(cli, workers):
 
 
 def test_the_second_sigterm_ends_a_hung_vector_environment(cli):
-    def work():
-        def make():
-            return gym.vector.AsyncVectorEnv([Hanging] * 2, context="fork")
-
-        with contextlib.suppress(KeyboardInterrupt):
-            ta.train(ta.dqn("CartPole-v1", hidden=(4,)), make, backend="eager")
-        return 0
-
-    with hanging(work, 2) as (run, family):
+    with hanging(train_on_a_vector, 2) as (run, family):
         signal_twice(run, signal.SIGTERM)
         assert comes_true(lambda: all(map(has_ended, family)))
 
@@ -116,15 +118,15 @@ def test_the_second_sigterm_ends_a_hung_sweep(cli):
         'agent = "dqn"\nenv = "Hanging-v0"\n'
         'hidden = [4]\nbackend = "eager"\neval_every = 0\nworkers = 1\n'
     )
-    with hanging(lambda: cli("sweep sweep.toml --out swept")[0], 1) as (run, family):
+    with hanging(partial(command, "sweep sweep.toml --out swept"), 1) as (run, family):
         signal_twice(run, signal.SIGTERM)
         assert comes_true(lambda: all(map(has_ended, family)))
 
 
 def test_a_worker_that_hangs_in_native_code_ends_with_a_killed_run(cli):
-    command = f"{TRAIN} --workers 1 --env-kwargs native=True"
-    with hanging(lambda: cli(command)[0], 1) as (run, family):
-        run.kill()
+    line = f"{TRAIN} --workers 1 --env-kwargs native=True"
+    with hanging(partial(command, line), 1) as (run, family):
+        family[0].kill()
         assert len(family) == 3  # with the one that workers are forked from
         assert comes_true(lambda: all(map(has_ended, family)))
 
