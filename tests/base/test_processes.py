@@ -125,7 +125,7 @@ def test_the_second_sigterm_ends_a_hung_sweep(cli):
 
 def test_a_worker_that_hangs_in_native_code_ends_with_a_killed_run(cli):
     line = f"{TRAIN} --workers 1 --env-kwargs native=True"
-    with hanging(partial(command, line), 1) as (run, family):
+    with hanging(partial(command, line), 1) as (_, family):
         family[0].kill()
         assert len(family) == 3  # with the one that workers are forked from
         assert comes_true(lambda: all(map(has_ended, family)))
