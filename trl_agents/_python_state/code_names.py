@@ -88,7 +88,7 @@ def names_in(code: CodeType) -> Names:
     attributes, variables, strings, literals = set[str](), set[str](), set[str](), set[str]()
     searched, imports, keys, whole = set[str](), set[str](), set[object](), set[str]()
     paths, reflects = set[tuple[str, ...]](), False
-    for part in _nested(code):
+    for part in nested(code):
         strings.update(x for x in part.co_consts if isinstance(x, str) and x.isidentifier())
         steps = [x for x in dis.get_instructions(part) if x.opname != "EXTENDED_ARG"]
         for k, step in enumerate(steps):
@@ -182,11 +182,12 @@ def _arguments(steps: Sequence[dis.Instruction]) -> list[dis.Instruction]:
     return []
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """It, and the code of all that is defined in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def _package(module: str | None) -> str:

@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 
+from trl_agents._python_state.code_names import nested
+
 
 def definition(code: CodeType) -> ast.AST | None:
     """Just its `def` or `lambda`. None if it was typed at a prompt, or has been edited since."""
@@ -70,13 +72,7 @@ def _parsed(text: str) -> tuple[ast.Module, dict[tuple[str, str], CodeType]]:
         tree = ast.parse(text)
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         module = compile(tree, "", "exec", flags, dont_inherit=True)
-    return tree, {(x.co_qualname, bytecode(x)): x for x in _functions(module)}
-
-
-def _functions(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from (constant, *_functions(constant))
+    return tree, {(x.co_qualname, bytecode(x)): x for x in nested(module)}
 
 
 def _within(node: ast.expr, span: tuple[int | None, ...]) -> bool:

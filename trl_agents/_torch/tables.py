@@ -64,11 +64,8 @@ def donated(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[None
 def eager_loop() -> Iterator[None]:
     """The first `put` into a table copies it, and later ones write into that copy."""
     outer = _SCRATCH.get()
-    token = _SCRATCH.set(WeakIdKeyDictionary() if outer is None else outer)
-    try:
+    with context.assigned(_SCRATCH, WeakIdKeyDictionary() if outer is None else outer):
         yield
-    finally:
-        _SCRATCH.reset(token)
 
 
 def loops_copy(tensor: Tensor) -> Tensor:

@@ -30,11 +30,8 @@ _DRY_RUN = ContextVar("dry_run", default=False)
 @contextmanager
 def dry_run() -> Iterator[None]:
     """An update takes only its first step, which shows its metrics and whether the batch fits."""
-    token = _DRY_RUN.set(True)
-    try:
+    with context.assigned(_DRY_RUN, True):
         yield
-    finally:
-        _DRY_RUN.reset(token)
 
 
 def _is_dry_run() -> bool:

@@ -31,11 +31,8 @@ class Skipping:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         # Gradients pass through the graph of `agent.update` itself.
-        token = _SKIPPING.set(None if context.in_transform() else self)
-        try:
+        with context.assigned(_SKIPPING, None if context.in_transform() else self):
             yield
-        finally:
-            _SKIPPING.reset(token)
         self.has_seen = True
 
 
