@@ -143,6 +143,8 @@ EDITS = {
     "factory": "def env():\n    e = cart()\n    e.unwrapped.gravity = «9.8|3.7»\n    return e",
     "fixed player": "env = 'pure/simple_tag_v4'\nchasers = ta.iddpg(ta.groups(env)['adversary'])\n"
     "agent = ta.team(env, {'adversary': chasers, 'agent': lambda x: x[..., :5] * «0|1»})",
+    "factory's global": "G = «9.8|3.7»\n"
+    "def env():\n    e = cart()\n    setattr(e.unwrapped, 'gravity', G)\n    return e",
     "large map": "MAP = np.zeros((40, 40), int)\nMAP[«3|4», 0] = 1\n"
     "class Maze(gym.RewardWrapper):\n    def reward(self, r): return r + MAP[3, 0]\n"
     "env = lambda: Maze(cart())",

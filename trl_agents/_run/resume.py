@@ -71,8 +71,6 @@ def resume(
         )
     # An edit of its settings is refused further on.
     stored = StoredRun.open(path, agent, env, as_written=True, changed_code=changed_code)
-    if not changed_code:
-        identity.check_source(stored.folder, stored.config, stored.source)
     target = stored.folder if out is None else RunFolder(out)
     with target.locked():
         if out is not None:
@@ -100,6 +98,8 @@ def resume(
                 )
         elif rows := metrics.rows(()):
             _check_nothing_is_lost(stored, chosen, rows[-1]["step"])
+        if not changed_code:  # after the task's own checks, whose messages say more
+            identity.check_source(stored.folder, stored.config, stored.source)
         given = Given(memory, data, replay, revise)
         launch = Launch(stored.agent, stored.source, chosen, callback, logger, progress, given)
         launch.env_id = stored.config.env if same_task else None

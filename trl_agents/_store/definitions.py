@@ -35,10 +35,9 @@ def definition(code: CodeType) -> ast.AST | None:
     return copy.deepcopy(found)
 
 
-def assignments(function: object) -> Iterator[ast.Assign]:
-    """Those to attributes or their items, in a function or in a `partial` of one."""
-    function = function.func if isinstance(function, functools.partial) else function
-    tree = definition(function.__code__) if isinstance(function, FunctionType) else None
+def assignments(function: FunctionType) -> Iterator[ast.Assign]:
+    """Those to attributes or their items."""
+    tree = definition(function.__code__)
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.Assign) and "." in ast.unparse(node.targets[0]):
             yield node

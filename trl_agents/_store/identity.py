@@ -8,14 +8,14 @@ import gymnasium as gym
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import EnvSource
+from trl_agents._envs.hosts.source import HostSource
 from trl_agents._recipe.recipe import Recipe, origin_of
 from trl_agents._settings.config import Config
 from trl_agents._store.code_text import Walk, is_layer
-from trl_agents._store.definitions import assignments, text_of
 from trl_agents._store.folder import RunFolder
 from trl_agents._training.assembly import Source
 
-Code = dict[str, str]  # a checksum for each of "agent", "policy", "network" and "env" that has any
+Code = dict[str, str]  # checksums of any "agent", "policy", "network", "env" and "factory"
 
 _ADVICE = "If the weights mean the same to it, give --changed-code, or changed_code=True."
 
@@ -44,11 +44,11 @@ def of_source(source: Source) -> Code:
     registered = gym.registry.get(source.spec.id) if source.spec else None
     if source.spec:
         parts += [source.spec.entry_point, *filter(callable, source.spec.kwargs.values())]
-    # All of a factory can't count, as it may hold the name of a folder for videos.
-    changes = tuple(map(text_of, assignments(getattr(source, "given", None))))
-    code = _checksum("env", [*parts, changes] if changes else parts)
+    code = _checksum("env", parts)
     if code and registered and registered.kwargs:
-        return {"env": of_values([code, registered.kwargs])}
+        code = {"env": of_values([code, registered.kwargs])}
+    if isinstance(source, HostSource) and not source.is_instance:
+        code |= _checksum("factory", [source.given])
     return code
 
 
@@ -81,7 +81,7 @@ def edited(config: Config, now: Code, file: Path | None) -> list[str]:
 
 def _refuse(folder: RunFolder, parts: list[str]) -> None:
     for part in parts:
-        noun = {"file": "agent", "env": "environment"}.get(part, part)
+        noun = {"file": "agent", "env": "environment", "factory": "environment"}.get(part, part)
         raise InputError(
             f"The code of the {noun} has changed since it made {folder.path}. {_ADVICE}"
         )
