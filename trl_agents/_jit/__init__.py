@@ -11,6 +11,7 @@ from trl_agents._jit.jitted import jit, transformable
 from trl_agents._jit.loops.scanning import repeat, scan, unkeyed_scan
 from trl_agents._jit.program import MOMENT, Program
 from trl_agents._jit.trace.graphs import HiddenStateError, TraceError
+from trl_agents._jit.trace.parts import current_part, part
 from trl_agents._jit.trace.tracing import trace_nested
 from trl_agents._jit.trace_cache import determined_by
 from trl_agents._python_state.code_names import only_calls
@@ -24,10 +25,12 @@ __all__ = [
     "cache_folder",
     "call_repeatedly",
     "current_backend",
+    "current_part",
     "determined_by",
     "has_native_loops",
     "in_sequence",
     "jit",
+    "part",
     "repeat",
     "scan",
     "trace_nested",

@@ -25,6 +25,7 @@ from trl_agents._bind.binding import bound, evaluating
 from trl_agents._bind.inventory import ROLES, Inventory
 from trl_agents._bind.noise import KeptNoise
 from trl_agents._datasets.transitions import STEPS
+from trl_agents._jit import part
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import advantage_key, time_axis
@@ -156,7 +157,8 @@ class Learning:
             own = runner.phase.objectives
             return after, {name: x for name, x in found.items() if name in own or name not in known}
 
-        return when_due(runner, runner.phase.every, state["counters"]["updates"], work, state)
+        with part(f"the phase '{runner.name}'"):
+            return when_due(runner, runner.phase.every, state["counters"]["updates"], work, state)
 
     def _prepared(
         self, state: Nest, batch: TensorDictBase, key: random.Key

@@ -16,6 +16,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._bind.binding import DataAsCopy, bind_first_members, bound
 from trl_agents._bind.inventory import Inventory
 from trl_agents._envs.batch import REWARD
+from trl_agents._jit import part
 from trl_agents._settings.fields import checked
 from trl_agents._torch import tree
 from trl_agents._torch.randomness import KeyedRandomness
@@ -115,6 +116,7 @@ class StageRunner:
             KeyedRandomness(random.fold_in(key, streams.IMPLICIT)),
             explain_missing_keys(f"the input of {self._noun}"),
             DataAsCopy(),
+            part(self._noun),
         ):
             bind_first_members(inventory, values)
             result = self.stage.function(TensorDict(given, []), batch.clone(), key)
@@ -122,7 +124,7 @@ class StageRunner:
         if not (
             isinstance(result, tuple)
             and len(result) in (2, 3)
-            and all(isinstance(part, TensorDictBase) for part in result[:2])
+            and all(isinstance(x, TensorDictBase) for x in result[:2])
         ):
             raise InputError(
                 f"The stage '{self.stage.name}' must return (state, batch), or (state, batch, "
