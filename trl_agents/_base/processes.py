@@ -15,7 +15,6 @@ import types
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import TypeAlias
 
 import psutil
@@ -29,15 +28,6 @@ STARTED = psutil.Process().create_time()  # a fork inherits it, with all that wa
 
 _FORKS = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
-_of_a_command = False
-
-
-def is_a_command() -> bool:
-    """Whether this process works for `trl-agents`, and not for a program of the user's."""
-    script = sys.modules["__main__"]
-    if spec := getattr(script, "__spec__", None):
-        return spec.name == "trl_agents.__main__"
-    return _of_a_command or Path(getattr(script, "__file__", "")).name == "trl-agents"
 
 
 def start(work: Work, if_orphaned: int = fork_server.KILL) -> tuple[Process, Connection]:
@@ -47,7 +37,7 @@ def start(work: Work, if_orphaned: int = fork_server.KILL) -> tuple[Process, Con
     """
     from trl_agents._base.library_state import LibraryState  # it imports torch
 
-    place = os.getcwd(), dict(os.environ), sys.path, sys.argv, is_a_command()
+    place = os.getcwd(), dict(os.environ), sys.path, sys.argv
     message = (if_orphaned, _FORKS), place, pickle.dumps(LibraryState()), pickle.dumps(work)
     ours, theirs = multiprocessing.Pipe()
     with theirs:
@@ -70,11 +60,10 @@ def kill_with_children(process: Process) -> None:
 
 
 def _begin(pipe: Connection) -> None:
-    global _of_a_command
     ending, place, libraries, work = pipe.recv()
     _end_with_parent(*ending)
     multiprocessing.current_process().daemon = False  # a daemon may start no processes
-    folder, variables, sys.path[:], sys.argv[:], _of_a_command = place
+    folder, variables, sys.path[:], sys.argv[:] = place
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)

@@ -3,14 +3,11 @@
 import contextlib
 import dataclasses
 
-import cloudpickle
 from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents._agent.agent import Agent
-from trl_agents._base import processes
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource
-from trl_agents._jit import determined_by
 from trl_agents._recipe.recipe import origin_of
 from trl_agents._run import displays, loggers, machine, population
 from trl_agents._run.engine import Engine, Revise
@@ -24,7 +21,7 @@ from trl_agents._run.tracking import Tracker
 from trl_agents._run.warm_start import WarmStart
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues
-from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
+from trl_agents._settings.run import RunSettings
 from trl_agents._store import identity, loading
 from trl_agents._store.best import best_state
 from trl_agents._store.checkpoint import Checkpoint
@@ -34,12 +31,9 @@ from trl_agents._store.metrics import Metrics, write_metrics
 from trl_agents._torch.threads import use_threads
 from trl_agents._torch.tree import Nest
 from trl_agents._training import assembly, stored_data
-from trl_agents._training.assembly import Process
 from trl_agents._training.stored_data import Stored
 from trl_agents.memory import Memory, _choosing, _user_replay
 from trl_agents.memory._user_replay import UserReplay
-
-_NOT_TRACED = {"seed", "seeds", *ADJUSTABLE, *REPORTING} - {"device"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +79,7 @@ class Launch:
             loop.start(saved, rows, may_stop=self.callback is not None)
             if isinstance(memory := engine.process.memory, UserReplay):
                 stack.callback(memory.flush)
-            key = self._trace_key(config, engine.process)
-            with displays.compiling_notice(self.progress), determined_by(key):
+            with displays.compiling_notice(self.progress):
                 backend = engine.prepare(self.settings.backend)
                 if backend != "compiled":
                     use_threads(threads.unspread)
@@ -207,19 +200,6 @@ class Launch:
             return Config(None, env, of_run, provenance)
         recipe, values = origin.recipe, origin.recipe.schema.stored(origin.values)
         return Config(recipe.name, env, values | of_run, provenance)
-
-    def _trace_key(self, config: Config, process: Process) -> object:
-        """All that a step depends on besides our code. None if any of the user's may have run."""
-        origin, source = origin_of(process.agent), self.source
-        if not (processes.is_a_command() and origin and origin.recipe.is_shipped):
-            return None
-        if not (isinstance(source, EnvSource) and source.id and process.envs):
-            return None
-        if ":" in source.id or config.settings.get("wrappers"):  # these name a module
-            return None
-        settings = {name: x for name, x in config.settings.items() if name not in _NOT_TRACED}
-        spaces = cloudpickle.dumps(source.spaces)
-        return config.agent, source.id, settings, spaces, source.time_limit, process.envs.has_gaps
 
     def _result(self, loop: Loop, checkpoint: Checkpoint, config: Config, backend: str) -> Run:
         engine, best = loop.engine, best_state(checkpoint)
