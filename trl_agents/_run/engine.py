@@ -94,5 +94,5 @@ def revise_members(engine: Engine, revise: Revise, scores: list[float | None]) -
         old, new = (engine.agent.traits.entries(x, "params") for x in (state, revised))
         same = [x.isclose(new[p], 0, 0, True).reshape(len(x), -1).all(1) for p, x in old.items()]
         tree.map_leaves(Tensor.copy_, state, revised)
-    changed: list[int] = (~torch.stack(same).all(0)).nonzero()[:, 0].tolist()
+    changed: list[int] = (~torch.stack(same).all(0)).nonzero()[:, 0].tolist() if same else []
     return changed

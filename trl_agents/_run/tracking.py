@@ -89,8 +89,8 @@ class Tracker:
         """Report each member that has newly diverged. Raises once none is left."""
         engine = self._engine
         problems = {}
-        if weights_too:
-            leaves = engine.agent.traits.entries(engine.agent_state, "params").values()
+        leaves = engine.agent.traits.entries(engine.agent_state, "params").values()
+        if weights_too and leaves:  # a table may be all that an agent learns
             finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in leaves]).all(0)
             problem = f"The weights turned NaN or infinite by step {engine.steps:,}"
             problems = {k: problem for k, sound in enumerate(finite.tolist()) if not sound}
