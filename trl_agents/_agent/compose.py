@@ -52,11 +52,15 @@ _DRAWING_THEIR_INPUT = (FlowMatchingPolicy, OneStepPolicy)  # "noise", where it 
 _NOISE_FROM_THE_ENV = (gSDEModule, ConsistentDropoutModule)
 
 
+class Stages(nn.Module):
+    """Stands for the loss of an agent that has none, and gives it its name."""
+
+
 def compose(
     *,
     env: EnvLike | Spaces | None = None,
     policy: TensorDictModuleBase,
-    loss: nn.Module,
+    loss: nn.Module | None = None,
     weights: Initialization,
     updater: SoftUpdate | HardUpdate | None = None,
     optimizer: Optimizer | None = None,
@@ -75,7 +79,8 @@ def compose(
         env: Gives the spaces. None for an agent that learns from data alone.
         policy: Writes "action": a value of a Box, an index from 0, or a one-hot row. A module in
             it, or in a critic, may carry a state under "next", as `GRUModule` does.
-        loss: Any `LossModule` that holds the policy's weights.
+        loss: Any `LossModule` that holds the policy's weights. An update that is only stages
+            needs none, and may have any module here, to hold its other networks.
         weights: "fresh" redraws all but the frozen ones through `reset_parameters`, under the key
             of `init`. "keep" takes them as they are now. A function is applied to copies of the
             modules, as by `Module.apply`, with torch's generator seeded from that key.
@@ -109,10 +114,22 @@ def compose(
     """
     if not isinstance(policy, TensorDictModuleBase):
         raise InputError(f"policy must be a TensorDictModule, not {type(policy).__name__}.")
-    if not isinstance(loss, nn.Module):
-        raise InputError(f"loss must be a LossModule, not {type(loss).__name__}.")
     if (optimizer is None) == (not phases):
         raise InputError("Give either `optimizer` or `phases`.")
+    phases = list(phases or [Phase(None, None, optimizer)])  # type: ignore[arg-type]
+    for step in (x for x in phases if not isinstance(x, Phase | Stage)):
+        raise InputError(f"phases holds ta.Phase and ta.Stage, not a {type(step).__name__}.")
+    descends = any(isinstance(x, Phase) for x in phases)
+    if loss is None and descends:
+        raise InputError("An optimizer or a ta.Phase needs `loss`. Only stages can do without.")
+    loss = Stages() if loss is None else loss
+    if not isinstance(loss, nn.Module):
+        raise InputError(f"loss must be a LossModule, not {type(loss).__name__}.")
+    prepares = any(isinstance(x, Phase) or x.prepared for x in phases)
+    if (normalize or normalize_returns) and not prepares:
+        raise InputError(
+            "No stage would get the normalised batch. Give prepared=True to the one that learns."
+        )
     target_update = None if updater is None else TargetUpdate(updater)
     if updater is not None and updater.loss_module is not loss:
         raise InputError("The updater was made for another loss.")
@@ -120,7 +137,8 @@ def compose(
         raise InputError("`explore` and `normalize` need `env`.")
 
     inventory = Inventory(loss, policy)
-    _check_policy_is_trained(inventory, policy)
+    if descends:
+        _check_policy_is_trained(inventory, policy)
     initializer = Initializer(inventory, policy, weights, redraw)
     spaces = None if env is None else spaces_of(env)
     if isinstance(spaces, TeamSpaces):
@@ -147,10 +165,8 @@ def compose(
     out_keys = list(dict.fromkeys([*policy.out_keys, *states]))
     acting = Acting(actions, out_keys, explore, normalizer, keeps_unclipped, acted)
     noise = KeptNoise(inventory)
-    steps = _runners(phases or [Phase(None, None, optimizer)], loss, inventory, noise)  # type: ignore[arg-type]
-    shared = any(
-        isinstance(x, Stage) or x.minibatches > 1 or x.fresh_advantages for x in phases or ()
-    )
+    steps = _runners(phases, loss, inventory, noise)
+    shared = any(isinstance(x, Stage) or x.minibatches > 1 or x.fresh_advantages for x in phases)
     learning = Learning(
         loss=loss,
         inventory=inventory,
@@ -180,14 +196,10 @@ def _runners(
         if isinstance(step, Stage):
             runners.append(StageRunner(step, len(stages), inventory))
             stages.append(step)
-        elif isinstance(step, Phase):
+        else:
             name = "+".join(step.objectives) or "loss"
             phases.append(f"{name}_{len(phases)}" if name in phases else name)
             runners.append(PhaseRunner(step, phases[-1], loss, inventory, noise))
-        else:
-            raise InputError(f"phases holds ta.Phase and ta.Stage, not a {type(step).__name__}.")
-    if not phases:
-        raise InputError("phases needs a ta.Phase: stages alone train nothing.")
     names = ["explore", *phases]
     for stage in (stage for stage in dict.fromkeys(stages) if stage.init or stage.hyper):
         if stage.name in names:

@@ -12,7 +12,7 @@ from torchrl.objectives import RNDLoss
 from trl_agents._base.errors import InputError
 from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.resetting import reset, reset_even_if_frozen
-from trl_agents._torch import generators
+from trl_agents._torch import devices, generators
 from trl_agents._torch.locks import LOCK
 from trl_agents._torch.randomness import seed_of
 from trl_agents._torch.tree import Path, by_path
@@ -33,7 +33,7 @@ class ModuleCopy:
 
     def filled(self, values: Tensors) -> nn.Module:
         """A new copy with these values, on their device."""
-        module = copy.deepcopy(self._module).to(next(iter(values.values())).device)
+        module = copy.deepcopy(self._module).to(devices.of(values))
         own = _tensors(module)
         for path, name in self.names.items():
             own[path].detach().copy_(values[name])

@@ -83,14 +83,16 @@ class Learner:
             never = torch.zeros_like(tally["skipped"][0])
             skipped = [1 - pairs[x][1].long() if x in pairs else never for x in self.names]
             tally = tally | {"skipped": tally["skipped"] + torch.stack(skipped)}
-        values = torch.stack([metrics[name].float() for name in self.names])
-        settled = values.isfinite() | (tally["broke_at"] > 0)
-        broke_at = torch.where(settled, tally["broke_at"], state["agent"]["counters"]["steps"])
-        totals = tally["totals"] + values.to(tally["totals"].device)
+        if self.names:  # stages may report nothing
+            values = torch.stack([metrics[name].float() for name in self.names])
+            settled = values.isfinite() | (tally["broke_at"] > 0)
+            broke_at = torch.where(settled, tally["broke_at"], state["agent"]["counters"]["steps"])
+            totals = tally["totals"] + values.to(tally["totals"].device)
+            tally = tally | {"totals": totals, "broke_at": broke_at}
         return state | {
             "agent": tree.as_nest(agent),
             "memory": on_memory(self.memory.revised, state, batch, metrics),
-            "tally": tally | {"totals": totals, "broke_at": broke_at},
+            "tally": tally,
         }, metrics
 
     def _batch(self, state: Nest) -> TensorDictBase:
@@ -109,17 +111,18 @@ class Learner:
         """A loss that ignores what a replay adds to a batch would learn something else, unseen."""
 
         @dry_run()
-        def metrics_of(batch: TensorDictBase) -> TensorDict:
-            return self._update(state, batch)[1]
+        def results_of(batch: TensorDictBase) -> tuple[TensorDict, TensorDict]:
+            return self._update(state, batch)
 
         def ignores(name: str) -> bool:
             if name not in batch:
                 return False
             try:
-                found = metrics_of(batch.copy().set(name, batch[name] * torch.nan))
+                after, found = results_of(batch.copy().set(name, batch[name] * torch.nan))
             except RuntimeError:  # it noticed
                 return False
-            return bool((found == metrics_of(batch)).all())
+            usual, metrics = results_of(batch)
+            return bool((found == metrics).all()) and tree.equal(after, usual)
 
         if state["agent"].get("hyper", {}).get("gamma") != 1 and ignores(STEPS):
             raise InputError(IGNORES_STEPS)

@@ -61,6 +61,11 @@ class Learning:
         return [runner for runner in self.steps if isinstance(runner, StageRunner)]
 
     @property
+    def first_phase(self) -> int:
+        """Its place among the steps, or their number if all are stages."""
+        return self.steps.index(self.phases[0]) if self.phases else len(self.steps)
+
+    @property
     def numbers(self) -> dict[str, float]:
         """The first values of its entries in "hyper" that no module holds."""
         found = self.target_update.hyper if self.target_update else {}
@@ -92,7 +97,7 @@ class Learning:
         metrics: Tensors = {}
         state, prepared, of_stages = self.opening(state, batch, key)
         unmoved = _statistics(state)
-        for runner in self.steps[self.steps.index(self.phases[0]) :]:
+        for runner in self.steps[self.first_phase :]:
             if isinstance(runner, StageRunner):
                 state, batch, found = runner(state, prepared.batch, key)
                 prepared, unmoved = prepared._replace(batch=batch), _statistics(state)
@@ -115,7 +120,8 @@ class Learning:
         """All that comes before the first phase. Also gives the metrics of its stages."""
         metrics: Tensors = {}
         prepared = Prepared(tensors_of(batch, "batch"))
-        first = next(x for x in self.steps if isinstance(x, PhaseRunner) or x.stage.prepared)
+        needing = (x for x in self.steps if isinstance(x, PhaseRunner) or x.stage.prepared)
+        first = next(needing, None)
         for runner in self.steps:
             if runner is first:
                 state, prepared = self._prepared(state, prepared.batch, key)

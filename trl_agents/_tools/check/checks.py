@@ -78,6 +78,8 @@ def check(agent: Agent, env: EnvLike | DataLike, *, backend: Backend = "traced")
         "targets": trial.targets,
     }
     checks |= {"actions": trial.actions} if agent.traits.actions else {}
+    if not trial.agent.learning.phases:  # what a stage does with gradients is out of sight
+        del checks["gradients"]
     for name, find in checks.items():
         try:
             found = [f"- {name}: {problem}" for problem in find()]

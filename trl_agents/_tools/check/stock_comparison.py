@@ -69,9 +69,7 @@ def differences(learning: Learning, state: Nest, batch: TensorDictBase, key: Key
 
 def _as_one_call(learning: Learning) -> Learning:
     """With one step on the whole batch for each phase, and no stage between them."""
-    steps: list[PhaseRunner | StageRunner] = learning.steps[
-        : learning.steps.index(learning.phases[0])
-    ]
+    steps: list[PhaseRunner | StageRunner] = learning.steps[: learning.first_phase]
     for runner in learning.phases:
         phase = dataclasses.replace(
             runner.phase, repeat=1, minibatches=1, every=1, fresh_advantages=False, until=None
