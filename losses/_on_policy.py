@@ -48,6 +48,7 @@ def ppo_loss(
     loss = ClipPPOLoss(
         actor, critic, loss_critic_type="l2", critic_coeff=value_coeff, clip_epsilon=clip
     )
+    loss.log_explained_variance = False  # it would take two variances in every minibatch
     if value_clip < 0:
         raise InputError(f"value_clip must be at least 0, not {value_clip}.")
     if value_clip:  # as a plain number: the loss branches on it, which no trace can do on a buffer

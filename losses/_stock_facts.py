@@ -37,6 +37,12 @@ def reports_absolute_error(loss: nn.Module) -> bool:
     return isinstance(loss, _ABSOLUTE)
 
 
+def objective_behind(loss: nn.Module, output: str) -> str:
+    """The objective that `output` is a step towards, where only that one needs it. Else itself."""
+    of_actor = isinstance(loss, objectives.TD3Loss) and output == "state_action_value_actor"
+    return "loss_actor" if of_actor else output
+
+
 def takes_single_steps(loss: nn.Module) -> bool:
     """Whether it is known to keep "steps_to_next_obs" from its estimator."""
     return type(loss) in (objectives.IQLLoss, objectives.DiscreteIQLLoss)
