@@ -56,11 +56,21 @@ class BuiltinOptimizer:
         return {"count": torch.zeros((), dtype=torch.int64), **zeros}
 
     def update(
-        self, weights: Tensors, gradients: Tensors, state: Nest, hyper: Hyper
+        self,
+        weights: Tensors,
+        gradients: Tensors,
+        state: Nest,
+        hyper: Hyper,
+        norm: Tensor | None = None,
     ) -> tuple[Tensors, Nest]:
-        """One step. A weight that has no gradient is left alone, moments and all."""
-        if "max_grad_norm" in hyper:
-            gradients = _clipped(gradients, hyper["max_grad_norm"])
+        """One step. A weight that has no gradient is left alone, moments and all.
+
+        `norm` is that of the gradients, if the caller has it.
+        """
+        if "max_grad_norm" in hyper and gradients:
+            norm = norm_of(gradients) if norm is None else norm
+            scale = (hyper["max_grad_norm"] / (norm + 1e-6)).clamp(max=1)
+            gradients = {name: gradient * scale for name, gradient in gradients.items()}
         count = state["count"] + 1
         weights, by_moment = dict(weights), {name: dict(state[name]) for name in self.moments}
         for name, gradient in gradients.items():
@@ -202,12 +212,9 @@ def _with_decay(weight: Tensor, gradient: Tensor, hyper: Hyper) -> Tensor:
     return gradient + weight * hyper["weight_decay"] if "weight_decay" in hyper else gradient
 
 
-def _clipped(gradients: Tensors, max_norm: Tensor) -> Tensors:
-    if not gradients:
-        return gradients
-    norm = functools.reduce(torch.add, ((g * g).sum() for g in gradients.values())).sqrt()
-    scale = (max_norm / (norm + 1e-6)).clamp(max=1)
-    return {name: gradient * scale for name, gradient in gradients.items()}
+def norm_of(gradients: Tensors) -> Tensor:
+    """The Euclidean norm of one or more, taken together."""
+    return functools.reduce(torch.add, ((g * g).sum() for g in gradients.values())).sqrt()
 
 
 class UserOptimizer:
@@ -226,7 +233,7 @@ class UserOptimizer:
         return {"count": torch.zeros((), dtype=torch.int64)} | ({"state": kept} if kept else {})
 
     def update(
-        self, weights: Tensors, gradients: Tensors, state: Nest, hyper: Hyper
+        self, weights: Tensors, gradients: Tensors, state: Nest, hyper: Hyper, _norm: Tensor
     ) -> tuple[Tensors, Nest]:
         """It gets copies, and zeros as the gradient of a weight that has none."""
         first, structure = self._first(weights)  # for the form of its state

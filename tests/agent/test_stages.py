@@ -236,7 +236,7 @@ def without(name):
             r"keep its type at 'hyper\.tau'",
         ),
         (ta.Stage(lambda s, b, k: b), r"must return \(state, batch\)"),
-        (ta.Stage(lambda s, b, k: (s, b, {"rows": b["action"]})), "dict of single numbers"),
+        (ta.Stage(lambda s, b, k: (s, b, {"rows": "text"})), "dict of tensors or numbers"),
         (ta.Stage(lambda s, b, k: (s, b, {"loss": 1.0})), "named 'loss', and so is another"),
         (
             ta.Stage(lambda s, b, k: (s, b.set("x", b["action"]), {}), every=2),

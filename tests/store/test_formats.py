@@ -36,7 +36,9 @@ def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     if data is None:
         assert ta.load(out, ta.load_agent(out), "best").shape == ta.load(out).shape
     resumed = ta.resume(out, steps=steps + 8, **given)
-    assert metrics_of(out)[: len(old_rows)] == old_rows
+    *rows, last = metrics_of(out)
+    assert rows[: len(old_rows)] == [dict.fromkeys(last, "") | x for x in old_rows]
+    assert all(value for name, value in last.items() if name.startswith("grad_norm/"))
     shutil.rmtree(out / "checkpoints")
     (out / "metrics.csv").unlink()
     # A bias that batch normalisation cancels has only rounding for a gradient, and Adam follows

@@ -70,7 +70,8 @@ class Agent(abc.ABC):
         """One step of every phase and of the targets, on transitions under TorchRL's keys.
 
         An on-policy agent takes a rollout, whose last batch dimension is time. The metrics are
-        the loss's scalar outputs and, where the loss gives one, each sample's squared "td_error".
+        the loss's scalar outputs, statistics of its others, each phase's gradient norm and, where
+        the loss gives one, each sample's squared "td_error".
         """
         return self._mappable_update(state, batch, key)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.base import HostBatch, restore_episodes, saved_episodes
 from trl_agents._run.engine import Engine
+from trl_agents._store import migrations
 from trl_agents._store.checkpoint import Checkpoint
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
@@ -31,9 +32,10 @@ def snapshot(engine: Engine) -> Checkpoint:
     elif envs is not None:
         parts["envs"] = Checkpoint(state["envs"], {"pure": True})
     tensors = {"state": engine.agent_state, "tally": _tally(state)}
+    facts = {"steps": engine.steps, "tally": engine.process.learner.names}
     return Checkpoint(
         tensors | {name: part.tensors for name, part in parts.items()},
-        {"steps": engine.steps} | {name: part.facts for name, part in parts.items()},
+        facts | {name: part.facts for name, part in parts.items()},
     )
 
 
@@ -41,9 +43,7 @@ def restore(engine: Engine, saved: Checkpoint) -> None:
     state, envs, memory = engine.state, engine.process.envs, engine.process.memory
     tensors, facts = saved.tensors, saved.facts
     _copy(engine.agent_state, tensors["state"], "another agent, or of other settings, than these")
-    tally = _tally(state)
-    none_skipped = {"skipped": torch.zeros_like(tally["skipped"])} if "skipped" in tally else {}
-    _copy(tally, none_skipped | tensors["tally"], "another loss")
+    _restore_tally(engine, saved)
     state["steps"].fill_(facts["steps"])
     stored = Checkpoint(tensors.get("memory", {}), facts.get("memory", {}))
     _restore_memory(memory, state.get("memory", {}), stored)
@@ -65,6 +65,17 @@ def restore(engine: Engine, saved: Checkpoint) -> None:
 
 def _tally(state: Nest) -> Nest:
     return {name: value for name, value in state["tally"].items() if name in _TALLIES}
+
+
+def _restore_tally(engine: Engine, saved: Checkpoint) -> None:
+    """By name. A metric that is new counts as skipped by the updates since the last row."""
+    tally, names = _tally(engine.state), engine.process.learner.names
+    stored = migrations.tallied(saved, names)
+    since = engine.agent_state["counters"]["updates"][0] - saved.facts["records"]["last_row"][1]
+    for column, name in enumerate(names):
+        tally["skipped"][:, column] = 0 if name in stored else since
+        for part, values in saved.tensors["tally"].items() if name in stored else ():
+            tally[part][:, column].copy_(values[:, stored.index(name)])
 
 
 def _copy(targets: Nest, values: Nest, other: str) -> None:

@@ -22,7 +22,7 @@ from trl_agents._run.warm_start import WarmStart
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues
 from trl_agents._settings.run import RunSettings
-from trl_agents._store import identity, loading
+from trl_agents._store import identity, loading, migrations
 from trl_agents._store.best import best_state
 from trl_agents._store.checkpoint import Checkpoint
 from trl_agents._store.consistency import Task, fixed_settings
@@ -75,7 +75,8 @@ class Launch:
             loop.fixed |= fixed_settings(config.settings)
             columns = loop.tracker.own_columns
             labels = [member.labels for member in engine.members]
-            rows = metrics.as_rows_of(columns, labels) if metrics else []
+            logged = migrations.logged(saved, columns)
+            rows = metrics.as_rows_of(columns, labels, logged) if metrics else []
             loop.start(saved, rows, may_stop=self.callback is not None)
             if isinstance(memory := engine.process.memory, UserReplay):
                 stack.callback(memory.flush)

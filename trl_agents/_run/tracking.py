@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from trl_agents._agent.update.reporting import is_loss
 from trl_agents._base.errors import RunError, notify
 from trl_agents._envs.spaces import Array
 from trl_agents._run.engine import Engine
@@ -98,7 +99,7 @@ class Tracker:
             broken = [
                 (step, name)
                 for name, step in zip(engine.process.learner.names, steps, strict=True)
-                if step and (name.startswith("loss") or name in engine.agent.traits.objectives)
+                if step and (is_loss(name) or name in engine.agent.traits.objectives)
             ]
             if broken:
                 step, name = min(broken)

@@ -87,11 +87,15 @@ class Metrics:
             rows[place] = row
         return [rows[place] for place in sorted(rows)]
 
-    def as_rows_of(self, columns: list[str], members: list[Row]) -> list[Row]:
-        """Of a run with these `columns` and `members`, followed by those that the user added."""
+    def as_rows_of(self, columns: list[str], members: list[Row], logged: list[str]) -> list[Row]:
+        """Of a run with these `columns` and `members`, followed by those that the user added.
+
+        Args:
+            logged: The columns that the run had when it wrote the file.
+        """
         rows = self.rows(columns, needed=["member"] * (len(members) > 1))
         known = {k: {"member": k, **labels} for k, labels in enumerate(members)}
-        lacking = ", ".join(name for name in columns if name not in (*self.columns, *known[0]))
+        lacking = ", ".join(name for name in logged if name not in (*self.columns, *known[0]))
         if rows and lacking:
             notify(f"{self.path} lacks {lacking}, which its earlier rows will go without.")
         blank = dict.fromkeys(columns)

@@ -14,6 +14,8 @@ from torch import Tensor
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.hyperparameters import CHECKSUMS, checksums, numbers
 from trl_agents._agent.normalization import LOST
+from trl_agents._agent.update.reporting import GRAD_NORM, is_derived
+from trl_agents._base.errors import InputError
 from trl_agents._datasets import images
 from trl_agents._datasets.source import DataSource
 from trl_agents._envs.batch import EnvSource
@@ -75,6 +77,28 @@ def add_entries(saved: Checkpoint, fresh: Nest) -> None:
     for part in saved.tensors.keys() & _STATES if saved.format == 1 else ():
         leaves = tree.by_path(saved.tensors[part]) | {p: x.cpu().clone() for p, x in new.items()}
         saved.tensors[part] = tree.from_paths(leaves.items())
+
+
+def tallied(saved: Checkpoint, names: list[str]) -> list[str]:
+    """The metrics in the columns of its tally, for a run that now has these `names`.
+
+    A checkpoint that doesn't say had no norms and no statistics. It had no nested outputs of the
+    loss either, but their names don't tell them from a stage's, so there its sums are given up.
+    """
+    if "tally" in saved.facts:
+        return list(saved.facts["tally"])
+    earlier = [name for name in names if not is_derived(name)]
+    if len(earlier) == saved.tensors["tally"]["totals"].shape[-1]:
+        return earlier
+    if any("/" in name for name in names if not name.startswith(GRAD_NORM)):
+        return []
+    raise InputError("The checkpoint is of another loss.")
+
+
+def logged(saved: Checkpoint | None, columns: list[str]) -> list[str]:
+    """Those of a run's `columns` that its `metrics.csv` should have."""
+    has_all = saved is None or "tally" in saved.facts
+    return [name for name in columns if has_all or not is_derived(name)]
 
 
 def data_as_in(saved: Checkpoint, source: Source, settings: RunSettings) -> Source:

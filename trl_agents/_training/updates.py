@@ -28,8 +28,8 @@ SUMS = ("totals", "skipped", "ended")  # the parts of a tally that start anew wi
 class Learner:
     """Samples a run's memory, and updates its agent on each batch.
 
-    Its part of the state's "tally" has each metric's sum, and the step at which it broke. If a
-    phase or a stage isn't always due, it also counts the updates that "skipped" each metric.
+    Its part of the state's "tally" has each metric's sum, and the step at which it broke. It
+    also counts the updates that "skipped" each metric, as a phase or a stage may not be due.
 
     Args:
         state: One with an empty memory. An update on it names the metrics, and reports a misfit.
@@ -66,8 +66,7 @@ class Learner:
     def blank_tally(self, device: torch.device) -> Nest:
         # In float32, a sum of millions of updates would round each further one badly.
         totals = torch.zeros(len(self.names), dtype=torch.float64, device=devices.home(device))
-        counts = ("broke_at", "skipped") if self._skipping.metrics_of else ("broke_at",)
-        return {"totals": totals} | {name: totals.long().to(device) for name in counts}
+        return {"totals": totals} | {n: totals.long().to(device) for n in ("broke_at", "skipped")}
 
     def learn(self, state: Nest) -> Nest:
         """One update."""
@@ -135,7 +134,8 @@ class Learner:
 
 def computed(tally: Nest, updates: Tensor | int) -> Tensor:
     """In how many of the updates each metric was."""
-    return updates - tally.get("skipped", torch.zeros_like(tally["broke_at"]))
+    counts: Tensor = updates - tally["skipped"]
+    return counts
 
 
 def on_memory(method: Callable[..., T], state: Nest, *arguments: object) -> T:

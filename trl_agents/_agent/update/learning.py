@@ -13,7 +13,7 @@ from trl_agents._agent import normalization
 from trl_agents._agent.batches import BatchFormat, tensors_of
 from trl_agents._agent.normalization import Normalizer
 from trl_agents._agent.recurrent.recurrence import Recurrence
-from trl_agents._agent.update import time_order
+from trl_agents._agent.update import reporting, time_order
 from trl_agents._agent.update.advantages import Advantages
 from trl_agents._agent.update.phases import PhaseRunner, Prepared, module_tensors, priority_key
 from trl_agents._agent.update.skipping import when_due
@@ -28,7 +28,7 @@ from trl_agents._datasets.transitions import STEPS
 from trl_agents._jit import part
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
-from trl_agents.losses._stock_facts import advantage_key, time_axis
+from trl_agents.losses._stock_facts import advantage_key, objective_behind, time_axis
 from trl_agents.optim import Tensors
 
 Watch = Callable[[PhaseRunner, Nest, TensorDictBase], None]
@@ -157,11 +157,17 @@ class Learning:
         self, runner: PhaseRunner, state: Nest, prepared: Prepared, key: random.Key, known: Tensors
     ) -> tuple[Nest, Tensors]:
         """By-products come from the first phase, so later ones compute only their objective."""
+        own = runner.phase.objectives
+        others = {name for x in self.phases for name in x.phase.objectives} - set(own)
+
+        def is_reported(name: str) -> bool:
+            output = reporting.summarised(name)  # left to a phase that computes it anyway, if any
+            is_left = output is not None and objective_behind(self.loss, output) in others
+            return name in own or not (name in known or is_left)
 
         def work(state: Nest) -> tuple[Nest, Tensors]:
             after, found = runner(state, prepared, key)
-            own = runner.phase.objectives
-            return after, {name: x for name, x in found.items() if name in own or name not in known}
+            return after, {name: x for name, x in found.items() if is_reported(name)}
 
         with part(f"the phase '{runner.name}'"):
             return when_due(runner, runner.phase.every, state["counters"]["updates"], work, state)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from trl_agents import random, schedules
 from trl_agents._agent.batches import explain_missing_keys
+from trl_agents._agent.update import reporting
 from trl_agents._agent.update.epochs import PRIORITY, Epochs, Until
 from trl_agents._base import streams
 from trl_agents._base.errors import InputError, suggestion
@@ -21,10 +22,11 @@ from trl_agents._bind.inventory import ROLES, Inventory
 from trl_agents._bind.noise import KeptNoise
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import STEPS_IN_A_ROW
+from trl_agents._torch import tree
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import reports_absolute_error
-from trl_agents.optim import Optimizer, Tensors, as_optimizer
+from trl_agents.optim import Optimizer, Tensors, as_optimizer, norm_of
 
 Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
@@ -196,14 +198,17 @@ class PhaseRunner:
             values = self.noise.redrawn(values | loss_weights, draws.key)
             trained = {name: values[name].detach().requires_grad_() for name in self.trained}
             with bound(self.inventory, values | trained) as read_buffers:
-                batch = batch.clone()  # a loss may write to its input
+                seen = batch.clone()  # a loss may write to its input
                 with draws, self.noise.switched_on(), explain_missing_keys():
-                    outputs = self.loss(batch)
+                    outputs = self.loss(seen)
                     objectives = self.objectives(outputs)
                     total = functools.reduce(torch.add, objectives.values())
                     found = _gradients(total, trained)
                 changed = read_buffers() | loss_weights
-        metrics = self._by_products(outputs, batch) | objectives
+        # A loss that returns its input has added its outputs to that.
+        left_out = {*objectives, *(batch.keys() if outputs is seen else ())}
+        others = {name: x for name, x in outputs.items() if name not in left_out}
+        metrics = self._by_products(others, seen) | objectives
         return found, {name: value.detach() for name, value in metrics.items()}, changed
 
     def _step(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
@@ -218,17 +223,20 @@ class PhaseRunner:
             optimizer_state["count"],
         )
         weights = {name: state["params"][name] for name in self.trained}
+        norm = norm_of(gradients) if gradients else torch.zeros((), device=key.device)
         with (
             KeyedRandomness(random.fold_in(key, streams.OPTIMIZER))
             if optimizer.may_draw
             else nullcontext()
         ):
-            weights, optimizer_state = optimizer.update(weights, gradients, optimizer_state, hyper)
+            weights, optimizer_state = optimizer.update(
+                weights, gradients, optimizer_state, hyper, norm
+            )
         changes = {
             "params": state["params"] | weights,
             "optimizers": state["optimizers"] | {self.name: optimizer_state},
         }
-        return state | changes, metrics
+        return state | changes, metrics | {reporting.GRAD_NORM + self.name: norm}
 
     def objectives(self, outputs: TensorDictBase) -> Tensors:
         if not isinstance(outputs, TensorDictBase | Mapping):
@@ -246,13 +254,10 @@ class PhaseRunner:
                 raise InputError(f"The loss has no output '{name}'. {suggestion(name, known)}")
         return {name: getattr(outputs[name], self.phase.reduction)() for name in names}
 
-    def _by_products(self, outputs: TensorDictBase, batch: TensorDictBase) -> Tensors:
-        """The loss's scalar outputs, and each sample's squared error for prioritized replay."""
-        found = {
-            name: value
-            for name, value in sorted(outputs.items())
-            if isinstance(value, Tensor) and not value.ndim
-        }
+    def _by_products(self, outputs: dict[str, object], batch: TensorDictBase) -> Tensors:
+        """The loss's other outputs, and each sample's squared error for prioritized replay."""
+        leaves, structure = tree.flatten(dict(sorted(outputs.items())))
+        found = reporting.as_numbers(zip(structure.paths(), leaves, strict=True))
         error = batch.get(priority_key(self.loss), None)
         if error is not None:
             error = error.square() if reports_absolute_error(self.loss) else error

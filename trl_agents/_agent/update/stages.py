@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
 
 from trl_agents import random
 from trl_agents._agent.batches import explain_missing_keys, tensors_of
+from trl_agents._agent.update import reporting
 from trl_agents._agent.update.phases import module_tensors
 from trl_agents._agent.update.skipping import when_due
 from trl_agents._base import streams
@@ -29,8 +29,9 @@ from trl_agents.random import Key
 class Stage:
     """A pure function among the phases: `state, batch = function(state, batch, key)`.
 
-    It may also return a dict of scalar metrics. Inside it the composed modules hold the state's
-    weights, so it can call them. It gets copies, which it may change in place.
+    It may also return a dict of metrics, of which any that isn't a scalar is summarised. Inside it
+    the composed modules hold the state's weights, so it can call them. It gets copies, which it
+    may change in place.
 
     Stages before the first phase get the batch as it was stored: a rollout is in time order, and
     has no advantages yet. Later ones get it as the loss does.
@@ -158,10 +159,9 @@ class StageRunner:
     def _metrics(self, metrics: object = None) -> Tensors:
         leaves, structure = tree.flatten({} if metrics is None else metrics, numbers=True)
         named = isinstance(metrics, dict | TensorDictBase | None) and not structure.constants()
-        if not named or any(leaf.ndim for leaf in leaves):
-            raise InputError(f"The metrics of {self._noun} must be a dict of single numbers.")
-        found: dict[tree.Path, Tensor] = dict(zip(structure.paths(), leaves, strict=True))
-        return {"/".join(path): leaf.detach() for path, leaf in found.items()}
+        if not named:
+            raise InputError(f"The metrics of {self._noun} must be a dict of tensors or numbers.")
+        return reporting.as_numbers(zip(structure.paths(), leaves, strict=True))
 
     def _key(self, key: Key) -> Key:
         return random.fold_in(random.fold_in(key, streams.STAGES), self._number)

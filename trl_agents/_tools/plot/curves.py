@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trl_agents._agent.update.reporting import is_loss
 from trl_agents._base.errors import InputError, notify, require, suggestion
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.spaces import Array
@@ -138,7 +139,7 @@ def read_curves(runs: Sequence[Run | Path], x: str, y: str) -> list[Curve]:
                         f"{', '.join(sorted(map(str, found)))}. Mend it, or move it away."
                     )
             settings = _settings_of(config, {name: first[name] for name in varied})
-            if any(str(last[name]).lower() == "nan" for name in last if name.startswith("loss")):
+            if any(str(last[name]).lower() == "nan" for name in last if is_loss(name)):
                 notify(f"Member {first['member']} of {log.run} diverged, and is still counted.")
             alike = (c for c in curves if (c.env, c.agent, c.settings) == (*known, settings))
             curve = next((c for c in alike if first["seed"] not in c.seeds), None)
