@@ -1,7 +1,7 @@
 """What an update reports of its parts, as single numbers, and the names of those."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from trl_agents._torch.tree import Path
 from trl_agents.optim import Tensors
 
 GRAD_NORM = "grad_norm/"  # and then the phase's name
-_STATISTICS = {
+_STATISTICS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": torch.mean,
     "std": functools.partial(torch.std, correction=0),
     "min": torch.amin,
