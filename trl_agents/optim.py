@@ -48,6 +48,11 @@ class BuiltinOptimizer:
     moments: tuple[str, ...]
     hyper: dict[str, Scalar]
 
+    @property
+    def switches(self) -> dict[str, bool]:
+        """Its twin's options that aren't numbers, where they are on."""
+        return {x: True for x in getattr(self.rule, "keywords", ()) if x != "decoupled"}
+
     def init(self, weights: Tensors) -> Nest:
         zeros = {
             moment: {name: torch.zeros_like(weight) for name, weight in weights.items()}
@@ -88,11 +93,14 @@ def adam(
     weight_decay: float = 0.0,
     *,
     max_grad_norm: float | None = None,
+    amsgrad: bool = False,
+    maximize: bool = False,
 ) -> BuiltinOptimizer:
     """Adam (Kingma and Ba, 2015): `w -= lr * m / (sqrt(v) + eps)`.
 
-    `m` and `v` are the bias-corrected running means of the gradient and of its square. In every
-    optimizer here, `max_grad_norm` first clips the gradient of all its weights together.
+    `m` and `v` are the bias-corrected running means of the gradient and of its square. With
+    `amsgrad`, `v` is the largest so far. In every optimizer here, `max_grad_norm` first clips the
+    gradient of all its weights together, and `maximize` negates it.
 
     Example:
         >>> optimizer = ta.optim.adam(ta.schedules.linear(3e-4, 0, "100%"), max_grad_norm=0.5)
@@ -102,7 +110,10 @@ def adam(
         "beta2": checked("betas", betas[1], low=0, below=1),
         "eps": checked("eps", eps, low=0),
     }
-    return BuiltinOptimizer("Adam", _adam, ("mean", "square"), hyper)
+    moments = ("mean", "square", "largest") if amsgrad else ("mean", "square")
+    return BuiltinOptimizer(
+        "Adam", _with(_adam, amsgrad=amsgrad, maximize=maximize), moments, hyper
+    )
 
 
 def adamw(
@@ -112,12 +123,13 @@ def adamw(
     weight_decay: float = 1e-2,
     *,
     max_grad_norm: float | None = None,
+    amsgrad: bool = False,
+    maximize: bool = False,
 ) -> BuiltinOptimizer:
     """AdamW (Loshchilov and Hutter, 2019): `w *= 1 - lr * weight_decay`, then Adam's step."""
-    plain = adam(lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm)
-    return BuiltinOptimizer(
-        "AdamW", functools.partial(_adam, decoupled=True), plain.moments, plain.hyper
-    )
+    plain = adam(lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm, amsgrad=amsgrad)
+    rule = _with(_adam, decoupled=True, amsgrad=amsgrad, maximize=maximize)
+    return BuiltinOptimizer("AdamW", rule, plain.moments, plain.hyper)
 
 
 def rmsprop(
@@ -128,18 +140,21 @@ def rmsprop(
     momentum: float = 0.0,
     *,
     max_grad_norm: float | None = None,
+    centered: bool = False,
+    maximize: bool = False,
 ) -> BuiltinOptimizer:
     """RMSprop (Tieleman and Hinton, 2012): `w -= lr * g / (sqrt(v) + eps)`.
 
     `v` is the running mean of the gradient's square, of which each step keeps the share `alpha`.
+    With `centered`, the square of the gradient's running mean is taken from it.
     """
     hyper = _hyper(lr, weight_decay, max_grad_norm, momentum) | {
         "alpha": checked("alpha", alpha, low=0, high=1),
         "eps": checked("eps", eps, low=0),
     }
-    return BuiltinOptimizer(
-        "RMSprop", _rmsprop, ("square", "velocity") if momentum else ("square",), hyper
-    )
+    moments = ("square", *["velocity"] * bool(momentum), *["mean"] * bool(centered))
+    rule = _with(_rmsprop, centered=centered, maximize=maximize)
+    return BuiltinOptimizer("RMSprop", rule, moments, hyper)
 
 
 def sgd(
@@ -148,10 +163,26 @@ def sgd(
     weight_decay: float = 0.0,
     *,
     max_grad_norm: float | None = None,
+    dampening: float = 0.0,
+    nesterov: bool = False,
+    maximize: bool = False,
 ) -> BuiltinOptimizer:
-    """Stochastic gradient descent: `v = momentum * v + g`, then `w -= lr * v`."""
+    """Stochastic gradient descent: `v = momentum * v + g`, then `w -= lr * v`.
+
+    After the first step, `v` gets only `(1 - dampening) * g`. With `nesterov`, the step is
+    `lr * (momentum * v + g)`.
+    """
+    if nesterov and (dampening or not momentum):
+        raise InputError("nesterov needs a momentum, and no dampening.")
     hyper = _hyper(lr, weight_decay, max_grad_norm, momentum)
-    return BuiltinOptimizer("SGD", _sgd, ("velocity",) if momentum else (), hyper)
+    hyper |= {"dampening": checked("dampening", dampening)} if dampening and momentum else {}
+    rule = _with(_sgd, nesterov=nesterov, maximize=maximize)
+    return BuiltinOptimizer("SGD", rule, ("velocity",) if momentum else (), hyper)
+
+
+def _with(rule: Callable[..., tuple[Tensor, Tensors]], **switches: bool) -> Rule:
+    on = {name: True for name, value in switches.items() if checked(name, value, bool)}
+    return functools.partial(rule, **on) if on else rule
 
 
 def _hyper(
@@ -170,42 +201,63 @@ def _adam(
     hyper: Hyper,
     count: Tensor,
     decoupled: bool = False,
+    amsgrad: bool = False,
+    maximize: bool = False,
 ) -> tuple[Tensor, Tensors]:
+    gradient = -gradient if maximize else gradient
     if not decoupled:
         gradient = _with_decay(weight, gradient, hyper)
     elif "weight_decay" in hyper:
         weight = weight * (1 - hyper["lr"] * hyper["weight_decay"])
     mean = moments["mean"] * hyper["beta1"] + gradient * (1 - hyper["beta1"])
     square = moments["square"] * hyper["beta2"] + gradient * gradient * (1 - hyper["beta2"])
+    moved = {"mean": mean, "square": square}
+    if amsgrad:
+        square = moved["largest"] = torch.maximum(moments["largest"], square)
     # Both bias corrections are folded into scalars, which saves two passes over the weight.
     correction = (1 - hyper["beta2"] ** count).sqrt()
     rate = hyper["lr"] * correction / (1 - hyper["beta1"] ** count)
     step = mean * rate / (square.sqrt() + hyper["eps"] * correction)
-    return weight - step, {"mean": mean, "square": square}
+    return weight - step, moved
 
 
 def _rmsprop(
-    weight: Tensor, gradient: Tensor, moments: Tensors, hyper: Hyper, count: Tensor
+    weight: Tensor,
+    gradient: Tensor,
+    moments: Tensors,
+    hyper: Hyper,
+    count: Tensor,
+    centered: bool = False,
+    maximize: bool = False,
 ) -> tuple[Tensor, Tensors]:
-    gradient = _with_decay(weight, gradient, hyper)
+    gradient = _with_decay(weight, -gradient if maximize else gradient, hyper)
     square = moments["square"] * hyper["alpha"] + gradient * gradient * (1 - hyper["alpha"])
-    weight, velocity = _descend(weight, gradient / (square.sqrt() + hyper["eps"]), moments, hyper)
-    return weight, {"square": square, **velocity}
+    moved = {"square": square}
+    if centered:
+        mean = moved["mean"] = moments["mean"] * hyper["alpha"] + gradient * (1 - hyper["alpha"])
+        square = square - mean * mean
+    direction = gradient / (square.sqrt() + hyper["eps"])
+    if "velocity" in moments:
+        direction = moved["velocity"] = moments["velocity"] * hyper["momentum"] + direction
+    return weight - direction * hyper["lr"], moved
 
 
 def _sgd(
-    weight: Tensor, gradient: Tensor, moments: Tensors, hyper: Hyper, count: Tensor
+    weight: Tensor,
+    gradient: Tensor,
+    moments: Tensors,
+    hyper: Hyper,
+    count: Tensor,
+    nesterov: bool = False,
+    maximize: bool = False,
 ) -> tuple[Tensor, Tensors]:
-    return _descend(weight, _with_decay(weight, gradient, hyper), moments, hyper)
-
-
-def _descend(
-    weight: Tensor, direction: Tensor, moments: Tensors, hyper: Hyper
-) -> tuple[Tensor, Tensors]:
+    gradient = _with_decay(weight, -gradient if maximize else gradient, hyper)
     if "velocity" not in moments:
-        return weight - direction * hyper["lr"], {}
-    velocity = moments["velocity"] * hyper["momentum"] + direction
-    return weight - velocity * hyper["lr"], {"velocity": velocity}
+        return weight - gradient * hyper["lr"], {}
+    added = gradient * (1 - hyper["dampening"] * (count > 1)) if "dampening" in hyper else gradient
+    velocity = moments["velocity"] * hyper["momentum"] + added
+    direction = velocity * hyper["momentum"] + gradient if nesterov else velocity
+    return weight - direction * hyper["lr"], {"velocity": velocity}
 
 
 def _with_decay(weight: Tensor, gradient: Tensor, hyper: Hyper) -> Tensor:
@@ -255,13 +307,13 @@ class UserOptimizer:
         return [leaf.to(device) for leaf in leaves], structure
 
 
-def as_optimizer(optimizer: Optimizer) -> BuiltinOptimizer | UserOptimizer:
+def as_optimizer(optimizer: Any) -> BuiltinOptimizer | UserOptimizer:
     if type(optimizer) is BuiltinOptimizer:
         return optimizer
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise InputError(
-            "An optimizer comes from ta.optim, such as ta.optim.adam(1e-3), or has `init` and "
-            f"`update` of its own. This is a {type(optimizer).__name__}."
+            "An optimizer comes from ta.optim, such as ta.optim.adam(1e-3), or from torch.optim, "
+            f"or has `init` and `update` of its own. This is a {type(optimizer).__name__}."
         )
     return UserOptimizer(optimizer)
 

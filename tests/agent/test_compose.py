@@ -234,7 +234,7 @@ def other_loss():
     [
         (lambda: {"weights": "new"}, "'fresh', 'keep' or a function"),
         (lambda: {"optimizer": None}, "either `optimizer` or `phases`"),
-        (lambda: {"optimizer": torch.optim.SGD([torch.ones(1)])}, "comes from ta.optim"),
+        (lambda: {"optimizer": "adam"}, "comes from ta.optim"),
         (lambda: {"updater": HardUpdate(other_loss())}, "made for another loss"),
         (lambda: {"loss": other_loss(), "updater": None}, "none of the policy's weights"),
         (lambda: {"explore": ta.explore.ou()}, "Noise needs Box actions"),

@@ -63,7 +63,7 @@ def compose(
     loss: nn.Module | None = None,
     weights: Initialization,
     updater: SoftUpdate | HardUpdate | None = None,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | torch.optim.Optimizer | None = None,
     phases: Sequence[Phase | Stage] | None = None,
     explore: Exploration | None = None,
     normalize: bool = False,
@@ -85,7 +85,8 @@ def compose(
             of `init`. "keep" takes them as they are now. A function is applied to copies of the
             modules, as by `Module.apply`, with torch's generator seeded from that key.
         updater: A stock `SoftUpdate` or `HardUpdate` of `loss`.
-        optimizer: Short for one phase that trains every weight on every `loss*` output.
+        optimizer: Short for one phase that trains every weight on every `loss*` output. One from
+            `torch.optim` trains its own parameters.
         phases: The steps of an update, in order: each a `Phase` or a `Stage`.
         explore: One from `ta.explore`. A stochastic policy needs none.
         normalize: Standardise observations by the statistics of the batches seen so far.

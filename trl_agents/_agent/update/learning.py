@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from trl_agents import random, schedules
+from trl_agents import random
 from trl_agents._agent import normalization
 from trl_agents._agent.batches import BatchFormat, tensors_of
 from trl_agents._agent.normalization import Normalizer
@@ -70,7 +70,7 @@ class Learning:
         """The first values of its entries in "hyper" that no module holds."""
         found = self.target_update.hyper if self.target_update else {}
         for runner in self.phases:
-            found |= schedules.as_numbers(runner.optimizer.hyper, runner.name)
+            found |= runner.numbers
         return found | {name: x for stage in self.stages for name, x in stage.hyper.items()}
 
     def init(self, values: Tensors, key: random.Key) -> Nest:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -15,6 +15,7 @@ from trl_agents import random, schedules
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.update import reporting
 from trl_agents._agent.update.epochs import PRIORITY, Epochs, Until
+from trl_agents._agent.update.torch_optimizers import Groups, TorchOptimizer, is_torchs
 from trl_agents._base import streams
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._bind.binding import bound
@@ -26,7 +27,14 @@ from trl_agents._torch import tree
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import reports_absolute_error
-from trl_agents.optim import Optimizer, Tensors, as_optimizer, norm_of
+from trl_agents.optim import (
+    BuiltinOptimizer,
+    Optimizer,
+    Tensors,
+    UserOptimizer,
+    as_optimizer,
+    norm_of,
+)
 
 Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
@@ -54,8 +62,10 @@ class Phase:
 
     Args:
         objective: The output of the loss to minimise, or several to add up. None: every `loss*`.
-        weights: The modules or parameters to train. None: all of them.
-        optimizer: One from `ta.optim`, or any object with its `init` and `update`.
+        weights: The modules or parameters to train. None: all of them, or those of a torch
+            optimizer.
+        optimizer: One from `ta.optim`, or any object with its `init` and `update`. Or an Adam,
+            AdamW, RMSprop or SGD from `torch.optim`, whose options are read when it is composed.
         repeat: Passes over the batch. With `minibatches`, these are epochs.
         minibatches: Shuffle the batch for each pass, and take a step on each of this many parts.
         every: Run only on each `every`-th update.
@@ -68,7 +78,7 @@ class Phase:
 
     objective: str | Sequence[str] | None
     weights: Weights | None
-    optimizer: Optimizer
+    optimizer: Optimizer | torch.optim.Optimizer
     _: KW_ONLY
     repeat: int = 1
     minibatches: int = 1
@@ -90,7 +100,8 @@ class Phase:
             raise InputError("until is a function of the state and the metrics.")
         if self.reduction not in ("mean", "sum"):
             raise InputError(f"reduction is 'mean' or 'sum', not {self.reduction!r}.")
-        as_optimizer(self.optimizer)
+        if not is_torchs(self.optimizer):  # that is read once it is known which weights it has
+            as_optimizer(self.optimizer)
 
     @property
     def objectives(self) -> tuple[str, ...]:
@@ -117,8 +128,19 @@ class PhaseRunner:
     ) -> None:
         self.phase, self.name, self.loss, self.inventory = phase, name, loss, inventory
         self.noise = noise
-        self.optimizer = as_optimizer(phase.optimizer)
+        given: Any = phase.optimizer
+        self._stock = stock = TorchOptimizer(given, self._names_of) if is_torchs(given) else None
+        self.optimizer: BuiltinOptimizer | UserOptimizer | Groups = (
+            stock.pure if stock else as_optimizer(given)
+        )
         self.trained = self._select(phase.weights)
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        """The first values of its entries in "hyper"."""
+        if self._stock:
+            self._stock.check_unchanged()
+        return schedules.as_numbers(self.optimizer.hyper, self.name)
 
     def __call__(self, state: Nest, prepared: Prepared, key: random.Key) -> tuple[Nest, Tensors]:
         """Its steps, whether or not they are due."""
@@ -267,17 +289,36 @@ class PhaseRunner:
     def _select(self, weights: Weights | None) -> list[str]:
         everything = self.inventory.names("params")
         if weights is None:
-            chosen = set(everything)
+            chosen = set(self._stock.trained if self._stock else everything)
         else:
             parts = [weights] if isinstance(weights, nn.Module | Tensor) else weights
             tensors = [
                 x for p in parts for x in (p.parameters() if isinstance(p, nn.Module) else [p])
             ]
-            stacked = {id(x): slot.name for x, slot in self.inventory.ensemble_templates()}
-            chosen = {stacked.get(id(x)) or self.inventory.name_of(x) or "" for x in tensors}
+            chosen = set(self._found(tensors)).intersection(everything)
         if chosen.isdisjoint(everything):
             raise InputError(f"The phase '{self.name}' names no trainable weight of this loss.")
+        for name in sorted(chosen ^ set(self._stock.trained)) if self._stock else ():
+            raise InputError(
+                f"The phase '{self.name}' and its optimizer disagree on whether to train "
+                f"'{name}'. Give None as the phase's weights, and the optimizer's are trained."
+            )
         return [name for name in everything if name in chosen]
+
+    def _found(self, tensors: list[Tensor]) -> list[str]:
+        """Their names, or "" for any that is unknown."""
+        stacked = {id(x): slot.name for x, slot in self.inventory.ensemble_templates()}
+        return [stacked.get(id(x)) or self.inventory.name_of(x) or "" for x in tensors]
+
+    def _names_of(self, weights: list[Tensor]) -> list[str]:
+        names = self._found(weights)
+        for weight, name in zip(weights, names, strict=True):
+            if self.inventory.roles.get(name) != "params":
+                raise InputError(
+                    f"The optimizer of the phase '{self.name}' has a parameter of shape "
+                    f"{list(weight.shape)} that neither the loss nor the policy trains."
+                )
+        return names
 
 
 def priority_key(loss: nn.Module) -> NestedKey:

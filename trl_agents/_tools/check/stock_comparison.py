@@ -1,6 +1,7 @@
 """Compares an update with the user's own loss, called as an ordinary TorchRL loop calls it."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -71,10 +72,11 @@ def _as_one_call(learning: Learning) -> Learning:
     """With one step on the whole batch for each phase, and no stage between them."""
     steps: list[PhaseRunner | StageRunner] = learning.steps[: learning.first_phase]
     for runner in learning.phases:
-        phase = dataclasses.replace(
+        once = copy.copy(runner)
+        once.phase = dataclasses.replace(
             runner.phase, repeat=1, minibatches=1, every=1, fresh_advantages=False, until=None
         )
-        steps.append(PhaseRunner(phase, runner.name, runner.loss, runner.inventory, runner.noise))
+        steps.append(once)
     return dataclasses.replace(learning, steps=steps)
 
 
