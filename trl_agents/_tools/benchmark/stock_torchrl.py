@@ -210,7 +210,7 @@ def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
     ours = runner.optimizer
     if not isinstance(ours, BuiltinOptimizer):
         raise UnsupportedError("torch.optim has no twin of this optimizer")
-    hyper: dict[str, object] = {"weight_decay": 0.0}
+    hyper: dict[str, object] = {"weight_decay": 0.0, **ours.switches}
     hyper |= {name: _course(x)[0] for name, x in ours.hyper.items() if name != "max_grad_norm"}
     if "beta1" in hyper:
         hyper |= {"betas": (hyper.pop("beta1"), hyper.pop("beta2")), "fused": True}
