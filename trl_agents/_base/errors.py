@@ -5,9 +5,10 @@ import importlib
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 
 class InputError(ValueError):
@@ -15,7 +16,23 @@ class InputError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run couldn't go on. Its last good checkpoint is untouched."""
+    """A run couldn't go on. Its last good checkpoint is untouched.
+
+    After a NaN or an infinity, it has the arguments of the call that gave it. They are None where
+    that call wasn't found, or takes no such argument.
+
+    Attributes:
+        state: One member's, for `agent.update(state, batch, key)`. Or one pure environment's, for
+            `env.step(state, action, key)`.
+        batch: That of the update.
+        action: That of the environment's step.
+        key: That of the update, or of the environment's step or reset.
+    """
+
+    state: Any = None
+    batch: Any = None
+    action: Any = None
+    key: Any = None
 
 
 class Notice(UserWarning):
@@ -52,14 +69,15 @@ def summary(error: BaseException) -> str:
 
 
 def location(error: BaseException) -> str:
-    """The innermost line of the user's own code that `error` passed through.
+    """The innermost line of the user's own code that `error` passed through."""
+    return innermost(traceback.extract_tb(error.__traceback__))
 
-    Where it never left the libraries, the innermost line outside torch.
-    """
+
+def innermost(frames: Sequence[traceback.FrameSummary]) -> str:
+    """The last line of the user's own code or, if there is none, the last outside torch."""
     paths = sysconfig.get_paths()
     ours = str(Path(__file__).parents[1])
     libraries = (paths["stdlib"], paths["purelib"], paths["platlib"], ours, "<")
-    frames = traceback.extract_tb(error.__traceback__)
     of_user = [frame for frame in frames if not frame.filename.startswith(libraries)]
     outside_torch = [
         frame

@@ -108,6 +108,7 @@ class Loop:
     def _until_next_event(self, signals: list[int]) -> None:
         engine, tracker, s = self.engine, self.tracker, self.settings
         if self.revise and self.unrevised:
+            tracker.explainer.forget()
             tracker.forgive(revise_members(engine, self.revise, self.unrevised))
             self.unrevised = None
         self._refresh()
@@ -122,11 +123,14 @@ class Loop:
             if left <= 0:
                 break
             with engine.stepper.explaining():
-                engine.stepper.run(-int(-left // engine.envs))
+                tracker.explainer.run(-int(-left // engine.envs), tracker.diverged)
         try:
             engine.stepper.check()
         except EnvError as error:
-            raise RunError(f"{error}, between steps {before:,} and {engine.steps:,}.") from error
+            problem = f"{error}, between steps {before:,} and {engine.steps:,}."
+            tracker.explainer.look()
+            why = tracker.explainer.of_environment
+            raise why.error(f"{problem} {why.text}") if why else RunError(problem) from error
 
         logs, evaluates, saves = (_crossed(before, engine.steps, period) for period in periods)
         if logs or evaluates:
@@ -189,6 +193,7 @@ class Loop:
             draw_samples(self.engine, self.folder.path)
         if self._calls_the_user():
             self.read_once.watch_environment()
+            self.tracker.explainer.forget()
         for callback in self.callbacks:
             answer = callback([dict(row) for row in rows])
             # Not just anything truthy: a lambda may happen to return what it has written.

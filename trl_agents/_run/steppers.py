@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -41,6 +41,8 @@ class Stepper:
         read: The entries of `state` that a step may depend on, once it is prepared.
         run: Takes so many steps, or as many as fit in a moment.
         programs: Those that a step is made of.
+        tape: What came from Python in each step since `new_tape`, if anything does.
+        taped_each_step, taped_batches: Its bytes: those that are known beforehand, and the others.
     """
 
     step: Callable[[], object]
@@ -48,9 +50,11 @@ class Stepper:
     read: set[tree.Path]
     backend: Backend
     calls_python = False  # between its steps, where the user's code could change something
+    tape: list[Any] | None = None
+    taped_each_step = taped_batches = 0
 
     def __init__(self, process: Collecting | Offline, state: Nest) -> None:
-        self._process, self.state = process, state
+        self.process, self.state = process, state
         self.programs: list[Program] = []
         self._watch: Watch | None = None
         self._renewals = Renewals()
@@ -60,7 +64,7 @@ class Stepper:
         self.backend = self.build(backend, width, pool)
         # After a fallback there is no point in trying, and failing, once more.
         self._asked = backend if self.backend == "compiled" else self.backend, width, pool
-        self._watch = None if self.backend == "eager" else Watch(self._process)
+        self._watch = None if self.backend == "eager" else Watch(self.process)
         return self.backend
 
     def refresh(self) -> None:
@@ -83,14 +87,14 @@ class Stepper:
             if failure is None:
                 raise
             member, cause = failure
-            envs = self._process.envs
+            envs = self.process.envs
             step = int(self.state["steps"][member]) + (envs.count if envs else 1)
             found = f"The step raised {summary(cause)}, in {location(cause)}"
             found = str(cause).rstrip(".") if isinstance(cause, InputError) else found
             raise RunError(f"{found}, {when.format(step)}.") from cause
 
     def build(self, backend: Backend, width: int, pool: ThreadPool) -> Backend:
-        program = Program(self._process.advance, self.state, backend, width, pool, [_STARTS])
+        program = Program(self.process.advance, self.state, backend, width, pool, [_STARTS])
         self.programs = [program]
         self.step, self.run, self.read = program.once, program.run, program.read
         return program.backend
@@ -98,9 +102,27 @@ class Stepper:
     def start(self) -> None:
         """Begin the first episodes, where the state doesn't hold them."""
 
+    def new_tape(self) -> None:
+        """From now on, record what it would take to repeat the steps."""
+
+    def again(self, positions: range) -> None:
+        """Repeat these steps of the tape, for a state that was put back to before them."""
+        left = len(positions)
+        while left:
+            left -= self.run(left)
+
+    def eagerly(self, process: Any, state: Nest, member: int, position: int) -> Nest:
+        """What follows one member's `state`, as a stand-in for the process computes that step."""
+        return process.advance(state)
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Keeps what it has besides the state, while steps are repeated."""
+        yield
+
     def check(self) -> None:
         """Raise for what went wrong in environments that couldn't say so at the time."""
-        if isinstance(envs := self._process.envs, PureBatch):
+        if isinstance(envs := self.process.envs, PureBatch):
             envs.check(self.state["envs"])
         if self.calls_python and self._watch and (label := self._watch.change()):
             if any(program.is_stale() for program in self.programs):
@@ -108,29 +130,29 @@ class Stepper:
                     f"The traced step reads '{label}', which was changed between its calls, as by "
                     "an environment. Change it in a callback, or use backend='eager'"
                 )
-            self._watch = Watch(self._process)
+            self._watch = Watch(self.process)
 
 
 class HostStepper(Stepper):
     """The step is two programs, with the environments' own step between them."""
 
-    _process: Collecting
+    process: Collecting
     calls_python = True
 
     def __init__(self, process: Collecting, envs: HostBatch, state: Nest) -> None:
         super().__init__(process, state | {"envs": envs.shared_state()})
-        self._envs = envs
+        self._envs, self.taped_each_step = envs, envs.block.nbytes
 
     @functools.cached_property
     def _buffers(self) -> Nest:
         members = len(self.state["steps"])
-        example = self._process.act(tree.first_row(self.state))._asdict()
+        example = self.process.act(tree.first_row(self.state))._asdict()
         between = {name: example[name] for name in ("taken", "action")}
         between = tree.map_leaves(lambda x: x.new_zeros(members, *x.shape), between)
         return between | {"state": self.state, "outcome": self._envs.shared_outcome()}
 
     def build(self, backend: Backend, width: int, pool: ThreadPool) -> Backend:
-        process, buffers = self._process, self._buffers
+        process, buffers = self.process, self._buffers
 
         def act(member: Nest) -> Nest:
             return process.act(member["state"])._asdict()
@@ -147,6 +169,7 @@ class HostStepper(Stepper):
             after = Program(absorb, buffers, "eager", width, pool)
         self.programs = [before, after]
         self.read = {path[1:] for path in before.read | after.read if path[0] == "state"}
+        record = self._envs.block.tobytes
         step_envs, action = self._envs.step, buffers["action"].flatten(0, 1).numpy()
         act_once, absorb_once = before.once, after.once
         unchecked = _CHECKED_STACKS if process.shares_frames else 0
@@ -159,10 +182,17 @@ class HostStepper(Stepper):
                 unchecked -= 1
                 stacks = buffers["outcome"]["next"]["observation"]
                 _check_stacks(buffers["taken"]["observation"], stacks)
+            if self.tape is not None:
+                self.tape.append(record())
 
         def one_more() -> None:
             absorb_and_act()
-            step_checked() if unchecked else step_envs(action)
+            if unchecked:
+                step_checked()
+            else:
+                step_envs(action)
+                if self.tape is not None:
+                    self.tape.append(record())
 
         def run(steps: int) -> int:
             act_once()
@@ -176,6 +206,35 @@ class HostStepper(Stepper):
 
     def start(self) -> None:
         self._envs.start()
+
+    def new_tape(self) -> None:
+        self.tape = []
+
+    def again(self, positions: range) -> None:
+        act, absorb = self.programs
+        for position in positions:
+            act.once()
+            self._play_back(position)
+            absorb.once()
+
+    def eagerly(self, process: Any, state: Nest, member: int, position: int) -> Nest:
+        state, taken, _ = process.act(state)
+        taken = tree.map_leaves(torch.clone, taken)  # the next observation overwrites it
+        self._play_back(position)
+        outcome = tree.map_leaves(lambda leaf: leaf[member], self._buffers["outcome"])
+        return process.absorb(state, taken, outcome)
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        present = self._envs.block.copy()
+        try:
+            yield
+        finally:
+            self._envs.block[:] = present
+
+    def _play_back(self, position: int) -> None:
+        assert self.tape is not None
+        self._envs.block[:] = np.frombuffer(self.tape[position], np.uint8)
 
 
 def _check_stacks(stacks: torch.Tensor, next_stacks: torch.Tensor) -> None:
@@ -193,12 +252,13 @@ class UserReplayStepper(Stepper):
     `inner` acts, and steps the environments.
     """
 
-    _process: Online
+    process: Online
     calls_python = True
 
     def __init__(self, process: Online, memory: UserReplay, inner: Stepper) -> None:
         super().__init__(process, inner.state)
         self._memory, self._inner = memory, inner
+        self.taped_each_step = inner.taped_each_step
         self._updates: dict[object, Update] = {}  # one for each form of batch
 
     def build(self, backend: Backend, width: int, pool: ThreadPool) -> Backend:
@@ -212,19 +272,42 @@ class UserReplayStepper(Stepper):
     def start(self) -> None:
         self._inner.start()
 
+    def new_tape(self) -> None:
+        self.tape, self.taped_batches = [], 0
+        self._inner.new_tape()
+
+    def again(self, positions: range) -> None:
+        assert self.tape is not None
+        for position in positions:
+            self._inner.again(range(position, position + 1))
+            for rows, _, update in self.tape[position]:
+                update(rows)
+
+    def eagerly(self, process: Any, state: Nest, member: int, position: int) -> Nest:
+        assert self.tape is not None
+        state = self._inner.eagerly(process, state, member, position)
+        for rows, shape, _ in self.tape[position]:
+            state = process.learner.learn_from(state, TensorDict(rows, shape))[0]
+        return state
+
+    def set_aside(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        return self._inner.set_aside()
+
     def _step(self) -> None:
         memory, steps = self._memory, self.state["steps"]
         before = steps[0].clone()
         self._inner.step()
         last = tree.map_leaves(lambda leaf: leaf[0].clone(), self.state["memory"]["last"])
-        _blamed(memory.store, TensorDict(last, [self._process.envs.count]))
+        _blamed(memory.store, TensorDict(last, [self.process.envs.count]))
         due = int(memory.updates_due({}, before, steps[0]))
         if due and not len(memory.buffer):  # no episode has ended yet
             _blamed(memory.flush)
-        for _ in range(due if len(memory.buffer) else 0):
-            self._learn(_blamed(memory.draw))
+        drawn = [self._learn(_blamed(memory.draw)) for _ in range(due if len(memory.buffer) else 0)]
+        if self.tape is not None:
+            self.tape.append(drawn)
 
-    def _learn(self, batch: TensorDictBase) -> None:
+    def _learn(self, batch: TensorDictBase) -> tuple[Nest, torch.Size, Update]:
+        """Gives what it takes to repeat the update."""
         leaves = {key: x for key, x in batch.items(True, True) if isinstance(x, Tensor)}
         form = (batch.shape, *((key, x.shape, x.dtype) for key, x in leaves.items()))
         rows = tree.as_nest(batch.select(*leaves))
@@ -234,11 +317,13 @@ class UserReplayStepper(Stepper):
         errors = self._updates[form](rows)
         if self._memory.prioritized:
             _blamed(self._memory.revise, batch, errors)
+        self.taped_batches += sum(x.nbytes for x in leaves.values())
+        return rows, batch.shape, self._updates[form]
 
     def _check_additions(self, batch: TensorDictBase) -> None:
         """Only a real batch shows what the buffer's transforms add."""
         if "steps_to_next_obs" in batch or "priority_weight" in batch:
-            self._process.learner.check_additions(tree.first_row(self.state), batch)
+            self.process.learner.check_additions(tree.first_row(self.state), batch)
 
     def _update_for(self, example: Nest, shape: torch.Size) -> Update:
         device = self.state["keys"].device
@@ -247,7 +332,7 @@ class UserReplayStepper(Stepper):
 
         def learn(member: Nest) -> Nest:
             rows = TensorDict(member["batch"], shape)
-            state, metrics = self._process.learner.learn_from(member["state"], rows)
+            state, metrics = self.process.learner.learn_from(member["state"], rows)
             if not self._memory.prioritized:
                 return {"state": state}
             if PRIORITY not in metrics or metrics[PRIORITY].shape != shape:

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from trl_agents._agent.update.reporting import is_loss
-from trl_agents._base.errors import RunError, notify
+from trl_agents._base.errors import notify
 from trl_agents._envs.spaces import Array
 from trl_agents._run.engine import Engine
+from trl_agents._run.explaining import Explainer, Explanation
 from trl_agents._store.best import better_of, higher_of
 from trl_agents._store.checkpoint import Checkpoint
 from trl_agents._store.metrics import Row
 from trl_agents._torch import tree
+from trl_agents._torch.copies import finite_rows
 from trl_agents._torch.tree import Nest
 from trl_agents._training.updates import SUMS, computed
 
@@ -26,6 +27,7 @@ class Tracker:
         self._tally = engine.state["tally"]
         self.rows: list[Row] = []
         self.diverged: dict[int, str] = {}
+        self.explainer = Explainer(engine)
         self.last_row_step = 0
         self._updates_at_last_row = self._updates()
         self._best: Nest = {}
@@ -88,28 +90,28 @@ class Tracker:
 
     def check_health(self, weights_too: bool) -> None:
         """Report each member that has newly diverged. Raises once none is left."""
-        engine = self._engine
+        engine, explainer = self._engine, self.explainer
         problems = {}
         leaves = engine.agent.traits.entries(engine.agent_state, "params").values()
         if weights_too and leaves:  # a table may be all that an agent learns
-            finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in leaves]).all(0)
             problem = f"The weights turned NaN or infinite by step {engine.steps:,}"
-            problems = {k: problem for k, sound in enumerate(finite.tolist()) if not sound}
+            problems = {k: problem for k, sound in enumerate(finite_rows([*leaves])) if not sound}
         for index, steps in enumerate(self._tally["broke_at"].tolist()):
-            broken = [
-                (step, name)
-                for name, step in zip(engine.process.learner.names, steps, strict=True)
-                if step and (is_loss(name) or name in engine.agent.traits.objectives)
-            ]
-            if broken:
+            if broken := [(steps[k], name) for k, name in explainer.losses.items() if steps[k]]:
                 step, name = min(broken)
                 problems[index] = f"The loss '{name}' turned NaN or infinite at step {step:,}"
         fresh = {index: text for index, text in problems.items() if index not in self.diverged}
+        if fresh:
+            explainer.look()
+        found = {k: explainer.of_members.get(k, Explanation("")) for k in fresh}
+        fresh = {k: f"{x}. {found[k].text}".rstrip(". ") for k, x in fresh.items()}
         self.diverged |= fresh
         if len(self.diverged) == len(engine.members):
             everyone = " Every member has diverged." if len(engine.members) > 1 else ""
-            problem = next(iter(fresh.values() or self.diverged.values()))
-            raise RunError(f"{problem}.{everyone} A lower lr, or max_grad_norm, may help.")
+            index = min(fresh or self.diverged, key=lambda k: not (k in found and found[k].call))
+            why = found.get(index, Explanation(""))
+            advice = " A lower lr, or max_grad_norm, may help." if why.rate_may_help else ""
+            raise why.error(f"{self.diverged[index]}.{everyone}{advice}")
         for index, problem in fresh.items():
             member = engine.members[index]
             settings = "".join(f", {name} {value}" for name, value in member.settings.items())
@@ -122,7 +124,9 @@ class Tracker:
         for table in tree.by_path(self._engine.state["memory"]).values():
             for member in self.diverged.keys() & members if table.is_floating_point() else ():
                 table[member].nan_to_num_(0, 0, 0)  # in the place of a NaN action, 0 was played
-        self.diverged = {k: problem for k, problem in self.diverged.items() if k not in members}
+        for member in members:
+            self.diverged.pop(member, None)
+            self.explainer.of_members.pop(member, None)
 
     def saved(self) -> Checkpoint:
         facts = {

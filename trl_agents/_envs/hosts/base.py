@@ -1,6 +1,7 @@
 """What every batch of host environments offers: fixed arrays, and episodes that can be restored."""
 
 import abc
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,8 @@ from trl_agents.random import Key
 Arrays = dict[Path, Array]
 Moments = list[tuple[str, object]]  # the type and the values of each running statistic of rewards
 Progress = list[tuple[Any, ...]]  # each episode's number, score and length, and then its moments
+
+_ALIGNMENT = 16  # bytes
 
 
 class _BlameEnv:
@@ -55,19 +58,20 @@ class HostBatch(Batch):
     """After `step`, `outcome` holds what happened and `observation` what to act on next.
 
     It serves a whole population: a row is a slot, and each member has `count` of them in a row.
+    All these arrays lie in `block`, so that one copy records a step.
     """
 
     def __init__(self, spaces: Spaces, count: int, slots: int) -> None:
         super().__init__(spaces, count)
         self.slots = slots
 
-        def for_slots(nest: Nest) -> Arrays:
-            leaves = tree.by_path(nest).items()
-            return {key: x.new_zeros(slots, *x.shape[1:]).numpy() for key, x in leaves}
-
-        self.observation = for_slots(self._blank_observation())
-        self.is_init = np.zeros((slots, 1), bool)
-        self.outcome = for_slots(self.blank_outcome())
+        parts = {"observation": self._blank_observation(), "outcome": self.blank_outcome()}
+        parts["start"] = {"is_init": torch.zeros(count, 1, dtype=torch.bool)}
+        self.block, arrays = _in_one_block(tree.by_path(parts), slots)
+        self.observation, self.outcome, start = (
+            {key[1:]: x for key, x in arrays.items() if key[0] == name} for name in parts
+        )
+        self.is_init = start["is_init",]
         self._discrete = isinstance(spaces.action, Discrete)
         self._choices = [
             (f, *value_range(f.space))
@@ -158,6 +162,17 @@ class HostBatch(Batch):
         for key, array in self.observation.items():
             if array.dtype.kind == "f":
                 check_finite(key, array)
+
+
+def _in_one_block(examples: dict[Path, torch.Tensor], slots: int) -> tuple[Array, Arrays]:
+    """Bytes, and in them an array like each example, with a row for each slot."""
+    rows = {key: x[0].numpy() for key, x in examples.items()}
+    sizes = [-(-slots * row.nbytes // _ALIGNMENT) * _ALIGNMENT for row in rows.values()]
+    block, starts = np.zeros(sum(sizes), np.uint8), itertools.accumulate(sizes, initial=0)
+    return block, {
+        key: np.ndarray((slots, *row.shape), row.dtype, block, start)
+        for (key, row), start in zip(rows.items(), starts, strict=False)
+    }
 
 
 def check_finite(key: Path, numbers: Array) -> None:
