@@ -55,6 +55,7 @@ nav:
       - recipes.md
       - extending.md
       - replay.md
+      - debugging.md
   - Kinds of agent:
       - recurrent.md
       - offline.md

@@ -18,6 +18,7 @@ from ._agent.update.phases import Phase as Phase
 from ._agent.update.stages import Stage as Stage
 from ._base.errors import InputError as InputError
 from ._base.errors import RunError as RunError
+from ._base.trials import is_trial as is_trial
 from ._datasets.source import SampleForm as SampleForm
 from ._envs.hosts.wrappers import MaskFromInfo as MaskFromInfo
 from ._envs.pure.env import Env as Env

@@ -139,7 +139,9 @@ def test_a_worker_that_dies(refuses):
 
 def test_a_loss_that_is_not_finite(refuses):
     command = f"train dqn Faulty-v0 {OFTEN} --out run --batch-size 500 --env-kwargs fault=huge"
-    refuses(command, "The loss 'loss' turned NaN or infinite at step 25")
+    refuses(
+        command, "The loss 'loss' turned NaN or infinite at step 25", "At step 25, in the phase"
+    )
     state = ta.load(RUN).exclude(("hyper", "loss.lr_steps"))  # which has no end outside a run
     assert (state["counters", "steps"], bool(state.isfinite().all())) == (20, True)
 

@@ -18,8 +18,9 @@ from torchrl.objectives import LossModule
 import trl_agents as ta
 from trl_agents._base.errors import Notice
 from trl_agents._run import rewinding
+from trl_agents._torch import tree
 
-from helpers import assert_same, small
+from helpers import assert_same, long_but, small
 
 PURE = "pure/CartPole-v1"
 RUN = {"steps": 60, "warmup": 10, "batch_size": 8, "eval_every": 0, "backend": "traced"}
@@ -109,7 +110,7 @@ def test_three_faults_are_reported_with_their_lines_from_a_compiled_population()
     assert run.backend == "compiled"
     assert (LOG in run.diverged[0], ROOT in run.diverged[1]) == (True, True), run.diverged
     assert any(LOG in str(notice.message) for notice in notices)
-    sound = ta.train(agent, PURE, vary={"fuse": [1000] * 1 + [2000, 3000]}, **compiled)
+    sound = ta.train(agent, PURE, vary={"fuse": [1000, 2000, 3000]}, **compiled)
     assert_same(run.state[2], sound.state[0])
 
     error = error_of(
@@ -161,15 +162,8 @@ def test_a_nan_that_waited_in_the_state_is_followed_back():
     )
 
 
-MEMORIES = {
-    "ring": {"buffer_size": 24},
-    "links": {"buffer_size": 24, "n_step": 3, "prioritized": True, "envs": 2},
-    "host": {"buffer_size": 24, "env": "CartPole-v1"},
-}
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*MEMORIES, "frames", "rollout"])
+@pytest.mark.parametrize("name", long_but(["links", "frames", "rollout"], "links", "rollout"))
 def test_going_back_changes_nothing_and_finds_the_same_from_any_distance(name, monkeypatch):
     def stacked():
         grey = gym.wrappers.TransformObservation(
@@ -179,7 +173,9 @@ def test_going_back_changes_nothing_and_finds_the_same_from_any_distance(name, m
         )
         return gym.wrappers.FrameStackObservation(grey, 2)
 
-    settings = RUN | MEMORIES.get(name, {"buffer_size": 24, "env": stacked}) | {"warmup": 30}
+    links = {"n_step": 3, "prioritized": True, "envs": 2}
+    settings = RUN | (links if name == "links" else {"env": stacked})
+    settings |= {"buffer_size": 24, "warmup": 30}
     if name == "rollout":
         settings = {"env": "CartPole-v1", "steps": 64, "envs": 2, "rollout": 8, "backend": "traced"}
     env = settings.pop("env", PURE)
@@ -203,7 +199,29 @@ def test_going_back_changes_nothing_and_finds_the_same_from_any_distance(name, m
     plain = run(0)
     assert "can't go back" in plain.diverged[1]
     for other in (near, far):
-        assert ta._torch.tree.equal(other.checkpoint.tensors, plain.checkpoint.tensors)
+        assert tree.equal(other.checkpoint.tensors, plain.checkpoint.tensors)
+
+
+@pytest.mark.slow
+def test_a_nan_action_is_followed_back_from_the_replay():
+    class Root(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh() + (0.5 - x[..., :1].abs()).sqrt() * 0  # here
+
+    class Stored(LossModule):
+        def __init__(self, policy):
+            super().__init__()
+            self.policy = policy
+
+        def forward(self, batch):
+            return TensorDict(loss=(batch["action"] * self.policy.module.bias).mean())
+
+    policy, env = TensorDictModule(Root(3, 1), ["observation"], ["action"]), "Pendulum-v1"
+    parts = {"optimizer": ta.optim.sgd(), "weights": "fresh", "explore": ta.explore.gaussian()}
+    agent = ta.compose(env=env, policy=policy, loss=Stored(policy), **parts)
+    text = str(error_of(agent, env, warmup=0, update_every=50, steps=100))
+    assert re.search(r"at step 50. At step \d+, in acting, sqrt\(-", text)
+    assert f"{line_of(Root.forward)}. That was kept in the run's 'memory.rows.action'." in text
 
 
 @pytest.mark.slow

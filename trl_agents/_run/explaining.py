@@ -10,18 +10,21 @@ from torch import Tensor
 
 from trl_agents._agent.update.reporting import is_loss
 from trl_agents._base.errors import RunError, summary
+from trl_agents._base.trials import trial
 from trl_agents._envs.pure.batch import PureBatch
 from trl_agents._envs.pure.rules import Rules, TimeStep
 from trl_agents._jit import current_part, part, using_backend
+from trl_agents._python_state.reach import Reach
 from trl_agents._run.engine import Engine
 from trl_agents._run.rewinding import Rewinder
 from trl_agents._torch import tables, tree
-from trl_agents._torch.copies import finite_rows
+from trl_agents._torch.copies import finite_rows, versions
 from trl_agents._torch.origins import Origin, Origins
 from trl_agents._torch.tree import Nest
 from trl_agents.random import Key
 
 _MOST = 4  # explanations in a run, as each takes seconds
+_AGAIN = "Taking the last steps again, to find where a value stopped being finite"
 _UNKNOWN = "Its origin is unknown: "
 
 Inspect = Callable[[Mapping[str, Tensor], Callable[[], dict[str, object]]], None]
@@ -71,15 +74,28 @@ class Explainer:
         self.of_environment: Explanation | None = None
         self._given_up: Collection[int] = ()
         self._left, self._has_moved = _MOST, False
+        # The step's programs, the tensors that those may have captured, and their versions.
+        self._captured: tuple[object, list[Tensor], list[int]] | None = None
 
     def run(self, steps: int, given_up: Collection[int]) -> None:
         """Take that many steps, or fewer. The members that are `given_up` need no explanation."""
         self._given_up = given_up
+        if self._was_changed():
+            self.forget()
         self._rewinder.run(steps, self._look_last)
         self._has_moved = True
 
+    def expect_changes(self) -> None:
+        """Call it before a callback of the user's, which may change what a step computes."""
+        stepper = self._engine.stepper
+        if stepper.backend == "eager":  # nothing tells whether it did
+            self.forget()
+        elif self._captured is None:
+            tensors = [x for x, *_ in Reach(stepper.process).leaves if isinstance(x, Tensor)]
+            self._captured = stepper.programs, tensors, versions(tensors)
+
     def forget(self) -> None:
-        """Call it before the user's code runs, which may change what a step computes."""
+        """Never go back to before now, as the state or the step is changed from outside."""
         self._look_last()
         self._rewinder.forget()
 
@@ -94,6 +110,15 @@ class Explainer:
         self.of_members = {k: x for k, x in self.of_members.items() if k in broken}
         if fresh := [k for k in broken if k not in self.of_members and k not in self._given_up]:
             self.of_members |= self._explained(fresh, self._broken, False)
+
+    def _was_changed(self) -> bool:
+        """Whether the step computes something else than when this was last asked."""
+        if self._captured is None:
+            return False
+        programs, tensors, before = self._captured
+        is_new, now = programs is not self._engine.stepper.programs, versions(tensors)
+        self._captured = None if is_new else (programs, tensors, now)
+        return is_new or now != before
 
     def _look_last(self) -> None:
         if self._has_moved:
@@ -121,7 +146,7 @@ class Explainer:
             reason = "the run keeps no copy of so large a memory of your own, so it can't go back"
         elif self._left or of_env:
             try:
-                with rewinder.rewound() as repeatable:
+                with trial(_AGAIN), rewinder.rewound() as repeatable:
                     waiting = {k for k in members if repeatable[k]}
                     found = dict.fromkeys(waiting.intersection(failed()), _FROM_THE_START)
                     waiting -= found.keys()

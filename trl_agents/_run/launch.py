@@ -8,6 +8,7 @@ from torchrl.data import TensorDictReplayBuffer
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource
+from trl_agents._jit import using_backend
 from trl_agents._recipe.recipe import origin_of
 from trl_agents._run import displays, loggers, machine, population
 from trl_agents._run.engine import Engine, Revise
@@ -130,7 +131,8 @@ class Launch:
         if process.envs:
             stack.callback(process.envs.close)
         check_one_program(self.agent, members, process, states[0])
-        engine = Engine(process, members, states, pool)
+        with using_backend("eager" if s.backend == "eager" else "traced"):  # for the first resets
+            engine = Engine(process, members, states, pool)
         evaluator = self._evaluator(stack, engine.state["agent"])
         if revise is not None and not (callable(revise) and evaluator):
             raise InputError(

@@ -193,7 +193,7 @@ class Loop:
             draw_samples(self.engine, self.folder.path)
         if self._calls_the_user():
             self.read_once.watch_environment()
-            self.tracker.explainer.forget()
+            self.tracker.explainer.expect_changes()
         for callback in self.callbacks:
             answer = callback([dict(row) for row in rows])
             # Not just anything truthy: a lambda may happen to return what it has written.

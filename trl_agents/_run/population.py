@@ -11,6 +11,7 @@ from trl_agents import random
 from trl_agents._agent import hyperparameters
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, suggestion
+from trl_agents._base.trials import trial
 from trl_agents._jit import TraceError, has_native_loops, trace_nested
 from trl_agents._recipe.recipe import check_have_effect, origin_of
 from trl_agents._settings.fields import checked, without_none
@@ -217,6 +218,7 @@ def check_one_program(agent: Agent, members: list[Member], process: Process, exa
             raise InputError(f"Can't vary '{name}': {value} gives the same agent as {first[name]}.")
 
 
+@trial("Tracing the agent, on tensors that have no values")
 def _traced(agent: Agent, process: Process, state: Nest) -> tuple[str, object]:
     """All that `agent` does in a run, as a hash and the tensors that it holds."""
     process, learner = copy.copy(process), copy.copy(process.learner)

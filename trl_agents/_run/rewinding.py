@@ -66,7 +66,7 @@ class Rewinder:
         self._in_mid_step = False
 
     def forget(self) -> None:
-        """The user's code may have changed what a step computes, so don't go back past this."""
+        """Take a new copy before the next step."""
         self._due, self.taken = -math.inf, 0
 
     @contextlib.contextmanager

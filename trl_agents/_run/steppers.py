@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trl_agents._agent.update.epochs import PRIORITY
 from trl_agents._base.errors import InputError, RunError, location, summary
+from trl_agents._base.trials import trial
 from trl_agents._envs.batch import EnvError
 from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.pure.batch import PureBatch
@@ -61,7 +62,8 @@ class Stepper:
 
     def prepare(self, backend: Backend, width: int, pool: ThreadPool) -> Backend:
         """Trace and compile. Gives the backend that it runs on."""
-        self.backend = self.build(backend, width, pool)
+        with _tracing(backend):
+            self.backend = self.build(backend, width, pool)
         # After a fallback there is no point in trying, and failing, once more.
         self._asked = backend if self.backend == "compiled" else self.backend, width, pool
         self._watch = None if self.backend == "eager" else Watch(self.process)
@@ -83,7 +85,8 @@ class Stepper:
         except (RuntimeError, IndexError, InputError) as error:
             if isinstance(error, RunError | TraceError):
                 raise
-            failure = next(filter(None, (x.failure() for x in self.programs)), None)
+            with trial("Taking the step again, to find the line that raised"):
+                failure = next(filter(None, (x.failure() for x in self.programs)), None)
             if failure is None:
                 raise
             member, cause = failure
@@ -125,7 +128,9 @@ class Stepper:
         if isinstance(envs := self.process.envs, PureBatch):
             envs.check(self.state["envs"])
         if self.calls_python and self._watch and (label := self._watch.change()):
-            if any(program.is_stale() for program in self.programs):
+            with _tracing(self.backend):
+                is_stale = any(program.is_stale() for program in self.programs)
+            if is_stale:
                 raise EnvError(
                     f"The traced step reads '{label}', which was changed between its calls, as by "
                     "an environment. Change it in a callback, or use backend='eager'"
@@ -146,7 +151,8 @@ class HostStepper(Stepper):
     @functools.cached_property
     def _buffers(self) -> Nest:
         members = len(self.state["steps"])
-        example = self.process.act(tree.first_row(self.state))._asdict()
+        with trial("Trying the agent on its first observation"):
+            example = self.process.act(tree.first_row(self.state))._asdict()
         between = {name: example[name] for name in ("taken", "action")}
         between = tree.map_leaves(lambda x: x.new_zeros(members, *x.shape), between)
         return between | {"state": self.state, "outcome": self._envs.shared_outcome()}
@@ -323,7 +329,8 @@ class UserReplayStepper(Stepper):
     def _check_additions(self, batch: TensorDictBase) -> None:
         """Only a real batch shows what the buffer's transforms add."""
         if "steps_to_next_obs" in batch or "priority_weight" in batch:
-            self.process.learner.check_additions(tree.first_row(self.state), batch)
+            with trial("Trying updates, whose results are dropped"):
+                self.process.learner.check_additions(tree.first_row(self.state), batch)
 
     def _update_for(self, example: Nest, shape: torch.Size) -> Update:
         device = self.state["keys"].device
@@ -341,7 +348,8 @@ class UserReplayStepper(Stepper):
 
         buffers = {"state": self.state, "batch": batch, "errors": errors}
         backend, width, pool = self._asked
-        self.programs.append(program := Program(learn, buffers, backend))
+        with _tracing(backend):
+            self.programs.append(program := Program(learn, buffers, backend))
         if program.backend == "eager" != self.backend:  # it may change what acting reads
             self.prepare("eager", width, pool)
 
@@ -361,6 +369,12 @@ def stepper(process: Collecting | Offline, state: Nest) -> Stepper:
     if isinstance(process, Online) and isinstance(process.memory, UserReplay):
         return UserReplayStepper(process, process.memory, found)
     return found
+
+
+def _tracing(backend: Backend) -> contextlib.AbstractContextManager[None]:
+    if backend == "eager":
+        return contextlib.nullcontext()
+    return trial("Tracing the step, on tensors that have no values")
 
 
 def _blamed(method: Callable[..., T], *arguments: object) -> T:

@@ -37,6 +37,11 @@ class Copy:
             table[index] = values
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Numbers that change when torch writes into these tensors."""
+    return [x._version for x in tensors if not x.is_inference()]
+
+
 def finite_rows(tensors: Sequence[Tensor]) -> list[bool]:
     """Whether each row is finite, in all of these tensors."""
     norms = torch._foreach_norm(list(tensors), 1)

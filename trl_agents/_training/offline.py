@@ -6,6 +6,7 @@ from tensordict import TensorDict
 from trl_agents import random
 from trl_agents._agent.agent import Agent
 from trl_agents._base.streams import OF_A_MEMBER
+from trl_agents._base.trials import trial
 from trl_agents._jit import repeat
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
@@ -20,6 +21,7 @@ class Offline:
 
     envs = None
 
+    @trial("Trying an update, whose result is dropped")
     def __init__(self, agent: Agent, memory: Memory, example: Nest) -> None:
         self.agent, self.memory = agent, memory
         self.episode_columns: list[str] = []

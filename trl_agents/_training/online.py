@@ -5,6 +5,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
+from trl_agents._base.trials import trial
 from trl_agents._envs.batch import REAL, Batch
 from trl_agents._jit import repeat
 from trl_agents._torch import devices, tree
@@ -32,6 +33,7 @@ class Online(Collecting):
         data: What a replay holds from the start.
     """
 
+    @trial("Trying the agent on blank data")
     def __init__(
         self,
         agent: Agent,

@@ -11,6 +11,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from trl_agents._base.errors import InputError, location, notify, summary
+from trl_agents._base.trials import trial
 from trl_agents._envs.batch import Batch, EnvError
 from trl_agents._envs.info import number
 from trl_agents._envs.spaces import Array, Spaces, in_box, value_range
@@ -198,7 +199,8 @@ def restore_episodes(envs: HostBatch, tensors: Nest, progress: Progress) -> list
         Episode(number, score, length, tensors["actions"][str(slot)].tolist(), moments)
         for slot, (number, score, length, *moments) in enumerate(progress)
     ]
-    envs.start(wanted)
+    with trial("Playing the episodes under way again, to restore them"):
+        envs.start(wanted)
     same = np.array([found == e for found, e in zip(envs.episodes(), wanted, strict=True)])
     for key, array in envs.observation.items():
         equal = array == tensors["observation"]["/".join(key)].numpy()

@@ -20,6 +20,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from torchrl.envs import TrajCounter
 
 from trl_agents._base.errors import InputError, summary
+from trl_agents._base.trials import trial
 from trl_agents._envs.hosts.contents import attributes, contents, of_kind
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv
 from trl_agents._torch.tree import Path
@@ -83,10 +84,10 @@ class Original:
 def check_alike(env: GymEnv | GymVectorEnv, make_copy: Callable[[], GymEnv | GymVectorEnv]) -> None:
     """Play both for a few steps, from one seed."""
     with contextlib.closing(make_copy()) as twin:
-        played = trial(env)
-        if data_equivalence(played, trial(twin)):
+        played = played_randomly(env)
+        if data_equivalence(played, played_randomly(twin)):
             return
-    if data_equivalence(played, trial(env)):
+    if data_equivalence(played, played_randomly(env)):
         raise InputError(
             "More than one environment is needed, and a copy of this one plays differently: it "
             f"holds something that copying loses. {_WAY_OUT}"
@@ -97,7 +98,8 @@ def check_alike(env: GymEnv | GymVectorEnv, make_copy: Callable[[], GymEnv | Gym
     )
 
 
-def trial(env: GymEnv | GymVectorEnv) -> tuple[object, ...]:
+@trial("Trying the environment")
+def played_randomly(env: GymEnv | GymVectorEnv) -> tuple[object, ...]:
     """What it gives for a few random actions, from one seed."""
     actions = copy.deepcopy(env.action_space)
     actions.seed(0)

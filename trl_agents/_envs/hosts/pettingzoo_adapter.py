@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatdim, flatten
 
 from trl_agents._base.errors import InputError, require
+from trl_agents._base.trials import trial
 from trl_agents._envs.spaces import MASK, AnySpace, Array, GymEnv, Info, Spaces, in_box
 from trl_agents._envs.teams import EPISODE_REWARD, Group, TeamSpaces
 from trl_agents._settings.ids import with_version
@@ -88,7 +89,8 @@ class TeamEnv(GymEnv):
             for name, agents in self._members.items()
         }
         # Only a reset shows whether its infos have masks.
-        infos: Any = env.reset(seed=0, options=None)[1] or {}
+        with trial("Trying the environment"):
+            infos: Any = env.reset(seed=0, options=None)[1] or {}
         with_masks = {
             agent for agent, info in infos.items() if isinstance(info, Mapping) and MASK in info
         }

@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 
 from trl_agents._base.errors import InputError
+from trl_agents._base.trials import trial
 from trl_agents._envs.batch import DONE, REAL, REWARD, TERMINATED, TRUNCATED, Seeds
 from trl_agents._envs.hosts import statistics
 from trl_agents._envs.hosts.base import BLAME_ENV, Arrays, Episode, HostBatch
@@ -113,12 +114,12 @@ def loses_final_observations(env: GymVectorEnv) -> bool:
     makers = getattr(env.unwrapped, "env_fns", None)
     if _reset_mode(env) is not AutoresetMode.SAME_STEP or not makers:
         return False
-    with contextlib.closing(makers[0]()) as trial:
-        trial.reset(seed=0)
-        trial.action_space.seed(0)
-        last = trial.step(trial.action_space.sample())[0]
+    with contextlib.closing(makers[0]()) as one, trial("Trying the environment"):
+        one.reset(seed=0)
+        one.action_space.seed(0)
+        last = one.step(one.action_space.sample())[0]
         kept = copy.deepcopy(last)
-        trial.reset(seed=1)
+        one.reset(seed=1)
         return not data_equivalence(last, kept, exact=True)
 
 

@@ -23,7 +23,7 @@ from trl_agents._base.processes import kill_with_children, start
 from trl_agents._envs.batch import EnvError, Seeds
 from trl_agents._envs.hosts.base import BLAME_ENV, Episode, HostBatch
 from trl_agents._envs.hosts.contents import SteppingParts
-from trl_agents._envs.hosts.copying import trial
+from trl_agents._envs.hosts.copying import played_randomly
 from trl_agents._envs.spaces import Array, GymEnv, Spaces
 from trl_agents._python_state import imported_state
 
@@ -159,7 +159,7 @@ def objection(make: Callable[[], GymEnv]) -> str | None:
 def _played(make: Callable[[], GymEnv]) -> tuple[tuple[object, ...], set[str]]:
     """Also gives the modules that it is written in."""
     with contextlib.closing(make()) as env:
-        return trial(env), {
+        return played_randomly(env), {
             base.__module__ for part in SteppingParts(env) for base in type(part).__mro__
         }
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._base.errors import InputError
+from trl_agents._base.trials import trial
 from trl_agents._envs.actions import Actions
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.pure.env import Env
@@ -109,6 +110,7 @@ class PureSource(EnvSource):
         self.time_limit = None if limit is None else checked("max_episode_steps", limit, int, low=1)
 
     @functools.cached_property
+    @trial("Trying the environment")
     def rules(self) -> Rules:
         rules = Rules(self.env, self.spaces)
         rules.verify(_VERIFIED_STEPS)
@@ -129,6 +131,7 @@ class PureSource(EnvSource):
         return min(wanted, _MOST_AT_ONCE)
 
 
+@trial("Trying the environment")
 def play_randomly(source: PureSource, steps: int) -> None:
     """Try it on random actions, and raise if it gives a value outside its space."""
     envs, actions = source.open(Seeds((0,), _TRIAL_ENVS)), Actions.plain(source.spaces)
@@ -163,7 +166,8 @@ def _for_each(function: Callable[..., Nest]) -> Callable[..., Nest]:
             result = function(*arguments)
         return devices.moved(result, device)
 
-    mapped = torch.vmap(jit(one_row, "eager"))
+    traced = trial("Tracing the environment, on tensors that have no values")(one_row)
+    mapped = torch.vmap(jit(traced, "eager"))
 
     def all_rows(*arguments: object) -> Nest:
         if current_backend() != "eager" or context.in_trace() or context.in_transform():
