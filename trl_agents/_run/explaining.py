@@ -32,10 +32,12 @@ Inspect = Callable[[Mapping[str, Tensor], Callable[[], dict[str, object]]], None
 
 @dataclass(frozen=True)
 class Explanation:
-    """Attributes:
-    text: Whole sentences.
-    call: The arguments of the call that failed, under the names of `RunError`'s attributes.
-    rate_may_help: Whether it may be that learning was merely unstable.
+    """What was found, or why nothing was.
+
+    Attributes:
+        text: Whole sentences.
+        call: The arguments of the call that failed, under the names of `RunError`'s attributes.
+        rate_may_help: Whether it may be that learning was merely unstable.
     """
 
     text: str

@@ -28,15 +28,17 @@ _SHARE = 0.002  # of the time, at most, goes into copies that are due by the clo
 
 
 class Rewinder:
-    """Attributes:
-    taken: The steps of each environment since the copy.
-    position: How many of them the state has taken, while it is `rewound`.
+    """One for a whole population.
+
+    Attributes:
+        taken: The steps of each environment since the copy.
+        position: How many of them the state has taken, while it is `rewound`.
     """
 
     def __init__(self, stepper: Stepper, memory: Memory) -> None:
         self._stepper, self._memory = stepper, memory
-        self._leaves, self._copy = tree.by_path(stepper.state), None
-        self._copy: Copy | None
+        self._leaves = tree.by_path(stepper.state)
+        self._copy: Copy | None = None
         self.taken = self.position = self._covered = 0
         self._due, self._in_mid_step = -math.inf, False
         size = tree.size_in_bytes(stepper.state["memory"])

@@ -13,6 +13,9 @@ from trl_agents._torch.tables import Index
 class Copy:
     """What some tensors held, to be put back. Of those that `rows` names, only these rows."""
 
+    _whole: list[Tensor]
+    _kept: list[Tensor]
+
     def __init__(
         self,
         tensors: Mapping[tree.Path, Tensor],
@@ -28,8 +31,8 @@ class Copy:
             self._whole, self._kept = spare._whole, spare._kept
             torch._foreach_copy_(self._kept, self._whole)
         else:
-            self._whole: list[Tensor] = [x for path, x in tensors.items() if path not in rows]
-            self._kept: list[Tensor] = [x.clone() for x in self._whole]
+            self._whole = [x for path, x in tensors.items() if path not in rows]
+            self._kept = [x.clone() for x in self._whole]
 
     def put_back(self) -> None:
         torch._foreach_copy_(self._whole, self._kept)

@@ -75,7 +75,7 @@ class Origins(TorchDispatchMode):
         self._places: dict[int, Place] = {}  # of autograd's nodes, by their numbers
 
     def __enter__(self) -> Self:
-        self._caller, self._next_node = sys._getframe(1), torch.autograd._get_sequence_nr()
+        self._caller, self._next_node = sys._getframe(1), torch._C._autograd._get_sequence_nr()
         return super().__enter__()
 
     def first_in(self, tensors: Mapping[str, Tensor]) -> tuple[str, Origin] | None:
@@ -201,7 +201,7 @@ class Origins(TorchDispatchMode):
 
     def _note_node(self, func: OpOverload) -> None:
         """Autograd numbers its nodes, and has just made that of this operation."""
-        following = torch.autograd._get_sequence_nr()
+        following = torch._C._autograd._get_sequence_nr()
         if following != self._next_node:
             self._places[following - 1], self._next_node = self._place(), following
             if func._schema.is_mutable:  # writing into a view makes one more node, afterwards
