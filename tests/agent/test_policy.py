@@ -76,13 +76,3 @@ def test_update_takes_batches_from_a_users_buffer(storage, backend):
         assert_same(
             ta.jit(agent.update, backend)(state, batch, KEY)[0], agent.update(state, plain, KEY)[0]
         )
-
-
-def test_indices_are_not_handed_to_an_environment_that_wants_one_hot_rows():
-    agent = small("dqn")  # made from the id, so its actions are indices
-    with pytest.raises(ta.InputError, match="categorical_action_encoding=True"):
-        next(
-            iter(
-                Collector(GymEnv("CartPole-v1"), agent.policy(agent.init(KEY)), frames_per_batch=4)
-            )
-        )

@@ -9,11 +9,11 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, dispatch
 from torch import Tensor, nn
-from torchrl.data import OneHot
 from torchrl.envs.utils import ExplorationType, exploration_type, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
 from trl_agents import random, schedules
+from trl_agents._agent import encoding_guard
 from trl_agents._agent.batches import UNCLIPPED, checked_observation, explain_missing_keys
 from trl_agents._agent.normalization import Normalizer
 from trl_agents._agent.recurrent.recurrence import RECURRENT, Recurrence
@@ -44,6 +44,13 @@ class Acting:
     normalizer: Normalizer | None
     keeps_unclipped: bool
     recurrence: Recurrence | None = None
+
+    def __post_init__(self) -> None:
+        encoding_guard.guard(self.actions)
+
+    def __setstate__(self, fields: dict[str, object]) -> None:
+        vars(self).update(fields)
+        self.__post_init__()  # a pickled policy may be the first in its process
 
     @property
     def spaces(self) -> Spaces | None:
@@ -155,13 +162,8 @@ class Policy(TensorDictModule):  # type: ignore[misc]
         return TensorDict(tree.from_paths(leaves.items()), [])
 
     def register_collector(self, collector: "Collector") -> None:
-        """A collector calls this. A one-hot environment would take every index for action 0."""
-        env, actions = collector.env, self.acting.actions
-        if actions is not None and not actions.one_hot and type(env.action_spec) is OneHot:
-            raise InputError(
-                "This environment takes one-hot actions, and the policy gives indices. Make the "
-                "agent from this environment, or pass categorical_action_encoding=True to it."
-            )
+        """A collector calls this, before it makes its buffers in the environment's shapes."""
+        encoding_guard.check_fits(self.acting.actions, collector.env)
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
