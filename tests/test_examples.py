@@ -5,12 +5,19 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
+from torchrl.collectors import Collector
+from torchrl.data import ReplayBuffer
+from torchrl.envs import GymEnv
+from torchrl.objectives import SACLoss
 
 import trl_agents as ta
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._settings.run import RunSettings
+from trl_agents._torch.randomness import KeyedRandomness
 
 ROOT = Path(__file__).parents[1]
+PORTING = ROOT / "examples" / "porting"
 SHORT = {
     "dqn": {"steps": 1020, "seeds": 2},
     "ddpg_many_envs": {"steps": 1040},
@@ -29,7 +36,6 @@ SHORT = {
     "from_parts": {"steps": 1020},
     "new_loss": {"steps": 1020},
     "collect_gymnasium": {"steps": 40, "warmup": 20},
-    "collect_torchrl": {"steps": 32, "rollout": 16},
     "collect_async": {"steps": 20, "frames": 5},
 }
 
@@ -61,6 +67,15 @@ def code_of(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def shorten_scripts(monkeypatch):
+    def short_collector(*args, **given):
+        return Collector(*args, **given | {"frames_per_batch": 3, "total_frames": 6})
+
+    rollout = GymEnv.rollout
+    monkeypatch.setattr("torchrl.collectors.Collector", short_collector)
+    monkeypatch.setattr(GymEnv, "rollout", lambda env, _, *x, **y: rollout(env, 20, *x, **y))
+
+
 # The tutorial runs as a notebook.
 PAGES = [ROOT / "README.md", *(x for x in sorted(ROOT.glob("docs/*.md")) if x.stem != "tutorial")]
 
@@ -85,10 +100,54 @@ def test_the_code_in_a_page(page, tmp_path, monkeypatch):
     monkeypatch.setattr(ta, "train", short_train)
     monkeypatch.setattr(ta, "resume", short_resume)
     monkeypatch.setattr(ta, "jit", lambda function: jit(function, "traced"))
+    shorten_scripts(monkeypatch)
     names = {}
     for block in code_of(page):
         exec(compile(block, page.name, "exec"), names)
     assert isinstance(names["agent"], ta.Agent)
+
+
+def test_the_manual_shows_the_ported_script():
+    (shown,) = code_of(ROOT / "docs" / "coming-from.md")
+    assert shown == (PORTING / "ported.py").read_text().partition('"""\n\n')[2]
+
+
+@pytest.mark.slow
+def test_the_port_learns_what_the_stock_script_does(monkeypatch):
+    """The stock script is given the port's batches, and its noise."""
+    shorten_scripts(monkeypatch)
+    jit, forward, calls = ta.jit, SACLoss.forward, []
+
+    def recording(function):
+        update = jit(function, "traced")
+        return lambda *args: calls.append(args) or update(*args)
+
+    def with_the_ports_noise(loss, batch):
+        with KeyedRandomness(calls.pop(0)[2]):
+            return forward(loss, batch)
+
+    monkeypatch.setattr(ta, "jit", recording)
+    ported = runpy.run_path(str(PORTING / "ported.py"))
+    assert len(calls) == 6
+    assert has_moved(calls[0][0], ported["state"])
+    monkeypatch.setattr(ReplayBuffer, "sample", lambda _: calls[0][1])
+    monkeypatch.setattr(SACLoss, "forward", with_the_ports_noise)
+    stock = runpy.run_path(str(PORTING / "stock.py"))
+    assert not calls
+    for found, expected in zip(*(x["loss"].parameters() for x in (ported, stock)), strict=True):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+def test_the_gain_is_measured_in_turns(tmp_path, monkeypatch, capsys):
+    for name in ("stock", "ported"):
+        (tmp_path / f"{name}.py").write_text(f"print('{name} ended')")
+    main = runpy.run_path(str(PORTING / "gain.py"))["main"]
+    clock = iter([0, 6, 0, 12, 0, 6, 0, 2, 0, 8, 0, 2])
+    monkeypatch.setitem(main.__globals__, "perf_counter", lambda: next(clock))
+    main(2, tmp_path)
+    printed = capsys.readouterr().out
+    assert re.findall(r"(\w+) ended", printed) == ["stock", "ported"] * 3
+    assert printed.endswith("cache: 0.50\nGain afterwards: 3.50 (3.00 to 4.00)\n")
 
 
 @pytest.mark.slow
