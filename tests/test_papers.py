@@ -6,13 +6,18 @@ import re
 import distillation
 import meta_gradient
 import muon
+import numpy as np
+import planning
 import population_based
 import pytest
 import rainbow
 import resets
+import streaming
 import torch
 from tensordict import TensorDict
 from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torchrl.modules import QValueActor
 
 import trl_agents as ta
 from trl_agents._torch.randomness import KeyedRandomness
@@ -37,6 +42,8 @@ PAPERS = {
     "resets": (resets.sac_resets, PENDULUM, {"reset_every": 5}, REPLAY),
     "muon": (muon.ppo_muon, CARTPOLE, FEW, ROLLOUTS),
     "meta_gradient": (meta_gradient.meta_a2c, CARTPOLE, {}, ROLLOUTS),
+    "planning": (planning.mpc, PENDULUM, {"plans": 4, "moves": 2, "hold": 2}, REPLAY),
+    "streaming": (streaming.stream_q, CARTPOLE, {}, {}),
 }
 
 
@@ -50,7 +57,8 @@ def test_it_passes_check_and_runs_as_a_population(name, backend):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "paper", [rainbow, distillation, resets, muon, meta_gradient, population_based]
+    "paper",
+    [rainbow, distillation, resets, muon, meta_gradient, population_based, planning, streaming],
 )
 def test_it_prints_its_result_beside_the_plain_agents(paper, capsys):
     paper.main(steps=1040, seeds=2, backend="traced")
@@ -199,3 +207,86 @@ def test_the_meta_gradient_equals_a_finite_difference():
     after = ta.jit(agent.update, "traced")(state, batch, KEY)[0]
     torch.testing.assert_close(after["stages", "tune"], 0.01 * expected**2, rtol=0.02, atol=0)
     torch.testing.assert_close(after[meta_gradient.RATE].log(), log_rate - 0.3 * expected.sign())
+
+
+@pytest.mark.slow(but=["eager"])
+@pytest.mark.parametrize("backend", ["eager", "traced"])
+def test_the_planner_plays_the_start_of_the_best_plan(backend):
+    agent = planning.mpc(PENDULUM, hidden=(8,), plans=6, moves=2, hold=2)
+    state, seen = agent.init(KEY), 3 * transitions("Pendulum-v1", 16).select("observation")
+    state["params"] = 4 * state["params"]  # so that the best plan depends on the observation
+    played = ta.jit(agent.act, backend)(state, seen, KEY)[1]["action"]
+
+    with KeyedRandomness(KEY):
+        plans = (4 * torch.rand(2, 6, 1) - 2).unbind(1)
+    model = agent.policy(state).module.module.model
+
+    def imagined_return(now, plan):
+        total = 0
+        for action in plan[[0, 0, 1, 1]]:
+            change, reward = model(torch.cat([now, action])).split([3, 1])
+            now, total = now + change, total + reward.item()
+        return total
+
+    best = [max(plans, key=lambda x: imagined_return(now, x))[0] for now in seen["observation"]]
+    torch.testing.assert_close(played, torch.stack(best))
+    assert played.unique().numel() > 1
+
+
+def test_the_model_learns_the_change_and_the_reward():
+    agent, batch = planning.mpc(PENDULUM, hidden=(8,), lr=0.01), transitions("Pendulum-v1", 16)
+    state, after = agent.init(KEY), batch["next"]
+    model = agent.policy(state).module.module.model.requires_grad_()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    target = torch.cat([after["observation"] - batch["observation"], after["reward"]], -1)
+    for _ in range(3):
+        state = agent.update(state, batch, KEY)[0]
+        errors = (model(torch.cat([batch["observation"], batch["action"]], -1)) - target).square()
+        descend(optimizer, errors[:, :3].mean() + errors[:, 3].mean())
+    assert_close(state["params"], {f"planner.model.{n}": x for n, x in model.named_parameters()})
+
+
+@pytest.mark.parametrize(("envs", "rollout"), [(1, 1), (2, 12)])
+def test_q_lambda_follows_its_formula(envs, rollout):
+    network, steps = ta.networks.mlp(4, 2, (8,), layer_norm=True), transitions("CartPole-v1", 24)
+    stock = copy.deepcopy(network)
+    agent = ta.compose(
+        env=CARTPOLE,
+        policy=QValueActor(network, action_space="categorical"),
+        phases=[streaming.q_lambda(network, {"gamma": 0.9, "decay": 0.7, "scale": 2, "kappa": 3})],
+        on_policy=True,
+        weights="keep",
+    )
+    state, update = agent.init(KEY), ta.jit(agent.update, "traced")
+    for batch in steps.reshape(-1, envs, rollout):
+        state = update(state, batch, KEY)[0]
+    agent.write_back(state)
+
+    trace = 0
+    for count, step in enumerate(steps, 1):
+        after, values = step["next"], stock(step["observation"])
+        future = 0 if after["terminated"] else 0.9 * stock(after["observation"]).max()
+        error = (2 * after["reward"] + future - values[step["action"]]).item()
+        slope = parameters_to_vector(
+            torch.autograd.grad(values[step["action"]], stock.parameters())
+        )
+        trace = slope + (0.9 * 0.7 * trace if step["action"] == values.argmax() else 0)
+        rate = min(1, 1 / (3 * max(1, abs(error)) * trace.abs().sum()))
+        moved = parameters_to_vector(stock.parameters()) + rate * error * trace
+        vector_to_parameters(moved, stock.parameters())
+        if after["done"] or (envs > 1 and count % rollout == 0):
+            trace = 0
+    assert_close(network.state_dict(), stock.state_dict())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("recipe", "env", "steps", "score"),
+    [(planning.mpc, PENDULUM, 2_000, -400), (streaming.stream_q, "pure/Acrobot-v1", 100_000, -200)],
+    ids=["planning", "streaming"],
+)
+def test_it_learns(recipe, env, steps, score):
+    """Random play scores about -1,200 on Pendulum, and -500 on Acrobot."""
+    run = ta.train(recipe(env), env, steps=steps, seeds=3, backend="compiled")
+    assert run.backend == "compiled"
+    assert np.median(ta.evaluate(run.agent, run.state, env).mean(1)) > score
