@@ -14,6 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 aten = torch.ops.aten
 NAME = "standin"
 SWITCH = "STAND_IN_DEVICE"  # the variable that puts it in CUDA's place in these tests
+# Settings under which two devices can agree. A bias before a batch norm has a gradient of rounding
+# errors alone, which Adam's usual epsilon turns into whole steps.
+STEADY = {"crossq": {"optimizer_eps": 1e-3}}
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _VIEWS = {aten.as_strided, aten.view, aten._reshape_alias, aten.unfold, aten.set_}

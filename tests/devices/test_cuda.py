@@ -7,6 +7,7 @@ import trl_agents as ta
 from trl_agents._torch.randomness import KeyedRandomness
 
 from helpers import TASKS, assert_close, quick, small
+from stand_in import STEADY
 
 pytestmark = [
     pytest.mark.cuda,
@@ -14,13 +15,27 @@ pytestmark = [
 ]
 
 
+def agrees_with_the_cpu(agent, env, **settings):
+    settings |= {"steps": 24, "seeds": 2}
+    found = ta.train(agent, env, device="cuda", backend="compiled", **settings).state
+    assert_close(found.cpu(), ta.train(agent, env, backend="eager", **settings).state, 1e-3)
+
+
 @pytest.mark.parametrize("kind", ["", "pure/"])
 @pytest.mark.parametrize("name", [*TASKS, "crossq"])
 def test_a_compiled_population_agrees_with_the_cpu(name, kind):
     env = kind + TASKS.get(name, "Pendulum-v1")
-    agent, settings = small(name, env), {"steps": 24, "seeds": 2, **quick(name)}
-    found = ta.train(agent, env, device="cuda", backend="compiled", **settings).state
-    assert_close(found.cpu(), ta.train(agent, env, backend="eager", **settings).state, 1e-3)
+    agrees_with_the_cpu(small(name, env, **STEADY.get(name, {})), env, **quick(name))
+
+
+def test_so_does_one_with_priorities():
+    env = "pure/Pendulum-v1"
+    agrees_with_the_cpu(small("sac", env), env, prioritized=True, n_step=3, **quick("sac"))
+
+
+def test_so_does_a_recurrent_one():
+    env = "pure/CartPole-v1"
+    agrees_with_the_cpu(small("ppo", env, recurrent="gru", recurrent_size=4), env, **quick("ppo"))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

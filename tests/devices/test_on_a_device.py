@@ -18,9 +18,11 @@ from trl_agents._jit.loops.loop_operator import BODIES
 from trl_agents._jit.trace import tracing
 from trl_agents._torch import devices, tree
 from trl_agents._training import assembly
+from trl_agents.recipes.wgan import SMALLEST_SIDE
 
 from helpers import KEY, assert_close, assert_same, small, stored, transitions
 from pure_envs import Cards, Count, Walk
+from stand_in import STEADY
 from toy_envs import Counter
 
 long = pytest.mark.long
@@ -146,7 +148,8 @@ def stays_and_agrees(training, device, steps):
     ],
 )
 def test_a_step_of_each_agent_has_nothing_on_the_host(device, name, env, settings):
-    stays_and_agrees(ta.training(small(name, env), env, **settings), device, 4)
+    agent = small(name, env, **STEADY.get(name, {}))
+    stays_and_agrees(ta.training(agent, env, **settings), device, 4)
 
 
 @long
@@ -179,7 +182,7 @@ def test_a_users_memory_names_no_device(device):
 
 @long
 def test_a_data_set_lives_on_the_device(device):
-    data = torch.randint(256, (12, 1, 8, 8), dtype=torch.uint8)
+    data = torch.randint(256, (12, 1, SMALLEST_SIDE, SMALLEST_SIDE), dtype=torch.uint8)
     agent = ta.wgan(data, latent=4, critic_steps=2, channels=2)
     stays_and_agrees(ta.training(agent, data, batch_size=4), device, 2)
 
