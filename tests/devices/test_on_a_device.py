@@ -309,3 +309,12 @@ def test_a_population_starts_on_the_device_of_its_keys(device):
     found = torch.vmap(training.init)(keys.to(device))
     assert places(found) == {device}
     assert_close(fetched(found), torch.vmap(training.init)(keys))
+
+
+@long
+@pytest.mark.parametrize("env", ["pure/CartPole-v1", "CartPole-v1"])
+def test_a_nan_is_explained(device, env):
+    agent = small("dqn", env, optimizer="sgd", lr=1e15, max_grad_norm=0)
+    with pytest.raises(ta.RunError, match=r"At step \d+, in the phase 'loss', .* gave ") as caught:
+        ta.train(agent, env, steps=12, device=str(device), **RICH_REPLAY, **RUN)
+    assert caught.value.key.device == device
