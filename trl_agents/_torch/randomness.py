@@ -1,7 +1,7 @@
 """Makes the randomness inside any module or loss come from a key."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from trl_agents import random
-from trl_agents._torch import context, control_flow, generators
+from trl_agents._torch import context, control_flow, dozing, generators
 from trl_agents._torch.locks import LOCK
 from trl_agents.random import Key
 
@@ -28,21 +28,34 @@ class KeyedRandomness(TorchDispatchMode):
         super().__init__()
         self.key = key
         self.draws = 0
-        self._entered: list[contextlib.ExitStack] = []
+        self._entered: list[contextlib.AbstractContextManager[None]] = []
 
     def __enter__(self) -> Self:
-        self._entered.append(stack := contextlib.ExitStack())
-        stack.enter_context(LOCK)  # on leaving, a mode puts back flags that all threads share
-        stack.enter_context(control_flow.in_python())
-        return super().__enter__()
+        self._entered.append(entered := self._active())
+        entered.__enter__()
+        return self
 
     def __exit__(self, *exception: Any) -> None:
-        with self._entered.pop():
-            super().__exit__(*exception)
+        self._entered.pop().__exit__(None, None, None)
+
+    @contextlib.contextmanager
+    def _active(self) -> Iterator[None]:
+        # On leaving, a mode puts back flags that all threads share.
+        with LOCK, control_flow.in_python(), dozing.Awake():
+            super().__enter__()
+            try:
+                # On a GPU, backward passes run in threads where a new mode wouldn't wake it.
+                modes = _get_current_dispatch_mode_stack()
+                may_doze = all(isinstance(x, KeyedRandomness) and x.key.is_cpu for x in modes)
+                with dozing.Dozing(modes) if may_doze else contextlib.nullcontext():
+                    yield
+            finally:
+                super().__exit__(None, None, None)
 
     @classmethod
     def active(cls) -> "KeyedRandomness | None":
-        modes = reversed(_get_current_dispatch_mode_stack())
+        with dozing.Awake():
+            modes = reversed(_get_current_dispatch_mode_stack())
         return next((mode for mode in modes if isinstance(mode, cls)), None)
 
     def next_key(self) -> Key:
