@@ -18,8 +18,10 @@ from trl_agents.schedules import Hyper, Scalar
 __all__ = ["Optimizer", "adam", "adamw", "rmsprop", "sgd"]
 
 Tensors = dict[str, Tensor]
-# (weight, gradient, its moments, hyperparameters, the step's number from 1) -> weight, moments
-Rule = Callable[[Tensor, Tensor, Tensors, Hyper, Tensor], tuple[Tensor, Tensors]]
+# (weight, gradient, its moments) -> weight, moments
+Step = Callable[[Tensor, Tensor, Tensors], tuple[Tensor, Tensors]]
+# (hyperparameters, the step's number from 1) -> that step. What all weights share is computed once.
+Rule = Callable[[Hyper, Tensor], Step]
 
 
 class Optimizer(Protocol):
@@ -77,10 +79,11 @@ class BuiltinOptimizer:
             scale = (hyper["max_grad_norm"] / (norm + 1e-6)).clamp(max=1)
             gradients = {name: gradient * scale for name, gradient in gradients.items()}
         count = state["count"] + 1
+        step = self.rule(hyper, count)
         weights, by_moment = dict(weights), {name: dict(state[name]) for name in self.moments}
         for name, gradient in gradients.items():
             moments = {moment: values[name] for moment, values in by_moment.items()}
-            weights[name], moments = self.rule(weights[name], gradient, moments, hyper, count)
+            weights[name], moments = step(weights[name], gradient, moments)
             for moment, value in moments.items():
                 by_moment[moment][name] = value
         return weights, {"count": count, **by_moment}
@@ -180,7 +183,7 @@ def sgd(
     return BuiltinOptimizer("SGD", rule, ("velocity",) if momentum else (), hyper)
 
 
-def _with(rule: Callable[..., tuple[Tensor, Tensors]], **switches: bool) -> Rule:
+def _with(rule: Callable[..., Step], **switches: bool) -> Rule:
     on = {name: True for name, value in switches.items() if checked(name, value, bool)}
     return functools.partial(rule, **on) if on else rule
 
@@ -195,69 +198,67 @@ def _hyper(
 
 
 def _adam(
-    weight: Tensor,
-    gradient: Tensor,
-    moments: Tensors,
     hyper: Hyper,
     count: Tensor,
     decoupled: bool = False,
     amsgrad: bool = False,
     maximize: bool = False,
-) -> tuple[Tensor, Tensors]:
-    gradient = -gradient if maximize else gradient
-    if not decoupled:
-        gradient = _with_decay(weight, gradient, hyper)
-    elif "weight_decay" in hyper:
-        weight = weight * (1 - hyper["lr"] * hyper["weight_decay"])
-    mean = moments["mean"] * hyper["beta1"] + gradient * (1 - hyper["beta1"])
-    square = moments["square"] * hyper["beta2"] + gradient * gradient * (1 - hyper["beta2"])
-    moved = {"mean": mean, "square": square}
-    if amsgrad:
-        square = moved["largest"] = torch.maximum(moments["largest"], square)
+) -> Step:
+    beta1, beta2 = hyper["beta1"], hyper["beta2"]
+    share1, share2 = 1 - beta1, 1 - beta2
     # Both bias corrections are folded into scalars, which saves two passes over the weight.
-    correction = (1 - hyper["beta2"] ** count).sqrt()
-    rate = hyper["lr"] * correction / (1 - hyper["beta1"] ** count)
-    step = mean * rate / (square.sqrt() + hyper["eps"] * correction)
-    return weight - step, moved
+    correction = (1 - beta2**count).sqrt()
+    rate, eps = hyper["lr"] * correction / (1 - beta1**count), hyper["eps"] * correction
+    shrinks = decoupled and "weight_decay" in hyper
+    kept = 1 - hyper["lr"] * hyper["weight_decay"] if shrinks else None
+
+    def step(weight: Tensor, gradient: Tensor, moments: Tensors) -> tuple[Tensor, Tensors]:
+        gradient = -gradient if maximize else gradient
+        if kept is None:
+            gradient = _with_decay(weight, gradient, hyper)
+        else:
+            weight = weight * kept
+        mean = moments["mean"] * beta1 + gradient * share1
+        square = moments["square"] * beta2 + gradient * gradient * share2
+        moved = {"mean": mean, "square": square}
+        if amsgrad:
+            square = moved["largest"] = torch.maximum(moments["largest"], square)
+        return weight - mean * rate / (square.sqrt() + eps), moved
+
+    return step
 
 
-def _rmsprop(
-    weight: Tensor,
-    gradient: Tensor,
-    moments: Tensors,
-    hyper: Hyper,
-    count: Tensor,
-    centered: bool = False,
-    maximize: bool = False,
-) -> tuple[Tensor, Tensors]:
-    gradient = _with_decay(weight, -gradient if maximize else gradient, hyper)
-    square = moments["square"] * hyper["alpha"] + gradient * gradient * (1 - hyper["alpha"])
-    moved = {"square": square}
-    if centered:
-        mean = moved["mean"] = moments["mean"] * hyper["alpha"] + gradient * (1 - hyper["alpha"])
-        square = square - mean * mean
-    direction = gradient / (square.sqrt() + hyper["eps"])
-    if "velocity" in moments:
-        direction = moved["velocity"] = moments["velocity"] * hyper["momentum"] + direction
-    return weight - direction * hyper["lr"], moved
+def _rmsprop(hyper: Hyper, count: Tensor, centered: bool = False, maximize: bool = False) -> Step:
+    alpha, share = hyper["alpha"], 1 - hyper["alpha"]
+
+    def step(weight: Tensor, gradient: Tensor, moments: Tensors) -> tuple[Tensor, Tensors]:
+        gradient = _with_decay(weight, -gradient if maximize else gradient, hyper)
+        square = moments["square"] * alpha + gradient * gradient * share
+        moved = {"square": square}
+        if centered:
+            mean = moved["mean"] = moments["mean"] * alpha + gradient * share
+            square = square - mean * mean
+        direction = gradient / (square.sqrt() + hyper["eps"])
+        if "velocity" in moments:
+            direction = moved["velocity"] = moments["velocity"] * hyper["momentum"] + direction
+        return weight - direction * hyper["lr"], moved
+
+    return step
 
 
-def _sgd(
-    weight: Tensor,
-    gradient: Tensor,
-    moments: Tensors,
-    hyper: Hyper,
-    count: Tensor,
-    nesterov: bool = False,
-    maximize: bool = False,
-) -> tuple[Tensor, Tensors]:
-    gradient = _with_decay(weight, -gradient if maximize else gradient, hyper)
-    if "velocity" not in moments:
-        return weight - gradient * hyper["lr"], {}
-    added = gradient * (1 - hyper["dampening"] * (count > 1)) if "dampening" in hyper else gradient
-    velocity = moments["velocity"] * hyper["momentum"] + added
-    direction = velocity * hyper["momentum"] + gradient if nesterov else velocity
-    return weight - direction * hyper["lr"], {"velocity": velocity}
+def _sgd(hyper: Hyper, count: Tensor, nesterov: bool = False, maximize: bool = False) -> Step:
+    share = 1 - hyper["dampening"] * (count > 1) if "dampening" in hyper else None
+
+    def step(weight: Tensor, gradient: Tensor, moments: Tensors) -> tuple[Tensor, Tensors]:
+        gradient = _with_decay(weight, -gradient if maximize else gradient, hyper)
+        if "velocity" not in moments:
+            return weight - gradient * hyper["lr"], {}
+        added = gradient if share is None else gradient * share
+        velocity = moments["velocity"] * hyper["momentum"] + added
+        direction = velocity * hyper["momentum"] + gradient if nesterov else velocity
+        return weight - direction * hyper["lr"], {"velocity": velocity}
+
+    return step
 
 
 def _with_decay(weight: Tensor, gradient: Tensor, hyper: Hyper) -> Tensor:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_non_tensor
+from tensordict import TensorDictBase, is_non_tensor
 from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
@@ -15,7 +15,7 @@ from trl_agents._envs.actions import Actions
 from trl_agents._envs.batch import REAL
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import PRESENT, Group
-from trl_agents._torch.tree import Path, path_of
+from trl_agents._torch.tree import Path, as_tensordict, path_of
 from trl_agents.losses._stock_facts import (
     advantage_key,
     estimators,
@@ -97,8 +97,9 @@ class BatchFormat:
             self._check_without_spaces(batch, needs_outcome)
             return batch
         for key, (shape, dtype) in self.entries.items():
-            if key in batch or (key in self.required and (needs_outcome or key[0] != "next")):
-                batch[key] = entry(batch, key, shape).to(dtype)
+            is_read = (key in self.required and (needs_outcome or key[0] != "next")) or key in batch
+            if is_read and (value := entry(batch, key, shape)).dtype != dtype:
+                batch[key] = value.to(dtype)
         if "action" in batch:
             # A sampled action's log-probability belongs to it as it was before clipping.
             action = batch.get(UNCLIPPED, batch["action"])
@@ -163,9 +164,9 @@ def tensors_of(data: TensorDictBase, noun: str) -> TensorDictBase:
     entries = {
         name: value if isinstance(value, Tensor) else tensors_of(value, noun)
         for name, value in data.items()
-        if not is_non_tensor(value)
+        if isinstance(value, Tensor) or not is_non_tensor(value)
     }
-    return TensorDict(entries, data.batch_size)
+    return as_tensordict(entries, data.batch_size)
 
 
 def entry(data: TensorDictBase, key: Path, shape: tuple[int, ...]) -> Tensor:

@@ -44,7 +44,7 @@ from trl_agents._envs.teams import TeamSpaces
 from trl_agents._settings.fields import checked
 from trl_agents._torch import generators
 from trl_agents.explore import Exploration, Noise
-from trl_agents.losses._stock_facts import advantage_key, takes_one_hot
+from trl_agents.losses._stock_facts import advantage_key, takes_one_hot, time_axis
 from trl_agents.optim import Optimizer, Tensors
 
 _STOCK_EXPLORATION = (EGreedyModule, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule)
@@ -179,6 +179,7 @@ def compose(
         on_policy=on_policy,
         estimating=None if advantage_key(loss) is None else Advantages(loss, inventory, shared),
         noise=noise,
+        time_axis=time_axis(loss),
         recurrence=recurrence,
         acting_networks=acting_networks,
         scales_returns=normalize_returns,

@@ -29,7 +29,6 @@ from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS
 from trl_agents._torch import tree
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
-from trl_agents.losses._stock_facts import time_axis
 from trl_agents.optim import Tensors
 from trl_agents.random import Key
 
@@ -159,12 +158,12 @@ class Composed(Agent):
 
         with torch.no_grad():
             changes, step = self.acting(run_policy, nest, observation, key, explore)
-        return TensorDict(nest | changes, []), step
+        return tree.as_tensordict(nest | changes), step
 
     def _update(self, state: State, batch: TensorDictBase, key: Key) -> tuple[State, TensorDict]:
         with torch.no_grad():
             nest, metrics = self.learning(self.unpacked(state), batch, _on_its_device(state, key))
-        return TensorDict(nest, []), TensorDict(metrics, [])
+        return tree.as_tensordict(nest), tree.as_tensordict(metrics)
 
     def _greedy_tensors(self, state: Nest) -> Tensors:
         values = module_tensors(state)
@@ -198,7 +197,7 @@ def _traits(policy: TensorDictModuleBase, acting: Acting, learning: Learning) ->
         objectives=frozenset(name for phase in phases for name in phase.objectives),
         stored=("action", *stored),
         minibatches=math.lcm(*(phase.minibatches for phase in phases)),
-        time_axis=time_axis(learning.loss),
+        time_axis=learning.time_axis,
         carried=(*[("noise",)] * acting.remembers_noise, *blanks),
         recurrent=blanks,
         schedules=tuple(_schedules(acting, learning)),

@@ -3,8 +3,9 @@
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
+from operator import is_not
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -22,22 +23,35 @@ def is_of_library(value: object) -> bool:
     return type(value).__module__.partition(".")[0] in _LIBRARIES
 
 
-def stateful_objects(modules: Sequence[nn.Module]) -> list[object]:
+class Stateful(NamedTuple):
+    """The objects that a call may change. A library's module is in the first two."""
+
+    modules: list[nn.Module]
+    of_libraries: list[object]
+    of_the_user: list[nn.Module]
+
+
+def stateful_objects(modules: Sequence[nn.Module]) -> Stateful:
     """The modules, and the libraries' objects in them, at any depth."""
     seen = {id(module) for module in modules}
     parts = (x for module in modules for part in _parts(module) for x in _walk(part, seen, 1))
     inner = [x for x in parts if isinstance(x, nn.Module) or (is_of_library(x) and _is_mutable(x))]
-    return [*modules, *inner]
+    everything = [*modules, *inner]
+    return Stateful(
+        [x for x in everything if isinstance(x, nn.Module)],
+        [x for x in everything if is_of_library(x) and not isinstance(x, dict | list)],
+        [x for x in everything if isinstance(x, nn.Module) and not is_of_library(x)],
+    )
 
 
 @contextlib.contextmanager
-def restored(objects: list[object]) -> Iterator[None]:
+def restored(objects: Stateful) -> Iterator[None]:
     """Undo what a call does to `stateful_objects`, but for the user's own attributes."""
-    modules = [x for x in objects if isinstance(x, nn.Module)]
+    modules = objects.modules
     tables: list[Any] = [table for m in modules for table in (m._parameters, m._buffers)]
-    tables += [vars(x) for x in objects if is_of_library(x) and not isinstance(x, dict | list)]
+    tables += map(vars, objects.of_libraries)
     whole = [(table, table.copy()) for table in tables]
-    partly = [(x, vars(x).copy()) for x in modules if not is_of_library(x)]
+    partly = [(x, vars(x).copy()) for x in objects.of_the_user]
     for module in modules:
         if "_cache" in vars(module):  # a loss caches views of whichever weights it saw last
             vars(module)["_cache"] = {}
@@ -45,7 +59,9 @@ def restored(objects: list[object]) -> Iterator[None]:
         yield
     finally:
         for table, before in whole:
-            if list(table) != list(before) or any(x is not table[n] for n, x in before.items()):
+            if (table or before) and (
+                any(map(is_not, table.values(), before.values())) or list(table) != list(before)
+            ):
                 table.clear()
                 table.update(before)
         for module, before in partly:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor, nn
 
 from trl_agents._bind import attributes
@@ -49,7 +48,9 @@ def bound(
         for group in inventory.groups:
             leaves = tree.from_paths((path, slot.read(used)) for path, slot in group.slots.items())
             # An instance attribute hides the registered module without unregistering it.
-            vars(group.owner)[group.attribute] = TensorDict(leaves, group.batch_size).lock_()
+            vars(group.owner)[group.attribute] = tree.as_tensordict(
+                leaves, group.batch_size
+            ).lock_()
         yield read_buffers
 
 

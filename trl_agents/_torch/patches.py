@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,19 @@ Function = Callable[..., Any]
 
 class _OfThread(threading.local):
     value: Any = None
+
+
+class _Applied:
+    """No generator, as an eager step enters dozens."""
+
+    def __init__(self, thread: _OfThread, value: object) -> None:
+        self._thread, self._value = thread, value
+
+    def __enter__(self) -> None:
+        self._before, self._thread.value = self._thread.value, self._value
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.value = self._before
 
 
 class Patches:
@@ -33,13 +46,8 @@ class Patches:
         """What this thread gave `applied`, or None outside it."""
         return self._thread.value
 
-    @contextlib.contextmanager
-    def applied(self, value: object = True) -> Iterator[None]:
-        before, self._thread.value = self._thread.value, value
-        try:
-            yield
-        finally:
-            self._thread.value = before
+    def applied(self, value: object = True) -> contextlib.AbstractContextManager[None]:
+        return _Applied(self._thread, value)
 
     def replace(self, owner: object, name: str, ours: Function) -> None:
         """`ours` takes the stock function, and then its arguments."""

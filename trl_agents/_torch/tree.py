@@ -241,7 +241,20 @@ def from_paths(leaves: Iterable[tuple[Path, object]]) -> Nest:
 
 def as_nest(data: Nest | TensorDictBase) -> Nest:
     """New nested dicts of the same tensors."""
-    return from_paths(by_path(data).items())
+    nest: Nest = {}
+    for name, value in sorted(data.items()):
+        if isinstance(value, Tensor):
+            nest[name] = value
+        elif inner := as_nest(value):
+            nest[name] = inner
+    return nest
+
+
+def as_tensordict(nest: Nest, batch_size: Sequence[int] = ()) -> TensorDict:
+    """Of entries that are known to fit. TensorDict's own checks take longer than a small layer."""
+    size = torch.Size(batch_size)
+    entries = {n: as_tensordict(x, size) if type(x) is dict else x for n, x in nest.items()}
+    return TensorDict._new_unsafe(entries, batch_size=size, nested=False)
 
 
 def size_in_bytes(nest: Nest | TensorDictBase) -> int:

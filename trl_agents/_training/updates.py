@@ -101,7 +101,7 @@ class Learner:
     def _update(self, state: Nest, batch: TensorDictBase) -> tuple[TensorDict, TensorDict]:
         key = _key(state, UPDATE)
         on_device = batch.exclude("index").apply(lambda leaf: leaf.to(key.device))
-        agent = TensorDict(state["agent"], [])
+        agent = tree.as_tensordict(state["agent"])
         if self.memory.burn_in:
             on_device = self.agent.burned_in(agent, on_device, self.memory.burn_in, key)
         return self.agent.update(agent, on_device, key)

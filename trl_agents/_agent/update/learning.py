@@ -28,7 +28,7 @@ from trl_agents._datasets.transitions import STEPS
 from trl_agents._jit import part
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
-from trl_agents.losses._stock_facts import advantage_key, objective_behind, time_axis
+from trl_agents.losses._stock_facts import advantage_key, objective_behind
 from trl_agents.optim import Tensors
 
 Watch = Callable[[PhaseRunner, Nest, TensorDictBase], None]
@@ -48,6 +48,7 @@ class Learning:
     on_policy: bool
     estimating: Advantages | None
     noise: KeptNoise
+    time_axis: int | None
     recurrence: Recurrence | None = None
     acting_networks: Sequence[nn.Module] = ()  # the policy, then the networks that acting also runs
     scales_returns: bool = False
@@ -201,7 +202,7 @@ class Learning:
             return state, Prepared(batch, None, unknown, recurrent)
         phases = [runner.phase for runner in self.phases]
         if not self.on_policy:
-            time_order.check_has_time(time_axis(self.loss), batch, sampled=False)
+            time_order.check_has_time(self.time_axis, batch, sampled=False)
         estimating = self.estimating
         if estimating and (found := estimating(state, batch, key)):
 
@@ -212,7 +213,7 @@ class Learning:
 
             time_order.check_sequences(self.loss, batch, phases)
             return found[0], Prepared(found[1], again, unknown, recurrent)
-        in_time = unknown or time_axis(self.loss) is not None
+        in_time = unknown or self.time_axis is not None
         time_order.check_minibatches(self.loss, batch, phases)
         return state, Prepared(batch, None, in_time, recurrent)
 
@@ -232,15 +233,14 @@ class Learning:
     def _with_moved_targets(self, state: Nest) -> Nest:
         if self.target_update is None:
             return state
-        updates, every, targets = state["counters"]["updates"], self.updater_every, {}
+        updates, every, targets = state["counters"]["updates"], self.updater_every, state["targets"]
         count = updates if every == 1 else updates // every
-        for name, target in state["targets"].items():
-            online = state["params"][self.inventory.sources[name].name]
-            moved = self.target_update(target, online, state["hyper"], count)
-            targets[name] = (
-                moved if every == 1 else torch.where(updates % every == 0, moved, target)
-            )
-        return state | {"targets": targets}
+        online = {name: state["params"][self.inventory.sources[name].name] for name in targets}
+        moved = self.target_update(targets, online, state["hyper"], count)
+        if every > 1:
+            due = updates % every == 0
+            moved = {name: torch.where(due, moved[name], x) for name, x in targets.items()}
+        return state | {"targets": moved}
 
 
 def _joined(metrics: Tensors, more: Tensors) -> Tensors:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
@@ -274,7 +275,11 @@ class PhaseRunner:
             if name not in outputs:
                 known = offered or list(outputs.keys())
                 raise InputError(f"The loss has no output '{name}'. {suggestion(name, known)}")
-        return {name: getattr(outputs[name], self.phase.reduction)() for name in names}
+        found = {name: outputs[name] for name in names}
+        reduced = operator.methodcaller(self.phase.reduction)
+        return {
+            n: x if isinstance(x, Tensor) and not x.ndim else reduced(x) for n, x in found.items()
+        }
 
     def _by_products(self, outputs: dict[str, object], batch: TensorDictBase) -> Tensors:
         """The loss's other outputs, and each sample's squared error for prioritized replay."""
@@ -283,7 +288,8 @@ class PhaseRunner:
         error = batch.get(priority_key(self.loss), None)
         if error is not None:
             error = error.square() if reports_absolute_error(self.loss) else error
-            found[PRIORITY] = error.reshape(*batch.batch_size, -1).mean(-1)
+            error = error.reshape(*batch.batch_size, -1)
+            found[PRIORITY] = error.mean(-1) if error.shape[-1] > 1 else error.squeeze(-1)
         return found
 
     def _select(self, weights: Weights | None) -> list[str]:

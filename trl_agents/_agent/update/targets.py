@@ -8,6 +8,7 @@ from torchrl.objectives import HardUpdate, SoftUpdate
 
 from trl_agents import schedules
 from trl_agents._base.errors import InputError
+from trl_agents.optim import Tensors
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,10 @@ class TargetUpdate:
         return {"target_every": self.updater.value_network_update_interval}
 
     def __call__(
-        self, target: Tensor, online: Tensor, hyper: schedules.Hyper, count: Tensor
-    ) -> Tensor:
-        """The target after the updater's step number `count`, from 1."""
+        self, targets: Tensors, online: Tensors, hyper: schedules.Hyper, count: Tensor
+    ) -> Tensors:
+        """The targets after the updater's step number `count`, from 1."""
         if isinstance(self.updater, SoftUpdate):
-            return target + (online - target) * hyper["tau"]
-        return torch.where(count % hyper["target_every"].long() == 0, online, target)
+            return {name: x + (online[name] - x) * hyper["tau"] for name, x in targets.items()}
+        due = count % hyper["target_every"].long() == 0
+        return {name: torch.where(due, online[name], x) for name, x in targets.items()}
