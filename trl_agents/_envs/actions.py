@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
@@ -107,6 +108,6 @@ class Actions:
 
     def _shifted(self, action: Tensor, sign: int) -> Tensor:
         start = self.spaces.action.start  # type: ignore[union-attr]
-        if self.one_hot or not start.any():
+        if self.one_hot or not np.count_nonzero(start):
             return action
         return action + sign * torch.tensor(start.tolist()).to(action.device)

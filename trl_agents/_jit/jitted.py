@@ -66,6 +66,9 @@ class _Jitted:
         self._traces, self._falls_back = Traces(), backend == "auto"
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
+        if self._backend == "eager" and not (context.in_transform() or context.in_trace()):
+            with backends.using_backend("eager"):  # nothing is mapped, so skip looking at it all
+                return self._function(*args, **kwargs)
         inputs, structure = tree.flatten((args, kwargs))
         mapped = any(map(context.is_mapped, inputs))
         tracked = any(map(derivatives.is_tracked, inputs))
