@@ -17,6 +17,7 @@ from torch._dynamo import convert_frame
 from torch._library.utils import lookup_op
 from torch._ops import HigherOrderOperator
 from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_agents._torch.patches import Function, Patches
 
@@ -25,13 +26,15 @@ _SPARE = torch._C._dispatch_key_parse(_NAME)
 _TO_MODES = (DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
 _DOZING = Patches()
 _REGISTERED: set[str] = set()
-_ASLEEP: list[Sequence[object]] = []  # autograd may hand the key on to a thread of its own
+_ASLEEP: list[
+    Sequence[TorchDispatchMode]
+] = []  # autograd may hand the key on to a thread of its own
 
 
 class Dozing:
     """`modes` are all that are active. The caller holds `LOCK`."""
 
-    def __init__(self, modes: Sequence[object]) -> None:
+    def __init__(self, modes: Sequence[TorchDispatchMode]) -> None:
         self._modes, self._patched = modes, _DOZING.applied()
 
     def __enter__(self) -> None:
