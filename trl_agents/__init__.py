@@ -7,6 +7,8 @@ import os
 
 import lazy_loader
 
+from trl_agents._base.garbage import rarely_collecting
+
 __version__ = "0.1.0"
 
 # In a clone, `losses` is a link to the top-level folder, but Git on Windows makes a file of it.
@@ -15,3 +17,4 @@ if not os.path.isdir(os.path.join(__path__[0], "losses")):
 
 # Names load on first use, so that the command line can answer --help without importing torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__ = rarely_collecting()(__getattr__)

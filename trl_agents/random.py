@@ -1,7 +1,7 @@
 """Counter-based random numbers: a draw is a hash of a key and a position.
 
-A key is an int64 scalar. Everything here is ordinary tensor arithmetic, so it traces, compiles
-and vmaps, and one member's draws never depend on how many others there are. The interface
+A key is an int64 scalar. Everything here is tensor arithmetic, so it traces, compiles and
+vmaps, and one member's draws never depend on how many others there are. The interface
 follows JAX's, and the hash is two rounds of SplitMix64's finaliser.
 
 Example:
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from trl_agents._base.errors import InputError
+from trl_agents._base.hashing import hashed
 
 __all__ = [
     "bernoulli",
@@ -122,15 +123,11 @@ def check(key: Key) -> Key:
 
 
 def _hash(key: Key, position: int | Tensor) -> Tensor:
-    # The key enters twice, so that the streams of neighbouring keys don't overlap.
-    return _mix(_mix(key + position) ^ key)
-
-
-def _mix(word: Tensor) -> Tensor:
-    """SplitMix64's finaliser, with its constants written as signed integers."""
-    word = (word ^ _top(word, 34)) * (0xBF58476D1CE4E5B9 - 2**64)
-    word = (word ^ _top(word, 37)) * (0x94D049BB133111EB - 2**64)
-    return word ^ _top(word, 33)
+    if not isinstance(position, Tensor):
+        position = torch.full((), operator.index(position), device=key.device)
+    elif position.is_floating_point() or position.is_complex():
+        raise InputError(f"A key is folded with whole numbers, not {position.dtype}.")
+    return hashed(key, position.long())
 
 
 def _top(word: Tensor, count: int) -> Tensor:

@@ -11,7 +11,8 @@ from random_programs import MEMBERS, Form, plain_scan, program, run
 from torch.utils._pytree import tree_leaves, tree_map
 
 import trl_agents as ta
-from trl_agents._jit.trace import aliasing
+from trl_agents._jit.plan import cutting, planning
+from trl_agents._jit.trace import aliasing, parts
 
 from helpers import BACKENDS
 
@@ -66,6 +67,27 @@ def test_some_programs_of_each_form(first, form, monkeypatch):
     check_pack(range(first, first + 15), form)
 
 
+def cut_everywhere(monkeypatch, every):
+    """As if a new part began after so many nodes."""
+
+    def cut(module, between_parts):
+        for k, node in enumerate(list(module.graph.nodes)[::every]):
+            if node.op == "call_function":
+                with module.graph.inserting_before(node):
+                    module.graph.call_function(parts.MARK, (str(k),))
+        return cutting.cut(module, between_parts)
+
+    monkeypatch.setattr(planning, "cut", cut)
+    monkeypatch.setattr(cutting, "_WORTH_A_CUT", 1)
+
+
+@pytest.mark.slow
+def test_programs_that_are_cut_into_parts(monkeypatch):
+    monkeypatch.setattr(aliasing, "_WORTH_IN_PLACE", 0)
+    cut_everywhere(monkeypatch, 53)
+    check_pack(range(500, 506), Form((3,)))
+
+
 @pytest.mark.slow
 def test_programs_in_which_inductor_reshapes_a_loop_that_must_wait_for_a_scatter():
     check_pack(range(100_359, 100_362), Form((3,), mapped=True))
@@ -82,4 +104,6 @@ def test_programs_whose_kernels_gcc_gets_wrong_if_it_inlines_them(monkeypatch):
 def test_thousands_of_programs(first, monkeypatch):
     if first // PACK % 2:  # their tensors are too small to be worth writing in place
         monkeypatch.setattr(aliasing, "_WORTH_IN_PLACE", 0)
+    if first // PACK % 3 == 0:
+        cut_everywhere(monkeypatch, 211)
     check_pack(range(first, first + PACK), Form.of(first))

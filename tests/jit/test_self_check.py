@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import trl_agents as ta
 from trl_agents._base.errors import Notice
-from trl_agents._jit.compile import cache, compiling, cpu_tuning
+from trl_agents._jit.compile import cache, compiling
 from trl_agents._jit.plan import self_check
 from trl_agents._jit.program import Program
 from trl_agents._jit.trace import aliasing
@@ -108,6 +108,6 @@ def test_ties_and_roundings_raise_no_alarm():
         return adam, choice, table.index_put((choice[:1],), x[:1]), sums
 
     given = torch.randn(1_000), torch.zeros(2), torch.full((70_000, 3), 0.1)
-    assert not torch.equal(cpu_tuning._tanh(given[0]), given[0].tanh())
+    assert not torch.equal(ta.jit(torch.tanh, "compiled")(given[0]), given[0].tanh())
     found = ta.jit(function, "compiled")(*given)
     assert (found[0] - function(*given)[0]).abs().max() > 0.9

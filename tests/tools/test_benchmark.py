@@ -278,6 +278,8 @@ def test_whole_processes_count_equal_updates(name, updates):
     assert (whole["updates"], whole["stable_baselines3_updates"]) == (updates, updates)
     assert whole["hidden"] == [16, 16]
     assert min(whole["cold"], whole["warm"], *whole["pure"].values()) > 0
+    assert whole["first_update"].keys() == {"cold", "new_width", "warm"}
+    assert 0 < whole["first_update"]["warm"] <= whole["pure"]["warm"]
 
 
 @pytest.mark.parametrize("module", ["baselines3_process", "rl_tools_process"])

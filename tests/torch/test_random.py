@@ -25,6 +25,36 @@ def test_the_hash_is_splitmix64_twice():
     assert ta.random.key(7).item() % 2**64 == splitmix(splitmix(base + 7) ^ base)
 
 
+@pytest.mark.parametrize("backend", ["eager", "traced", "compiled"])
+def test_the_hash_has_those_bits_on_each_backend_and_under_vmap(backend):
+    def function(keys, data):
+        both = torch.vmap(ta.random.fold_in, (0, 1))(keys, data.T)
+        by_key = torch.vmap(lambda key: ta.random.fold_in(key, -5))(keys)
+        return both, by_key, torch.vmap(lambda x: ta.random.fold_in(keys[0], x))(data[0].int())
+
+    def folded(key, data):
+        key = (key ^ 0x452821E638D01377) % 2**64
+        return splitmix(splitmix((key + data) % 2**64) ^ key)
+
+    keys = [2**63 - 1, -(2**63), 12345]
+    data = torch.arange(-60, 60).view(3, 40)
+    both, by_key, by_data = ta.jit(function, backend)(torch.tensor(keys), data)
+    for key, row, found in zip(keys, data.tolist(), both.tolist(), strict=True):
+        assert [x % 2**64 for x in found] == [folded(key, x) for x in row]
+    assert [x % 2**64 for x in by_key.tolist()] == [folded(key, -5) for key in keys]
+    assert torch.equal(by_data, both[0])
+
+
+def test_a_users_own_export_holds_only_torchs_operators():
+    class Noise(torch.nn.Module):
+        def forward(self, key):
+            return ta.random.uniform(ta.random.fold_in(key, 3), (4,))
+
+    exported = torch.export.export(Noise(), (KEY,))
+    assert not any("trl_agents" in str(node.target) for node in exported.graph.nodes)
+    assert torch.equal(exported.module()(KEY), Noise()(KEY))
+
+
 def test_keys_are_distinct_and_do_not_depend_on_the_count():
     many = ta.random.split(KEY, 1000)
     assert torch.equal(many[:3], ta.random.split(KEY, 3))

@@ -24,8 +24,6 @@ from trl_agents._base import fork_server
 Process: TypeAlias = BaseProcess | fork_server.Fork
 Work = Callable[[Connection], object]
 
-STARTED = psutil.Process().create_time()  # a fork inherits it, with all that was imported since
-
 _FORKS = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
 

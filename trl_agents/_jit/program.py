@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 
 from torch import Tensor
 
-from trl_agents._jit import backends, trace_cache
+from trl_agents._jit import backends
 from trl_agents._jit.backends import Backend
 from trl_agents._jit.compile import calls, compiling
 from trl_agents._jit.compile.calls import Call
@@ -131,7 +131,9 @@ class Program:
     def _planned(self, compiled: bool) -> list[list[Call]]:
         """For each thread, the calls of its members or groups."""
         devices = {buffer.device for buffer in self._buffers.values()}
-        width = 1 if compiled and all(map(compiling.has_native_loops, devices)) else self._width
+        if native := compiled and all(map(compiling.has_native_loops, devices)):
+            compiling.prepare()
+        width = 1 if native else self._width
         groups = [range(self._members)[k : k + width] for k in range(0, self._members, width)]
         graph, replaced = self._graph
         paths = list(self._buffers)
@@ -182,8 +184,7 @@ class Program:
     @functools.cached_property
     def _graph(self) -> tuple[graphs.Graph, list[int]]:
         """One member's graph, and for each of its results the input that it replaces."""
-        layouts = list(zip(self._buffers, map(tree.Layout.of, self._inputs(0)), strict=True))
-        return trace_cache.traced((self._step.__qualname__, layouts), self._trace)
+        return self._trace()
 
     def _trace(self) -> tuple[graphs.Graph, list[int]]:
         replaced: list[int] = []

@@ -2,13 +2,14 @@
 
 import contextlib
 import datetime
+import functools
 import html
 import importlib
 import math
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,17 +17,19 @@ import torch
 from PIL import Image
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
 from tensordict import TensorDict
 from torch import Tensor
 
 from trl_agents import random
 from trl_agents._datasets.source import SAMPLE, SampleForm
+from trl_agents._jit import reporting_compiles
 from trl_agents._run.engine import Engine
 from trl_agents._run.run import Callback
 from trl_agents._store.files import replacing
 from trl_agents._store.metrics import Row
 
-_COMPILING = "Compiling, which is slow only the first time"
+_TRACING = "Tracing the step"
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 30.0, 0.5
 
 
@@ -86,11 +89,22 @@ def _in_a_notebook() -> bool:
 
 @contextlib.contextmanager
 def compiling_notice(shown: bool) -> Iterator[None]:
+    """In a piped log, a line names what the cache lacked. Nothing is said if it had everything."""
     with contextlib.ExitStack() as stack:
+        show: Callable[[str], object] = functools.partial(print, file=sys.stderr, flush=True)
         if shown and _in_a_notebook():
-            stack.callback(_Cell(_COMPILING).write, "")
+            stack.callback(show := _Cell(_TRACING).write, "")
         elif shown and sys.stderr.isatty():
-            stack.enter_context(Console(stderr=True).status(_COMPILING))
+            status = stack.enter_context(Console(stderr=True).status(_TRACING))
+            show = lambda text: status.update(Text(text))  # noqa: E731
+
+        def report(parts: list[str]) -> None:
+            named = [name for name in parts if name]
+            rest = ["the rest of a step" if named else "a step"] * ("" in parts)
+            show(f"Compiling {', '.join(named + rest)}")
+
+        if shown:
+            stack.enter_context(reporting_compiles(report))
         yield
 
 

@@ -5,20 +5,25 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Protocol
 
 import torch
 from torch import Tensor, fx
 
 from trl_agents._base.errors import InputError, notify, summary
-from trl_agents._jit.compile import cache, inductor
+from trl_agents._base.garbage import rarely_collecting
+from trl_agents._jit.compile import cache, forks, inductor
 from trl_agents._jit.compile.calls import Call
 from trl_agents._jit.compile.cpu_tuning import CPU_OPTIONS, tuned_for_cpu
 from trl_agents._jit.compile.fidelity import as_eager
-from trl_agents._jit.compile.native import building, products, routines, source, wrapper_calls
+from trl_agents._jit.compile.native import building, routines, small, source, wrapper_calls
 from trl_agents._jit.compile.native.wrapper_calls import UnsuitedError
 from trl_agents._jit.trace import graphs
 from trl_agents._torch import context
+
+_WORTH_A_FORK = 100  # nodes
+_REPORT = ContextVar[Callable[[list[str]], object] | None]("report", default=None)
 
 
 class CompileError(InputError):
@@ -48,30 +53,86 @@ def has_native_loops(device: torch.device) -> bool:
     return device.type == "cpu" and os.name == "posix"
 
 
-def start(module: fx.GraphModule) -> Callable[[], Kernel]:
-    """Set the C++ compiler to work. Gives a function that waits for it."""
-    devices = {node.meta["val"].device for node in graphs.placeholders(module)}
-    if not all(map(has_native_loops, devices)):
-        on_cpu = devices == {torch.device("cpu")}
-        kernel = _with_python_wrapper(
-            module, on_cpu, "this system can't build them" if on_cpu else ""
-        )
-        return lambda: kernel
-    try:
-        with _build_errors():
-            library = _native(module)
-    except UnsuitedError as error:
-        return functools.partial(_with_python_wrapper, module, True, str(error))
+def reporting_compiles(
+    report: Callable[[list[str]], object],
+) -> contextlib.AbstractContextManager[None]:
+    """Before anything is compiled, `report` gets the names of its parts, or "" for none."""
+    return context.assigned(_REPORT, report)
 
-    def finish() -> Kernel:
+
+def prepare() -> None:
+    """On a new machine, start building what all graphs need, while the first is traced."""
+    with contextlib.suppress(Exception):  # compiling meets it again, and reports it
+        if not building.shipped("loops").done():
+            building.prelude()
+            building.shipped("small")
+
+
+class Batch:
+    """Graphs that are compiled side by side."""
+
+    def __init__(self) -> None:
+        self._missing: dict[object, _Native] = {}
+        self._parts: list[str] = []
+
+    def add(self, module: fx.GraphModule, parts: list[str]) -> Callable[[], Kernel]:
+        """Gives a function that waits for its kernel, to be called after `start`."""
+        devices = {node.meta["val"].device for node in graphs.placeholders(module)}
+        if not all(map(has_native_loops, devices)):
+            self._parts += parts or [""]
+            on_cpu = devices == {torch.device("cpu")}
+            reason = "this system can't build them" if on_cpu else ""
+            return functools.partial(_with_python_wrapper, module, on_cpu, reason)
+        if (native := _Native(module)).library is None:
+            self._parts += parts or [""]
+            native = self._missing.setdefault(native.identity, native)
+        return native.kernel
+
+    def start(self) -> None:
+        if self._parts and (report := _REPORT.get()):
+            report(list(dict.fromkeys(self._parts)))
+        pending = sorted(self._missing.values(), key=lambda x: x.size)
+        with context.outside_transforms(), torch.no_grad(), rarely_collecting():
+            if pending and not inductor.has_run():  # or each fork would have to load it
+                pending.pop(0).build(None)
+            large = [x for x in reversed(pending) if x.size >= _WORTH_A_FORK]
+            small = [x for x in pending if x not in large]
+            with contextlib.closing(forks.side_by_side(large, small)) as done:
+                for native, text in done:
+                    native.build(text)
+
+
+class _Native:
+    """A graph on its way to being a library. Calling it gives its C++."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module, self.size, self.identity = module, len(module.graph.nodes), identity(module)
+        self.library = building.cached(self.identity)
+
+    def __call__(self) -> str:
+        recorded = wrapper_calls.record(tuned_for_cpu(as_eager(self._module)), CPU_OPTIONS)
+        return source.source_of(small.with_small_routines(recorded))
+
+    def build(self, text: str | None) -> None:
+        try:
+            building.prelude()
+            building.shipped("small")
+            text = text or self()
+            if source.CALL_OPERATOR in text:
+                building.shipped("operators")
+            self.library = building.library(self.identity, text, with_prelude=True)
+        except Exception as error:
+            self.library = Future()
+            self.library.set_exception(error)
+
+    def kernel(self) -> Kernel:
+        assert self.library is not None
         try:
             with _build_errors():
                 building.shipped("loops").result()
-                return routines.Segment(library.result())
+                return routines.Segment(self.library.result())
         except UnsuitedError as error:
-            return _with_python_wrapper(module, True, str(error))
-
-    return finish
+            return _with_python_wrapper(self._module, True, str(error))
 
 
 def copies(native: bool) -> Kernel:
@@ -95,19 +156,6 @@ def identity(module: fx.GraphModule) -> object:
     return graphs.digest(module), torch.get_num_threads()
 
 
-def _native(module: fx.GraphModule) -> Future[routines.Library]:
-    def text() -> str:
-        recorded = wrapper_calls.record(tuned_for_cpu(as_eager(module)), CPU_OPTIONS)
-        recorded = products.with_small_products(recorded)
-        if any(isinstance(call, wrapper_calls.Operation) for call in recorded.calls):
-            building.shipped("operators")
-        return source.source_of(recorded)
-
-    building.shipped("loops")
-    with context.outside_transforms(), torch.no_grad():
-        return building.library(identity(module), text, prelude=True)
-
-
 def _with_python_wrapper(module: fx.GraphModule, on_cpu: bool, reason: str) -> Kernel:
     """As Inductor would run it."""
     options = CPU_OPTIONS if on_cpu else {}
@@ -115,6 +163,7 @@ def _with_python_wrapper(module: fx.GraphModule, on_cpu: bool, reason: str) -> K
         with (
             context.outside_transforms(),
             torch.no_grad(),
+            rarely_collecting(),
             cache.for_inductor(cache.cache_folder() / "inductor"),
         ):
             module = tuned_for_cpu(as_eager(module)) if on_cpu else as_eager(module)

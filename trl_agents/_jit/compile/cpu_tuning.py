@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._jit.compile.large_layers import keep_onednn_calls, tuned_for_large_layers
+from trl_agents._jit.compile.native import small
 
 aten = torch.ops.aten
 
@@ -21,17 +22,11 @@ CPU_OPTIONS: dict[str, object] = {
 
 _THIN = 4
 _SMALL = 2**14  # numbers in a matrix that stays in the nearest caches
-# tanh(x) / x as a ratio of polynomials in x squared: a minimax fit, to 7e-9 for |x| up to 8.
-_TANH_ABOVE = (1.52925259e-08, 2.19391705e-05, 0.00357431612, 0.134467977, 1.0)
-_TANH_BELOW = (8.54772077e-07, 0.000341572319, 0.0261748144, 0.46780127, 1.0)
 
 
 def tuned_for_cpu(module: fx.GraphModule) -> fx.GraphModule:
-    """Rewrite matrix products and tanh. On small networks, library calls cost the most."""
+    """Rewrite matrix products. On small networks, library calls cost the most."""
     graph = module.graph
-    for node in graph.find_nodes(op="call_function", target=aten.tanh.default):
-        if node.args[0].meta["val"].dtype == torch.float32:  # type: ignore[union-attr]
-            node.target = _tanh
     for node in list(graph.nodes):
         if (
             node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default)
@@ -48,19 +43,6 @@ def tuned_for_cpu(module: fx.GraphModule) -> fx.GraphModule:
     return tuned_for_large_layers(module)
 
 
-def _tanh(value: Tensor) -> Tensor:
-    """Within a few units of the last place, like the library's, in a fraction of its time."""
-    x = value.clamp(-10, 10)
-    square = x * x
-    above, below = (
-        functools.reduce(
-            lambda total, c: total * square + c, terms[2:], square * terms[0] + terms[1]
-        )
-        for terms in (_TANH_ABOVE, _TANH_BELOW)
-    )
-    return (x * above / below).clamp(-1, 1)
-
-
 def _product(left: Tensor, right: Tensor) -> Callable[..., Tensor]:
     """The matrix library pads thin products, such as a first or last layer's, to its blocks."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
@@ -69,7 +51,9 @@ def _product(left: Tensor, right: Tensor) -> Callable[..., Tensor]:
         return library
     if 0 < inner <= _THIN:
         return _unrolled
-    if columns <= _THIN:
+    if left.dtype == torch.float32 and small.takes(rows, inner, columns, left.shape[:-2].numel()):
+        return library
+    if columns <= _THIN or max(rows, columns) < small.LANES:
         return _dot_products if left.stride(-1) == 1 else _sum_of_columns
     if rows <= 2 and inner * columns <= _SMALL:
         return _dot_products if right.stride(-2) == 1 else _sum_of_rows
@@ -89,9 +73,11 @@ def _sum_of_columns(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _unrolled(left: Tensor, right: Tensor) -> Tensor:
-    from torch._inductor.inductor_prims import force_stride_order
+    from torch._inductor.inductor_prims import fma, force_stride_order
 
     packed = right.contiguous()  # Inductor would skip this copy, and gather in its inner loop
     packed = force_stride_order(packed, list(packed.stride()))
-    first, *rest = (left[..., k : k + 1] * packed[..., k : k + 1, :] for k in range(left.shape[-1]))
-    return sum(rest, first)
+    first, *rest = (
+        (left[..., k : k + 1], packed[..., k : k + 1, :]) for k in range(left.shape[-1])
+    )
+    return functools.reduce(lambda total, pair: fma(*pair, total), rest, torch.mul(*first))

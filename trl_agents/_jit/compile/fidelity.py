@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from trl_agents._jit.trace import aliasing
 
@@ -86,7 +87,7 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
             node.target = _expm1
         elif division := _division(node):
             node.target, node.kwargs = division, {}
-    return fx.GraphModule({}, graph)
+    return _LazyGraphModule({}, graph)
 
 
 def _division(node: fx.Node) -> Callable[..., Tensor] | None:
@@ -198,6 +199,5 @@ def _stored_apart(user: fx.Node, derived: set[fx.Node], operand: fx.Node) -> fx.
 OPTIONS: dict[str, object] = {
     "post_grad_custom_post_pass": _read_before_scattering,
     "emulate_precision_casts": True,  # or a cast to fewer digits and back would be dropped
-    "joint_graph_constant_folding": False,  # which takes 0 times infinity for 0
     "fallback_random": True,  # the same draws from torch's generator
 }

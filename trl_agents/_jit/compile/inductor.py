@@ -5,16 +5,28 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from trl_agents._base import hashing
 from trl_agents._jit.compile import fidelity
 from trl_agents._jit.compile.cache import INDUCTOR
 from trl_agents._jit.trace import graphs
+from trl_agents._jit.trace.simplify import CHECKS
 
-# Compute a value once if it is used twice. Otherwise the keys' hash, which uses every intermediate
-# twice, is written out exponentially often.
-_FOR_HASHES = {"realize_reads_threshold": 0}
+aten = torch.ops.aten
+
+_PURE = {aten.copy_.default: aten.copy.default, aten.index_put_.default: aten.index_put.default}
+_OPTIONS = {
+    "realize_reads_threshold": 0,
+    "graph_partition": False,  # it serves CUDA graphs of Inductor's own
+}
 
 # A CUDA build of torch says this when Inductor loads on a machine without a GPU.
 logging.getLogger("torch.utils.cpp_extension").addFilter(
@@ -26,20 +38,47 @@ def compiled(
     module: fx.GraphModule, options: Mapping[str, object]
 ) -> tuple[Callable[..., object], list[Tensor]]:
     """`module` behind Inductor's Python wrapper, and the constants that Inductor has made."""
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # takes a second
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner  # takes a second
 
-    constants: list[Tensor] = []
+    _adapt_inductor()
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    with config.patch({**_OPTIONS, **fidelity.OPTIONS, **options}), enable_python_dispatcher():
+        with mode:
+            module = _decomposed(module, inputs := examples(module))
+        with torch._guards.tracing(torch._guards.TracingContext(mode)):
+            result: Any = compile_fx_inner(module, inputs, is_inference=True)
+    constants = getattr(result, "constants", None) or {}
+    return lambda *tensors: result(list(tensors)), list(constants.values())
 
-    def keep_constants(inner: fx.GraphModule, inputs: list[Tensor], **settings: Any) -> Any:
-        result: Any = compile_fx_inner(inner, inputs, **settings)
-        constants.extend((getattr(result, "constants", None) or {}).values())
-        return result
 
-    _keep_order_of_writes()
-    patches = {**_FOR_HASHES, **fidelity.OPTIONS, **options}
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        function: Any = compile_fx(module, examples(module), keep_constants, config_patches=patches)
-    return function, constants
+def has_run() -> bool:
+    return bool(_adapt_inductor.cache_info().currsize)
+
+
+def _decomposed(module: fx.GraphModule, inputs: list[Tensor]) -> fx.GraphModule:
+    """In Inductor's operators, with nothing written until the end, and then in the inputs' order.
+
+    AOTAutograd would give the same, but traces twice, for graphs of any kind.
+    """
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.fx_passes.post_grad import remove_noop_ops
+
+    graph, places = module.graph, {node: node for node in graphs.placeholders(module)}
+    last: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        if node.target is aten.copy_.default or node.target is aten.index_put_.default:
+            last[places.setdefault(node, places[node.all_input_nodes[0]])] = node
+            node.target = _PURE[node.target]
+    with graph.inserting_before(graph.output_node()):
+        for node in (node for node in graphs.placeholders(module) if node in last):
+            graph.call_function(aten.copy_.default, (node, last[node]))
+    with _use_lazy_graph_module(True):
+        run = fx.Interpreter(module, garbage_collect_values=False).run
+        module = make_fx(lambda *args: run(*args), select_decomp_table())(*inputs)
+    module.graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in CHECKS)
+    remove_noop_ops(module.graph)
+    return module
 
 
 def examples(module: fx.GraphModule) -> list[Tensor]:
@@ -47,6 +86,37 @@ def examples(module: fx.GraphModule) -> list[Tensor]:
 
 
 @functools.cache
+def _adapt_inductor() -> None:
+    _lower_the_hash()
+    _keep_order_of_writes()
+    INDUCTOR.replace(sympy, "simplify", _simplified)
+
+
+def _simplified(stock: Any, term: Any, *args: Any, **kwargs: Any) -> Any:
+    """Most indices are a sum of variables with whole factors, which can't be any simpler."""
+    plain = isinstance(term, sympy.Expr) and all(
+        factor.is_Integer and (x.is_Symbol or x == 1)
+        for x, factor in term.as_coefficients_dict().items()
+    )
+    return term if plain else stock(term, *args, **kwargs)
+
+
+def _lower_the_hash() -> None:
+    from torch._inductor.lowering import make_pointwise, register_lowering
+    from torch._inductor.virtualized import ops
+
+    def of_words(key: Any, position: Any) -> Any:
+        return hashing.formula(
+            key, position, lambda x: ops.constant(x, torch.int64), ops.bitwise_right_shift
+        )
+
+    @register_lowering(hashing.HASH, broadcast=True)
+    def _(key: Any, position: Any) -> Any:
+        words = make_pointwise(of_words)(key, position)
+        words.realize()  # a hash of a hash would otherwise be written out again for each draw
+        return words
+
+
 def _keep_order_of_writes() -> None:
     """When it reshapes a loop to fuse it, it forgets what must come before that loop."""
     if torch.__version__ >= "2.16":

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from trl_agents._jit.compile.native import products
+from trl_agents._jit.compile.native import small
 
 aten = torch.ops.aten
 
@@ -46,6 +46,7 @@ def _fuse_single_rows(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.mm.default):
         left, right = (operand.meta["val"] for operand in node.args)
         worth_it = left.dtype.is_floating_point and (left.itemsize > 2 or right.numel() >= _WIDE)
+        worth_it &= not (left.dtype == torch.float32 and small.takes(1, *right.shape))
         if len(left) == 1 and right.T.is_contiguous() and worth_it:
             node.target = _row_product
 
@@ -115,7 +116,7 @@ def _multiply_with_onednn(graph: fx.Graph) -> None:
         if (
             left.dtype == torch.float32
             and math.prod(sides) >= _WORTH_A_SLOWER_CALL
-            and not products.is_small(*sides)
+            and not small.takes(*sides)
             and min(sides) >= _FEWEST_USES
             and all(x.is_contiguous() or x.T.is_contiguous() for x in (left, right))
         ):

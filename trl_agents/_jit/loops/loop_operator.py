@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from trl_agents._jit import backends
 from trl_agents._jit.backends import Backend
@@ -45,7 +46,7 @@ def apply(
         if node.op == "call_function":
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in computed])
-    name = _registered(fx.GraphModule({}, graph))
+    name = _registered(_LazyGraphModule({}, graph))
     outputs = _loop(name, length, count, *([given[node] for node in group] for group in groups))
     found = dict(zip(kept, outputs, strict=True))
     return [found[k] if k in found else carry[k].clone() for k in range(len(results))]

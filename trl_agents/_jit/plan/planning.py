@@ -15,13 +15,15 @@ from trl_agents._jit.compile import calls, compiling
 from trl_agents._jit.compile.calls import Call
 from trl_agents._jit.compile.compiling import InPython, Kernel
 from trl_agents._jit.plan import self_check
+from trl_agents._jit.plan.cutting import Segment, cut
 from trl_agents._jit.plan.self_check import Checks
 from trl_agents._jit.trace import aliasing, graphs
-from trl_agents._jit.trace.graphs import BODIES, Loop, is_loop
+from trl_agents._jit.trace.graphs import BODIES, Loop
 from trl_agents._torch import context, tables
 
 aten = torch.ops.aten
 
+_COPIES = Segment([], [])
 Binder = Callable[[list[Tensor], "Workspace"], Call]  # from the plan's buffers to what runs on them
 
 
@@ -59,31 +61,37 @@ class Plan:
         events: Collection[int] = (),
         outer: "Plan | None" = None,
     ) -> None:
+        self.module, self.compiled, self.replaced = module, compiled, replaced
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(module.graph, {}))
+        module = _LazyGraphModule({}, graph)
         inputs, results = graphs.placeholders(module), graphs.results(module)
         labels = dict(zip(results, names, strict=False))
         self._views = {} if replaced or outer else _sharing(results)
         results = [aliasing.base(x) if k in self._views else x for k, x in enumerate(results)]
-        segments, loops = _cut_at_loops(module.graph)
+        segments = cut(module, between_parts=compiled and _are_native(inputs))
+        loops = [segment.loop for segment in segments if segment.loop]
         destinations = dict(zip(replaced, results, strict=False))
-        self.module, self.compiled, self.replaced = module, compiled, replaced
         self._inputs = len(inputs)
-        self._direct = None if compiled or loops or replaced else module.forward
+        self._direct = None if compiled or loops or replaced else self.module.forward
         self._binders: list[Binder] = []
+        self._batch: compiling.Batch = outer._batch if outer else compiling.Batch()
         self._awaited: list[Callable[[], Kernel]] = outer._awaited if outer else []
         self._kernels: list[Kernel] = outer._kernels if outer else []
         # Buffers are numbered, the inputs first. A value stays in its place until its last use,
         # and a writable buffer is free for another once that of its occupant has passed.
         self._places = {node: number for number, node in enumerate(inputs)}
         self._occupants, self._writable = list(inputs), set(replaced)
-        self._last_use = _last_uses(module.graph, segments, loops, results)
+        self._last_use = _last_uses(module.graph, segments, results)
         self._preferred = _final_buffers(destinations, loops)
         self._names = _names(module.graph, labels)
         self._events, self._repeats = set(events), bool(replaced or outer)
 
-        for k, loop in enumerate(loops):
-            outliving = [node for node in segments[k] if self._last_use[node] > 2 * k]
-            self._add_kernel(segments[k], self._buffers_for(outliving, 2 * k))
-            self._add_loop(loop, 2 * k + 1)
+        for k, segment in enumerate(segments[:-1]):
+            outliving = [node for node in segment.nodes if self._last_use[node] > 2 * k]
+            self._add_kernel(segment, self._buffers_for(outliving, 2 * k))
+            if segment.loop:
+                self._add_loop(segment.loop, 2 * k + 1)
         writes = {n: node for n, node in destinations.items() if self._places.get(node) != n}
         numbers = {}
         for node in dict.fromkeys(results[len(replaced) :]):
@@ -94,6 +102,7 @@ class Plan:
         self._results = [numbers[node] for node in results[len(replaced) :]]
         self._add_kernel(segments[-1], writes)
         if outer is None:
+            self._batch.start()
             self._kernels += [wait() for wait in self._awaited]
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
@@ -134,27 +143,28 @@ class Plan:
         self._writable.add(len(self._occupants) - 1)
         return len(self._occupants) - 1
 
-    def _add_kernel(self, nodes: list[fx.Node], writes: Mapping[int, fx.Node]) -> None:
+    def _add_kernel(self, segment: Segment, writes: Mapping[int, fx.Node]) -> None:
         """The buffers get their values as if all else had been read before."""
         if not writes:
             return
+        nodes = segment.nodes
         used = [*(value for node in nodes for value in node.all_input_nodes), *writes.values()]
         reads = {node: self._places[node] for node in used if node in self._places}
         old = {number: node for node, number in reads.items()}
         safe = aliasing.in_place(nodes, old, writes, fused=self.compiled and bool(nodes))
         spare = {n: self._new_buffer(writes[n]) for n in writes if n in old and n not in safe}
         first = {spare.get(n, n): node for n, node in writes.items() if n not in safe}
-        self._add_call(nodes, reads, first | {n: writes[n] for n in safe}, spare)
+        self._add_call(segment, reads, first | {n: writes[n] for n in safe}, spare)
         if spare:
             sources = {writes[n]: source for n, source in spare.items()}
-            self._add_call([], sources, {n: writes[n] for n in spare}, {})
+            self._add_call(_COPIES, sources, {n: writes[n] for n in spare}, {})
         for number, node in writes.items():
             self._occupants[number] = node
             self._places.setdefault(node, number)
 
     def _add_call(
         self,
-        nodes: list[fx.Node],
+        segment: Segment,
         reads: Mapping[fx.Node, int],
         writes: Mapping[int, fx.Node],
         spare: Mapping[int, int],
@@ -162,7 +172,9 @@ class Plan:
         names = {number: self._names.get(node, "") for number, node in writes.items()}
         events = self._events | {spare[n] for n in self._events & spare.keys()}
         checks = Checks(names, events, self._repeats)
-        wait, numbers = _kernel(nodes, reads, writes, checks if self.compiled else None)
+        wait, numbers = _kernel(
+            segment, reads, writes, checks if self.compiled else None, self._batch
+        )
         position = len(self._awaited)
         self._awaited.append(wait)
 
@@ -180,7 +192,7 @@ class Plan:
             if given.count(value) > 1 or not self._free(number, time):
                 copies[number := self._new_buffer(value)] = value
             numbers.append(number)
-        self._add_kernel([], copies)
+        self._add_kernel(_COPIES, copies)
         stacked = {k: self._new_buffer(x) for k, x in results.items() if k >= len(loop.carry)}
         outputs = range(len(graphs.results(BODIES[loop.body])))
         names = [self._names.get(results.get(k, node), "") for k in outputs]
@@ -206,26 +218,15 @@ class Plan:
             self._places[result], self._occupants[number] = number, result
 
 
-def _cut_at_loops(graph: fx.Graph) -> tuple[list[list[fx.Node]], list[fx.Node]]:
-    segments: list[list[fx.Node]] = [[]]
-    loops: list[fx.Node] = []
-    for node in graph.nodes:
-        if is_loop(node):
-            loops.append(node)
-            segments.append([])
-        elif node.op == "call_function" and not any(x in loops for x in node.all_input_nodes):
-            segments[-1].append(node)
-    return segments, loops
-
-
 def _last_uses(
-    graph: fx.Graph, segments: list[list[fx.Node]], loops: list[fx.Node], results: list[fx.Node]
+    graph: fx.Graph, segments: list[Segment], results: list[fx.Node]
 ) -> dict[fx.Node, int]:
-    """Segment k runs at time 2k, the loop after it at 2k + 1, and the results leave after all."""
-    times = {node: 2 * k for k, nodes in enumerate(segments) for node in nodes}
-    times |= {node: 2 * k + 1 for k, loop in enumerate(loops) for node in (loop, *loop.users)}
+    """Segment k runs at time 2k, any loop after it at 2k + 1, and the results leave after all."""
+    times = {node: 2 * k for k, segment in enumerate(segments) for node in segment.nodes}
+    for k, (*_, loop) in enumerate(segments):
+        times |= dict.fromkeys([loop, *loop.users] if loop else [], 2 * k + 1)
     last = {x: max((times.get(user, -1) for user in x.users), default=-1) for x in graph.nodes}
-    return last | dict.fromkeys(results, 2 * len(loops) + 1)
+    return last | dict.fromkeys(results, 2 * len(segments) - 1)
 
 
 def _sharing(results: list[fx.Node]) -> dict[int, fx.Node]:
@@ -261,13 +262,18 @@ def _results_of(loop: fx.Node) -> dict[int, fx.Node]:
     return {user.args[1]: user for user in loop.users}  # type: ignore[misc]
 
 
+def _are_native(nodes: Iterable[fx.Node]) -> bool:
+    return all(compiling.has_native_loops(node.meta["val"].device) for node in nodes)
+
+
 def _kernel(
-    nodes: Sequence[fx.Node],
+    segment: Segment,
     reads: Mapping[fx.Node, int],
     writes: Mapping[int, fx.Node],
     checks: Checks | None,
+    batch: compiling.Batch,
 ) -> tuple[Callable[[], Kernel], list[int]]:
-    """Compute `nodes`, and leave some values in buffers.
+    """Compute a segment, and leave some values in buffers.
 
     Gives a function that waits for the kernel to be built, and the buffers that the kernel takes.
 
@@ -276,9 +282,8 @@ def _kernel(
         writes: The value for each buffer, in an order in which it is safe to write them.
         checks: How its machine code is checked. None for none.
     """
-    if not nodes:
-        devices = (x.meta["val"].device for x in writes.values())
-        native = checks is not None and all(map(compiling.has_native_loops, devices))
+    if not (nodes := segment.nodes):
+        native = checks is not None and _are_native(writes.values())
         pairs = [n for number, node in writes.items() for n in (number, reads[node])]
         return lambda: compiling.copies(native), pairs
 
@@ -302,5 +307,5 @@ def _kernel(
 
     if checks is None:
         return lambda: InPython(fx.GraphModule({}, graph).forward), list(buffers)
-    wait = compiling.start(module := _LazyGraphModule({}, graph))
+    wait = batch.add(module := _LazyGraphModule({}, graph), segment.parts)
     return lambda: self_check.checked(wait(), module, list(buffers), checks), list(buffers)

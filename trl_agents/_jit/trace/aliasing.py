@@ -4,6 +4,7 @@ Any other new value goes to a buffer of its own, and is copied once its kernel h
 """
 
 import operator
+import typing
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -104,6 +105,30 @@ def overwritten(graph: fx.Graph) -> set[fx.Node]:
     return found
 
 
+def replace_private_writes(graph: fx.Graph) -> None:
+    """Compute a new value in place of each write into a tensor that nothing else can show.
+
+    These are the usual ones, and they would cost a second trace.
+    """
+    for node in graph.nodes:
+        write: Any = node.target
+        if write is not aten.copy_.default and not (
+            _is_pointwise(node) and write._schema.is_mutable
+        ):
+            continue
+        old, *rest = given = typing.cast(Any, node.args)
+        is_own = getattr(old.target, "namespace", "") == "aten" and not _is_alias(old)
+        others = [x for x in old.users if x is not node]
+        if node.kwargs or not is_own or any(x > node or _is_alias(x) for x in others):
+            continue
+        name, _, overload = write.__name__.partition("_.")
+        pure, args = getattr(getattr(aten, name, None), overload, None), given
+        if write is aten.copy_.default:
+            pure, args = aten.clone.default, tuple(rest[:1])
+        if pure and _layout(pure(*fx.node.map_arg(args, _value))) == _layout(_value(old)):
+            node.target, node.args = pure, args
+
+
 def may_overlap(node: fx.Node) -> bool:
     """Whether it is a view that may show one number in several places."""
     if node.target is aten.expand.default:
@@ -124,6 +149,20 @@ def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
     return getattr(node.target, "is_view", False) or node.target in _UNDECLARED_VIEWS
+
+
+def _is_alias(node: fx.Node) -> bool:
+    """Whether it may share memory with something that it was given."""
+    returns = getattr(getattr(node.target, "_schema", None), "returns", ())
+    return is_view(node) or any(x.alias_info for x in returns)
+
+
+def _value(node: fx.Node) -> Any:
+    return node.meta["val"]
+
+
+def _layout(value: Tensor) -> object:
+    return value.shape, value.stride(), value.dtype, value.device
 
 
 def _read_in_step(old: fx.Node, nodes: set[fx.Node], written: set[fx.Node]) -> set[fx.Node] | None:

@@ -119,7 +119,7 @@ def digest(module: fx.GraphModule) -> str:
 
 
 def is_loop(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", None) == "trl_agents"
+    return getattr(node.target, "_name", None) == "trl_agents::loop"
 
 
 def is_random(node: fx.Node) -> bool:

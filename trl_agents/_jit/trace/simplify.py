@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from trl_agents._base.hashing import HASH
 from trl_agents._jit.trace import aliasing
 from trl_agents._jit.trace.graphs import is_loop, is_random
+from trl_agents._jit.trace.parts import MARK, is_mark
 
 aten = torch.ops.aten
 
@@ -27,7 +29,8 @@ _MAYBE_NO_OPS = {
     aten._to_copy.default,
 }
 _SEE_STRIDES = {aten.view.dtype, aten.view_as_complex.default}
-_CHECKS = {aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default}
+CHECKS = {aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default}
+_KEPT = {*CHECKS, MARK}
 
 
 def simplify(graph: fx.Graph, handed_out: bool = False) -> None:
@@ -55,7 +58,7 @@ def simplify(graph: fx.Graph, handed_out: bool = False) -> None:
             node.replace_all_uses_with(same)
             graph.erase_node(node)
     graph.eliminate_dead_code(
-        lambda node: node.op != "call_function" or node.target in _CHECKS or is_random(node)
+        lambda node: node.op != "call_function" or node.target in _KEPT or is_random(node)
     )
 
 
@@ -76,11 +79,11 @@ def _suit_to_vmap(node: fx.Node) -> None:
 
 
 def _is_foreign(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", "aten") != "aten"
+    return getattr(node.target, "namespace", "aten") != "aten" and node.target is not HASH
 
 
 def _sees_strides(node: fx.Node) -> bool:
-    unknown = _is_foreign(node) and not is_loop(node)
+    unknown = _is_foreign(node) and not (is_loop(node) or is_mark(node))
     return unknown or node.target in _SEE_STRIDES or is_random(node)
 
 

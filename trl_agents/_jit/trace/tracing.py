@@ -16,12 +16,14 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.autograd.grad_mode import _force_original_view_tracking
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
 from trl_agents._base.errors import InputError, location, summary
-from trl_agents._jit.trace import aliasing, hidden_state, readings
+from trl_agents._base.garbage import rarely_collecting
+from trl_agents._jit.trace import aliasing, hidden_state, parts, readings
 from trl_agents._jit.trace.decompositions import DECOMPOSITIONS
 from trl_agents._jit.trace.graphs import (
     FlatFunction,
@@ -113,7 +115,7 @@ def _trace(
     function: FlatFunction, inputs: Sequence[Tensor], mode: FakeTensorMode, handed_out: bool = False
 ) -> Graph:
     trace = functools.partial(_graph, inputs=inputs, mode=mode, handed_out=handed_out)
-    with outside_transforms():
+    with outside_transforms(), rarely_collecting():
         return hidden_state.guarded(function, trace)
 
 
@@ -126,6 +128,7 @@ def _graph(
         fakes = [torch.empty(shape, dtype=kind, device=on) for shape, kind, on in layouts]
         try:
             module = _record_with_loops(_made_traceable(function), fakes)
+            aliasing.replace_private_writes(module.graph)
             written = aliasing.overwritten(module.graph)
             if any(node.op == "get_attr" for node in written):
                 raise HiddenStateError(
@@ -159,7 +162,8 @@ def unrolls() -> bool:
 
 def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
     # make_fx names inputs after the function's arguments, and a name could collide with a node's.
-    module = make_fx(lambda *args: list(function(*args)), DECOMPOSITIONS)(*fakes)
+    with _use_lazy_graph_module(True):  # most graphs are never run from Python
+        module = make_fx(lambda *args: list(function(*args)), DECOMPOSITIONS)(*fakes)
     for node in module.graph.nodes:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise control_flow.refusal(node.target)
@@ -193,6 +197,8 @@ def _made_traceable(function: FlatFunction) -> FlatFunction:
             readings.Scalars(),
             Indexing() as indexing,
         ):
+            if parts.current_part():  # a loop's body lies in the part that the loop does
+                parts.mark()
             outputs = function(*inputs)
         indexing.check(outputs)
         return outputs

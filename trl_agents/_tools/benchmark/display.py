@@ -129,6 +129,9 @@ def _whole_process(whole: WholeProcess) -> Iterator[str]:
         yield f"  {OURS}, pure: {pure['cold']:.1f} s cold, {pure['warm']:.1f} s warm"
     if "cold" in whole:
         yield f"  {OURS}: {whole['cold']:.1f} s cold, {whole['warm']:.1f} s warm"
+    if first := whole.get("first_update"):
+        wider = f"{first['new_width']:.1f} s with a new width, " if "new_width" in first else ""
+        yield f"  First update: {first['cold']:.1f} s cold, {wider}{first['warm']:.1f} s warm"
     if "stable_baselines3" in whole:
         yield (
             f"  Stable-Baselines3, with the same settings: {whole['stable_baselines3']:.1f} s "

@@ -47,6 +47,14 @@ class Process(TypedDict):
     warm: float
 
 
+class FirstUpdate(TypedDict):
+    """Seconds from that command to the first row of metrics that has an update."""
+
+    cold: float
+    new_width: NotRequired[float]  # with a full cache, and each hidden layer 16 units wider
+    warm: float
+
+
 class WholeProcess(TypedDict):
     """`cold` and `warm` are for the original environment, if there is one."""
 
@@ -58,6 +66,7 @@ class WholeProcess(TypedDict):
     cold: NotRequired[float]
     warm: NotRequired[float]
     pure: NotRequired[Process]
+    first_update: NotRequired[FirstUpdate]  # on the environment that was named
     stable_baselines3: NotRequired[float]
     stable_baselines3_updates: NotRequired[int]
     stable_baselines3_skipped: NotRequired[str]

@@ -1,4 +1,4 @@
-"""The time from typing a command to getting the prompt back."""
+"""The time from typing a command to its first update, and to getting the prompt back."""
 
 import contextlib
 import csv
@@ -9,14 +9,22 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from subprocess import PIPE
+from typing import NamedTuple
 
 from trl_agents._base.errors import RunError
 from trl_agents._recipe.recipe import Origin, origin_of
 from trl_agents._settings.config import Config, layered
 from trl_agents._settings.run import RunSettings
 from trl_agents._tools.benchmark import baselines3
-from trl_agents._tools.benchmark.results import Process, WholeProcess
+from trl_agents._tools.benchmark.results import FirstUpdate, Process, WholeProcess
 from trl_agents._tools.benchmark.workloads import UnsupportedError, Workload
+
+
+class Timing(NamedTuple):
+    seconds: float
+    printed: str
+    first_update: float
 
 
 def measure(workload: Workload, tuned: bool, with_sb3: bool) -> WholeProcess | None:
@@ -34,7 +42,9 @@ def measure(workload: Workload, tuned: bool, with_sb3: bool) -> WholeProcess | N
         variants[False] = workload.on_original()
     result = _described(workload, "tuned" if tuned else "the workload's")
     for pure, variant in variants.items():
-        times, result["updates"] = _ours(variant, tuned)
+        times, first, result["updates"] = _ours(variant, tuned, widened=variant is workload)
+        if first and variant is workload:
+            result["first_update"] = first
         if pure:
             result["pure"] = times
         else:
@@ -42,7 +52,7 @@ def measure(workload: Workload, tuned: bool, with_sb3: bool) -> WholeProcess | N
     if with_sb3 and importlib.util.find_spec("stable_baselines3"):
         try:
             with tempfile.TemporaryDirectory() as folder:
-                seconds, printed = _timed(baselines3.command(workload.on_original()), folder)
+                seconds, printed, _ = _timed(baselines3.command(workload.on_original()), folder)
             result["stable_baselines3"] = seconds
             result["stable_baselines3_updates"] = int(printed.split()[-1])
         except (UnsupportedError, RunError) as reason:
@@ -75,8 +85,10 @@ def _described(workload: Workload, settings: str) -> WholeProcess:
     return result
 
 
-def _ours(workload: Workload, tuned: bool) -> tuple[Process, int]:
-    """The seconds, and the count of updates."""
+def _ours(
+    workload: Workload, tuned: bool, widened: bool
+) -> tuple[Process, FirstUpdate | None, int]:
+    """The seconds in all, those to the first update if there is one, and the count of updates."""
     origin, env = origin_of(workload.agent), str(workload.source.id)
     assert origin is not None
     with tempfile.TemporaryDirectory() as folder:
@@ -86,11 +98,31 @@ def _ours(workload: Workload, tuned: bool) -> tuple[Process, int]:
             config = Config(origin.recipe.name, env, values)
             Path(folder, "config.toml").write_text(config.text(), "utf-8")
             command += ["--config", f"{folder}/config.toml"]
-        cold, _ = _timed([*command, "--out", f"{folder}/cold"], folder)
-        warm, _ = _timed([*command, "--out", f"{folder}/warm"], folder)
-        with Path(folder, "warm", "metrics.csv").open(encoding="utf-8") as file:
-            *_, last = csv.DictReader(file)
-    return {"cold": cold, "warm": warm}, int(last["updates"])
+
+        def timed(name: str, *flags: str) -> Timing:
+            out = Path(folder, name)
+            return _timed([*command, *flags, "--out", str(out)], folder, out, to_the_end=not flags)
+
+        cold, warm = timed("cold"), timed("warm")
+        times, updates = (
+            Process(cold=cold.seconds, warm=warm.seconds),
+            _updates(Path(folder, "warm")),
+        )
+        if not updates:
+            return times, None, 0
+        first = FirstUpdate(cold=cold.first_update, warm=warm.first_update)
+        if widened and isinstance(hidden := origin.values.get("hidden"), tuple | list) and hidden:
+            wider = timed("wider", "--hidden", *(str(size + 16) for size in hidden))
+            first["new_width"] = wider.first_update
+    return times, first, updates
+
+
+def _updates(run: Path) -> int:
+    """As far as a run has logged them."""
+    with contextlib.suppress(OSError, ValueError, TypeError):  # it may be writing
+        *_, last = csv.DictReader((run / "metrics.csv").read_text("utf-8").splitlines())
+        return int(last["updates"])
+    return 0
 
 
 def _has_a_command(origin: Origin) -> bool:
@@ -99,15 +131,24 @@ def _has_a_command(origin: Origin) -> bool:
     return not (in_code or "<" in recipe.name or recipe.name.startswith("__main__:"))
 
 
-def _timed(arguments: list[str], folder: str) -> tuple[float, str]:
-    """The seconds that Python takes with these arguments, and what it prints."""
+def _timed(
+    arguments: list[str], folder: str, run: Path | None = None, to_the_end: bool = True
+) -> Timing:
+    """Python with these arguments, which may write a `run` folder."""
     # Inductor keeps its precompiled headers in the temporary folder, wherever its cache is.
     caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
     caches["PYTHONPATH"] = os.pathsep.join(sys.path)  # where a user's recipe was found
-    start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | caches, capture_output=True, text=True
-    )
-    if done.returncode:
-        raise RunError(f"A timed process failed: {done.stderr.strip().splitlines()[-1:]}")
-    return time.perf_counter() - start, done.stdout
+    start, command = time.perf_counter(), [sys.executable, *arguments]
+    with subprocess.Popen(
+        command, env=os.environ | caches, stdout=PIPE, stderr=PIPE, text=True
+    ) as process:
+        while run and process.poll() is None and not _updates(run):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=0.02)
+        first_update = time.perf_counter() - start
+        if not to_the_end:
+            process.terminate()
+        printed, errors = process.communicate()
+    if process.returncode and (to_the_end or not (run and _updates(run))):
+        raise RunError(f"A timed process failed: {errors.strip().splitlines()[-1:]}")
+    return Timing(time.perf_counter() - start, printed, first_update)

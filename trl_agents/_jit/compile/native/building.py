@@ -5,6 +5,8 @@ import functools
 import hashlib
 import os
 import platform
+import shlex
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
@@ -21,28 +23,35 @@ T = TypeVar("T")
 
 _HERE = Path(__file__).parent
 _FLAGS = (
+    *("-w", "-g0"),  # warnings and debugging data take time, and nobody reads them
     "-fwrapv",  # integers overflow as torch's do
     "-fno-tree-slp-vectorize",  # with it, GCC 12 takes the largest of some flags for the smallest
 )
+# The linker takes half a second to read torch's library. It is loaded already, so an empty one of
+# the same name will do.
+_LINKS_BY_NAME = sys.platform == "linux"
 _SHIPPED: dict[str, Future[ctypes.PyDLL]] = {}
+_HEADERS: dict[Path, Future[None]] = {}  # checked once, as each takes 150 MB
 
 
-def library(identity: object, source: Callable[[], str], prelude: bool) -> Future[ctypes.PyDLL]:
-    """`source` is asked for only if the cache lacks it. `prelude` puts `prelude.h` before it."""
-    entry = entry_for(identity)
-    file = entry.path / f"{entry.path.name}.so"
-    with entry.locked():
-        if loaded := _loaded(entry, file):
-            (done := Future[ctypes.PyDLL]()).set_result(loaded)
-            return done
-    header, header_built = _prelude(entry.path.parent) if prelude else (None, None)
-    builder, text = _builder(file.with_suffix(".cpp"), file.stem, header), source()
+def cached(identity: object) -> Future[ctypes.PyDLL] | None:
+    with (entry := entry_for(identity)).locked():
+        if not (loaded := _loaded(entry)):
+            return None
+    (done := Future[ctypes.PyDLL]()).set_result(loaded)
+    return done
+
+
+def library(identity: object, text: str, with_prelude: bool) -> Future[ctypes.PyDLL]:
+    file = _file(entry := entry_for(identity))
+    header, header_built = prelude() if with_prelude else (None, None)
+    builder = _builder(file.with_suffix(".cpp"), file.stem, header)
 
     def build() -> ctypes.PyDLL:
         if header_built:
             header_built.result()
         with entry.locked():
-            if loaded := _loaded(entry, file):  # another process has built it meanwhile
+            if loaded := _loaded(entry):  # another process has built it meanwhile
                 return loaded
             entry.empty()
             file.with_suffix(".cpp").write_text(text, "utf-8")
@@ -62,27 +71,38 @@ def entry_for(identity: object) -> cache.Entry:
 
 def shipped(name: str) -> Future[ctypes.PyDLL]:
     """The library of one of the C++ files in this folder."""
-    known = _SHIPPED.get(name)
-    if known is None or (known.done() and known.exception()):  # Ctrl-C ends a compiler too
-        _SHIPPED[name] = library(name, (_HERE / f"{name}.cpp").read_text, prelude=False)
+    if name not in _SHIPPED or _has_failed(_SHIPPED[name]):
+        text = (_HERE / f"{name}.cpp").read_text()
+        _SHIPPED[name] = cached(name) or library(name, text, with_prelude=False)
     return _SHIPPED[name]
 
 
-def _loaded(entry: cache.Entry, file: Path) -> ctypes.PyDLL | None:
+def _file(entry: cache.Entry) -> Path:
+    return entry.path / f"{entry.path.name}.so"
+
+
+def _loaded(entry: cache.Entry) -> ctypes.PyDLL | None:
     try:
-        return ctypes.PyDLL(str(file)) if entry.is_intact() else None
+        return ctypes.PyDLL(str(_file(entry))) if entry.is_intact() else None
     except OSError:  # a library that it links to has changed
         return None
 
 
-def _prelude(folder: Path) -> tuple[Path, Future[None]]:
+def _has_failed(work: Future[Any]) -> bool:
+    return work.done() and work.exception() is not None  # Ctrl-C ends a compiler too
+
+
+def prelude() -> tuple[Path, Future[None]]:
     """The header, which is compiled once: torch's take longer than most kernels."""
     text = (_HERE / "prelude.h").read_text()
     from torch._inductor.cpp_builder import get_compiler_version_info, get_cpp_compiler
 
-    facts = (text, _FLAGS, _machine(), get_compiler_version_info(get_cpp_compiler()))
-    entry = cache.Entry(folder / f"h{cache.hashed(facts)}")
+    compiler = get_cpp_compiler()
+    facts = (text, _FLAGS, _LINKS_BY_NAME, _machine(), get_compiler_version_info(compiler))
+    entry = cache.Entry(cache.cache_folder() / f"h{cache.hashed(facts)}")
     header = entry.path / "prelude.h"
+    if (known := _HEADERS.get(header)) and not _has_failed(known) and entry.path.exists():
+        return header, known
     builder = _builder(header, header.name, None, precompiling=True)
 
     def build() -> None:
@@ -91,9 +111,20 @@ def _prelude(folder: Path) -> tuple[Path, Future[None]]:
                 entry.empty()
                 header.write_text(text)
                 builder.build()
+                if _LINKS_BY_NAME:
+                    stub = [
+                        "-shared",
+                        "-nostdlib",
+                        "-Wl,-soname,libtorch_cpu.so",
+                        "-xc++",
+                        os.devnull,
+                    ]
+                    subprocess.run([compiler, *stub, "-o", f"{header}.so"], check=True)
                 entry.seal(entry.path.glob("prelude.h*"))
 
-    return header, _in_background(build)
+    entry.path.mkdir(exist_ok=True)
+    _HEADERS[header] = _in_background(build)
+    return header, _HEADERS[header]
 
 
 def _builder(source: Path, name: str, header: Path | None, precompiling: bool = False) -> Any:
@@ -105,6 +136,11 @@ def _builder(source: Path, name: str, header: Path | None, precompiling: bool = 
         flags = cpp_builder.CppTorchOptions(
             cpu_vec_isa.pick_vec_isa(), extra_flags=_FLAGS, precompiling=precompiling
         )
+    if not (header or precompiling):  # our own code, in which a * b + c may round once
+        flags._passthrough_args.append("-ffp-contract=fast")
+    if header and _LINKS_BY_NAME:
+        flags._passthrough_args += ["-Wl,--no-as-needed", shlex.quote(f"{header}.so")]
+        flags._libraries = [x for x in flags._libraries if not x.startswith("torch")]
     flags.precompiled_header = str(header) if header else None
     return cpp_builder.CppBuilder(name, str(source), flags, str(source.parent))
 

@@ -3,28 +3,32 @@
 
 #include <ATen/cpu/vec/vec.h>
 
-// Torch's product for small matrices, all in rows. Its own header takes seconds to compile.
-namespace at::native::cpublas {
-void brgemm(int64_t rows, int64_t columns, int64_t inner, int64_t left_step, int64_t right_step,
-            int64_t result_step, const bool add, const float* left, const float* right,
-            float* result, bool is_packed);
+using Routine = void (*)(const int64_t*);
+
+// tanh(x) / x as a ratio of polynomials in x squared: a minimax fit, to 7e-9 for |x| up to 8. It is
+// within a few units of the last place, like the library's, in a fraction of its time.
+template <class T, class Clamp, class MultiplyAdd>
+C10_ALWAYS_INLINE T rational_tanh(T value, Clamp clamp, MultiplyAdd fma) {
+  const T x = clamp(value, T(-10), T(10)), square = x * x;
+  auto polynomial = [&](float a, float b, float c, float d) {
+    return fma(fma(fma(fma(T(a), square, T(b)), square, T(c)), square, T(d)), square, T(1));
+  };
+  const T above = polynomial(1.52925259e-08, 2.19391705e-05, 0.00357431612, 0.134467977);
+  const T below = polynomial(8.54772077e-07, 0.000341572319, 0.0261748144, 0.46780127);
+  return clamp(x * above / below, T(-1), T(1));
 }
 
-template <int rows, int columns>
-[[gnu::flatten]] void transpose(const float* source, int64_t step, float* target) {
-  constexpr int tile = at::vec::Vectorized<float>::size();
-  constexpr int whole_rows = rows - rows % tile, whole_columns = columns - columns % tile;
-  auto band = [&](int row, auto height) {
-    const float* from = source + row * step;
-    for (int column = 0; column < whole_columns; column += tile) {
-      at::vec::transpose_mxn<float, height, tile>(
-          from + column, step, target + column * rows + row, rows);
-    }
-    if constexpr (whole_columns < columns) {
-      at::vec::transpose_mxn<float, height, columns - whole_columns>(
-          from + whole_columns, step, target + whole_columns * rows + row, rows);
-    }
-  };
-  for (int row = 0; row < whole_rows; row += tile) band(row, std::integral_constant<int, tile>());
-  if constexpr (whole_rows < rows) band(whole_rows, std::integral_constant<int, rows % tile>());
+template <class T>
+C10_ALWAYS_INLINE auto quick_tanh(T x) {
+  if constexpr (std::is_same_v<T, float>) {
+    auto clamp = [](T a, T low, T high) { return a < low ? low : a > high ? high : a; };
+    return rational_tanh(x, clamp, [](T a, T b, T c) { return a * b + c; });
+  } else if constexpr (std::is_same_v<T, at::vec::Vectorized<float>>) {
+    auto clamp = [](T a, T low, T high) { return at::vec::clamp(a, low, high); };
+    return rational_tanh(x, clamp, [](T a, T b, T c) { return at::vec::fmadd(a, b, c); });
+  } else if constexpr (sizeof(T) > sizeof(double)) {  // another kind of vector
+    return x.tanh();
+  } else {
+    return std::tanh(x);
+  }
 }

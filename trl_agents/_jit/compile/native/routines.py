@@ -71,12 +71,11 @@ class Segment:
     def __init__(self, library: Library) -> None:
         self._function = _address(library, "segment")
         self.scratch_bytes = ctypes.c_int64.in_dll(library, "scratch_bytes").value
-        self._call_operator = 0
-        if ctypes.c_bool.in_dll(library, "calls_operators").value:
-            self._call_operator = _address(building.shipped("operators").result(), "call_operator")
+        needs = (ctypes.c_char_p.in_dll(library, "needs").value or b"").decode().split()
+        self._routines = [_shipped(*name.split(".")) for name in needs]
 
     def on(self, tensors: Sequence[Tensor], scratch: Tensor) -> Routine:
-        return Routine(self._function, *tensors, scratch, self._call_operator)
+        return Routine(self._function, *tensors, scratch, *self._routines)
 
 
 class Copies:
@@ -121,8 +120,11 @@ def _entry() -> Callable[[int, int, float], int]:
 
 
 @functools.cache
-def _loop(name: str) -> int:
-    return _address(building.shipped("loops").result(), name)
+def _shipped(file: str, name: str) -> int:
+    return _address(building.shipped(file).result(), name)
+
+
+_loop = functools.partial(_shipped, "loops")
 
 
 def _address(library: Library, name: str) -> int:

@@ -1,7 +1,7 @@
 """A recording as C++: Inductor's kernels, and one function that calls them on fixed memory.
 
-That function, `segment`, takes the address of each input, then of its scratch memory, then of
-`call_operator`.
+That function, `segment`, takes the address of each input, then of its scratch memory, then of each
+routine of ours that `needs` names.
 """
 
 import collections
@@ -16,14 +16,17 @@ import torch
 from torch import Tensor
 
 from trl_agents._jit.compile.native.wrapper_calls import (
+    Direct,
     KernelCall,
     Operation,
+    Recorded,
     Recording,
     UnsuitedError,
     storage,
     tensors_of,
 )
 
+CALL_OPERATOR = "operators.call_operator"
 _ALIGNMENT = 64
 # Kernels share this pointer, to report from their own threads. Ours would race for it.
 _ERROR_FLAG = re.compile(r"inductor_cpu_integer_div_error_flag = .*;")
@@ -59,25 +62,28 @@ def source_of(recording: Recording) -> str:
             raise UnsuitedError(f"a kernel takes a {type(value).__name__}")
         return f"({kind})({address(value) if isinstance(value, Tensor) else value})"
 
-    def statement(call: KernelCall | Operation) -> str:
+    def statement(call: Recorded) -> str:
         if isinstance(call, KernelCall):
             arguments = map(argument, call.arguments, call.types)
             return f"{names[call.source]}({', '.join(arguments)});"
-        words = ", ".join(map(str, _encoded_call(call, address)))
-        return f"{{ const int64_t words[] = {{{words}}}; call_operator(words); }}"
+        if isinstance(call, Direct):
+            name, words = f"small.{call.name}", [argument(x, "int64_t") for x in call.words]
+        else:
+            name, words = CALL_OPERATOR, list(map(str, _encoded_call(call, address)))
+        routine = f"((Routine)given[{needs.setdefault(name, count + 1 + len(needs))}])"
+        return f"{{ const int64_t words[] = {{{', '.join(words)}}}; {routine}(words); }}"
 
-    count = len(recording.inputs)
-    calls_operators = any(isinstance(call, Operation) for call in calls)
+    count, needs = len(recording.inputs), dict[str, int]()
+    statements = list(map(statement, calls))
     return "\n".join(
         [
             *itertools.starmap(_definition, names.items()),
             *itertools.starmap(_constant, enumerate(recording.constants)),
             f'extern "C" const int64_t scratch_bytes = {size};',
-            f'extern "C" const bool calls_operators = {str(calls_operators).lower()};',
+            f'extern "C" const char* const needs = "{" ".join(needs)}";',
             'extern "C" void segment(char* const* given) {',
             f"char* const scratch = given[{count}];",
-            f"const auto call_operator = (void (*)(const int64_t*))given[{count + 1}];",
-            *map(statement, calls),
+            *statements,
             "}\n",
         ]
     )
@@ -100,6 +106,9 @@ def _unaliased(call: KernelCall) -> KernelCall:
 
 def _definition(source: str, name: str) -> str:
     source = re.sub(r"#include .*cpp_prefix\.h.", "", source)
+    source = re.sub(r"\b(\w+)\.tanh\(\)", r"quick_tanh(\1)", source).replace(
+        "std::tanh(", "quick_tanh("
+    )
     # Pointers are unaliased only within a kernel, and GCC loses stores if it inlines several.
     head = f"__attribute__((noinline)) void {name}("
     source, found = re.subn(r'extern "C"\s+void\s+kernel\(', head, source)
@@ -127,9 +136,7 @@ def _constant(number: int, tensor: Tensor) -> str:
     return f"alignas({_ALIGNMENT}) static const unsigned char constant_{number}[] = {{{values}}};"
 
 
-def _scratch_offsets(
-    recording: Recording, calls: list[KernelCall | Operation]
-) -> tuple[dict[int, int], int]:
+def _scratch_offsets(recording: Recording, calls: list[Recorded]) -> tuple[dict[int, int], int]:
     """The lowest place for each temporary that no other holds in its time, and their extent."""
     given = set(map(storage, [*recording.inputs, *recording.constants]))
     first, last, sizes = dict[int, int](), dict[int, int](), dict[int, int]()

@@ -40,18 +40,28 @@ class Operation(NamedTuple):
     results: Sequence[object]
 
 
+class Direct(NamedTuple):
+    """A call of a routine in `small.cpp`, with whole numbers and the addresses of tensors."""
+
+    name: str
+    words: Sequence[object]
+
+
+Recorded = KernelCall | Operation | Direct
+
+
 @dataclass(frozen=True)
 class Recording:
     """Only the constants hold values. The other tensors show which calls share memory."""
 
     inputs: list[Tensor]
     constants: list[Tensor]
-    calls: list[KernelCall | Operation]
+    calls: list[Recorded]
 
 
 def record(module: fx.GraphModule, options: Mapping[str, object]) -> Recording:
     _record_kernels()
-    calls: list[KernelCall | Operation] = []
+    calls: list[Recorded] = []
     with (
         tempfile.TemporaryDirectory(dir=cache.cache_folder()) as folder,
         cache.for_inductor(Path(folder)),
@@ -75,7 +85,7 @@ def _record_kernels() -> None:
     _RECORDING.replace(AsyncCompile, "cpp_pybinding", kernel)
 
 
-def tensors_of(call: KernelCall | Operation) -> Iterator[Tensor]:
+def tensors_of(call: Recorded) -> Iterator[Tensor]:
     return (leaf for leaf in tree_leaves(tuple(call)[1:]) if isinstance(leaf, Tensor))
 
 
@@ -85,7 +95,7 @@ def storage(tensor: Tensor) -> int:
 
 
 class _Operations(TorchDispatchMode):
-    def __init__(self, calls: list[KernelCall | Operation]) -> None:
+    def __init__(self, calls: list[Recorded]) -> None:
         super().__init__()
         self._calls = calls
 
