@@ -105,6 +105,11 @@ def test_a_traced_run_calls_the_user_only_in_trials(capsys, monkeypatch):
     assert real_calls(lines) == []
 
 
+def test_composing_makes_only_trial_calls(capsys, monkeypatch):
+    lines = lines_of(capsys, monkeypatch, lambda: agent_for(Pure()))
+    assert ("trial" in lines, real_calls(lines)) == (True, [])
+
+
 def test_trials_are_silent_unless_a_debugger_is_attached(capsys, monkeypatch):
     def train():
         ta.train(ta.dqn("CartPole-v1"), "CartPole-v1", backend="eager", **RUN)

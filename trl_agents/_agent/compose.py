@@ -33,6 +33,7 @@ from trl_agents._agent.update.phases import Phase, PhaseRunner
 from trl_agents._agent.update.stages import Stage, StageRunner
 from trl_agents._agent.update.targets import TargetUpdate
 from trl_agents._agent.weights import Initialization, Initializer, ModuleCopy
+from trl_agents._base import trials
 from trl_agents._base.errors import InputError, summary
 from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.noise import KeptNoise
@@ -230,7 +231,8 @@ def _recurrence(
         follows = network not in ensembles and discovery.only_observes(network, spaces)
         acting_networks += [network] * (follows and network is not policy)
         trial = ModuleCopy(network, inventory).filled(values)
-        blanks = discovery.blank_states(trial, _blank_observations(spaces), spaces)
+        with trials.trial("Trying a recurrent network on blank observations"):
+            blanks = discovery.blank_states(trial, _blank_observations(spaces), spaces)
         known = recurrence.blanks if follows or network is policy else recurrence.others
         known |= {key: x for key, x in blanks.items() if key not in recurrence.blanks}
     if not modules:
@@ -248,6 +250,7 @@ def _blank_observations(spaces: Spaces) -> TensorDict:
     return TensorDict(blank, [2])
 
 
+@trials.trial("Trying the policy on blank observations")
 def _actions_of(policy: nn.Module, spaces: Spaces, recurrence: Recurrence | None) -> Actions:
     """Find the form of the policy's actions, by trying it on two blank observations."""
     blank = _blank_observations(spaces)

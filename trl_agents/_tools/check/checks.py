@@ -14,6 +14,7 @@ from trl_agents._agent.agent import Agent, State, check_is_agent
 from trl_agents._agent.composed import Composed, composed
 from trl_agents._agent.update import time_order
 from trl_agents._agent.update.phases import PhaseRunner
+from trl_agents._base import trials
 from trl_agents._base.errors import InputError, RunError, notify
 from trl_agents._datasets.source import DataLike, DataSource
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
@@ -40,6 +41,7 @@ class CheckError(InputError, AssertionError):
     """An agent failed `check`."""
 
 
+@trials.trial("Checking the agent")
 def check(agent: Agent, env: EnvLike | DataLike, *, backend: Backend = "traced") -> list[str]:
     """Test an agent on a few steps of `env`, in seconds. Gives the names of the checks it passed.
 
