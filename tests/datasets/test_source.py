@@ -29,6 +29,7 @@ def test_a_tensor_and_a_dataset_give_the_same_run_and_each_epoch_is_reported(tmp
         run.state,
     )
     averages = ["loss_critic", "loss_generator", "score_generated", "score_real"]
+    averages = ["grad_norm/loss_critic", "grad_norm/loss_generator", *averages]
     assert list(run.metrics[0]) == ["step", "member", "seed", *averages, "seconds"]
     assert run.state["optimizers", "loss_critic", "count"] == 8
     grids = sorted((tmp_path / "samples").iterdir())

@@ -102,8 +102,9 @@ class BatchFormat:
                 batch[key] = value.to(dtype)
         if "action" in batch:
             # A sampled action's log-probability belongs to it as it was before clipping.
-            action = batch.get(UNCLIPPED, batch["action"])
-            batch["action"] = self.actions.for_loss(action)
+            given = batch.get("action")
+            if (action := self.actions.for_loss(batch.get(UNCLIPPED, given))) is not given:
+                batch["action"] = action
         return without_absent(batch) if isinstance(self.actions.spaces, Group) else batch
 
     def _check_without_spaces(self, batch: TensorDictBase, needs_outcome: bool) -> None:

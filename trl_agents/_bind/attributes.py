@@ -50,7 +50,8 @@ def restored(objects: Stateful) -> Iterator[None]:
     modules = objects.modules
     tables: list[Any] = [table for m in modules for table in (m._parameters, m._buffers)]
     tables += map(vars, objects.of_libraries)
-    whole = [(table, table.copy()) for table in tables]
+    whole = [(table, table.copy()) for table in tables if table]
+    empty = [table for table in tables if not table]
     partly = [(x, vars(x).copy()) for x in objects.of_the_user]
     for module in modules:
         if "_cache" in vars(module):  # a loss caches views of whichever weights it saw last
@@ -58,10 +59,10 @@ def restored(objects: Stateful) -> Iterator[None]:
     try:
         yield
     finally:
+        for table in filter(None, empty):
+            table.clear()
         for table, before in whole:
-            if (table or before) and (
-                any(map(is_not, table.values(), before.values())) or list(table) != list(before)
-            ):
+            if any(map(is_not, table.values(), before.values())) or [*table] != [*before]:
                 table.clear()
                 table.update(before)
         for module, before in partly:

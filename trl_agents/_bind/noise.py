@@ -69,9 +69,12 @@ class KeptNoise:
                     drawn[name] = stack.reshape(values[name].shape)
         return {**values, **drawn}
 
-    @contextlib.contextmanager
-    def switched_on(self) -> Iterator[None]:
+    def switched_on(self) -> contextlib.AbstractContextManager[None]:
         """Inside `bound`, which undoes it. A loss's greedy mode would hide the noise otherwise."""
+        return self._switched_on() if self.layers else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _switched_on(self) -> Iterator[None]:
         for layer in self.layers:
             layer.training = True
         stock = {x: x._use_exploration_type for x in self.layers if isinstance(x, NoisyLinear)}

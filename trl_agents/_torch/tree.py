@@ -110,6 +110,8 @@ def flatten(nest: object, numbers: bool = False) -> tuple[list[Tensor], Structur
         if isinstance(node, Tensor) or (numbers and isinstance(node, _NUMBERS)):
             leaves.append(node if isinstance(node, Tensor) else torch.tensor(node))
             return _LEAF
+        if type(node) is dict:  # before the slow checks
+            return branch(dict, node)
         if isinstance(node, TensorDictBase):
             if is_non_tensor(node):  # a value for each row, which would be new in every batch
                 return Structure(NonTensorData, _UNREAD)

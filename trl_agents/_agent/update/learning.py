@@ -180,7 +180,7 @@ class Learning:
         name = advantage_key(self.loss)
         given = name is not None and name in batch
         batch = self.batch_format.checked(batch, needs_outcome=not given)
-        batch = batch.exclude(priority_key(self.loss))
+        batch.pop(priority_key(self.loss), None)  # from our own copy
         if self.normalizer is not None:
             updated = self.normalizer.update(state["normalizer"], batch)
             # A rollout is seen as the policy saw it, so that probability ratios start at 1.

@@ -209,7 +209,8 @@ class PhaseRunner:
     ) -> tuple[Tensors, Tensors, Tensors]:
         """The objective's gradients, the metrics, and what the modules may have changed."""
         # A custom backward pass may read the modules' tensors or draw, so it stays inside too.
-        with torch.inference_mode(False), torch.enable_grad():
+        inferring = torch.is_inference_mode_enabled()
+        with torch.inference_mode(False) if inferring else nullcontext(), torch.enable_grad():
             # What was made under inference mode can't take part in a backward pass, but a copy can.
             values = {
                 n: x.clone() if x.is_inference() else x for n, x in module_tensors(state).items()
@@ -283,8 +284,10 @@ class PhaseRunner:
 
     def _by_products(self, outputs: dict[str, object], batch: TensorDictBase) -> Tensors:
         """The loss's other outputs, and each sample's squared error for prioritized replay."""
-        leaves, structure = tree.flatten(dict(sorted(outputs.items())))
-        found = reporting.as_numbers(zip(structure.paths(), leaves, strict=True))
+        found: Tensors = {}
+        if outputs:
+            leaves, structure = tree.flatten(dict(sorted(outputs.items())))
+            found = reporting.as_numbers(zip(structure.paths(), leaves, strict=True))
         error = batch.get(priority_key(self.loss), None)
         if error is not None:
             error = error.square() if reports_absolute_error(self.loss) else error
