@@ -16,7 +16,7 @@ from trl_agents._store.metrics import Row
 from trl_agents._torch import tree
 from trl_agents._torch.copies import finite_rows
 from trl_agents._torch.tree import Nest
-from trl_agents._training.updates import SUMS, computed
+from trl_agents._training.updates import SUMS
 
 Scores = Mapping[str, Array]  # an evaluation: each member's mean, for each of its columns
 
@@ -48,10 +48,13 @@ class Tracker:
         self._started = time.perf_counter() - (spent or 0)
 
     def current_rows(self, scores: Scores | None) -> list[Row]:
-        """A row for each member, of averages since the last rows."""
+        """A row for each member, of averages since the last rows.
+
+        A fast run has one each millisecond, so it works on lists, not on tensors.
+        """
         engine, rows = self._engine, []
         counts = engine.agent_state["counters"]["updates"].tolist()
-        fresh = computed(self._tally, counts[0] - self._updates_at_last_row).tolist()
+        updates, skipped = counts[0] - self._updates_at_last_row, self._tally["skipped"].tolist()
         seconds = round(time.perf_counter() - self._started, 3)
         episodes, ended = engine.episodes, self._ended()
         for index, totals in enumerate(self._tally["totals"].tolist()):
@@ -62,10 +65,12 @@ class Tracker:
                 row |= self._episode_means(*ended[index])
             row |= self.evaluation(scores, index)
             names = engine.process.learner.names
-            for name, total, count in zip(names, totals, fresh[index], strict=True):
+            for name, total, missing in zip(names, totals, skipped[index], strict=True):
                 # A loss's output may be named like a setting, as SAC's alpha is.
                 label = f"{name}_mean" if name in row or name == "seconds" else name
-                row[label] = float(f"{total / count:.6g}") if count > 0 else None
+                row[label] = (
+                    float(f"{total / (updates - missing):.6g}") if updates > missing else None
+                )
             rows.append(row | {"seconds": seconds})
         return rows
 
@@ -92,8 +97,8 @@ class Tracker:
         """Report each member that has newly diverged. Raises once none is left."""
         engine, explainer = self._engine, self.explainer
         problems = {}
-        leaves = engine.agent.traits.entries(engine.agent_state, "params").values()
-        if weights_too and leaves:  # a table may be all that an agent learns
+        leaves = weights_too and engine.agent.traits.entries(engine.agent_state, "params").values()
+        if leaves:  # a table may be all that an agent learns
             problem = f"The weights turned NaN or infinite by step {engine.steps:,}"
             problems = {k: problem for k, sound in enumerate(finite_rows([*leaves])) if not sound}
         for index, steps in enumerate(self._tally["broke_at"].tolist()):
@@ -163,4 +168,4 @@ class Tracker:
         return self._tally["ended"].tolist() if self._engine.process.envs else []
 
     def _updates(self) -> int:
-        return int(self._engine.agent_state["counters"]["updates"][0])
+        return int(self._engine.agent_state["counters"]["updates"].tolist()[0])

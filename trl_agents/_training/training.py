@@ -23,7 +23,7 @@ from trl_agents._training import assembly, stored_data
 from trl_agents._training.footprint import check_footprint
 from trl_agents._training.lengths import Length, check_rates_last, fit_schedules
 from trl_agents._training.stored_data import Stored
-from trl_agents._training.updates import SUMS, computed
+from trl_agents._training.updates import SUMS
 from trl_agents.memory import Memory, _choosing
 from trl_agents.random import Key
 
@@ -97,7 +97,7 @@ class Training:
             episodes, sums = tally["ended"][0], tally["ended"][1:]
             metrics |= {"episodes": episodes.long(), "env_fault": after["envs"]["faults"].any()}
             metrics |= zip(process.episode_columns, (sums / episodes).float(), strict=True)
-        counts = computed(tally, updates)
+        counts = updates - tally["skipped"]
         means = (tally["totals"] / counts.to(tally["totals"].device)).float().to(counts.device)
         for name, mean in zip(process.learner.names, means, strict=True):
             metrics[f"{name}_mean" if name in metrics else name] = mean

@@ -132,12 +132,6 @@ class Learner:
             )
 
 
-def computed(tally: Nest, updates: Tensor | int) -> Tensor:
-    """In how many of the updates each metric was."""
-    counts: Tensor = updates - tally["skipped"]
-    return counts
-
-
 def on_memory(method: Callable[..., T], state: Nest, *arguments: object) -> T:
     """Call one of a memory's functions on its part of `state`, on the device where that lies."""
     memory = state.get("memory", {})
