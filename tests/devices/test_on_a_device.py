@@ -1,5 +1,7 @@
 """A run on CUDA, or on the stand-in, stays there and gives what the CPU gives."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -20,7 +22,7 @@ from trl_agents._torch import devices, tree
 from trl_agents._training import assembly
 from trl_agents.recipes.wgan import SMALLEST_SIDE
 
-from helpers import KEY, assert_close, assert_same, small, stored, transitions
+from helpers import KEY, assert_close, assert_same, batch_for, small, stored, transitions
 from pure_envs import Cards, Count, Walk
 from stand_in import STEADY
 from toy_envs import Counter
@@ -159,6 +161,19 @@ def test_a_step_of_each_agent_has_nothing_on_the_host(device, name, env, setting
 def test_a_recurrent_step_has_nothing_on_the_host(device, name, settings):
     agent = small(name, Walk(), recurrent="lstm", recurrent_size=4)
     stays_and_agrees(ta.training(agent, Walk(), **settings), device, 4)
+
+
+def test_a_backward_pass_stays_in_the_thread_that_holds_the_lock(device):
+    agent, threads = small("dqn"), set()
+
+    def watch(layer, inputs, output):
+        if isinstance(layer, torch.nn.Linear) and output.requires_grad:
+            output.register_hook(lambda _: threads.add(threading.current_thread()))
+
+    with torch.nn.modules.module.register_module_forward_hook(watch):
+        key = KEY.to(device)
+        agent.update(agent.init(key), batch_for("dqn").to(device), key)
+    assert threads == {threading.current_thread()}
 
 
 @long

@@ -56,6 +56,19 @@ def outside_transforms() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def with_gradients() -> Iterator[None]:
+    """Whatever the caller's mode is. Backward passes stay in this thread, which holds the lock."""
+    # Leaving inference mode also resets autograd's other options, such as its threads.
+    inferring = torch.is_inference_mode_enabled()
+    with (
+        torch.inference_mode(False) if inferring else contextlib.nullcontext(),
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
 def is_mapped(tensor: Tensor) -> bool:
     """Whether `tensor` is one row of a `torch.vmap`."""
     return torch._C._functorch.is_batchedtensor(tensor)

@@ -20,6 +20,7 @@ from trl_agents._base import streams
 from trl_agents._bind.binding import Changes, bound, in_place_of_forward
 from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.torchrl_patches import is_altered
+from trl_agents._torch.context import with_gradients
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import advantage_key, only_calls_its_estimator
@@ -185,7 +186,7 @@ class Advantages:
             given.append((data, Changes({"advantage": data[name]})))
             return data
 
-        with torch.inference_mode(False), torch.enable_grad():  # it may take a gradient itself
+        with with_gradients():  # it may take a gradient itself
             values, rollout = module_tensors(state), rollout.clone()
             copies = {n: x.detach().clone() for n, x in values.items()}
             for weight in (n for n in state["params"] if "." in n):  # its own may change in place

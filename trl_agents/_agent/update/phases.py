@@ -25,6 +25,7 @@ from trl_agents._bind.noise import KeptNoise
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import STEPS_IN_A_ROW
 from trl_agents._torch import tree
+from trl_agents._torch.context import with_gradients
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import reports_absolute_error
@@ -209,8 +210,7 @@ class PhaseRunner:
     ) -> tuple[Tensors, Tensors, Tensors]:
         """The objective's gradients, the metrics, and what the modules may have changed."""
         # A custom backward pass may read the modules' tensors or draw, so it stays inside too.
-        inferring = torch.is_inference_mode_enabled()
-        with torch.inference_mode(False) if inferring else nullcontext(), torch.enable_grad():
+        with with_gradients():
             # What was made under inference mode can't take part in a backward pass, but a copy can.
             values = {
                 n: x.clone() if x.is_inference() else x for n, x in module_tensors(state).items()
