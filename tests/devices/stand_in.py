@@ -1,7 +1,8 @@
 """A device for machines without one. It computes with the CPU's kernels, and is as strict as CUDA.
 
-Its tensors don't mix with the CPU's, and NumPy can't view them. Once installed it is torch's
-accelerator for good, so it needs a process of its own.
+Its tensors don't mix with the CPU's, and NumPy can't view them. Of two writes to one row it keeps
+the first, where a CPU keeps the last and CUDA either. Once installed it is torch's accelerator for
+good, so it needs a process of its own.
 """
 
 import ctypes
@@ -86,7 +87,19 @@ def _computed(operator, given, args, kwargs):
             return _on_device(result)
         return original if original.shape == result.shape else original.set_(_on_device(result))
 
-    return tree_map_only(Tensor, back, operator(*tree_map(there, args), **tree_map(there, kwargs)))
+    args = tree_map(there, args)
+    if operator is aten._index_put_impl_.default:
+        args = _backwards(*args)
+    return tree_map_only(Tensor, back, operator(*args, **tree_map(there, kwargs)))
+
+
+def _backwards(table, index, values, *rest):
+    if all(x is not None and x.dtype == torch.int64 for x in index):
+        index = torch.broadcast_tensors(*index)
+        axes = list(range(index[0].ndim))
+        values = values.expand((*index[0].shape, *table.shape[len(index) :]))
+        index, values = [x.flip(axes) for x in index], values.flip(axes)
+    return table, index, values, *rest
 
 
 def _on_cpu(tensor):

@@ -20,6 +20,7 @@ from trl_agents._jit.loops.loop_operator import BODIES
 from trl_agents._jit.trace import tracing
 from trl_agents._torch import devices, tree
 from trl_agents._training import assembly
+from trl_agents.memory import _priorities
 from trl_agents.recipes.wgan import SMALLEST_SIDE
 
 from helpers import KEY, assert_close, assert_same, batch_for, small, stored, transitions
@@ -174,6 +175,14 @@ def test_a_backward_pass_stays_in_the_thread_that_holds_the_lock(device):
         key = KEY.to(device)
         agent.update(agent.init(key), batch_for("dqn").to(device), key)
     assert threads == {threading.current_thread()}
+
+
+def test_a_row_that_was_drawn_twice_gets_its_last_priority(device):
+    replay = _priorities.blank(9) | {"priority_alpha": torch.ones(()), "highest": torch.ones(())}
+    replay = tree.map_leaves(lambda leaf: leaf.contiguous().to(device), replay)
+    index, errors = torch.tensor([2, 0, 2, 0, 1] * 40), torch.arange(200.0) ** 2
+    found = _priorities.from_errors(replay, index.to(device), errors.to(device))["priority"]
+    torch.testing.assert_close(found[:4].cpu(), torch.tensor([198.0, 199.0, 197.0, 0.0]))
 
 
 @long

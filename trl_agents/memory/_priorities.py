@@ -86,7 +86,15 @@ def from_errors(replay: Nest, index: Tensor, squared_error: Tensor) -> Nest:
     priority = (squared_error.abs().sqrt() + _FLOOR) ** replay["priority_alpha"]
     priority = torch.where(priority.isfinite(), priority, replay["highest"])
     highest = torch.maximum(replay["highest"], priority.max())
-    return written(replay, index, priority) | {"highest": highest}
+    return written(replay, index, _last_of_repeats(index, priority)) | {"highest": highest}
+
+
+def _last_of_repeats(index: Tensor, values: Tensor) -> Tensor:
+    """A row that was drawn twice keeps its last value on a CPU. A GPU would keep either."""
+    if index.is_cpu:
+        return values
+    places = torch.arange(len(index), dtype=torch.int32, device=index.device)
+    return values[torch.where(index[:, None] == index, places, 0).amax(-1).long()]
 
 
 def restore_sums(replay: Nest) -> None:
