@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from gymnasium.envs.classic_control import pendulum as pendulum_module
 import trl_agents as ta
 from trl_agents._base.errors import Notice
 from trl_agents._envs.hosts.workers import objection
+from trl_agents._python_state import imported_state
 from trl_agents._tools.benchmark import turns
 from trl_agents._tools.benchmark.workloads import UnsupportedError
 
@@ -188,7 +190,14 @@ def closure(level):
     return lambda: level
 
 
-level = closure(0)
+def of_a_local_class():
+    class Local:
+        level = 0
+
+    return Local()
+
+
+level, local = closure(0), of_a_local_class()
 
 
 class Late(PendulumEnv):
@@ -205,6 +214,7 @@ CHANGES = {
     "scaled.__code__": "file = open(__file__, 'r+'); s = file.read(); file.seek(0); "
     "file.write(s.replace('x * scale', 'x ** scale')); file.close(); del file, s",
     "level": "level = closure(1)",
+    "local": "local.level = 1",
     "math": "import cmath as math",
 }
 
@@ -221,6 +231,16 @@ def test_so_does_one_that_a_few_steps_would_not_show(name, tmp_path, monkeypatch
     assert objection(late.Late) == f"late.{name} is different in a new process"
     with pytest.raises(UnsupportedError, match=f"late.{name} is different"):
         turns.once(late.Late, 1)
+
+
+def test_a_package_that_pip_put_beside_the_users_files_is_not_theirs(tmp_path, monkeypatch):
+    (tmp_path / "theirs-1.dist-info").mkdir()
+    (tmp_path / "theirs-1.dist-info/RECORD").write_text("theirs.py,sha256=x,0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("theirs", "own"):
+        monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+        module.__file__ = str(tmp_path / f"{name}.py")
+    assert {"theirs", "own"} & set(imported_state.users_modules()) == {"own"}
 
 
 TRAINS_ON_IMPORT = """

@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import io
+import os
 import random
 import sys
 import sysconfig
@@ -10,6 +11,7 @@ import threading
 import types
 from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -29,7 +31,16 @@ _UNPICKLED = (types.ModuleType, io.IOBase, type(threading.Lock()), type(threadin
 
 def users_modules() -> list[str]:
     files = {n: getattr(x, "__dict__", {}).get("__file__") for n, x in list(sys.modules.items())}
-    return [n for n, x in files.items() if isinstance(x, str) and not x.startswith(INSTALLED)]
+    files = {n: x for n, x in files.items() if isinstance(x, str) and not x.startswith(INSTALLED)}
+    elsewhere = {x for folder in sys.path if folder not in INSTALLED for x in _installed_in(folder)}
+    return [name for name, file in files.items() if file not in elsewhere]
+
+
+def _installed_in(folder: str) -> Iterator[str]:
+    """The files that pip has put there, as with `--user` or `--target`."""
+    for record in Path(folder).absolute().glob("*.dist-info/RECORD"):
+        for line in record.read_text("utf-8", "replace").splitlines():
+            yield os.path.normpath(f"{record.parent.parent}/{line.partition(',')[0]}")
 
 
 def digests(modules: Iterable[str]) -> Digests:
@@ -90,6 +101,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return value.detach().cpu().double().numpy().tobytes()
         if isinstance(value, _UNPICKLED):
             return getattr(value, "__name__", type(value).__name__)
+        if isinstance(value, type):  # a local one is pickled as a cycle, which has no end here
+            return value.__module__, value.__qualname__
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_names, list(map(_digest, value.co_consts))
         if isinstance(value, types.FunctionType):
