@@ -158,7 +158,7 @@ def identity(module: fx.GraphModule) -> object:
 
 def _with_python_wrapper(module: fx.GraphModule, on_cpu: bool, reason: str) -> Kernel:
     """As Inductor would run it."""
-    options = CPU_OPTIONS if on_cpu else {}
+    options = CPU_OPTIONS if on_cpu else {"online_softmax": False}  # with it, Inductor warns
     try:
         with (
             context.outside_transforms(),
