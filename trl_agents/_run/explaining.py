@@ -264,10 +264,6 @@ class _WatchedAgent:
     def __getattr__(self, name: str) -> object:
         return getattr(self._agent, name)
 
-    def act(self, *arguments: object) -> object:
-        with part("acting"):
-            return self._agent.act(*arguments)
-
     def update(self, state: TensorDict, batch: TensorDictBase, key: Key) -> object:
         after, metrics = self._agent.update(state, batch, key)
         if self._inspect:
@@ -292,8 +288,7 @@ class _WatchedRules:
         return first
 
     def step(self, state: dict[str, Tensor], action: Tensor, key: Key) -> object:
-        with part("the environment's step"):
-            after, reward, *flags = self._rules.step(state, action, key)
+        after, reward, *flags = self._rules.step(state, action, key)
         self._show(
             after.observation | {"reward": reward},
             lambda: {"state": self._rules.whole(state), "action": action, "key": key},

@@ -16,6 +16,7 @@ from trl_agents._envs.batch import Batch, EnvSource
 from trl_agents._envs.pure.batch import PureBatch
 from trl_agents._envs.spaces import Spaces
 from trl_agents._envs.teams import EPISODE_REWARD
+from trl_agents._jit import part
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
 from trl_agents.random import Key
@@ -60,6 +61,7 @@ class Collecting(abc.ABC):
     def episodes_key(self, keys: Key) -> Key:
         return keys[ENVS]
 
+    @part("acting")
     def act(self, state: Nest) -> Choice:
         keys, envs = state["keys"], state["envs"]
         seen = devices.moved(envs["observation"] | {"is_init": envs["is_init"]}, keys.device)
@@ -88,7 +90,8 @@ class Collecting(abc.ABC):
         """The whole step, where the environments are pure."""
         assert isinstance(self.envs, PureBatch)
         state, taken, action = self.act(state)
-        envs, outcome = self.envs.step(state["envs"], action)
+        with part("the environment's step"):
+            envs, outcome = self.envs.step(state["envs"], action)
         return self.absorb(state | {"envs": envs}, taken, outcome)
 
     def transitions(self, taken: Nest, outcome: Nest) -> TensorDict:

@@ -22,6 +22,7 @@ from trl_agents._base.errors import InputError, suggestion
 from trl_agents._bind.binding import bound
 from trl_agents._bind.inventory import ROLES, Inventory
 from trl_agents._bind.noise import KeptNoise
+from trl_agents._jit import part
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import STEPS_IN_A_ROW
 from trl_agents._torch import tree
@@ -237,7 +238,12 @@ class PhaseRunner:
 
     def _step(self, state: Nest, batch: TensorDictBase, key: random.Key) -> tuple[Nest, Tensors]:
         gradients, metrics, changed = self.gradients(state, batch, KeyedRandomness(key))
-        state = with_values(state, changed)
+        with part(f"the optimizer of the phase '{self.name}'"):
+            state, norm = self._optimized(with_values(state, changed), gradients, key)
+        return state, metrics | {reporting.GRAD_NORM + self.name: norm}
+
+    def _optimized(self, state: Nest, gradients: Tensors, key: random.Key) -> tuple[Nest, Tensor]:
+        """Also gives the gradients' norm."""
         optimizer, optimizer_state = self.optimizer, state["optimizers"][self.name]
         hyper = schedules.current(
             optimizer.hyper,
@@ -260,7 +266,7 @@ class PhaseRunner:
             "params": state["params"] | weights,
             "optimizers": state["optimizers"] | {self.name: optimizer_state},
         }
-        return state | changes, metrics | {reporting.GRAD_NORM + self.name: norm}
+        return state | changes, norm
 
     def objectives(self, outputs: TensorDictBase) -> Tensors:
         if not isinstance(outputs, TensorDictBase | Mapping):

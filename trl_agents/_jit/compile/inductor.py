@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from trl_agents._base import hashing
@@ -73,9 +71,8 @@ def _decomposed(module: fx.GraphModule, inputs: list[Tensor]) -> fx.GraphModule:
     with graph.inserting_before(graph.output_node()):
         for node in (node for node in graphs.placeholders(module) if node in last):
             graph.call_function(aten.copy_.default, (node, last[node]))
-    with _use_lazy_graph_module(True):
-        run = fx.Interpreter(module, garbage_collect_values=False).run
-        module = make_fx(lambda *args: run(*args), select_decomp_table())(*inputs)
+    run = fx.Interpreter(module, garbage_collect_values=False).run
+    module = graphs.recorded(run, inputs, select_decomp_table())
     module.graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in CHECKS)
     remove_noop_ops(module.graph)
     return module
@@ -87,9 +84,13 @@ def examples(module: fx.GraphModule) -> list[Tensor]:
 
 @functools.cache
 def _adapt_inductor() -> None:
+    from torch._inductor.scheduler import Scheduler
+
     _lower_the_hash()
     _keep_order_of_writes()
     INDUCTOR.replace(sympy, "simplify", _simplified)
+    # A guess that takes a tenth of its time, for the sake of activations that fill a GPU.
+    INDUCTOR.replace(Scheduler, "can_fusion_increase_peak_memory", lambda *_: False)
 
 
 def _simplified(stock: Any, term: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,8 @@ from trl_agents._jit.trace import aliasing
 from trl_agents._jit.trace.graphs import is_loop, is_random
 from trl_agents._jit.trace.parts import is_mark
 
-# Nodes. Each segment costs the C++ compiler a second, and nothing is fused across a cut.
+# Nodes after a cut, with a third as many before it. Each segment costs the C++ compiler a
+# second, and nothing is fused across a cut.
 _WORTH_A_CUT = 150
 
 
@@ -44,7 +45,7 @@ def cut(module: fx.GraphModule, between_parts: bool) -> list[Segment]:
 def _joined(pieces: list[Segment], between_parts: bool) -> list[Segment]:
     found = [Segment([], [])]
     for piece in (piece for piece in pieces if piece.nodes):
-        if between_parts and min(len(found[-1].nodes), len(piece.nodes)) >= _WORTH_A_CUT:
+        if between_parts and min(3 * len(found[-1].nodes), len(piece.nodes)) >= _WORTH_A_CUT:
             found.append(Segment([], []))
         found[-1].nodes.extend(piece.nodes)
         found[-1].parts.extend(filter(None, piece.parts))

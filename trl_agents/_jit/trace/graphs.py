@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from trl_agents._base.errors import InputError
@@ -89,6 +91,15 @@ class Loop(NamedTuple):
     def given(self) -> list[fx.Node]:
         """What the inputs of its body come from."""
         return [*self.carry, *self.rows, *self.shared]
+
+
+def recorded(
+    function: Callable[..., object], fakes: Sequence[Tensor], decompositions: Any
+) -> fx.GraphModule:
+    # make_fx names inputs after the function's arguments, and a name could collide with a node's.
+    record = make_fx(lambda *x: function(*x), decompositions, _disable_torch_fn_metadata_mode=True)
+    with _use_lazy_graph_module(True):  # most graphs are never run from Python
+        return record(*fakes)
 
 
 def placeholders(module: fx.GraphModule) -> list[fx.Node]:

@@ -16,9 +16,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.autograd.grad_mode import _force_original_view_tracking
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
 from trl_agents._base.errors import InputError, location, summary
@@ -31,6 +29,7 @@ from trl_agents._jit.trace.graphs import (
     HiddenStateError,
     TraceError,
     placeholders,
+    recorded,
 )
 from trl_agents._jit.trace.indexing import Indexing
 from trl_agents._jit.trace.relocating import relocate
@@ -161,9 +160,7 @@ def unrolls() -> bool:
 
 
 def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
-    # make_fx names inputs after the function's arguments, and a name could collide with a node's.
-    with _use_lazy_graph_module(True):  # most graphs are never run from Python
-        module = make_fx(lambda *args: list(function(*args)), DECOMPOSITIONS)(*fakes)
+    module = recorded(lambda *args: list(function(*args)), fakes, DECOMPOSITIONS)
     for node in module.graph.nodes:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise control_flow.refusal(node.target)
