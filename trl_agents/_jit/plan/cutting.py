@@ -10,9 +10,8 @@ from trl_agents._jit.trace import aliasing
 from trl_agents._jit.trace.graphs import is_loop, is_random
 from trl_agents._jit.trace.parts import is_mark
 
-# Nodes after a cut, with a third as many before it. Each segment costs the C++ compiler a
-# second, and nothing is fused across a cut.
-_WORTH_A_CUT = 150
+# Nodes on either side. Each segment costs the C++ compiler a second, and nothing is fused across.
+_WORTH_A_CUT = 120
 
 
 class Segment(NamedTuple):
@@ -43,12 +42,14 @@ def cut(module: fx.GraphModule, between_parts: bool) -> list[Segment]:
 
 
 def _joined(pieces: list[Segment], between_parts: bool) -> list[Segment]:
-    found = [Segment([], [])]
+    found, left = [Segment([], [])], sum(len(piece.nodes) for piece in pieces)
     for piece in (piece for piece in pieces if piece.nodes):
-        if between_parts and min(3 * len(found[-1].nodes), len(piece.nodes)) >= _WORTH_A_CUT:
+        sizes = len(found[-1].nodes), left, 2 * len(piece.nodes)
+        if between_parts and min(sizes) >= _WORTH_A_CUT:
             found.append(Segment([], []))
         found[-1].nodes.extend(piece.nodes)
         found[-1].parts.extend(filter(None, piece.parts))
+        left -= len(piece.nodes)
     for k, segment in enumerate(found[1:], 1):
         _make_own_views(segment, {node for earlier in found[:k] for node in earlier.nodes})
     return found
