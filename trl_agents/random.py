@@ -123,10 +123,12 @@ def check(key: Key) -> Key:
 
 
 def _hash(key: Key, position: int | Tensor) -> Tensor:
-    if not isinstance(position, Tensor):
-        position = torch.full((), operator.index(position), device=key.device)
-    elif position.is_floating_point() or position.is_complex():
-        raise InputError(f"A key is folded with whole numbers, not {position.dtype}.")
+    if not isinstance(position, Tensor) and hasattr(position, "__index__"):
+        signed = (operator.index(position) + 2**63) % 2**64 - 2**63
+        position = torch.full((), signed, device=key.device)
+    if not isinstance(position, Tensor) or position.is_floating_point() or position.is_complex():
+        found = position.dtype if isinstance(position, Tensor) else repr(position)
+        raise InputError(f"A key is folded with whole numbers, not {found}.")
     return hashed(key, position.long())
 
 

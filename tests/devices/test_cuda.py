@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import trl_agents as ta
+from trl_agents._jit import part
+from trl_agents._jit.compile import compiling, forks
+from trl_agents._jit.plan import cutting
 from trl_agents._torch.randomness import KeyedRandomness
 
 from helpers import TASKS, assert_close, quick, small
@@ -48,3 +51,24 @@ def test_a_key_seeds_its_own_gpu_and_leaves_the_others_alone():
     torch.rand(9, device="cuda:1")
     assert torch.equal(draw(), first)
     assert torch.equal(torch.cuda.get_rng_state(0), before)
+
+
+def test_forks_compile_for_the_cpu_in_a_process_that_uses_the_gpu(monkeypatch):
+    def function(x):
+        for number in range(3):
+            with part(str(number)):
+                x = (x * factor + number).sin()
+        return x
+
+    def noted(fork):
+        texts.append(end(fork))
+        return texts[-1]
+
+    texts, end, factor = [], forks._Fork.end, 1 + torch.Generator().seed() % 2**20 / 2**20
+    monkeypatch.setattr(forks._Fork, "end", noted)
+    monkeypatch.setattr(cutting, "_WORTH_A_CUT", 1)
+    monkeypatch.setattr(compiling, "_WORTH_A_FORK", 1)
+    x = torch.rand(4, device="cuda").cpu()
+    torch.testing.assert_close(ta.jit(function, "compiled")(x), function(x))
+    assert texts
+    assert all(texts)

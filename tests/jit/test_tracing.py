@@ -115,3 +115,30 @@ def test_machine_code_keeps_the_digits_of_eager_torch():
     fast(torch.full((32,), 1e8))  # which passes the check whatever happens near 0
     x = torch.tensor([1.003, 257.0, 0.5, 1.0, 0.7, -0.7, 3.0, 2.0]).repeat(4)
     assert_close(fast(x), function(x), equal_nan=True, atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y, x: y.pow_(3),
+        lambda y, x: y.pow_(x),
+        lambda y, x: y.float_power_(2.0),
+        lambda y, x: y.add_(x, alpha=2).clamp_(0, 3).mul_(y),
+        lambda y, x: y.masked_fill_(x > 1, 7.0),
+        lambda y, x: y.gt_(x[0]),
+        lambda y, x: y.copy_(x.T).relu_(),
+        lambda y, x: y.copy_(x[0].float()),
+        lambda y, x: y.copy_(x).neg_(),
+        lambda y, x: y.fill_(2),
+    ],
+)
+@pytest.mark.parametrize("seen", [False, True])
+def test_a_write_into_a_new_tensor_with_or_without_a_view_of_it(write, seen):
+    def function(x):
+        y = x * 2
+        others = y[1] if seen else y + 1
+        write(y, x)
+        return y, others, x * 1
+
+    given = torch.rand(3, 3, dtype=torch.float64) + 0.5
+    torch.testing.assert_close(ta.jit(function, "traced")(given), function(given))

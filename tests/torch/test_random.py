@@ -61,6 +61,10 @@ def test_keys_are_distinct_and_do_not_depend_on_the_count():
     folded = ta.random.fold_in(KEY, torch.arange(1000))
     assert len(torch.cat([many, folded, KEY[None]]).unique()) == 2001
     assert folded[5] == ta.random.fold_in(KEY, 5)
+    assert ta.random.fold_in(KEY, 2**64 - 1) == ta.random.fold_in(KEY, -1)
+    for wrong in (1.5, torch.tensor(1.5)):
+        with pytest.raises(ta.InputError, match="whole numbers"):
+            ta.random.fold_in(KEY, wrong)
 
 
 def test_draws_have_their_distributions():

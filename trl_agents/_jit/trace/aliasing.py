@@ -3,13 +3,15 @@
 Any other new value goes to a buffer of its own, and is copied once its kernel has finished.
 """
 
+import functools
 import operator
-import typing
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+
+from trl_agents._jit.trace.decompositions import DECOMPOSITIONS
 
 aten = torch.ops.aten
 
@@ -111,22 +113,16 @@ def replace_private_writes(graph: fx.Graph) -> None:
     These are the usual ones, and they would cost a second trace.
     """
     for node in graph.nodes:
-        write: Any = node.target
-        if write is not aten.copy_.default and not (
-            _is_pointwise(node) and write._schema.is_mutable
-        ):
+        if node.kwargs or not (pure := _without_writing(node.target)):
             continue
-        old, *rest = given = typing.cast(Any, node.args)
+        given: Any = node.args
+        old, args = given[0], given[1:2] if pure is aten.clone.default else given
         is_own = getattr(old.target, "namespace", "") == "aten" and not _is_alias(old)
-        others = [x for x in old.users if x is not node]
-        if node.kwargs or not is_own or any(x > node or _is_alias(x) for x in others):
-            continue
-        name, _, overload = write.__name__.partition("_.")
-        pure, args = getattr(getattr(aten, name, None), overload, None), given
-        if write is aten.copy_.default:
-            pure, args = aten.clone.default, tuple(rest[:1])
-        if pure and _layout(pure(*fx.node.map_arg(args, _value))) == _layout(_value(old)):
-            node.target, node.args = pure, args
+        is_seen = any(x > node or _is_alias(x) for x in old.users if x is not node)
+        if is_own and not is_seen and all(isinstance(x, fx.Node) for x in args[:1]):
+            new = pure(*fx.node.map_arg(args, lambda x: x.meta["val"]))
+            if _layout(new) == _layout(old.meta["val"]):
+                node.target, node.args = pure, args
 
 
 def may_overlap(node: fx.Node) -> bool:
@@ -157,8 +153,18 @@ def _is_alias(node: fx.Node) -> bool:
     return is_view(node) or any(x.alias_info for x in returns)
 
 
-def _value(node: fx.Node) -> Any:
-    return node.meta["val"]
+@functools.cache
+def _without_writing(write: Any) -> Any:
+    """For `copy_` or a pointwise operator that writes into its first argument."""
+    if write is aten.copy_.default:
+        return aten.clone.default
+    if torch.Tag.pointwise not in getattr(write, "tags", ()) or not write._schema.is_mutable:
+        return None
+    name, _, overload = write.__name__.partition("_.")
+    pure: Any = getattr(getattr(aten, name, None), overload, None)
+    # The overloads of `pow` are named otherwise than those of `pow_`.
+    ours, its = ([(x.name, x.type) for x in op._schema.arguments] for op in (write, pure or write))
+    return pure if ours == its and pure not in DECOMPOSITIONS else None
 
 
 def _layout(value: Tensor) -> object:

@@ -3,6 +3,7 @@
 import functools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,6 +84,8 @@ def _record_kernels() -> None:
         return lambda *arguments: calls.append(KernelCall(source, types, arguments))
 
     _RECORDING.replace(AsyncCompile, "cpp_pybinding", kernel)
+    # Nothing draws here. It would start CUDA, which takes memory, and fails in a fork.
+    _RECORDING.replace(torch._dynamo.utils, "preserve_rng_state", lambda *_, **__: nullcontext())
 
 
 def tensors_of(call: Recorded) -> Iterator[Tensor]:
