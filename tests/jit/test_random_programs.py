@@ -71,7 +71,7 @@ def cut_everywhere(monkeypatch, every):
     """As if a new part began after so many nodes."""
 
     def cut(module, between_parts):
-        for k, node in enumerate(list(module.graph.nodes)[::every]):
+        for k, node in enumerate(list(module.graph.nodes)[::every] if between_parts else ()):
             if node.op == "call_function":
                 with module.graph.inserting_before(node):
                     module.graph.call_function(parts.MARK, (str(k),))

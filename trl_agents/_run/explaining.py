@@ -113,6 +113,10 @@ class Explainer:
         if fresh := [k for k in broken if k not in self.of_members and k not in self._given_up]:
             self.of_members |= self._explained(fresh, self._broken, False)
 
+    def finite(self) -> list[bool]:
+        """Whether each member's weights are. An agent that learns a table may have none."""
+        return finite_rows(self._weights) if self._weights else [True] * len(self._engine.members)
+
     def _was_changed(self) -> bool:
         """Whether the step computes something else than when this was last asked."""
         if self._captured is None:
@@ -133,8 +137,7 @@ class Explainer:
 
     def _broken(self) -> list[int]:
         steps = self._state["tally"]["broke_at"].tolist()
-        finite = finite_rows(self._weights) if self._weights else [True] * len(steps)
-        pairs = zip(finite, steps, strict=True)
+        pairs = zip(self.finite(), steps, strict=True)
         return [k for k, (ok, at) in enumerate(pairs) if not ok or any(at[x] for x in self.losses)]
 
     def _explained(

@@ -193,12 +193,7 @@ class HostStepper(Stepper):
 
         def one_more() -> None:
             absorb_and_act()
-            if unchecked:
-                step_checked()
-            else:
-                step_envs(action)
-                if self.tape is not None:
-                    self.tape.append(record())
+            step_checked()
 
         def run(steps: int) -> int:
             act_once()

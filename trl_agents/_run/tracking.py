@@ -14,7 +14,6 @@ from trl_agents._store.best import better_of, higher_of
 from trl_agents._store.checkpoint import Checkpoint
 from trl_agents._store.metrics import Row
 from trl_agents._torch import tree
-from trl_agents._torch.copies import finite_rows
 from trl_agents._torch.tree import Nest
 from trl_agents._training.updates import SUMS
 
@@ -97,10 +96,9 @@ class Tracker:
         """Report each member that has newly diverged. Raises once none is left."""
         engine, explainer = self._engine, self.explainer
         problems = {}
-        leaves = weights_too and engine.agent.traits.entries(engine.agent_state, "params").values()
-        if leaves:  # a table may be all that an agent learns
+        if weights_too:
             problem = f"The weights turned NaN or infinite by step {engine.steps:,}"
-            problems = {k: problem for k, sound in enumerate(finite_rows([*leaves])) if not sound}
+            problems = {k: problem for k, sound in enumerate(explainer.finite()) if not sound}
         for index, steps in enumerate(self._tally["broke_at"].tolist()):
             if broken := [(steps[k], name) for k, name in explainer.losses.items() if steps[k]]:
                 step, name = min(broken)

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trl_agents._base.errors import innermost
-from trl_agents._torch import context, tree
+from trl_agents._torch import context, schemas, tree
 
 _PLUMBING = tuple(str(Path(file).parent / "_")[:-1] for file in (torch.__file__, __file__))
 _HARMLESS = 0.5  # which nearly every function takes
@@ -243,11 +243,7 @@ def _in(tags: Iterable[Tensor | None]) -> set[int]:
 
 
 def _written(func: OpOverload, call: Call) -> list[Tensor]:
-    if not func._schema.is_mutable:
-        return []
-    entries = func._schema.arguments
-    given = dict(zip((x.name for x in entries), call[0], strict=False)) | call[1]
-    return _floats([given.get(x.name) for x in entries if x.alias_info and x.alias_info.is_write])
+    return _floats(schemas.written(func, *call))
 
 
 def _replaced(call: Call, floats: Iterable[Tensor]) -> Call:

@@ -10,7 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from trl_agents import random
-from trl_agents._torch import context, control_flow, dozing, generators
+from trl_agents._torch import context, control_flow, dozing, generators, schemas
 from trl_agents._torch.locks import LOCK
 from trl_agents.random import Key
 
@@ -74,7 +74,7 @@ class KeyedRandomness(TorchDispatchMode):
             raise control_flow.refusal(func)
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
-        given = _arguments(func, args, kwargs)
+        given = schemas.by_name(func, args, kwargs)
         if given.get("dropout_p") == 0:  # attention is tagged as random even without dropout
             return func(*args, **kwargs)
         key = self.next_key()
@@ -93,14 +93,6 @@ class KeyedRandomness(TorchDispatchMode):
 def seed_of(key: Key) -> int:
     """For one of torch's generators."""
     return int(key) % 2**63
-
-
-def _arguments(func: OpOverload, args: Sequence[object], kwargs: Arguments) -> Arguments:
-    schema = func._schema.arguments
-    defaults = {entry.name: entry.default_value for entry in schema if entry.has_default_value()}
-    return (
-        defaults | {entry.name: value for entry, value in zip(schema, args, strict=False)} | kwargs
-    )
 
 
 def _shape(given: Arguments) -> random.Shape:

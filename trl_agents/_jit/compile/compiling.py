@@ -64,8 +64,7 @@ def prepare() -> None:
     """On a new machine, start building what all graphs need, while the first is traced."""
     with contextlib.suppress(Exception):  # compiling meets it again, and reports it
         if not building.shipped("loops").done():
-            building.prelude()
-            building.shipped("small")
+            building.start_shared()
 
 
 class Batch:
@@ -91,13 +90,14 @@ class Batch:
     def start(self) -> None:
         if self._parts and (report := _REPORT.get()):
             report(list(dict.fromkeys(self._parts)))
-        pending = sorted(self._missing.values(), key=lambda x: x.size)
+        if not (pending := sorted(self._missing.values(), key=lambda x: x.size)):
+            return
         with context.outside_transforms(), torch.no_grad(), rarely_collecting():
-            if pending and not inductor.has_run():  # or each fork would have to load it
+            if not inductor.has_run():  # or each fork would have to load it
                 pending.pop(0).build(None)
             large = [x for x in reversed(pending) if x.size >= _WORTH_A_FORK]
-            small = [x for x in pending if x not in large]
-            with contextlib.closing(forks.side_by_side(large, small)) as done:
+            rest = [x for x in pending if x not in large]
+            with contextlib.closing(forks.side_by_side(large, rest)) as done:
                 for native, text in done:
                     native.build(text)
 
@@ -115,8 +115,7 @@ class _Native:
 
     def build(self, text: str | None) -> None:
         try:
-            building.prelude()
-            building.shipped("small")
+            building.start_shared()
             text = text or self()
             if source.CALL_OPERATOR in text:
                 building.shipped("operators")

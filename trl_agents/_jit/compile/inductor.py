@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 _PURE = {aten.copy_.default: aten.copy.default, aten.index_put_.default: aten.index_put.default}
 _OPTIONS = {
-    "realize_reads_threshold": 0,
+    "realize_reads_threshold": 0,  # what is used twice is computed once, which makes less code
     "graph_partition": False,  # it serves CUDA graphs of Inductor's own
 }
 
@@ -84,13 +84,9 @@ def examples(module: fx.GraphModule) -> list[Tensor]:
 
 @functools.cache
 def _adapt_inductor() -> None:
-    from torch._inductor.scheduler import Scheduler
-
     _lower_the_hash()
     _keep_order_of_writes()
     INDUCTOR.replace(sympy, "simplify", _simplified)
-    # A guess that takes a tenth of its time, for the sake of activations that fill a GPU.
-    INDUCTOR.replace(Scheduler, "can_fusion_increase_peak_memory", lambda *_: False)
 
 
 def _simplified(stock: Any, term: Any, *args: Any, **kwargs: Any) -> Any:

@@ -62,14 +62,15 @@ class Plan:
         outer: "Plan | None" = None,
     ) -> None:
         self.module, self.compiled, self.replaced = module, compiled, replaced
-        graph = fx.Graph()
-        graph.output(graph.graph_copy(module.graph, {}))
-        module = _LazyGraphModule({}, graph)
+        if between_parts := compiled and _are_native(graphs.placeholders(module)):
+            graph = fx.Graph()  # such cuts add nodes, and other plans may share the module
+            graph.output(graph.graph_copy(module.graph, {}))
+            module = _LazyGraphModule({}, graph)
         inputs, results = graphs.placeholders(module), graphs.results(module)
         labels = dict(zip(results, names, strict=False))
         self._views = {} if replaced or outer else _sharing(results)
         results = [aliasing.base(x) if k in self._views else x for k, x in enumerate(results)]
-        segments = cut(module, between_parts=compiled and _are_native(inputs))
+        segments = cut(module, between_parts)
         loops = [segment.loop for segment in segments if segment.loop]
         destinations = dict(zip(replaced, results, strict=False))
         self._inputs = len(inputs)

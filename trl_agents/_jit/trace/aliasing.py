@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._jit.trace.decompositions import DECOMPOSITIONS
+from trl_agents._torch import schemas, tree
 
 aten = torch.ops.aten
 
@@ -97,11 +98,9 @@ def overwritten(graph: fx.Graph) -> set[fx.Node]:
     """The values that a graph with mutation writes into, and those that they are views of."""
     found: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        schema = getattr(node.target, "_schema", None)
-        if schema and schema.is_mutable:
-            given = dict(zip((x.name for x in schema.arguments), node.args, strict=False))
-            for x in (x for x in schema.arguments if x.alias_info and x.alias_info.is_write):
-                fx.node.map_arg((given | node.kwargs).get(x.name), found.add)
+        is_operator = isinstance(node.target, torch._ops.OpOverload)
+        if is_operator and (written := schemas.written(node.target, node.args, node.kwargs)):  # type: ignore[arg-type]
+            fx.node.map_arg(written, found.add)
         elif node in found and is_view(node):
             found.add(node.all_input_nodes[0])
     return found
@@ -168,7 +167,7 @@ def _without_writing(write: Any) -> Any:
 
 
 def _layout(value: Tensor) -> object:
-    return value.shape, value.stride(), value.dtype, value.device
+    return tree.Layout.of(value), value.stride()
 
 
 def _read_in_step(old: fx.Node, nodes: set[fx.Node], written: set[fx.Node]) -> set[fx.Node] | None:

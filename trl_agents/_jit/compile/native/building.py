@@ -30,6 +30,7 @@ _FLAGS = (
 # The linker takes half a second to read torch's library. It is loaded already, so an empty one of
 # the same name will do.
 _LINKS_BY_NAME = sys.platform == "linux"
+_EMPTY = ("-shared", "-nostdlib", "-Wl,-soname,libtorch_cpu.so", "-xc++", os.devnull)
 _SHIPPED: dict[str, Future[ctypes.PyDLL]] = {}
 _HEADERS: dict[Path, Future[None]] = {}  # checked once, as each takes 150 MB
 
@@ -44,7 +45,7 @@ def cached(identity: object) -> Future[ctypes.PyDLL] | None:
 
 def library(identity: object, text: str, with_prelude: bool) -> Future[ctypes.PyDLL]:
     file = _file(entry := entry_for(identity))
-    header, header_built = prelude() if with_prelude else (None, None)
+    header, header_built = _prelude() if with_prelude else (None, None)
     builder = _builder(file.with_suffix(".cpp"), file.stem, header)
 
     def build() -> ctypes.PyDLL:
@@ -77,6 +78,13 @@ def shipped(name: str) -> Future[ctypes.PyDLL]:
     return _SHIPPED[name]
 
 
+def start_shared() -> None:
+    """Start building what nearly every graph needs."""
+    shipped("loops")
+    shipped("small")
+    _prelude()
+
+
 def _file(entry: cache.Entry) -> Path:
     return entry.path / f"{entry.path.name}.so"
 
@@ -92,7 +100,7 @@ def _has_failed(work: Future[Any]) -> bool:
     return work.done() and work.exception() is not None  # Ctrl-C ends a compiler too
 
 
-def prelude() -> tuple[Path, Future[None]]:
+def _prelude() -> tuple[Path, Future[None]]:
     """The header, which is compiled once: torch's take longer than most kernels."""
     text = (_HERE / "prelude.h").read_text()
     from torch._inductor.cpp_builder import get_compiler_version_info, get_cpp_compiler
@@ -112,14 +120,7 @@ def prelude() -> tuple[Path, Future[None]]:
                 header.write_text(text)
                 builder.build()
                 if _LINKS_BY_NAME:
-                    stub = [
-                        "-shared",
-                        "-nostdlib",
-                        "-Wl,-soname,libtorch_cpu.so",
-                        "-xc++",
-                        os.devnull,
-                    ]
-                    subprocess.run([compiler, *stub, "-o", f"{header}.so"], check=True)
+                    subprocess.run([compiler, *_EMPTY, "-o", f"{header}.so"], check=True)
                 entry.seal(entry.path.glob("prelude.h*"))
 
     entry.path.mkdir(exist_ok=True)

@@ -78,12 +78,15 @@ def record(module: fx.GraphModule, options: Mapping[str, object]) -> Recording:
 @functools.cache
 def _record_kernels() -> None:
     from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.scheduler import Scheduler
 
     def kernel(_: object, __: object, types: list[str], source: str) -> Callable[..., None]:
         calls = _RECORDING.value
         return lambda *arguments: calls.append(KernelCall(source, types, arguments))
 
     _RECORDING.replace(AsyncCompile, "cpp_pybinding", kernel)
+    # A guess that takes a tenth of Inductor's time, for the sake of activations that fill a GPU.
+    _RECORDING.replace(Scheduler, "can_fusion_increase_peak_memory", lambda *_: False)
     # Nothing draws here. It would start CUDA, which takes memory, and fails in a fork.
     _RECORDING.replace(torch._dynamo.utils, "preserve_rng_state", lambda *_, **__: nullcontext())
 
