@@ -17,7 +17,7 @@ from trl_agents._jit.compile import cache, forks, inductor
 from trl_agents._jit.compile.calls import Call
 from trl_agents._jit.compile.cpu_tuning import CPU_OPTIONS, tuned_for_cpu
 from trl_agents._jit.compile.fidelity import as_eager
-from trl_agents._jit.compile.native import building, routines, small, source, wrapper_calls
+from trl_agents._jit.compile.native import building, routines, source, wrapper_calls
 from trl_agents._jit.compile.native.wrapper_calls import UnsuitedError
 from trl_agents._jit.trace import graphs
 from trl_agents._torch import context
@@ -111,14 +111,14 @@ class _Native:
 
     def __call__(self) -> str:
         recorded = wrapper_calls.record(tuned_for_cpu(as_eager(self._module)), CPU_OPTIONS)
-        return source.source_of(small.with_small_routines(recorded))
+        return source.source_of(recorded)
 
     def build(self, text: str | None) -> None:
         try:
             building.start_shared()
             text = text or self()
-            if source.CALL_OPERATOR in text:
-                building.shipped("operators")
+            for name in source.shipped_files(text):
+                building.shipped(name)
             self.library = building.library(self.identity, text, with_prelude=True)
         except Exception as error:
             self.library = Future()

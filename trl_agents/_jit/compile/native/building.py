@@ -138,7 +138,7 @@ def _builder(source: Path, name: str, header: Path | None, precompiling: bool = 
             cpu_vec_isa.pick_vec_isa(), extra_flags=_FLAGS, precompiling=precompiling
         )
     if not (header or precompiling):  # our own code, in which a * b + c may round once
-        flags._passthrough_args.append("-ffp-contract=fast")
+        flags._passthrough_args += ["-ffp-contract=fast", shlex.quote(f"-I{_HERE}")]
     if header and _LINKS_BY_NAME:
         flags._passthrough_args += ["-Wl,--no-as-needed", shlex.quote(f"{header}.so")]
         flags._libraries = [x for x in flags._libraries if not x.startswith("torch")]

@@ -2,28 +2,15 @@
 // Each takes an array of words. A matrix is its address, then its steps between batches, rows and
 // columns.
 #include <algorithm>
-#include <cstdint>
 #include <cstring>
 #include <utility>
 #include <vector>
 
+#include "vectors.h"
+
 namespace {
 
-using Word = int64_t;
-
-#if defined(__AVX512F__)
-constexpr int kLanes = 16, kWidest = 4;  // 6 rows of kWidest vectors fit in the registers
-#elif defined(__AVX__)
-constexpr int kLanes = 8, kWidest = 2;
-#else
-constexpr int kLanes = 4, kWidest = 2;
-#endif
-
-typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef int32_t Indices __attribute__((vector_size(4 * kLanes)));
-
-#define INLINE inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16") for
 
 struct Matrix {
   float* data;
@@ -33,14 +20,6 @@ struct Matrix {
   INLINE float& operator()(Word i, Word j) const { return data[i * row + j * column]; }
   INLINE Vector& from(Word i, Word j) const { return *(Vector*)(data + i * row + j); }
 };
-
-// GCC would load it again for each use.
-INLINE Vector in_register(Vector x) {
-#ifdef __x86_64__
-  asm("" : "+v"(x));
-#endif
-  return x;
-}
 
 template <int first, int... lane>
 INLINE Vector every_other(Vector a, Vector b, std::integer_sequence<int, lane...>) {

@@ -1,18 +1,12 @@
 """Sends small matrix products, and the sorts of shuffles, to the routines of `small.cpp`."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trl_agents._jit.compile.native.wrapper_calls import (
-    Direct,
-    Operation,
-    Recorded,
-    Recording,
-)
+from trl_agents._jit.compile.native.wrapper_calls import Direct, Operation
 
 aten = torch.ops.aten
 
@@ -29,14 +23,8 @@ def takes(rows: int, inner: int, columns: int, batches: int = 1) -> bool:
     return alone and fits and min(rows, columns) > 0 and max(rows, columns) >= LANES
 
 
-def with_small_routines(recording: Recording) -> Recording:
-    calls = [new for call in recording.calls for new in _replaced(call) or [call]]
-    return dataclasses.replace(recording, calls=calls)
-
-
-def _replaced(call: Recorded) -> list[Recorded]:
-    if not isinstance(call, Operation):
-        return []
+def as_routines(call: Operation) -> list[Direct]:
+    """No calls, unless it is one for them."""
     given: Any = call.arguments
     if call.operator in (aten.mm.out, aten.bmm.out) and given[2].dtype == torch.float32:
         left, right, result = (x if x.ndim == 3 else x[None] for x in given)
@@ -48,7 +36,8 @@ def _replaced(call: Recorded) -> list[Recorded]:
         tensors: Any = [words, *call.results]
         is_plain = words.dtype == torch.int64 and all(x.is_contiguous() for x in tensors)
         if is_plain and words.numel() > 1 and axis in (-1, words.ndim - 1) and not descending:
-            return [Direct("sort_words", [words.shape[:-1].numel(), words.shape[-1], *tensors])]
+            sides = words.shape[:-1].numel(), words.shape[-1]
+            return [Direct("small.sort_words", [*sides, *tensors])]
     return []
 
 
@@ -59,19 +48,19 @@ def _product(left: Tensor, right: Tensor, result: Tensor) -> Iterator[Direct]:
     (_, rows, inner), target = left.shape, result
     by_dots = not _in_rows(right) and inner >= LANES and rows <= _FEW_ROWS
     if by_dots and not _in_rows(left):
-        yield _turned(left, left := torch.empty(left.shape, dtype=left.dtype))
+        yield turned(left, left := torch.empty(left.shape, dtype=left.dtype))
     if not by_dots and not _in_rows(right):
-        yield _turned(right, right := torch.empty(right.shape, dtype=right.dtype))
+        yield turned(right, right := torch.empty(right.shape, dtype=right.dtype))
     if not by_dots and not _in_rows(result):
         target = torch.empty(result.shape, dtype=result.dtype)
-    name = "product_by_dots" if by_dots else "product_by_rows"
+    name = "small.product_by_dots" if by_dots else "small.product_by_rows"
     yield Direct(name, [*result.shape, inner, *_words(left), *_words(right), *_words(target)])
     if target is not result:
-        yield _turned(target.mT, result.mT)
+        yield turned(target.mT, result.mT)
 
 
-def _turned(source: Tensor, target: Tensor) -> Direct:
-    return Direct("turn", [*source.shape, *_words(source), *_words(target)])
+def turned(source: Tensor, target: Tensor) -> Direct:
+    return Direct("small.turn", [*source.shape, *_words(source), *_words(target)])
 
 
 def _words(matrices: Tensor) -> list[object]:

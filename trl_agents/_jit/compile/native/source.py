@@ -5,16 +5,18 @@ routine of ours that `needs` names.
 """
 
 import collections
+import dataclasses
 import itertools
 import json
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trl_agents._jit.compile.native import convolutions, small
 from trl_agents._jit.compile.native.wrapper_calls import (
     Direct,
     KernelCall,
@@ -26,7 +28,8 @@ from trl_agents._jit.compile.native.wrapper_calls import (
     tensors_of,
 )
 
-CALL_OPERATOR = "operators.call_operator"
+_CALL_OPERATOR = "operators.call_operator"
+_NEEDS = 'extern "C" const char* const needs'
 _ALIGNMENT = 64
 # Kernels share this pointer, to report from their own threads. Ours would race for it.
 _ERROR_FLAG = re.compile(r"inductor_cpu_integer_div_error_flag = .*;")
@@ -46,7 +49,8 @@ _NUMBERED: dict[object, int] = {
 
 
 def source_of(recording: Recording) -> str:
-    calls = [_unaliased(x) if isinstance(x, KernelCall) else x for x in recording.calls]
+    calls = [new for call in recording.calls for new in _improved(call)]
+    recording = dataclasses.replace(recording, constants=[*recording.constants, convolutions.ONE])
     scratch, size = _scratch_offsets(recording, calls)
     places = {key: f"scratch + {offset}" for key, offset in scratch.items()}
     places |= {storage(x): f"constant_{k}" for k, x in enumerate(recording.constants)}
@@ -67,9 +71,9 @@ def source_of(recording: Recording) -> str:
             arguments = map(argument, call.arguments, call.types)
             return f"{names[call.source]}({', '.join(arguments)});"
         if isinstance(call, Direct):
-            name, words = f"small.{call.name}", [argument(x, "int64_t") for x in call.words]
+            name, words = call.name, [argument(x, "int64_t") for x in call.words]
         else:
-            name, words = CALL_OPERATOR, list(map(str, _encoded_call(call, address)))
+            name, words = _CALL_OPERATOR, list(map(str, _encoded_call(call, address)))
         routine = f"((Routine)given[{needs.setdefault(name, count + 1 + len(needs))}])"
         return f"{{ const int64_t words[] = {{{', '.join(words)}}}; {routine}(words); }}"
 
@@ -80,13 +84,24 @@ def source_of(recording: Recording) -> str:
             *itertools.starmap(_definition, names.items()),
             *itertools.starmap(_constant, enumerate(recording.constants)),
             f'extern "C" const int64_t scratch_bytes = {size};',
-            f'extern "C" const char* const needs = "{" ".join(needs)}";',
+            f'{_NEEDS} = "{" ".join(needs)}";',
             'extern "C" void segment(char* const* given) {',
             f"char* const scratch = given[{count}];",
             *statements,
             "}\n",
         ]
     )
+
+
+def shipped_files(source: str) -> set[str]:
+    """The names of those that have the routines which it needs."""
+    return set(re.findall(r"(\w+)\.", source.partition(_NEEDS)[2].partition(";")[0]))
+
+
+def _improved(call: Recorded) -> Sequence[Recorded]:
+    if isinstance(call, Operation):
+        return small.as_routines(call) or convolutions.as_products(call) or [call]
+    return [_unaliased(call) if isinstance(call, KernelCall) else call]
 
 
 def _unaliased(call: KernelCall) -> KernelCall:

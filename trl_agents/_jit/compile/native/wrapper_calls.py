@@ -42,7 +42,7 @@ class Operation(NamedTuple):
 
 
 class Direct(NamedTuple):
-    """A call of a routine in `small.cpp`, with whole numbers and the addresses of tensors."""
+    """A call of our routine `file.function`, with whole numbers and the addresses of tensors."""
 
     name: str
     words: Sequence[object]
