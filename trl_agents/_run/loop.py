@@ -48,6 +48,7 @@ class Loop:
     # Scores that `revise` gets if the run goes on. So a run ends on the state that was scored.
     unrevised: list[float | None] | None = None
     _refreshed: float = -math.inf
+    _unwritten: list[Row] = field(default_factory=list)  # a fast run has a row each millisecond
 
     @functools.cached_property
     def length(self) -> Length:
@@ -79,6 +80,8 @@ class Loop:
             self.tracker.check_health(weights_too=False)  # what broke first is the cause
             step = self.engine.steps + self.settings.envs
             raise RunError(f"{error}, at step {step:,}.") from error
+        finally:
+            self._write_rows()
 
     def _length_of(self, steps: int) -> Length:
         return Length.of(self.engine.process, steps, tree.first_row(self.engine.state))
@@ -151,6 +154,7 @@ class Loop:
         """After the user's code has run, and now and then, as it may run on another thread."""
         if not self._calls_the_user() and time.monotonic() < self._refreshed + MOMENT:
             return
+        self._write_rows()
         try:
             self.read_once.check()
             self._check_rates(self.engine.steps + 1)
@@ -189,9 +193,10 @@ class Loop:
 
     def _publish(self, rows: list[Row]) -> None:
         if self.folder:
-            append_metrics(self.folder.metrics_file, self.tracker.columns, rows)
+            self._unwritten += rows
             draw_samples(self.engine, self.folder.path)
         if self._calls_the_user():
+            self._write_rows()
             self.read_once.watch_environment()
             self.tracker.explainer.expect_changes()
         for callback in self.callbacks:
@@ -200,7 +205,13 @@ class Loop:
             if answer is True or str(getattr(answer, "dtype", "")).endswith("bool"):
                 self.stopped |= bool(answer)
 
+    def _write_rows(self) -> None:
+        rows, self._unwritten = self._unwritten, []
+        if self.folder and rows:
+            append_metrics(self.folder.metrics_file, self.tracker.columns, rows)
+
     def save(self, last_scores: Scores | None) -> Checkpoint:
+        self._write_rows()
         self.tracker.check_health(weights_too=True)
         engine, tracker = checkpointing.snapshot(self.engine), self.tracker.saved()
         facts = {

@@ -47,7 +47,7 @@ class PureBatch(Batch):
 
     def check(self, envs: Nest) -> None:
         """Raise if any of these environments has ever given a value that can't be used."""
-        if not envs["faults"].any():
+        if not any(envs["faults"].flatten().tolist()):
             return
         *strayed, unusable = envs["faults"].flatten(0, -2).any(0).tolist()
         name = self.rules.name

@@ -57,6 +57,7 @@ class _Fork(Generic[Job]):
             if not (pid := os.fork()):
                 try:
                     gc.freeze()  # the parent's garbage may have finalizers
+                    gc.disable()  # and its own ends with it
                     self.pipe.close()
                     theirs.send_bytes(job().encode())
                 finally:

@@ -35,6 +35,15 @@ T* at(Word address) {
   return reinterpret_cast<T*>(address);
 }
 
+// A scan's rows are short, and memcpy is slow to start.
+void copy_row(char* target, const char* source, Word bytes) {
+  if (bytes % 64 || bytes > 4096) return (void)std::memcpy(target, source, bytes);
+  for (Word k = 0; k < bytes; k += 64) {
+    std::memcpy(target + k, source + k, 64);
+    asm volatile("" ::: "memory");  // or the loop would become that very call
+  }
+}
+
 void call(Word routine) {
   const Word* words = at<Word>(routine);
   reinterpret_cast<void (*)(const Word*)>(words[0])(words + 1);
@@ -81,9 +90,9 @@ void copy(const Word* words) {
 void scan(const Word* words) {
   const Word *sources = words + 4, *sinks = sources + 3 * words[2], *end = sinks + 3 * words[3];
   for (Word index = 0; index < words[1]; ++index) {
-    for (auto x = sources; x < sinks; x += 3) std::memcpy(at(x[0]), at(x[1]) + index * x[2], x[2]);
+    for (auto x = sources; x < sinks; x += 3) copy_row(at(x[0]), at(x[1]) + index * x[2], x[2]);
     call_and_answer_signals(words[0]);
-    for (auto x = sinks; x < end; x += 3) std::memcpy(at(x[1]) + index * x[2], at(x[0]), x[2]);
+    for (auto x = sinks; x < end; x += 3) copy_row(at(x[1]) + index * x[2], at(x[0]), x[2]);
   }
 }
 
