@@ -23,6 +23,8 @@ Step = Callable[[Tensor, Tensor, Tensors], tuple[Tensor, Tensors]]
 # (hyperparameters, the step's number from 1) -> that step. What all weights share is computed once.
 Rule = Callable[[Hyper, Tensor], Step]
 
+_NEARLY_ONE = 0.99999997  # in float32, anything above is 1
+
 
 class Optimizer(Protocol):
     """Two pure functions. Weights and gradients are dicts of tensors, by name.
@@ -109,8 +111,8 @@ def adam(
         >>> optimizer = ta.optim.adam(ta.schedules.linear(3e-4, 0, "100%"), max_grad_norm=0.5)
     """
     hyper = _hyper(lr, weight_decay, max_grad_norm) | {
-        "beta1": checked("betas", betas[0], low=0, below=1),
-        "beta2": checked("betas", betas[1], low=0, below=1),
+        "beta1": checked("betas", betas[0], low=0, below=_NEARLY_ONE),
+        "beta2": checked("betas", betas[1], low=0, below=_NEARLY_ONE),
         "eps": checked("eps", eps, low=0),
     }
     moments = ("mean", "square", "largest") if amsgrad else ("mean", "square")

@@ -11,15 +11,18 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector
+from torchrl.data import Categorical
 from torchrl.envs import (
     AsyncEnvPool,
     GymEnv,
     GymWrapper,
+    MultiAction,
     ParallelEnv,
     PendulumEnv,
     RenameTransform,
     SerialEnv,
     StepCounter,
+    Transform,
 )
 
 import trl_agents as ta
@@ -164,3 +167,21 @@ def test_torchrl_is_untouched_until_such_a_policy_arrives():
     ran = subprocess.run([sys.executable, "-c", ELSEWHERE], input=sent, capture_output=True)
     assert b'"<string>", line 9' in ran.stderr
     assert b"InputError: This environment takes one-hot actions" in ran.stderr
+
+
+def test_actions_that_a_transform_mends_or_the_spec_asks_for_are_let_through():
+    class ToOneHot(Transform):
+        def _inv_apply_transform(self, action):
+            return torch.nn.functional.one_hot(action, 2)
+
+    def playing(action):
+        return lambda td: td.set("action", torch.tensor(action))
+
+    agent_that_gives(indices=True), agent_that_gives(indices=False)
+    mended = cartpole(False).append_transform(ToOneHot(None, None, ["action"], ["action"]))
+    assert (mended.rollout(3, playing(1))["next", "observation"][:, 1].diff() > 0).all()
+    assert len(cartpole(True).append_transform(MultiAction()).rollout(2, playing([0, 1]))) == 2
+    pairs = PendulumEnv()
+    pairs.action_spec = Categorical(2, (2,))
+    pairs._step = lambda step: PendulumEnv._step(step.copy().set("action", torch.zeros(1)))
+    assert pairs.rollout(3)["action"].shape == (3, 2)

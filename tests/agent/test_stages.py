@@ -237,7 +237,7 @@ def without(name):
         ),
         (ta.Stage(lambda s, b, k: b), r"must return \(state, batch\)"),
         (ta.Stage(lambda s, b, k: (s, b, {"rows": "text"})), "dict of tensors or numbers"),
-        (ta.Stage(lambda s, b, k: (s, b, {"loss": 1.0})), "named 'loss', and so is another"),
+        (ta.Stage(lambda s, b, k: (s, b, {"loss": 1.0})), "Two metrics are named 'loss'"),
         (
             ta.Stage(lambda s, b, k: (s, b.set("x", b["action"]), {}), every=2),
             "With `every`, the batch",

@@ -32,6 +32,7 @@ from trl_agents._agent.update.learning import Learning
 from trl_agents._agent.update.phases import Phase, PhaseRunner
 from trl_agents._agent.update.stages import Stage, StageRunner
 from trl_agents._agent.update.targets import TargetUpdate
+from trl_agents._agent.update.torch_optimizers import is_torchs
 from trl_agents._agent.weights import Initialization, Initializer, ModuleCopy
 from trl_agents._base import trials
 from trl_agents._base.errors import InputError, summary
@@ -203,6 +204,12 @@ def _runners(
             name = "+".join(step.objectives) or "loss"
             phases.append(f"{name}_{len(phases)}" if name in phases else name)
             runners.append(PhaseRunner(step, phases[-1], loss, inventory, noise))
+    stock = [x.optimizer for x in steps if isinstance(x, Phase) and is_torchs(x.optimizer)]
+    if len(set(map(id, stock))) < len(stock):
+        raise InputError(
+            "Two phases have the same optimizer of torch's, but each phase keeps moments of its "
+            "own. Make an optimizer for each, or one phase with both objectives."
+        )
     names = ["explore", *phases]
     for stage in (stage for stage in dict.fromkeys(stages) if stage.init or stage.hyper):
         if stage.name in names:

@@ -13,7 +13,14 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Categorical, OneHot, Stacked, TensorSpec
-from torchrl.envs import EnvBase, ParallelEnv, ProcessorAsyncEnvPool, ThreadingAsyncEnvPool
+from torchrl.envs import (
+    EnvBase,
+    ParallelEnv,
+    ProcessorAsyncEnvPool,
+    ThreadingAsyncEnvPool,
+    Transform,
+    TransformedEnv,
+)
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.actions import Actions
@@ -41,6 +48,7 @@ def guard(actions: Actions | None) -> None:
         if not _MISMATCHES:
             for owner, name in _WAYS_TO_STEP:
                 setattr(owner, name, _guarded(getattr(owner, name)))
+            Transform.inv = _guarded_inverse(Transform.inv)
         _MISMATCHES.add(sizes)
 
 
@@ -62,15 +70,36 @@ def _sizes(actions: Actions | None) -> tuple[int, int] | None:
 def _guarded(stock: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(stock)
     def step(env: EnvBase, tensordict: TensorDictBase, *args: object, **kwargs: object) -> object:
-        for key in env.action_keys:  # the user may have moved "action" to any of them
-            spec = _discrete(env.full_action_spec[key])
-            if spec is not None and isinstance(action := tensordict.get(key, None), Tensor):
-                group = path_of(key)[:-1]
-                rows = tensordict[group] if group else tensordict
-                _check(action.shape[rows.ndim :].numel(), spec)
+        _check_step(env, tensordict)
         return stock(env, tensordict, *args, **kwargs)
 
     return step
+
+
+def _guarded_inverse(stock: Callable[..., TensorDictBase]) -> Callable[..., TensorDictBase]:
+    """Transforms may change an action, so what counts is what they hand on."""
+
+    @functools.wraps(stock)
+    def inv(transform: Transform, *args: object, **kwargs: object) -> TensorDictBase:
+        result, env = stock(transform, *args, **kwargs), transform.container
+        if isinstance(env, TransformedEnv) and env.transform is transform:
+            _check_step(env.base_env, result)
+        return result
+
+    return inv
+
+
+def _check_step(env: EnvBase, tensordict: TensorDictBase) -> None:
+    if isinstance(env, TransformedEnv) or not isinstance(tensordict, TensorDictBase):
+        return
+    for key in env.action_keys:  # the user may have moved "action" to any of them
+        spec, action = _discrete(env.full_action_spec[key]), tensordict.get(key, None)
+        if spec is not None and isinstance(action, Tensor):
+            group = path_of(key)[:-1]
+            shape = action.shape[(tensordict[group] if group else tensordict).ndim :]
+            rows = env.full_action_spec[group].shape if group else env.batch_size
+            if shape != spec.shape[len(rows) :]:
+                _check(shape.numel(), spec)
 
 
 def _discrete(spec: TensorSpec | None) -> TensorSpec | None:

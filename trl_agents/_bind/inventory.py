@@ -81,6 +81,11 @@ class Inventory:
         # Trained weights are named first, so that their detached views are recognised.
         for trained in (True, False):
             for label, tensor in _labelled(groups, plain):
+                if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+                    raise InputError(
+                        f"The weight '{label}' has a hook, which its copies in a state wouldn't. "
+                        "Change its gradient in an optimizer of your own, or in `forward`."
+                    )
                 if tensor.requires_grad == trained:
                     self._add(label, tensor)
         for prefix, params in groups.items():

@@ -16,6 +16,7 @@ from trl_agents._jit.trace import graphs, tracing
 from trl_agents._python_state.code_names import untraced
 from trl_agents._python_state.watching import Renewals, Watch
 from trl_agents._torch import context, locks, precision, tree
+from trl_agents._torch.randomness import KeyedRandomness
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -74,7 +75,8 @@ class _Jitted:
         tracked = any(map(derivatives.is_tracked, inputs))
         if tracked and not self._differentiable:  # its graph has lost every `detach`
             return self._function(*args, **kwargs)
-        if not (mapped or tracked) and context.in_trace():
+        # Inside an agent's or an environment's function it may draw, or be differentiated.
+        if not (mapped or tracked) and (context.in_trace() or KeyedRandomness.active()):
             return self._function(*args, **kwargs)
         if not (mapped or tracked) and self._backend == "eager":
             with backends.using_backend("eager"):

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from trl_agents import random
 from trl_agents._torch import context, control_flow, dozing, generators, schemas
 from trl_agents._torch.locks import LOCK
+from trl_agents._torch.patches import Function, Patches
 from trl_agents.random import Key
 
 aten = torch.ops.aten
@@ -41,10 +42,16 @@ class KeyedRandomness(TorchDispatchMode):
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
         # On leaving, a mode puts back flags that all threads share.
-        with LOCK, control_flow.in_python(), dozing.Awake():
+        with (
+            LOCK,
+            control_flow.in_python(),
+            dozing.Awake(),
+            _REWINDING.applied(self),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             super().__enter__()
             try:
-                # On a GPU, backward passes run in threads where a new mode wouldn't wake it.
+                # On a GPU, dozing is untried.
                 modes = _get_current_dispatch_mode_stack()
                 may_doze = all(isinstance(x, KeyedRandomness) and x.key.is_cpu for x in modes)
                 with dozing.Dozing(modes) if may_doze else contextlib.nullcontext():
@@ -88,6 +95,26 @@ class KeyedRandomness(TorchDispatchMode):
         if func._schema.is_mutable:
             return args[0].copy_(value)
         return value.to(kwargs["dtype"]) if kwargs.get("dtype") else value
+
+
+def _saved(stock: Function) -> Tensor:
+    """With the count of draws, so that code which goes back, as `checkpoint` does, draws alike."""
+    state = stock()
+    state.draws = _REWINDING.value, _REWINDING.value.draws
+    return state
+
+
+def _restored(stock: Function, new_state: Tensor) -> None:
+    if found := getattr(new_state, "draws", None):
+        found[0].draws = found[1]
+    if not (found and context.in_trace()):
+        stock(new_state)
+
+
+_REWINDING = Patches()  # the value is the innermost mode
+for _owner in (torch, torch.random):
+    _REWINDING.replace(_owner, "get_rng_state", _saved)
+    _REWINDING.replace(_owner, "set_rng_state", _restored)
 
 
 def seed_of(key: Key) -> int:

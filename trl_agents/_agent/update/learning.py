@@ -102,7 +102,7 @@ class Learning:
             if isinstance(runner, StageRunner):
                 state, batch, found = runner(state, prepared.batch, key)
                 prepared, unmoved = prepared._replace(batch=batch), _statistics(state)
-                of_stages = _joined(of_stages, found)
+                of_stages = reporting.joined(of_stages, found)
                 continue
             # The phases stand for one call of the loss. So they share the key and its noise, start
             # from the same running statistics, and move those once.
@@ -113,7 +113,7 @@ class Learning:
             metrics = metrics | found
         updates = state["counters"]["updates"] + 1
         state = state | {"counters": state["counters"] | {"updates": updates}}
-        return self._with_moved_targets(state), _joined(metrics, of_stages)
+        return self._with_moved_targets(state), reporting.joined(metrics, of_stages)
 
     def opening(
         self, state: Nest, batch: TensorDictBase, key: random.Key
@@ -129,7 +129,7 @@ class Learning:
             if isinstance(runner, PhaseRunner):
                 break
             state, batch, found = runner(state, prepared.batch, key)
-            prepared, metrics = prepared._replace(batch=batch), _joined(metrics, found)
+            prepared, metrics = prepared._replace(batch=batch), reporting.joined(metrics, found)
         return state, prepared, metrics
 
     def burned_in(
@@ -241,12 +241,6 @@ class Learning:
             due = updates % every == 0
             moved = {name: torch.where(due, moved[name], x) for name, x in targets.items()}
         return state | {"targets": moved}
-
-
-def _joined(metrics: Tensors, more: Tensors) -> Tensors:
-    if taken := sorted(metrics.keys() & more.keys()):
-        raise InputError(f"A stage's metric is named '{taken[0]}', and so is another. Rename it.")
-    return metrics | more
 
 
 def _statistics(state: Nest) -> Nest:

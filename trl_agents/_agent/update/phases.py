@@ -26,7 +26,7 @@ from trl_agents._jit import part
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import STEPS_IN_A_ROW
 from trl_agents._torch import tree
-from trl_agents._torch.context import with_gradients
+from trl_agents._torch.context import in_trace, with_gradients
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import reports_absolute_error
@@ -230,6 +230,9 @@ class PhaseRunner:
                     total = functools.reduce(torch.add, objectives.values())
                     found = _gradients(total, trained)
                 changed = read_buffers() | loss_weights
+        for name, weight in () if in_trace() else trained.items():
+            if weight.is_cpu and weight.data_ptr() != values[name].data_ptr():
+                raise InputError(f"The loss assigns to '{name}.data'. Do that in a ta.Stage.")
         # A loss that returns its input has added its outputs to that.
         left_out = {*objectives, *(batch.keys() if outputs is seen else ())}
         others = {name: x for name, x in outputs.items() if name not in left_out}
@@ -240,7 +243,7 @@ class PhaseRunner:
         gradients, metrics, changed = self.gradients(state, batch, KeyedRandomness(key))
         with part(f"the optimizer of the phase '{self.name}'"):
             state, norm = self._optimized(with_values(state, changed), gradients, key)
-        return state, metrics | {reporting.GRAD_NORM + self.name: norm}
+        return state, reporting.joined(metrics, {reporting.GRAD_NORM + self.name: norm})
 
     def _optimized(self, state: Nest, gradients: Tensors, key: random.Key) -> tuple[Nest, Tensor]:
         """Also gives the gradients' norm."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from trl_agents._base.errors import InputError
 from trl_agents._torch.tree import Path
 from trl_agents.optim import Tensors
 
@@ -28,12 +29,18 @@ def as_numbers(outputs: Iterable[tuple[Path, Tensor]]) -> Tensors:
     for path, output in outputs:
         name, value = "/".join(path), output.detach()
         if not value.ndim:
-            found[name] = value
+            found = joined(found, {name: value})
             continue
         value = (value.abs() if value.is_complex() else value).float()
         value = value if value.numel() else value.new_full((1,), torch.nan)
-        found |= {f"{name}/{word}": function(value) for word, function in _STATISTICS.items()}
+        found = joined(found, {f"{name}/{word}": of(value) for word, of in _STATISTICS.items()})
     return found
+
+
+def joined(metrics: Tensors, more: Tensors) -> Tensors:
+    if taken := sorted(metrics.keys() & more.keys()):
+        raise InputError(f"Two metrics are named '{taken[0]}'. Rename the loss's, or the stage's.")
+    return metrics | more
 
 
 def summarised(name: str) -> str | None:

@@ -16,11 +16,6 @@ from trl_agents._torch import schemas, tree
 
 aten = torch.ops.aten
 
-_UNDECLARED_VIEWS = (
-    aten._unsafe_view.default,
-    aten.unsafe_split.Tensor,
-    aten.unsafe_split_with_sizes.default,
-)
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _FUSED_SIDE = 16  # a product with a shorter side may be rewritten so that it fuses
 _WORTH_IN_PLACE = 2**14  # bytes
@@ -143,7 +138,7 @@ def reached(graph: fx.Graph, sources: Iterable[fx.Node]) -> set[fx.Node]:
 def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    return getattr(node.target, "is_view", False) or node.target in _UNDECLARED_VIEWS
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
 
 def _is_alias(node: fx.Node) -> bool:

@@ -121,5 +121,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
     aten.as_strided_.default: _as_strided,
     aten.copy.default: _copy,
     aten.index_put.default: _index_put,
+    aten.unsafe_split.Tensor: aten.split.Tensor,  # whose results are known to be views
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
     aten.zero.default: torch.zeros_like,
 }

@@ -1,4 +1,4 @@
-"""Indexing that a trace would get wrong, above all `table[index]` for an integer scalar."""
+"""Calls that a trace would get wrong, above all `table[index]` for an integer scalar."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ _BY_STRIDES = [
     for owner in (torch, Tensor)
     for ending in ("", "_", "_scatter")
 ]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class _Read(NamedTuple):
@@ -44,6 +45,10 @@ class Indexing(FunctionMode):
             self._check_current(tree.flatten((args, kwargs))[0])
         if func in _BY_STRIDES:  # an argument's fake tensor doesn't have its strides
             raise NotImplementedError(BY_STRIDES)
+        if func == _SET_DATA:
+            raise NotImplementedError("it assigns to a tensor's .data: compute a new tensor")
+        if func is torch.lstm:
+            return _lstm(*args, **kwargs)
         if func is torch.nn.functional.one_hot:
             return _one_hot(*args, **kwargs)
         if func is not Tensor.__getitem__ and func is not Tensor.__setitem__:
@@ -79,6 +84,12 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         classes = torch.arange(num_classes, device=tensor.device)
         tensor = classes.index_select(0, tensor.flatten()).view(tensor.shape)
     return torch.nn.functional.one_hot(tensor, num_classes)
+
+
+def _lstm(*args: Any, **kwargs: Any) -> object:
+    """Not by oneDNN, whose backward pass needs what it keeps only while gradients are on."""
+    with torch.backends.mkldnn.flags(False, None, None, None):  # type: ignore[arg-type]
+        return torch.lstm(*args, **kwargs)
 
 
 def _version(tensor: Tensor) -> int:

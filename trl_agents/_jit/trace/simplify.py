@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from trl_agents._base.hashing import HASH
 from trl_agents._jit.trace import aliasing
 from trl_agents._jit.trace.graphs import is_loop, is_random
-from trl_agents._jit.trace.parts import MARK, is_mark
+from trl_agents._jit.trace.parts import MARK
 
 aten = torch.ops.aten
 
@@ -29,6 +29,19 @@ _MAYBE_NO_OPS = {
     aten._to_copy.default,
 }
 _SEE_STRIDES = {aten.view.dtype, aten.view_as_complex.default}
+# Besides views and pointwise operators, these are known to take tensors however they lie in memory.
+_ANY_STRIDES = {
+    getattr(aten, name)
+    for name in """
+        _assert_async _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data
+        _to_copy addmm all amax amin any argmax argmin bmm cat constant_pad_nd convolution
+        convolution_backward cumsum flip floor_divide full_like gather index index_add index_fill
+        index_put index_select lift_fresh_copy linalg_vector_norm logsumexp max mean min mm
+        native_layer_norm new_empty new_full new_ones new_zeros ones_like repeat roll scatter
+        scatter_add select_backward select_scatter slice_backward slice_scatter sort stack std sum
+        topk var var_mean zeros_like
+    """.split()  # noqa: SIM905
+}
 CHECKS = {aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default}
 _KEPT = {*CHECKS, MARK}
 
@@ -44,13 +57,15 @@ def simplify(graph: fx.Graph, handed_out: bool = False) -> None:
     """
     owners = set(map(aliasing.base, graph.output_node().all_input_nodes if handed_out else ()))
     owners |= {x.all_input_nodes[0] for x in owners if x.target is operator.getitem}
-    keeps_strides = handed_out or any(map(_sees_strides, graph.nodes))
+    keep_strides = set(graph.nodes if handed_out else filter(_sees_strides, graph.nodes))
+    for node in reversed(graph.nodes):
+        keep_strides.update(node.all_input_nodes if node in keep_strides else ())
     seen: dict[Hashable, fx.Node] = {}
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         _suit_to_vmap(node)
         if node in owners or is_random(node) or _is_foreign(node):  # a loop's body may draw
             continue
-        if _is_no_op(node, keeps_strides):
+        if _is_no_op(node, node in keep_strides):
             same = node.all_input_nodes[0]
         else:
             same = seen.setdefault((node.target, _key(node.args), _key(node.kwargs)), node)
@@ -83,8 +98,14 @@ def _is_foreign(node: fx.Node) -> bool:
 
 
 def _sees_strides(node: fx.Node) -> bool:
-    unknown = _is_foreign(node) and not (is_loop(node) or is_mark(node))
-    return unknown or node.target in _SEE_STRIDES or is_random(node)
+    """Whether it may. Some kernels count on the `contiguous()` that torch calls before them."""
+    target: Any = node.target
+    if target in _SEE_STRIDES or is_random(node):
+        return True
+    if not isinstance(target, torch._ops.OpOverload) or target is HASH or is_loop(node):
+        return False
+    is_known = torch.Tag.pointwise in target.tags or target.overloadpacket in _ANY_STRIDES
+    return _is_foreign(node) or not (is_known or aliasing.is_view(node))
 
 
 def _is_no_op(node: fx.Node, keeps_strides: bool) -> bool:
