@@ -1,5 +1,6 @@
 # The public names. `__init__.py` loads each from here on first use.
 from . import data as data
+from . import envs as envs
 from . import explore as explore
 from . import losses as losses
 from . import memory as memory

@@ -9,6 +9,7 @@ import pytest
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torchrl.envs import GymWrapper, StepCounter, TransformedEnv
+from torchrl.objectives import DQNLoss
 
 import trl_agents as ta
 
@@ -137,3 +138,86 @@ def test_the_command_line_logs_resumes_and_evaluates_them(cli, tmp_path):
     rows = metrics_of(tmp_path / "run")
     assert {(row["info/prob"], row["eval_info/prob"]) for row in rows} == {("1.0", "1.0")}
     assert "prob" in cli("eval run --episodes 2")[1]
+
+
+class Costly(gym.Env):
+    """A step costs ten times the place that it leads to."""
+
+    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.place += 1 + int(action)
+        return np.float32([self.place]), 1.0, self.place > 4, False, {"cost": 10 * self.place}
+
+
+class PureCostly(ta.Env):
+    observation_space, action_space = Costly.observation_space, Costly.action_space
+
+    def reset(self, key):
+        return torch.zeros(1), torch.zeros(1)
+
+    def step(self, place, action, key):
+        place = place + 1 + action
+        return place, place, 1.0, place > 4
+
+    def info(self, place):
+        return {"cost": 10 * place}
+
+
+def costly_vector(mode):
+    return lambda: gym.vector.SyncVectorEnv([Costly] * 2, autoreset_mode=mode)
+
+
+@pytest.mark.slow(but=["pure", "host"])
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (PureCostly, {}),
+        (Costly, {}),
+        (Costly, {"workers": 1}),
+        *[(costly_vector(mode), {}) for mode in gym.vector.AutoresetMode],
+    ],
+    ids=["pure", "host", "workers", *(mode.value for mode in gym.vector.AutoresetMode)],
+)
+def test_a_steps_info_is_stored_beside_its_reward(make, settings):
+    agent = ta.dqn(make, hidden=(4,))
+    settings = settings | {"steps": 40, "warmup": 30, "envs": 2, "backend": "traced"}
+    rows = ta.train(agent, make, step_info=["cost"], progress=False, **settings).replay[:]["next"]
+    assert rows["done"].any()
+    assert torch.equal(rows["cost"], 10 * rows["observation"])
+
+
+def test_a_stage_learns_from_a_steps_info():
+    def penalised(state, batch, key):
+        batch["next", "reward"] = batch["next", "reward"] - batch["next", "cost"]
+        return (
+            state,
+            batch,
+            {"penalty": (batch["next", "cost"] / batch["next", "observation"]).nanmean()},
+        )
+
+    policy = ta.networks.q_actor(env := PureCostly(), ta.networks.Trunk(env, hidden=(4,)))
+    phases = [ta.Stage(penalised), ta.Phase(None, None, ta.optim.adam(1e-3))]
+    loss = DQNLoss(policy, action_space="categorical", delay_value=False)
+    agent = ta.compose(env=env, policy=policy, loss=loss, weights="fresh", phases=phases)
+    settings = {"steps": 20, "warmup": 10, "backend": "traced", "progress": False}
+    assert ta.train(agent, env, step_info=["cost"], **settings).metrics[-1]["penalty"] == 10
+    assert "backends" in ta.check(agent, env, step_info=["cost"])
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "words"),
+    [
+        (Costly, {"step_info": ["costs"]}, "info of a step has no 'costs'. Did you mean 'cost'"),
+        (PureCostly, {"step_info": ["costs"]}, "has no 'costs'. Did you mean 'cost'"),
+        (Costly, {"step_info": ["reward"]}, "has that entry already"),
+        (Costly, {"step_info": ["cost"], "n_step": 3}, "n_step adds up only rewards"),
+    ],
+)
+def test_step_info_that_cannot_be_stored_is_refused(make, settings, words):
+    with pytest.raises((ta.InputError, ta.RunError), match=words):
+        ta.train(ta.dqn(make, hidden=(4,)), make, steps=8, backend="eager", **settings)

@@ -27,12 +27,14 @@ class RunError(RuntimeError):
         batch: That of the update.
         action: That of the environment's step.
         key: That of the update, or of the environment's step or reset.
+        hyper: The environment's numbers at the time, to assign to `env.hyper`.
     """
 
     state: Any = None
     batch: Any = None
     action: Any = None
     key: Any = None
+    hyper: Any = None
 
 
 class Notice(UserWarning):

@@ -6,6 +6,8 @@ OF_A_MEMBER = ACT, WARM_UP, SAMPLE, UPDATE, ENVS = range(5)
 # The rest are folded into a key. They are negative, as a module's own draws count up from 0.
 # Into a key that a user's function is given, for what it draws from torch without that key:
 IMPLICIT = -1
+# Into the key of an episode, where its steps count up from 1:
+ADAPT = -1
 # Into the key of `act`:
 EXPLORATION = -1
 # Into the key of a phase's epochs:

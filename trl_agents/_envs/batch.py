@@ -2,12 +2,14 @@
 
 import abc
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from gymnasium.envs.registration import EnvSpec
 
+from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import Spaces
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
@@ -60,6 +62,10 @@ class Batch(abc.ABC):
     def init(self, key: Key) -> Nest:
         """One member's part of the state."""
 
+    def with_values(self, envs: Nest, values: Mapping[str, object]) -> Nest:
+        """What `init` gave, for a member that has these values of the environment's `hyper`."""
+        return envs
+
     def rest_all_but(self, slots: list[int]) -> None:  # noqa: B027
         """Until they start again, the population's other environments needn't move."""
 
@@ -68,7 +74,8 @@ class Batch(abc.ABC):
 
     def blank_outcome(self) -> Nest:
         layout = {("next", *f.key): (f.shape, f.dtype) for f in self.spaces.fields}
-        layout[REWARD] = (1,), torch.float32
+        numbers = REWARD, *(("next", name) for name in self.spaces.step_info)
+        layout |= dict.fromkeys(numbers, ((1,), torch.float32))
         layout |= dict.fromkeys((DONE, TERMINATED, TRUNCATED), ((1,), torch.bool))
         layout |= {("score",): ((), torch.float64), ("length",): ((), torch.int64)}
         layout |= {("info", name): ((), torch.float64) for name in self.spaces.info}
@@ -101,6 +108,13 @@ class EnvSource(abc.ABC):
     def signature(self) -> list[str]:
         """What a resumed run must still agree with."""
         return self.spaces.signature()
+
+    def hyper_value(self, name: str, value: object) -> float:
+        """`value` as one that a member may have for this number of the environment's."""
+        raise InputError(
+            f"Can't vary 'env.{name}': only a pure environment has numbers in the state. Train "
+            "each value in a run of its own, with env_kwargs."
+        )
 
     @abc.abstractmethod
     def open(

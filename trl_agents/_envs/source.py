@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
@@ -12,6 +13,7 @@ from trl_agents._base.errors import InputError, suggestion
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource, explaining, is_instance, make_env
 from trl_agents._envs.hosts.wrappers import MaskFromInfo, named_wrapper
+from trl_agents._envs.pure import hyper
 from trl_agents._envs.pure.batch import PureSource
 from trl_agents._envs.pure.env import Env
 from trl_agents._envs.shipped import SHIPPED
@@ -41,7 +43,7 @@ def source_of(
         with explaining(env):
             if isinstance(env, str) and (kind := _pure_class(env)):
                 limit = kwargs.pop("max_episode_steps", None)  # as `gymnasium.make` takes it
-                first = kind(**kwargs)
+                first = _made(kind, kwargs)
             else:
                 first = make_env(env, kwargs)
     else:
@@ -64,18 +66,29 @@ def source_of(
 
 
 def source_as_set(env: EnvLike, settings: RunSettings) -> EnvSource:
-    return source_of(env, settings.env_kwargs, settings.mask_from_info, settings.wrappers)
+    source = source_of(env, settings.env_kwargs, settings.mask_from_info, settings.wrappers)
+    return reporting(source, (), settings.step_info)
 
 
-def reporting(source: EnvSource, info: Sequence[str]) -> EnvSource:
-    """Change `source`, so that its batches give these numbers of each episode's last info."""
-    if info or source.spaces.info:
-        source.spaces = dataclasses.replace(source.spaces, info=tuple(dict.fromkeys(info)))
+def reporting(source: EnvSource, info: Sequence[str], step_info: Sequence[str] = ()) -> EnvSource:
+    """Change `source`, so that its batches give these numbers of an episode's or a step's info."""
+    last, each = (tuple(dict.fromkeys(names)) for names in (info, step_info))
+    if (last, each) != (source.spaces.info, source.spaces.step_info):
+        source.spaces = dataclasses.replace(source.spaces, info=last, step_info=each)
     return source
 
 
 def spaces_of(env: EnvLike | Spaces) -> Spaces:
     return env if isinstance(env, Spaces) else source_of(env).spaces
+
+
+def _made(kind: type[Env[object]], kwargs: dict[str, object]) -> Env[object]:
+    """An argument may also be one of its `hyper`."""
+    numbers = hyper.declared(kind).keys() - inspect.signature(kind).parameters.keys()
+    env = kind(**{name: x for name, x in kwargs.items() if name not in numbers})
+    if given := {name: x for name, x in kwargs.items() if name in numbers}:
+        env.hyper = hyper.changed(env, hyper.as_tensors(env), given)
+    return env
 
 
 def _pure_class(name: str) -> type[Env[object]] | None:

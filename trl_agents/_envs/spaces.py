@@ -81,11 +81,18 @@ class Spaces:
     one_hot: bool = False
     stacked: bool = False  # an observation is the last few frames, and starts as one repeated
     info: tuple[str, ...] = ()  # the numbers of an episode's last info that a run asks for
+    step_info: tuple[str, ...] = ()  # and those of each step's, which are stored beside its reward
 
     def __post_init__(self) -> None:
         _check_action(self.action)
         if not self.inputs:
             raise InputError(f"The observation space {self.observation} has nothing to observe.")
+        for name in set(self.step_info) & {
+            *OF_A_STEP,
+            *OF_A_BATCH,
+            *(f.key[0] for f in self.fields),
+        }:
+            raise InputError(f"step_info can't have '{name}': a transition has that entry already.")
         for field in self.fields:
             if field.key == (MASK,) and field.shape != (getattr(self.action, "n", None),):
                 raise InputError(

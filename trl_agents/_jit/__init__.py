@@ -7,6 +7,7 @@ from trl_agents._jit.backends import Backend, current_backend, using_backend
 from trl_agents._jit.compile.cache import cache_folder
 from trl_agents._jit.compile.calls import call_repeatedly, in_sequence
 from trl_agents._jit.compile.compiling import has_native_loops, reporting_compiles
+from trl_agents._jit.compile.native.custom import built_library, in_machine_code
 from trl_agents._jit.jitted import jit, transformable
 from trl_agents._jit.loops.scanning import repeat, scan, unkeyed_scan
 from trl_agents._jit.program import MOMENT, Program
@@ -21,11 +22,13 @@ __all__ = [
     "HiddenStateError",
     "Program",
     "TraceError",
+    "built_library",
     "cache_folder",
     "call_repeatedly",
     "current_backend",
     "current_part",
     "has_native_loops",
+    "in_machine_code",
     "in_sequence",
     "jit",
     "part",

@@ -53,7 +53,8 @@ def restore(engine: Engine, saved: Checkpoint) -> None:
         kind = "a pure environment" if "pure" in facts["envs"] else "one that isn't pure"
         raise InputError(f"The run was trained on {kind}, and can only go on in such a one.")
     if not isinstance(envs, HostBatch):
-        _copy(state["envs"], tensors["envs"], "an environment with another state")
+        stored_envs = migrations.with_hyper(tensors["envs"], state["envs"])
+        _copy(state["envs"], stored_envs, "an environment with another state")
     elif slots := restore_episodes(envs, tensors["envs"], facts["envs"]["episodes"]):
         lost = torch.zeros(envs.slots, dtype=torch.bool).index_fill(0, torch.tensor(slots), True)
         for member, marks in enumerate(lost.reshape(-1, envs.count)):

@@ -44,7 +44,9 @@ class Engine:
         states = []
         for member, agent_state in zip(members, agent_states, strict=True):
             key = random.key(member.seed, agent_state["counters"]["steps"].device)
-            states.append(population.with_run_values(process.start(agent_state, key), member))
+            states.append(
+                population.with_run_values(process, process.start(agent_state, key), member)
+            )
         self.stepper = stepper(process, tree.map_leaves(tables.stacked, *states))
         self.state = self.stepper.state
         self.agent_state = with_carry(self.state)

@@ -28,6 +28,8 @@ from trl_agents._training.assembly import source_for
 from trl_agents._training.collecting import Collecting, check_fit, scores
 from trl_agents.random import Key
 
+Values = Sequence[Mapping[str, object]]
+
 LONGEST_WITHOUT_LIMIT = 27_000  # the usual limit of an Atari game
 _WORTH_COMPILING = 10_000  # calls of a traced step, which take about as long as that
 
@@ -86,7 +88,9 @@ def evaluate_on(
     max_steps: int | None,
     video: str | Path | None = None,
     purpose: Purpose = "evaluate",
+    values: Values = (),
 ) -> Returns:
+    """`values` has each member's of the environment's `hyper`, if they have their own."""
     check_fit(agent, source)
     check_is_state(state)
     many = state["counters", "steps"].ndim > 0
@@ -94,9 +98,11 @@ def evaluate_on(
     episodes, seed, max_steps = checked_episodes(episodes, seed, max_steps)
     if video is not None:
         with recording(source, Path(video).expanduser()) as filmed:
-            evaluate_on(agent, state[0] if many else state, filmed, 1, seed, max_steps)
+            evaluate_on(
+                agent, state[0] if many else state, filmed, 1, seed, max_steps, values=values[:1]
+            )
     with machine.using_threads(machine.threads_for(population.weight_count(agent, stacked))):
-        evaluator = Evaluator(agent, stacked, source, episodes, seed, max_steps, purpose)
+        evaluator = Evaluator(agent, stacked, source, episodes, seed, max_steps, purpose, values)
         with contextlib.closing(evaluator):
             evaluator.prepare("auto" if evaluator.likely_calls >= _WORTH_COMPILING else "traced")
             columns = iter(evaluator() if many else evaluator()[:, 0])
@@ -157,6 +163,7 @@ class Evaluator:
         seed: int,
         max_steps: int | None,
         purpose: Purpose,
+        values: Values = (),
     ) -> None:
         clock = state["counters"]["steps"]
         self._members, self._episodes, self._slots = len(clock), episodes, source.at_once(episodes)
@@ -165,9 +172,12 @@ class Evaluator:
         seeds = Seeds((seed,) * self._members, self._slots, purpose)
         self._envs = source.open(seeds, borrow=purpose != "select", longest=self._longest)
         greedy = _Greedy(agent, self._envs, purpose)
-        self._first = greedy.start({}, random.key(seed, clock.device))
-        rest = tree.map_leaves(lambda leaf: torch.stack([leaf] * self._members), self._first)
-        self._player = Player(greedy, rest | {"agent": state})
+        first = greedy.start({}, random.key(seed, clock.device))
+        each = [self._envs.with_values(first["envs"], x) for x in values or [{}] * self._members]
+        self._first = tree.map_leaves(
+            lambda *x: torch.stack(x), *(first | {"envs": x} for x in each)
+        )
+        self._player = Player(greedy, tree.map_leaves(torch.clone, self._first) | {"agent": state})
         self._width = population.call_width(agent, state)
         groups, rounds = math.ceil(self._members / self._width), math.ceil(episodes / self._slots)
         # Without a limit, nothing says that episodes are long.

@@ -236,7 +236,7 @@ class Explainer:
         process.agent = process.learner.agent = watched
         if isinstance(envs := process.envs, PureBatch):
             rules: Any = _WatchedRules(envs.rules, inspect if what == "environment" else None)
-            process.envs = PureBatch(rules, envs.count, envs.longest)
+            process.envs = PureBatch(rules, envs.count, envs.longest, envs.adapts)
         try:
             with using_backend("eager"), tables.donated(leaves.values()), origins:
                 after = engine.stepper.eagerly(process, state, member, self._rewinder.position)
@@ -287,16 +287,24 @@ class _WatchedRules:
     def reset(self, key: Key) -> TimeStep:
         with part("the environment's reset"):
             first = self._rules.reset(key)
-        self._show(first.observation, lambda: {"key": key})
+        self._show(first.observation, lambda: {"key": key, "hyper": self._hyper()})
         return first
 
     def step(self, state: dict[str, Tensor], action: Tensor, key: Key) -> object:
         after, reward, *flags = self._rules.step(state, action, key)
         self._show(
             after.observation | {"reward": reward},
-            lambda: {"state": self._rules.whole(state), "action": action, "key": key},
+            lambda: {
+                "state": self._rules.whole(state),
+                "action": action,
+                "key": key,
+                "hyper": self._hyper(),
+            },
         )
         return after, reward, *flags
+
+    def _hyper(self) -> dict[str, Tensor]:
+        return dict(self._rules.env.hyper)
 
     def _show(self, results: Nest, call: Callable[[], dict[str, object]]) -> None:
         if self._inspect:

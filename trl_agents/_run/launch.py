@@ -8,6 +8,7 @@ from torchrl.data import TensorDictReplayBuffer
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, notify
 from trl_agents._envs.batch import EnvSource
+from trl_agents._envs.pure.batch import PureSource
 from trl_agents._jit import using_backend
 from trl_agents._recipe.recipe import origin_of
 from trl_agents._run import displays, loggers, machine, population
@@ -22,7 +23,7 @@ from trl_agents._run.tracking import Tracker
 from trl_agents._run.warm_start import WarmStart
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues
-from trl_agents._settings.run import RunSettings
+from trl_agents._settings.run import ENV, RunSettings
 from trl_agents._store import identity, loading, migrations
 from trl_agents._store.best import best_state
 from trl_agents._store.checkpoint import Checkpoint
@@ -30,7 +31,6 @@ from trl_agents._store.consistency import Task, fixed_settings
 from trl_agents._store.folder import RunFolder
 from trl_agents._store.metrics import Metrics, write_metrics
 from trl_agents._torch.threads import use_threads
-from trl_agents._torch.tree import Nest
 from trl_agents._training import assembly, stored_data
 from trl_agents._training.stored_data import Stored
 from trl_agents.memory import Memory, _choosing, _user_replay
@@ -112,7 +112,7 @@ class Launch:
         self, stack: contextlib.ExitStack, folder: RunFolder | None
     ) -> tuple[Loop, machine.Threads]:
         s = self.settings
-        members = population.members_of(self.agent, s)
+        members = population.members_of(self.agent, self.source, s)
         self.agent = population.as_built_for(self.agent, members[0])
         memory, revise = self._memory(), self.given.revise
         population.check_capacity(self.agent, self.source, s, memory, members)
@@ -133,7 +133,7 @@ class Launch:
         check_one_program(self.agent, members, process, states[0])
         with using_backend("eager" if s.backend == "eager" else "traced"):  # for the first resets
             engine = Engine(process, members, states, pool)
-        evaluator = self._evaluator(stack, engine.state["agent"])
+        evaluator = self._evaluator(stack, engine)
         if revise is not None and not (callable(revise) and evaluator):
             raise InputError(
                 "revise is a function of each evaluation's scores, so it needs eval_every."
@@ -148,6 +148,8 @@ class Launch:
         loop = Loop(engine, subject, tracker, s, evaluator, folder, revise, read_once)
         if memory:
             loop.fixed["replay" if isinstance(memory, UserReplay) else "memory"] = repr(memory)
+        if isinstance(source, PureSource):
+            loop.fixed |= {f"{ENV}{name}": x.tolist() for name, x in source.rules.hyper.items()}
         loop.fixed |= {"revise": "revise function"} if revise else {}
         loop.fixed |= {"transitions": stored_data.checksum(data)} if data else {}
         return loop, threads
@@ -165,12 +167,18 @@ class Launch:
             raise InputError("A replay of your own serves one agent, so seeds and vary can't.")
         return UserReplay(replay, s, self.agent.traits.in_sequences)
 
-    def _evaluator(self, stack: contextlib.ExitStack, state: Nest) -> Evaluator | None:
+    def _evaluator(self, stack: contextlib.ExitStack, engine: Engine) -> Evaluator | None:
         s, source = self.settings, self.source
         if not (s.eval_every and isinstance(source, EnvSource)):
             return None
+        state, values = (
+            engine.state["agent"],
+            [population.env_values(x.settings) for x in engine.members],
+        )
         try:
-            evaluator = Evaluator(self.agent, state, source, s.eval_episodes, 0, None, "select")
+            evaluator = Evaluator(
+                self.agent, state, source, s.eval_episodes, 0, None, "select", values
+            )
         except InputError as error:
             if self.must_evaluate:
                 raise
@@ -194,7 +202,7 @@ class Launch:
             used = _user_replay.SETTINGS if self.given.memory is None else ()
             idle = set(_choosing.SETTINGS) - set(used)
             of_run = {name: x for name, x in of_run.items() if name not in idle}
-        of_run["vary"] = population.varied_values(self.agent, s)
+        of_run["vary"] = population.varied_values(self.agent, self.source, s)
         env = self.source.id or self.env_id
         code = identity.of_agent(self.agent) | identity.of_source(self.source)
         edited = self.warm_start.edited if self.warm_start else {}

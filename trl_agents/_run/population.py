@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,10 +13,11 @@ from trl_agents._agent import hyperparameters
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._base.trials import trial
+from trl_agents._envs.batch import EnvSource
 from trl_agents._jit import TraceError, has_native_loops, trace_nested
 from trl_agents._recipe.recipe import check_have_effect, origin_of
 from trl_agents._settings.fields import checked, without_none
-from trl_agents._settings.run import RunSettings
+from trl_agents._settings.run import ENV, RunSettings
 from trl_agents._settings.shares import Share
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
@@ -39,13 +41,19 @@ class Member:
         return {"seed": self.seed, **self.settings}
 
 
-def varied_values(agent: Agent, settings: RunSettings) -> dict[str, list[float]]:
-    return {name: [_read(agent, name, x) for x in xs] for name, xs in settings.vary.items()}
+def env_values(labels: Mapping[str, object]) -> dict[str, object]:
+    """Those of a member's that are of its environment's `hyper`."""
+    return {name.removeprefix(ENV): x for name, x in labels.items() if name.startswith(ENV)}
 
 
-def members_of(agent: Agent, settings: RunSettings) -> list[Member]:
+def varied_values(agent: Agent, source: Source, settings: RunSettings) -> dict[str, list[float]]:
+    return {name: [_read(agent, source, name, x) for x in xs] for name, xs in settings.vary.items()}
+
+
+def members_of(agent: Agent, source: Source, settings: RunSettings) -> list[Member]:
     """Each combination of the varied values, with every seed. Seeds change fastest."""
-    choices = [[(name, x) for x in xs] for name, xs in varied_values(agent, settings).items()]
+    varied = varied_values(agent, source, settings)
+    choices = [[(name, x) for x in xs] for name, xs in varied.items()]
     seeds = range(settings.seed, settings.seed + settings.seeds)
     paired = settings.paired and choices
     combinations = zip(*choices, strict=True) if paired else itertools.product(*choices)
@@ -112,8 +120,12 @@ def initial_states(agent: Agent, members: list[Member], device: torch.device) ->
     return [tree.map_leaves(lambda leaf: leaf.to(device), state) for state in states]
 
 
-def with_run_values(state: Nest, member: Member) -> Nest:
-    """A run's state with the member's values of the run's own settings, which are its memory's."""
+def with_run_values(process: Process, state: Nest, member: Member) -> Nest:
+    """A run's state with the member's values of its environment's numbers, and of its memory's."""
+    if process.envs:
+        state = state | {
+            "envs": process.envs.with_values(state["envs"], env_values(member.settings))
+        }
     values = {name: x for name, x in member.settings.items() if name in RunSettings.names()}
     if unknown := [name for name in values if name not in state["memory"]]:
         raise InputError(f"Can't vary '{unknown[0]}': this run's memory has no such number.")
@@ -143,10 +155,15 @@ def call_width(agent: Agent, stacked: Nest) -> int:
 
 
 def _agent_values(member: Member) -> dict[str, float]:
-    return {name: x for name, x in member.settings.items() if name not in RunSettings.names()}
+    own = (name for name in member.settings if not name.startswith(ENV))
+    return {name: member.settings[name] for name in own if name not in RunSettings.names()}
 
 
-def _read(agent: Agent, name: str, value: object) -> float:
+def _read(agent: Agent, source: Source, name: str, value: object) -> float:
+    if name.startswith(ENV):
+        if not isinstance(source, EnvSource):
+            raise InputError(f"Can't vary '{name}': this agent has no environment.")
+        return source.hyper_value(name.removeprefix(ENV), value)
     origin = origin_of(agent)
     if name in RunSettings.names():
         schema, known_to_work = RunSettings.schema(), True

@@ -10,11 +10,12 @@ from trl_agents._base.errors import InputError
 from trl_agents._base.naming import refuse_code_inside
 from trl_agents._envs.source import source_as_set
 from trl_agents._recipe.recipe import Recipe, check_have_effect
+from trl_agents._run.population import env_values
 from trl_agents._run.warm_start import check_sets_no_weights, restore_numbers
 from trl_agents._settings.config import Config, layered
 from trl_agents._settings.fields import SettingValues, canonical
 from trl_agents._settings.presets import Preset
-from trl_agents._settings.run import GROUPS, OF_THE_SOURCE, RunSettings
+from trl_agents._settings.run import ENV, GROUPS, OF_THE_SOURCE, RunSettings
 from trl_agents._store import identity
 from trl_agents._store.consistency import asked_checkpoints, same_task, trained_config
 from trl_agents._store.folder import RunFolder
@@ -81,7 +82,8 @@ def configured_by_command(
     config = _without_varied(config, recipe, flags)
     defaults, given = [], [config.settings, flags]
     if start and earlier:
-        defaults += [_inherited(earlier, recipe, env, config), _of_the_member(start, recipe, given)]
+        defaults.append(_inherited(earlier, recipe, env, config))
+        defaults.append(_of_the_member(start, recipe, given, env == earlier.env))
     if config.is_a_runs:  # it names every setting, whether or not that had an effect
         defaults.append(config.settings)
         given, with_preset = [asked_checkpoints(config, recipe), flags], False
@@ -136,13 +138,15 @@ def _inherited(earlier: Config, recipe: Recipe, env: str, config: Config) -> Set
     return found
 
 
-def _of_the_member(start: Start, recipe: Recipe, layers: Layers) -> SettingValues:
+def _of_the_member(start: Start, recipe: Recipe, layers: Layers, same_env: bool) -> SettingValues:
     """The chosen member's values of what its run varied. Its file has only the first member's."""
     members = (RunFolder(start.path).newest_facts() or {}).get("members", [{}])
     own, of_run = layered(recipe.schema, *layers)
     varied = map(canonical, of_run.get("vary", {}))
     anew = {*own, *of_run, *(part for name in varied for part in _parts(name, recipe))}
     known = {*recipe.schema.names, *RunSettings.names()} - {"seed"}
+    anew |= {canonical(f"{ENV}{name}") for name in of_run.get("env_kwargs", {})}
+    known |= {name for name in members[0] if name.startswith(ENV) and same_env}
     first, *others = (
         {n: x for n, x in members[k].items() if n in known and _parts(n, recipe) - anew}
         for k in chosen_members(start.member, len(members))
@@ -152,7 +156,8 @@ def _of_the_member(start: Start, recipe: Recipe, layers: Layers) -> SettingValue
             f"The members of {start.path} differ in {names[0]}. Give it a value, vary it "
             "again, or choose one with --from-member."
         )
-    return first
+    of_env = {"env_kwargs": values} if (values := env_values(first)) else {}
+    return {name: x for name, x in first.items() if not name.startswith(ENV)} | of_env
 
 
 def _without_varied(config: Config, recipe: Recipe, flags: SettingValues) -> Config:

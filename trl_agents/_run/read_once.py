@@ -12,6 +12,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.contents import attributes, contents
 from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.hosts.workers import WorkerBatch
+from trl_agents._envs.pure import hyper
 from trl_agents._envs.pure.batch import PureSource
 from trl_agents._python_state.watching import Watch
 from trl_agents._torch import tree
@@ -55,14 +56,16 @@ class ReadOnce:
         if changed:
             raise InputError(
                 f"'{changed}' was changed during the run, which only reads it at its start. "
-                "Change an agent's weights and numbers in its state, with a ta.Stage or `revise`. "
-                "For another time limit, go on in a new run, with `state=`."
+                "Change an agent's weights and numbers in its state, with a ta.Stage or `revise`, "
+                "and an environment's with its `adapt`. For another time limit, go on in a new "
+                "run, with `state=`."
             )
 
     def _values(self) -> dict[str, object]:
         found, source = self._agent.read_once(), self._source
         if isinstance(source, PureSource):
             found["env.max_episode_steps"] = source.env.max_episode_steps
+            found |= {f"env.hyper['{n}']": x for n, x in hyper.as_tensors(source.env).items()}
         return found
 
 

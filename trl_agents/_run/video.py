@@ -105,15 +105,16 @@ class _FilmedBatch(PureBatch):
     traceable = False  # drawing needs the values of a state
 
     def __init__(self, rules: Rules, count: int, longest: int | None, add: AddFrame) -> None:
-        super().__init__(rules, count, longest)
+        super().__init__(rules, count, longest, adapts=False)
         self._add = add
 
     def step(self, envs: Nest, action: Tensor) -> tuple[Nest, Nest]:
         after, outcome = super().step(envs, action)
         for moment in (envs, outcome) if envs["is_init"][0] else (outcome,):
-            first = tree.map_leaves(lambda leaf: leaf[0].cpu(), moment.get("state", {}))
-            state = self.rules.whole(first)
-            frame = np.asarray(self.rules.env.render(state))
+            parts = moment.get("state", {}), envs.get("hyper", {})
+            state, values = (tree.map_leaves(lambda leaf: leaf[0].cpu(), x) for x in parts)
+            with self.rules.having(values):
+                frame = np.asarray(self.rules.env.render(self.rules.whole(state)))
             if frame.dtype.kind == "f":
                 raise InputError(f"{self.rules.name}.render must give bytes, not {frame.dtype}.")
             self._add(_picture(frame))

@@ -28,6 +28,7 @@ _FOR_ENVS = (
     "mask_from_info",
     "clip_rewards",
     "info",
+    "step_info",
     "eval_every",
     "eval_episodes",
     "checkpoint_episodes",
@@ -58,7 +59,7 @@ OFFLINE = Experience(
     "stored transitions",
     on_policy=False,
     needs_env=True,
-    unused=("rollout", "envs", "workers", "checkpoint_episodes", *_FOR_REPLAY),
+    unused=("rollout", "envs", "workers", "step_info", "checkpoint_episodes", *_FOR_REPLAY),
     defaults={},
 )
 # What a recipe that doesn't say learns from, until it has made its agent.

@@ -35,10 +35,10 @@ def is_minatar(env: str) -> bool:
 
 
 def is_mujoco(env: str) -> bool:
-    """Whether it is one of Gymnasium's own."""
+    """Whether it is one of Gymnasium's own, or our twin of one."""
     from gymnasium import registry
 
-    spec = registry.get(with_version(env))
+    spec = registry.get(with_version(env.removeprefix(PURE)))
     return spec is not None and str(spec.entry_point).startswith("gymnasium.envs.mujoco")
 
 

@@ -33,6 +33,7 @@ ADJUSTABLE = (
     "tensorboard",
 )
 OF_THE_SOURCE = ("env_kwargs", "wrappers", "mask_from_info")  # which make the environment
+ENV = "env."  # starts the name of an environment's number in `vary`
 _FOR_DATA = ("data", "online")
 IN_CODE = "<made in code>"  # stands in `data` for what has no path
 CHECKPOINTS = ("checkpoint_every", "checkpoint_episodes", "keep")
@@ -42,7 +43,7 @@ GROUPS = {
     "run": ("steps", "seed", "seeds", "vary", "paired"),
     "environment": (
         *("env_kwargs", "wrappers", "envs", "workers"),
-        *("mask_from_info", "clip_rewards", "info"),
+        *("mask_from_info", "clip_rewards", "info", "step_info"),
     ),
     "experience": (
         *("rollout", "batch_size", "buffer_size", "warmup", "update_every", "updates", "n_step"),
@@ -73,6 +74,9 @@ class RunSettings(Checked):
     clip_rewards: bool = setting(False, "Learn from rewards clipped to [-1, 1].")
     info: tuple[str, ...] = setting(
         (), "Numbers in the info at an episode's end to log and evaluate, such as is_success."
+    )
+    step_info: tuple[str, ...] = setting(
+        (), "Numbers in each step's info to store beside its reward, such as a cost."
     )
     data: tuple[str, ...] = setting(
         (), "Learn offline from these Minari data sets: folders, or local ids. A step is an update."
@@ -137,12 +141,16 @@ class RunSettings(Checked):
         given = self.wrappers if isinstance(self.wrappers, tuple | list) else [self.wrappers]
         object.__setattr__(self, "wrappers", [_wrapper_name(wrapper) for wrapper in given])
         super().__post_init__()
-        vary = {}
-        for name, values in self.vary.items():
+        vary, table = {}, dict(self.vary)
+        if isinstance(table.get("env"), Mapping):  # TOML reads `env.wind = ...` so
+            table |= {f"{ENV}{name}": values for name, values in table.pop("env").items()}
+        for name, values in table.items():
             values = values.split(",") if isinstance(values, str) else values
             if not hasattr(values, "__len__") or not len(values):
                 raise InputError(f"vary needs a list of values for '{name}', not {values!r}.")
-            vary[canonical(name)] = values
+            vary[name if name.startswith(ENV) else canonical(name)] = values
+        for name in vary.keys() & {f"{ENV}{name}" for name in self.env_kwargs}:
+            raise InputError(f"'{name}' is varied, and is in env_kwargs too. Leave one out.")
         counts = [len(values) for values in vary.values()]
         if self.paired and len(set(counts)) > 1:
             raise InputError("paired needs the same number of values in each list of vary.")

@@ -9,13 +9,14 @@ from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource
+from trl_agents._envs.physics.robot import MuJoCo
 from trl_agents._recipe.recipe import Recipe, origin_of
 from trl_agents._settings.config import Config
 from trl_agents._store.code_text import Walk, is_layer
 from trl_agents._store.folder import RunFolder
 from trl_agents._training.assembly import Source
 
-Code = dict[str, str]  # checksums of any "agent", "policy", "network", "env" and "factory"
+Code = dict[str, str]  # checksums of any "agent", "policy", "network", "env", "model" and "factory"
 
 _ADVICE = "If the weights mean the same to it, give --changed-code, or changed_code=True."
 
@@ -47,6 +48,8 @@ def of_source(source: Source) -> Code:
     code = _checksum("env", parts)
     if code and registered and registered.kwargs:
         code = {"env": of_values([code, registered.kwargs])}
+    if isinstance(robot := source.parts[0], MuJoCo):
+        code["model"] = of_values(robot.definition())
     if isinstance(source, HostSource) and not source.is_instance:
         code |= _checksum("factory", [source.given])
     return code

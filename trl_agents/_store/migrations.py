@@ -79,6 +79,11 @@ def add_entries(saved: Checkpoint, fresh: Nest) -> None:
         saved.tensors[part] = tree.from_paths(leaves.items())
 
 
+def with_hyper(envs: Nest, fresh: Nest) -> Nest:
+    """Pure environments' states, with the numbers that were constants when they were saved."""
+    return envs | {"hyper": fresh.get("hyper", {}) | envs.get("hyper", {})}
+
+
 def tallied(saved: Checkpoint, names: list[str]) -> list[str]:
     """The metrics in the columns of its tally, for a run that now has these `names`.
 

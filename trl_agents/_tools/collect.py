@@ -24,7 +24,7 @@ from trl_agents._run import machine, population
 from trl_agents._run.episodes import Player
 from trl_agents._run.evaluation import LONGEST_WITHOUT_LIMIT, checked_episodes
 from trl_agents._store.files import new_folder
-from trl_agents._store.loading import StoredRun, one_member
+from trl_agents._store.loading import StoredRun, chosen_members, one_member
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
 from trl_agents._training.collecting import Collecting
@@ -56,8 +56,13 @@ def record(
     if isinstance(source.spaces, TeamSpaces) or source.num_envs:
         raise InputError("A Minari data set is of one agent, in single environments.")
     state = tree.by_path(agent.init(random.key(seed)))
+    values = list(
+        map(population.env_values, (stored.folder.newest_facts() or {}).get("members", [{}]))
+    )
     if policy == "random":
-        if member is not None or checkpoint != "latest":
+        if any(values) and len(chosen_members(member, len(values))) > 1:
+            raise InputError("The members' environments differ. Choose one with --member.")
+        if (member is not None and not any(values)) or checkpoint != "latest":
             raise InputError("A random policy has no use for --member or --checkpoint.")
     else:  # its noise belongs to the episodes of its run
         blank = {path: state[path] for path in agent.traits.carried}
@@ -71,6 +76,7 @@ def record(
         machine.using_threads(machine.threads_for(population.weight_count(agent, nest))),
     ):
         first = (process := _Recording(agent, envs, policy)).start(nest, random.key(seed))
+        first["envs"] = envs.with_values(first["envs"], values[member or 0])
         player = Player(process, tree.map_leaves(lambda x: x[None].clone(), first))
         player.prepare("traced")
         played, about = _episodes(player, episodes, returns), f"{agent.traits.name}, {policy}"

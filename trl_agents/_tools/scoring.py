@@ -7,6 +7,7 @@ from typing import Any
 from trl_agents._envs.batch import Purpose
 from trl_agents._envs.source import reporting
 from trl_agents._run.evaluation import evaluate_on
+from trl_agents._run.population import env_values
 from trl_agents._settings.fields import SettingValues
 from trl_agents._store.loading import StoredRun, chosen_members, stored_state
 
@@ -38,8 +39,12 @@ def score(
     chosen = chosen_members(member, len(members))
     source = reporting(stored.env_source(), info or stored.settings.info)
     purpose: Purpose = "rank" if ranking else "evaluate"
+    values = [
+        {n: x for n, x in env_values(members[k]).items() if n not in (env_kwargs or {})}
+        for k in (chosen if env in (None, stored.config.env) else ())
+    ]
     returns = evaluate_on(
-        stored.agent, state[chosen], source, episodes, seed, max_steps, video, purpose
+        stored.agent, state[chosen], source, episodes, seed, max_steps, video, purpose, values
     )
     # Each member's best policy is from a step of its own.
     steps = state["counters", "steps"].clamp(max=saved.facts["steps"]).tolist()

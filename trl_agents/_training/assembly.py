@@ -59,7 +59,7 @@ def run_settings(
 def open_source(experience: Experience, env: Any, settings: RunSettings) -> Source:
     if not experience.needs_env:
         return DataSource(env, settings.env_kwargs)
-    return reporting(source_as_set(env, settings), settings.info)
+    return reporting(source_as_set(env, settings), settings.info, settings.step_info)
 
 
 def fitted(agent: Agent, source: Source, settings: RunSettings) -> RunSettings:
@@ -88,6 +88,8 @@ def assemble(
         rows = settings.batch_size * agent.traits.minibatches
         return Offline(agent, memory or Dataset(source, rows), example)
     memory = memory or _choosing.memory_for(agent.traits.experience, source.spaces, settings)
+    if settings.step_info and isinstance(memory, Replay) and memory.n_step > 1:
+        raise InputError("n_step adds up only rewards, so it can't go with step_info. Set it to 1.")
     envs = source.open(Seeds(seeds, settings.envs), workers=settings.workers)
     try:
         stored = data.rows if data else None

@@ -33,6 +33,7 @@ _SHAPE_A_STEP = (
     "env_kwargs",
     "clip_rewards",
     "info",
+    "step_info",
     "online",
     "precision",
     *_choosing.SETTINGS,
@@ -138,7 +139,7 @@ def training(
         )
     source = assembly.open_source(agent.traits.experience, env, chosen)
     if isinstance(source, HostSource) and not chosen.offline:
-        source = reporting(_made_pure(source), chosen.info)
+        source = reporting(_made_pure(source), chosen.info, chosen.step_info)
     chosen = assembly.fitted(agent, source, chosen)
     agent = assembly.with_preset_fitted(agent, chosen)
     if isinstance(source, PureSource):

@@ -144,6 +144,10 @@ class HostBatch(Batch):
                 raise
             raise EnvError(f"{error}. The episode was cut off by max_steps") from None
 
+    def _note_step_info(self, slot: int, info: object, row: int | None = None) -> None:
+        for name in self.spaces.step_info:
+            self.outcome["next", name][slot] = number(info, name, row, " of a step")
+
     def _check_outcome(self) -> None:
         for key, numbers in self._floats:
             # The quickest tests for each size. They may overflow, so look closer before blaming.

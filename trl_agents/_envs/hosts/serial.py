@@ -81,6 +81,8 @@ class SerialBatch(HostBatch):
                 rewards[slot] = reward = (
                     float(reward) if type(reward) in _PLAIN else _number(reward)
                 )
+                if self.spaces.step_info:
+                    self._note_step_info(slot, info)
                 episode = episodes[slot]
                 episode.score += reward
                 episode.length += 1

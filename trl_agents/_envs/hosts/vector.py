@@ -98,7 +98,9 @@ class VectorBatch(HostBatch):
     def _count(self, reward: Array, real: Array, done: Array, info: object) -> None:
         scores, lengths = self.outcome["score",], self.outcome["length",]
         lengths.fill(0)
+        going_on = info | {"final_info": None} if isinstance(info, dict) else info
         for slot in np.flatnonzero(real).tolist():
+            self._note_step_info(slot, info if done[slot] else going_on, slot)
             episode = self._episodes[slot]
             episode.score += float(reward[slot])
             episode.length += 1

@@ -1,7 +1,7 @@
 """A batch of pure environments, which resets and truncates them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,14 +9,16 @@ from gymnasium import Space
 from torch import Tensor
 
 from trl_agents import random
+from trl_agents._base import streams
 from trl_agents._base.errors import InputError
 from trl_agents._base.trials import trial
 from trl_agents._envs.actions import Actions
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
+from trl_agents._envs.pure import hyper
 from trl_agents._envs.pure.env import Env
 from trl_agents._envs.pure.rules import Rules
 from trl_agents._envs.spaces import MASK, Spaces
-from trl_agents._jit import current_backend, jit, scan
+from trl_agents._jit import current_backend, jit, repeat, scan
 from trl_agents._settings.fields import checked
 from trl_agents._torch import context, devices, tables, tree
 from trl_agents._torch.tree import Nest
@@ -30,20 +32,30 @@ _TRIAL_ENVS = 32
 class PureBatch(Batch):
     """Episode k has a key of its own, whichever slot plays it, and slots take them in turn."""
 
-    def __init__(self, rules: Rules, count: int, longest: int | None) -> None:
+    def __init__(self, rules: Rules, count: int, longest: int | None, adapts: bool) -> None:
         super().__init__(rules.spaces, count)
-        self.rules, self.longest = rules, longest
+        self.rules, self.longest, self.adapts = rules, longest, adapts and rules.adapts
         self._start_each = _for_each(self._start_one)
         self._step_each = _for_each(self._step_one)
+        self._restart_each = _for_each(self._restart_one)
 
-    def init(self, key: Key) -> Nest:
+    def init(self, key: Key, values: Mapping[str, object] = {}) -> Nest:
+        key = key.cpu() if self.rules.env.on_cpu else key
+        first = hyper.changed(self.rules.env, self.rules.hyper, values)
+        first = {name: x.to(key.device).expand(self.count, *x.shape) for name, x in first.items()}
         episodes = torch.arange(self.count, device=key.device)
-        return self._start_each(key.expand(self.count), episodes)
+        return self._start_each(first, key.expand(self.count), episodes)
+
+    def with_values(self, envs: Nest, values: Mapping[str, object]) -> Nest:
+        return self.init(envs["key"][0], values) if values else envs
 
     def step(self, envs: Nest, action: Tensor) -> tuple[Nest, Nest]:
         """The next state, and the outcome. That also has the final "state" of each environment."""
         stepped = self._step_each(envs, action)
-        return stepped["env"], stepped["outcome"]
+        envs = stepped["env"]
+        if self.rules.env.lazy_reset:
+            envs = repeat(self._restart_next, envs, envs["is_init"].sum())
+        return envs, stepped["outcome"]
 
     def check(self, envs: Nest) -> None:
         """Raise if any of these environments has ever given a value that can't be used."""
@@ -57,10 +69,12 @@ class PureBatch(Batch):
                 f"The '{'.'.join(field.key)}' of {name} was NaN, infinite or outside {field.space}"
             )
         if unusable:
-            raise EnvError(f"The 'reward' of {name} was NaN or infinite")
+            numbers = "' or '".join(["reward", *self.spaces.step_info])
+            raise EnvError(f"The '{numbers}' of {name} was NaN or infinite")
 
-    def _start_one(self, key: Key, episode: Tensor) -> Nest:
-        first = self.rules.reset(random.fold_in(random.fold_in(key, episode), 0))
+    def _start_one(self, values: hyper.Values, key: Key, episode: Tensor) -> Nest:
+        with self.rules.having(values):
+            first = self.rules.reset(random.fold_in(random.fold_in(key, episode), 0))
         return {
             "state": first.state,
             "observation": first.observation,
@@ -70,19 +84,38 @@ class PureBatch(Batch):
             "length": torch.zeros((), dtype=torch.int64),
             "score": torch.zeros((), dtype=torch.float64),
             "faults": torch.cat([first.faults, torch.zeros(1, dtype=torch.bool)]),
-        }
+        } | ({"hyper": values} if values else {})
+
+    def _restart_one(self, ended: Nest, episode: Tensor) -> Nest:
+        values = ended.get("hyper", {})
+        if self.adapts:
+            key = random.fold_in(random.fold_in(ended["key"], episode), streams.ADAPT)
+            with self.rules.having(values):
+                values = self.rules.adapt(ended.get("state", {}), key, values)
+        fresh = self._start_one(values, ended["key"], episode + self.count)
+        return fresh | {"faults": fresh["faults"] | ended["faults"]}
+
+    def _restart_next(self, envs: Nest) -> Nest:
+        """The first of those whose episode is over."""
+        slot = (envs["is_init"][:, 0] & (envs["length"] > 0)).long().argmax(0, keepdim=True)
+        ended = tree.map_leaves(lambda leaf: leaf[slot], envs)
+        fresh = self._restart_each(ended, ended["episode"])
+        return tree.map_leaves(lambda leaf, row: tables.put(leaf, (slot,), row), envs, fresh)
 
     def _step_one(self, env: Nest, action: Tensor) -> Nest:
         env, length = {"state": {}} | env, env["length"] + 1
         key = random.fold_in(random.fold_in(env["key"], env["episode"]), length)
-        after, reward, terminated, truncated = self.rules.step(env["state"], action, key)
+        with self.rules.having(env.get("hyper", {})):
+            after, reward, terminated, truncated = self.rules.step(env["state"], action, key)
+            info = self.rules.info(after.state)
         if self.longest is not None:
             truncated = truncated | (length >= self.longest)
         done, score = terminated | truncated, env["score"] + reward
-        faults = env["faults"] | torch.cat([after.faults, ~reward.isfinite()[None]])
-
-        fresh = self._start_one(env["key"], env["episode"] + self.count)
-        fresh["faults"] = fresh["faults"] | faults
+        reported = {name: info[name].float() for name in self.spaces.step_info}
+        is_usable = functools.reduce(
+            Tensor.__and__, map(torch.isfinite, [reward, *reported.values()])
+        )
+        faults = env["faults"] | torch.cat([after.faults, ~is_usable[None]])
         going_on = env | {
             "state": after.state,
             "observation": after.observation,
@@ -92,13 +125,17 @@ class PureBatch(Batch):
             "faults": faults,
         }
         ending = {"reward": reward, "done": done, "terminated": terminated, "truncated": truncated}
+        ending |= reported
         outcome = {
             "next": after.observation | {name: value[None] for name, value in ending.items()},
             "score": score,
             "length": torch.where(done, length, 0),
             "state": after.state,
         }
-        outcome |= {"info": self.rules.info(after.state)} if self.spaces.info else {}
+        outcome |= {"info": {x: info[x] for x in self.spaces.info}} if self.spaces.info else {}
+        if self.rules.env.lazy_reset:
+            return {"env": going_on, "outcome": outcome}
+        fresh = self._restart_one(going_on, env["episode"])
         chosen = tree.map_leaves(
             lambda a, b: a if a is b else torch.where(done, a, b), fresh, going_on
         )
@@ -127,7 +164,17 @@ class PureSource(EnvSource):
                 "program. Leave it out."
             )
         limits = [limit for limit in (self.time_limit, longest) if limit]
-        return PureBatch(self.rules, seeds.per_member, min(limits, default=None))
+        return PureBatch(
+            self.rules, seeds.per_member, min(limits, default=None), seeds.purpose == "train"
+        )
+
+    def hyper_value(self, name: str, value: object) -> float:
+        first = self.rules.hyper
+        kind = float if name not in first or first[name].is_floating_point() else int
+        hyper.changed(self.env, first, {name: (number := checked(f"env.{name}", value, kind))})
+        if name not in self.rules.read:
+            raise InputError(f"Can't vary 'env.{name}': {self.rules.name} never reads it.")
+        return number
 
     def at_once(self, wanted: int) -> int:
         return min(wanted, _MOST_AT_ONCE)

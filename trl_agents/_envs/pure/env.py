@@ -15,6 +15,7 @@ from torchrl.envs import EnvBase
 from trl_agents._base.errors import InputError
 from trl_agents._bind.torchrl_patches import branch_free, stateless_reset, stateless_step
 from trl_agents._envs.hosts.torchrl_adapter import from_torchrl
+from trl_agents._envs.pure.hyper import HasHyper
 from trl_agents._envs.spaces import GymEnv, Spaces
 from trl_agents._python_state.code_names import untraced
 from trl_agents.random import Key
@@ -23,7 +24,7 @@ EnvState = TypeVar("EnvState")
 Frame: TypeAlias = NDArray[np.uint8]
 
 
-class Env(abc.ABC, Generic[EnvState]):
+class Env(HasHyper, abc.ABC, Generic[EnvState]):
     """One environment, unbatched. The library batches it, resets it and truncates it.
 
     `reset` and `step` are traced, so they use torch, keep all that changes in the state, and choose
@@ -35,6 +36,11 @@ class Env(abc.ABC, Generic[EnvState]):
         action_space: Discrete, MultiDiscrete, or a Box with finite bounds.
         max_episode_steps: Episodes are truncated at this length. None: never.
         render_fps: The speed of its videos.
+        hyper: Numbers, or tensors, that are kept in the state. In its methods, `self.hyper[name]`
+            is this copy's own tensor. `adapt` changes them, and so does `vary={"env.NAME": ...}`.
+        lazy_reset: Run `reset` only when an episode ends, for one copy at a time. Otherwise it runs
+            in every step for all, which is faster unless it is costly.
+        on_cpu: Keep it on the CPU, wherever the agent is.
 
     Example:
         >>> from gymnasium.spaces import Box, Discrete
@@ -52,6 +58,8 @@ class Env(abc.ABC, Generic[EnvState]):
     action_space: Space[object]
     max_episode_steps: int | None = None
     render_fps: float = 30
+    lazy_reset = False
+    on_cpu = False
 
     @staticmethod
     def from_torchrl(env: EnvBase, max_episode_steps: int | None = None) -> "Env[Any]":
@@ -69,8 +77,12 @@ class Env(abc.ABC, Generic[EnvState]):
         A fifth value may say that the episode is truncated.
         """
 
+    def adapt(self, state: EnvState, key: Key) -> Mapping[str, object]:
+        """From an episode's last state, new values of `hyper` for the next. Only in training."""
+        return {}
+
     def info(self, state: EnvState) -> Mapping[str, object]:
-        """Numbers about an episode's last state, for the setting `info`. It is traced too."""
+        """Numbers about a state, for the settings `info` and `step_info`. It is traced too."""
         return {}
 
     @untraced

@@ -14,6 +14,7 @@ from trl_agents._base import streams
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._envs.batch import EnvError
 from trl_agents._envs.info import entry
+from trl_agents._envs.pure import hyper
 from trl_agents._envs.pure.env import Env
 from trl_agents._envs.spaces import Field, Spaces, rounded_for, value_range
 from trl_agents._jit import HiddenStateError, TraceError, trace_nested
@@ -36,13 +37,21 @@ class TimeStep(NamedTuple):
 
 
 class Rules:
-    """The `reset` and `step` of one environment. Torch's draws inside them come from the key."""
+    """The functions of one environment. Torch's draws inside them come from the key.
+
+    Attributes:
+        hyper: The numbers that it declares. Its functions see those that it is `having`.
+        read: Those of them that it has a use for, once it is verified.
+    """
 
     def __init__(self, env: Env[object], spaces: Spaces) -> None:
         self.env, self.spaces = env, spaces
         self.name = type(getattr(env, "unwrapped", env)).__name__
         self._bounds = [_bounds(field) for field in spaces.fields]
-        leaves, self._structure = tree.flatten(self._reset(random.key(0))[0], numbers=True)
+        self.hyper = hyper.as_tensors(env)
+        self.adapts = getattr(env.adapt, "__func__", None) is not Env.adapt
+        with self.having(self.hyper):
+            leaves, self._structure = tree.flatten(self._reset(random.key(0))[0], numbers=True)
         self._template = tree.Template(leaves, self._structure, f"The state of {self.name}")
         self._names = [".".join(path) or "0" for path in self._structure.paths()]
         for path, value in self._structure.constants().items():
@@ -51,6 +60,9 @@ class Rules:
                     f"The state of {self.name} has a {type(value).__name__}{tree.label(path)}. "
                     + tree.ADVICE
                 )
+
+    def having(self, values: hyper.Values) -> contextlib.AbstractContextManager[None]:
+        return hyper.in_force(self.env, values)
 
     def reset(self, key: Key) -> TimeStep:
         return self._time_step(*self._reset(key))
@@ -70,11 +82,17 @@ class Rules:
         reward, *flags = map(self._number, names, (*result[2:], False))
         return self._time_step(*result[:2]), reward.float(), flags[0].bool(), flags[1].bool()
 
+    def adapt(self, state: dict[str, Tensor], key: Key, values: hyper.Values) -> hyper.Values:
+        with self._blamed("adapt", key):
+            changes = self.env.adapt(self.whole(state), key)
+        return hyper.changed(self.env, values, changes)
+
     def info(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """The numbers that were asked for."""
-        found = self.env.info(self.whole(state)) if self.spaces.info else {}
+        names = (*self.spaces.info, *self.spaces.step_info)
+        found = self.env.info(self.whole(state)) if names else {}
         try:
-            values = {name: entry(found, name) for name in self.spaces.info}
+            values = {name: entry(found, name, when="") for name in names}
         except EnvError as error:
             raise InputError(f"{error}. They come from {self.name}.info(state).") from None
         return {name: self._number(name, x, "info").double() for name, x in values.items()}
@@ -85,25 +103,36 @@ class Rules:
 
     def verify(self, steps: int) -> None:
         """Refuse what a trace would get wrong. It would freeze a counter, or NumPy's draw."""
-        action, key = _some_action(self.spaces), random.key(0)
-        state = self.reset(key).state
-        # Outside a trace, mistakes are told better.
-        self.step(tree.map_leaves(torch.clone, state), action.clone(), key)
-        try:
-            trace_nested(self.reset, key)
-            trace_nested(self.step, state, action, key)
-        except HiddenStateError as error:  # its copies share the object, even when eager
-            raise InputError(f"{self.name} isn't pure. {error}") from error
-        except TraceError as error:
-            advice = (
-                " A pure environment can't read a tensor's value: choose with torch.where, and "
-                "join values with torch.stack."
-            )
-            unsupported = isinstance(error.__cause__, NotImplementedError)
-            raise InputError(f"{error}{'' if unsupported else advice}") from error
-        for key in random.split(random.key(1), steps):
-            self._twice("reset", self.reset, key)
-            state = self._twice("step", self.step, state, action, key)[0].state
+        action = _some_action(self.spaces)
+        with self.having(self.hyper):
+            state = self.reset(key := random.key(0)).state
+            # Outside a trace, mistakes are told better.
+            copies = (tree.map_leaves(torch.clone, x) for x in (self.hyper, state, action, key))
+            self._each_function(*copies)
+            try:
+                graph = trace_nested(self._each_function, self.hyper, state, action, key)[0]
+            except HiddenStateError as error:  # its copies share the object, even when eager
+                raise InputError(f"{self.name} isn't pure. {error}") from error
+            except TraceError as error:
+                advice = (
+                    " A pure environment can't read a tensor's value: choose with torch.where, and "
+                    "join values with torch.stack."
+                )
+                unsupported = isinstance(error.__cause__, NotImplementedError)
+                raise InputError(f"{error}{'' if unsupported else advice}") from error
+            names = [name for (name,) in tree.flatten(self.hyper)[1].paths()]
+            self.read = {name for k, name in enumerate(names) if graph.reads(k)}
+            if any(k < len(names) for k in graph.overwritten):
+                raise InputError(f"{self.name} changes its hyper. Return new values from `adapt`.")
+            for key in random.split(random.key(1), steps):
+                self._twice("reset", self.reset, key)
+                state = self._twice("step", self.step, state, action, key)[0].state
+                self._twice("adapt", self.adapt, state, key, self.hyper)
+
+    def _each_function(self, values: hyper.Values, state: Nest, action: Tensor, key: Key) -> object:
+        with self.having(values):
+            adapted = [x for n, x in self.adapt(state, key, values).items() if x is not values[n]]
+            return self.reset(key), self.step(state, action, key), self.info(state), adapted
 
     def _twice(self, name: str, function: Callable[..., T], *args: object) -> T:
         inputs, structure = tree.flatten(args)

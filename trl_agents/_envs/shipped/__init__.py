@@ -1,5 +1,6 @@
 """The shipped pure environments, written from their tasks' equations."""
 
+from trl_agents._envs.physics.tasks import TASKS
 from trl_agents._envs.shipped.acrobot import Acrobot
 from trl_agents._envs.shipped.cartpole import CartPole
 from trl_agents._envs.shipped.mountain_car import MountainCar, MountainCarContinuous
@@ -14,4 +15,5 @@ SHIPPED: dict[str, type] = {
     "pure/Pendulum-v1": Pendulum,
     "pure/simple_spread_v4": SimpleSpread,
     "pure/simple_tag_v4": SimpleTag,
+    **{f"pure/{task.__name__}-v5": task for task in TASKS},
 }

@@ -1,7 +1,7 @@
 """Acrobot-v1: swing the tip of a two-link arm above a line, with a motor only at the elbow."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,10 +14,10 @@ from trl_agents._envs.shipped.drawing import BLUE, GREEN, ORANGE, Canvas, moved
 from trl_agents._envs.shipped.pendulum import wrapped
 from trl_agents.random import Key
 
-_SECONDS_PER_STEP, _GRAVITY, _GOAL_HEIGHT = 0.2, 9.8, 1.0
+Rates = Callable[[Sequence[Tensor]], list[Tensor]]
+
+_SECONDS_PER_STEP, _GOAL_HEIGHT = 0.2, 1.0
 _MAX_SHOULDER_SPIN, _MAX_ELBOW_SPIN = 4 * math.pi, 9 * math.pi
-# Each link has unit length and mass, and unit inertia about its middle.
-_LINK_INERTIA = 1.25  # about its joint
 
 
 class Acrobot(Env[Tensor]):
@@ -25,6 +25,8 @@ class Acrobot(Env[Tensor]):
 
     max_episode_steps = 500
     render_fps = 15
+    # Each link has unit length, and the inertia `link_moi` about its middle.
+    hyper = {"gravity": 9.8, "link_mass_1": 1.0, "link_mass_2": 1.0, "link_moi": 1.0}
 
     def __init__(self) -> None:
         high = np.array([1, 1, 1, 1, _MAX_SHOULDER_SPIN, _MAX_ELBOW_SPIN], np.float32)
@@ -38,7 +40,9 @@ class Acrobot(Env[Tensor]):
         self, state: Tensor, action: Tensor, key: Key
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         torque = action.to(state.dtype) - 1
-        shoulder, elbow, shoulder_spin, elbow_spin = _runge_kutta(state.unbind(), torque)
+        shoulder, elbow, shoulder_spin, elbow_spin = _runge_kutta(
+            state.unbind(), _rates(self.hyper, torque)
+        )
         shoulder, elbow = wrapped(shoulder), wrapped(elbow)
         joints = (
             shoulder,
@@ -67,15 +71,15 @@ def _observation(shoulder: Tensor, elbow: Tensor, *spins: Tensor) -> Tensor:
     return torch.stack([shoulder.cos(), shoulder.sin(), elbow.cos(), elbow.sin(), *spins])
 
 
-def _runge_kutta(start: Sequence[Tensor], torque: Tensor) -> list[Tensor]:
+def _runge_kutta(start: Sequence[Tensor], rates_at: Rates) -> list[Tensor]:
     """The state a step later, by the classic method of fourth order."""
 
     def after(seconds: float, rates: Sequence[Tensor]) -> list[Tensor]:
         return [value + seconds * rate for value, rate in zip(start, rates, strict=True)]
 
-    stages = [_rates(start, torque)]
+    stages = [rates_at(start)]
     for fraction in (0.5, 0.5, 1):
-        stages.append(_rates(after(fraction * _SECONDS_PER_STEP, stages[-1]), torque))
+        stages.append(rates_at(after(fraction * _SECONDS_PER_STEP, stages[-1])))
     weighted = [
         first + 2 * (second + third) + last
         for first, second, third, last in zip(*stages, strict=True)
@@ -83,22 +87,29 @@ def _runge_kutta(start: Sequence[Tensor], torque: Tensor) -> list[Tensor]:
     return after(_SECONDS_PER_STEP / 6, weighted)
 
 
-def _rates(state: Sequence[Tensor], torque: Tensor) -> list[Tensor]:
-    """How fast the state changes: inertia @ accelerations = torques, solved by Cramer's rule."""
-    shoulder, elbow, shoulder_spin, elbow_spin = state
-    straightness, lever = elbow.cos(), 0.5 * elbow.sin()
-    arm_inertia = 2 * _LINK_INERTIA + 1 + straightness
-    shared_inertia = _LINK_INERTIA + 0.5 * straightness
+def _rates(hyper: Mapping[str, Tensor], torque: Tensor) -> Rates:
+    """How fast a state changes: inertia @ accelerations = torques, solved by Cramer's rule."""
+    arm, forearm, gravity = hyper["link_mass_1"], hyper["link_mass_2"], hyper["gravity"]
+    forearm_inertia = hyper["link_moi"] + forearm / 4  # about its joint
+    fixed_inertia = hyper["link_moi"] + arm / 4 + forearm + forearm_inertia
 
-    forearm_weight = 0.5 * _GRAVITY * (shoulder + elbow).sin()
-    arm_weight = 1.5 * _GRAVITY * shoulder.sin() + forearm_weight
-    on_shoulder = lever * elbow_spin * (elbow_spin + 2 * shoulder_spin) - arm_weight
-    on_elbow = torque - lever * shoulder_spin * shoulder_spin - forearm_weight
+    def rates(state: Sequence[Tensor]) -> list[Tensor]:
+        shoulder, elbow, shoulder_spin, elbow_spin = state
+        straightness, lever = forearm * elbow.cos(), 0.5 * forearm * elbow.sin()
+        arm_inertia = fixed_inertia + straightness
+        shared_inertia = forearm_inertia + 0.5 * straightness
 
-    determinant = _LINK_INERTIA * arm_inertia - shared_inertia * shared_inertia
-    return [
-        shoulder_spin,
-        elbow_spin,
-        (_LINK_INERTIA * on_shoulder - shared_inertia * on_elbow) / determinant,
-        (arm_inertia * on_elbow - shared_inertia * on_shoulder) / determinant,
-    ]
+        forearm_weight = 0.5 * forearm * gravity * (shoulder + elbow).sin()
+        arm_weight = (0.5 * arm + forearm) * gravity * shoulder.sin() + forearm_weight
+        on_shoulder = lever * elbow_spin * (elbow_spin + 2 * shoulder_spin) - arm_weight
+        on_elbow = torque - lever * shoulder_spin * shoulder_spin - forearm_weight
+
+        determinant = forearm_inertia * arm_inertia - shared_inertia * shared_inertia
+        return [
+            shoulder_spin,
+            elbow_spin,
+            (forearm_inertia * on_shoulder - shared_inertia * on_elbow) / determinant,
+            (arm_inertia * on_elbow - shared_inertia * on_shoulder) / determinant,
+        ]
+
+    return rates

@@ -13,10 +13,7 @@ from trl_agents._envs.shipped.drawing import BLUE, GREY, INK, ORANGE, RED, SHADE
 from trl_agents._settings.fields import checked
 from trl_agents.random import Key
 
-_SECONDS_PER_STEP, _GRAVITY, _PUSH = 0.02, 9.8, 10.0
-_CART_MASS, _POLE_MASS, _HALF_POLE = 1.0, 0.1, 0.5
-_MASS = _CART_MASS + _POLE_MASS
-_RECOIL = _POLE_MASS * _HALF_POLE / _MASS  # how far the cart gives way as the pole turns a radian
+_SECONDS_PER_STEP = 0.02
 _TRACK_END, _MAX_TILT = 2.4, math.radians(12)
 
 
@@ -29,6 +26,8 @@ class CartPole(Env[Tensor]):
 
     max_episode_steps = 500
     render_fps = 50
+    # By Gymnasium's names. The length is half the pole's.
+    hyper = {"gravity": 9.8, "masscart": 1.0, "masspole": 0.1, "length": 0.5, "force_mag": 10.0}
 
     def __init__(self, *, sutton_barto_reward: bool = False) -> None:
         self._penalises_failure: bool = checked("sutton_barto_reward", sutton_barto_reward, bool)
@@ -44,11 +43,16 @@ class CartPole(Env[Tensor]):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         position, velocity, tilt, spin = state.unbind()
         sin, cos = tilt.sin(), tilt.cos()
-        push = action.to(state.dtype) * (2 * _PUSH / _MASS) - _PUSH / _MASS
-        drive = push + _RECOIL * spin * spin * sin
-        effective_length = 4 / 3 * _HALF_POLE - _RECOIL * cos * cos
-        spin_up = (_GRAVITY * sin - drive * cos) / effective_length
-        acceleration = drive - _RECOIL * spin_up * cos
+        hyper = self.hyper
+        mass = hyper["masscart"] + hyper["masspole"]
+        recoil = (
+            hyper["masspole"] * hyper["length"] / mass
+        )  # the cart's, as the pole turns a radian
+        push = torch.where(action == 1, 1.0, -1.0) * (hyper["force_mag"] / mass)
+        drive = push + recoil * spin * spin * sin
+        effective_length = 4 / 3 * hyper["length"] - recoil * cos * cos
+        spin_up = (hyper["gravity"] * sin - drive * cos) / effective_length
+        acceleration = drive - recoil * spin_up * cos
 
         position, tilt = position + _SECONDS_PER_STEP * velocity, tilt + _SECONDS_PER_STEP * spin
         velocity = velocity + _SECONDS_PER_STEP * acceleration
@@ -69,6 +73,6 @@ class CartPole(Env[Tensor]):
         for axle in (position - 0.19, position + 0.19):
             canvas.hinge((axle, 0.09), 0.08)
         pivot = position, 0.38
-        canvas.line(pivot, moved(pivot, -tilt, 2 * _HALF_POLE), 0.08, ORANGE)
+        canvas.line(pivot, moved(pivot, -tilt, 2 * float(self.hyper["length"])), 0.08, ORANGE)
         canvas.disc(pivot, 0.055, INK)
         return canvas.frame()

@@ -14,7 +14,7 @@ from trl_agents._envs.shipped.drawing import BLUE, GREEN, GREY, INK, SHADE, Canv
 from trl_agents._settings.fields import checked
 from trl_agents.random import Key
 
-_LEFT_WALL, _RIGHT_END, _MAX_SPEED, _GRAVITY = -1.2, 0.6, 0.07, 0.0025
+_LEFT_WALL, _RIGHT_END, _MAX_SPEED = -1.2, 0.6, 0.07
 _DRAWN_HILL_HEIGHT = 0.35
 
 
@@ -22,6 +22,7 @@ class _Valley(Env[Tensor]):
     """The state is the observation: the car's position and velocity."""
 
     render_fps = 30
+    hyper = {"gravity": 0.0025}
 
     def __init__(self, goal_position: float, goal_velocity: float) -> None:
         self._goal_position = goal_position
@@ -51,7 +52,7 @@ class _Valley(Env[Tensor]):
     def _drive(self, state: Tensor, thrust: Tensor) -> tuple[Tensor, Tensor]:
         """The next state, and whether the car has arrived."""
         position, velocity = state.unbind()
-        velocity = velocity + (thrust - _GRAVITY * (3 * position).cos())
+        velocity = velocity + (thrust - self.hyper["gravity"] * (3 * position).cos())
         velocity = velocity.clamp(-_MAX_SPEED, _MAX_SPEED)
         position = (position + velocity).clamp(_LEFT_WALL, _RIGHT_END)
         velocity = torch.where(position <= _LEFT_WALL, velocity.clamp(min=0), velocity)
@@ -67,6 +68,7 @@ class MountainCar(_Valley):
     """
 
     max_episode_steps = 200
+    hyper = {"force": 0.001}
 
     def __init__(self, *, goal_velocity: float = 0) -> None:
         super().__init__(0.5, goal_velocity)
@@ -75,7 +77,7 @@ class MountainCar(_Valley):
     def step(
         self, state: Tensor, action: Tensor, key: Key
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        state, arrived = self._drive(state, 0.001 * (action.to(state.dtype) - 1))
+        state, arrived = self._drive(state, self.hyper["force"] * (action.to(state.dtype) - 1))
         return state, state, state.new_full((), -1), arrived
 
 
@@ -87,6 +89,7 @@ class MountainCarContinuous(_Valley):
     """
 
     max_episode_steps = 999
+    hyper = {"power": 0.0015}
 
     def __init__(self, *, goal_velocity: float = 0) -> None:
         super().__init__(0.45, goal_velocity)
@@ -96,7 +99,7 @@ class MountainCarContinuous(_Valley):
         self, state: Tensor, action: Tensor, key: Key
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         throttle = action[0]
-        state, arrived = self._drive(state, 0.0015 * throttle)
+        state, arrived = self._drive(state, self.hyper["power"] * throttle)
         return state, state, 100 * arrived.to(state.dtype) - 0.1 * throttle * throttle, arrived
 
 

@@ -14,7 +14,6 @@ from trl_agents._settings.fields import checked
 from trl_agents.random import Key
 
 _SECONDS_PER_STEP, _MAX_SPIN, _MAX_TORQUE = 0.05, 8.0, 2.0
-_INERTIA = 1 / 3  # of a rod of unit mass and length, about its end
 
 
 class Pendulum(Env[Tensor]):
@@ -26,9 +25,11 @@ class Pendulum(Env[Tensor]):
 
     max_episode_steps = 200
     render_fps = 30
+    hyper = {"g": 10.0, "m": 1.0, "l": 1.0}  # gravity, and the rod's mass and length
 
-    def __init__(self, *, g: float = 10.0) -> None:
-        self._level_torque: float = checked("g", g) / 2  # gravity's, when the rod is level
+    def __init__(self, *, g: float | None = None) -> None:
+        if g is not None:
+            self.hyper["g"] = checked("g", g)
         high = np.array([1, 1, _MAX_SPIN], np.float32)
         self.observation_space = Box(-high, high)
         self.action_space = Box(-_MAX_TORQUE, _MAX_TORQUE, (1,))
@@ -42,7 +43,9 @@ class Pendulum(Env[Tensor]):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         angle, spin, torque = wrapped(state[0]), state[1], action[0]
         reward = -0.001 * torque * torque - 0.1 * spin * spin - angle * angle
-        spin = spin + (self._level_torque * angle.sin() + torque) * (_SECONDS_PER_STEP / _INERTIA)
+        gravity, mass, length = (self.hyper[name] for name in "gml")
+        torque = torque + gravity * mass * length / 2 * angle.sin()
+        spin = spin + torque * (3 * _SECONDS_PER_STEP / (mass * length * length))
         spin = spin.clamp(-_MAX_SPIN, _MAX_SPIN)
         state, observation = _state_and_observation(angle + _SECONDS_PER_STEP * spin, spin)
         return state, observation, reward, torch.zeros_like(reward, dtype=torch.bool)

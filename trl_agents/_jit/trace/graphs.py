@@ -64,6 +64,10 @@ class Graph:
         layouts = tuple(map(tree.Layout.of, self.constants))
         return layouts == self.layouts and all(x.holds() for x in self.read)
 
+    def reads(self, position: int) -> bool:
+        """Whether it has a use for that input."""
+        return bool(placeholders(self.module)[position].users)
+
     def digest(self) -> str:
         return digest(self.module)
 

@@ -42,7 +42,13 @@ class CheckError(InputError, AssertionError):
 
 
 @trials.trial("Checking the agent")
-def check(agent: Agent, env: EnvLike | DataLike, *, backend: Backend = "traced") -> list[str]:
+def check(
+    agent: Agent,
+    env: EnvLike | DataLike,
+    *,
+    backend: Backend = "traced",
+    step_info: Sequence[str] | None = None,
+) -> list[str]:
     """Test an agent on a few steps of `env`, in seconds. Gives the names of the checks it passed.
 
     A pure environment is tested too: for purity, and for values outside its spaces. An agent
@@ -50,6 +56,7 @@ def check(agent: Agent, env: EnvLike | DataLike, *, backend: Backend = "traced")
 
     Args:
         backend: The one to compare with "eager". "compiled" takes longer.
+        step_info: The numbers of each step's info that the agent learns from.
 
     Raises:
         InputError: Lists every problem that was found.
@@ -57,7 +64,7 @@ def check(agent: Agent, env: EnvLike | DataLike, *, backend: Backend = "traced")
     check_is_agent(agent)
     is_an_id = isinstance(env, str) and not Path(env).expanduser().is_dir()
     plays = agent.traits.experience.needs_env or is_an_id
-    source = source_for(agent, env) if plays else DataSource(env)  # type: ignore[arg-type]
+    source = source_for(agent, env, step_info=step_info) if plays else DataSource(env)  # type: ignore[arg-type]
     if not isinstance(source, DataSource):
         check_fit(agent, source)
     passed, problems = [], []

@@ -9,7 +9,7 @@ import shlex
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,10 +43,12 @@ def cached(identity: object) -> Future[ctypes.PyDLL] | None:
     return done
 
 
-def library(identity: object, text: str, with_prelude: bool) -> Future[ctypes.PyDLL]:
+def library(
+    identity: object, text: str, with_prelude: bool, flags: Sequence[str] = ()
+) -> Future[ctypes.PyDLL]:
     file = _file(entry := entry_for(identity))
     header, header_built = _prelude() if with_prelude else (None, None)
-    builder = _builder(file.with_suffix(".cpp"), file.stem, header)
+    builder = _builder(file.with_suffix(".cpp"), file.stem, header, extra=flags)
 
     def build() -> ctypes.PyDLL:
         if header_built:
@@ -128,7 +130,13 @@ def _prelude() -> tuple[Path, Future[None]]:
     return header, _HEADERS[header]
 
 
-def _builder(source: Path, name: str, header: Path | None, precompiling: bool = False) -> Any:
+def _builder(
+    source: Path,
+    name: str,
+    header: Path | None,
+    precompiling: bool = False,
+    extra: Sequence[str] = (),
+) -> Any:
     """With the compiler and the flags that Inductor would use."""
     from torch._inductor import config, cpp_builder, cpu_vec_isa
 
@@ -142,6 +150,7 @@ def _builder(source: Path, name: str, header: Path | None, precompiling: bool = 
     if header and _LINKS_BY_NAME:
         flags._passthrough_args += ["-Wl,--no-as-needed", shlex.quote(f"{header}.so")]
         flags._libraries = [x for x in flags._libraries if not x.startswith("torch")]
+    flags._passthrough_args += map(shlex.quote, extra)
     flags.precompiled_header = str(header) if header else None
     return cpp_builder.CppBuilder(name, str(source), flags, str(source.parent))
 

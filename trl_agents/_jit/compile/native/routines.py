@@ -6,11 +6,13 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trl_agents._jit.compile.native import building
+from trl_agents._jit.compile.native.custom import TWINS
 
 Library = ctypes.PyDLL
 Pairs = Sequence[tuple[Tensor, Tensor]]
@@ -69,10 +71,12 @@ class Segment:
     """The library that `source_of` is built into."""
 
     def __init__(self, library: Library) -> None:
-        self._function = _address(library, "segment")
+        self._function = _address(library.segment)
         self.scratch_bytes = ctypes.c_int64.in_dll(library, "scratch_bytes").value
         needs = (ctypes.c_char_p.in_dll(library, "needs").value or b"").decode().split()
-        self._routines = [_shipped(*name.split(".")) for name in needs]
+        self._routines = [
+            _address(TWINS[x]()) if x in TWINS else _shipped(*x.split(".")) for x in needs
+        ]
 
     def on(self, tensors: Sequence[Tensor], scratch: Tensor) -> Routine:
         return Routine(self._function, *tensors, scratch, *self._routines)
@@ -121,11 +125,11 @@ def _entry() -> Callable[[int, int, float], int]:
 
 @functools.cache
 def _shipped(file: str, name: str) -> int:
-    return _address(building.shipped(file).result(), name)
+    return _address(building.shipped(file).result()[name])
 
 
 _loop = functools.partial(_shipped, "loops")
 
 
-def _address(library: Library, name: str) -> int:
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

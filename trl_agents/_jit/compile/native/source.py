@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_agents._jit.compile.native import convolutions, small
+from trl_agents._jit.compile.native import convolutions, custom, small
 from trl_agents._jit.compile.native.wrapper_calls import (
     Direct,
     KernelCall,
@@ -100,7 +100,12 @@ def shipped_files(source: str) -> set[str]:
 
 def _improved(call: Recorded) -> Sequence[Recorded]:
     if isinstance(call, Operation):
-        return small.as_routines(call) or convolutions.as_products(call) or [call]
+        return (
+            small.as_routines(call)
+            or convolutions.as_products(call)
+            or custom.as_twin(call)
+            or [call]
+        )
     return [_unaliased(call) if isinstance(call, KernelCall) else call]
 
 

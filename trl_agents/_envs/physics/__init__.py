@@ -1,0 +1,1 @@
+"""MuJoCo as a pure operator, and the environments that are built on it."""
