@@ -43,6 +43,7 @@ _LONG_PARTS = ("score", "process")
 _PPO = {"envs": 4, "rollout": 1_024, "epochs": 2, "minibatches": 16, "max_grad_norm": 0}
 _PONG = {"batch_size": 32, "update_every": 4, "warmup": 100, "buffer_size": 10_000}
 STANDARD = (
+    Task("ppo", "pure/HalfCheetah-v5", {}, (4,), preset=True, needs="mujoco", skip=_LONG_PARTS),
     Task("dqn", "pure/CartPole-v1", {"double": False}, populations=(32,)),
     Task("ddpg", "Pendulum-v1"),
     Task("a2c", "pure/CartPole-v1"),

@@ -36,6 +36,7 @@ class Contender:
     Attributes:
         peers: For each multiple that it reports, the rows of which the fastest counts.
         scored: Whether it learns differently from the rows before it.
+        without: The agent's settings that it goes without.
     """
 
     library: str
@@ -45,6 +46,7 @@ class Contender:
     precision: str = "float32"
     peers: dict[Multiple, tuple[str, ...]] = field(default_factory=dict)
     scored: bool = True
+    without: list[str] = field(default_factory=list)
 
 
 Entry = tuple[str, Contender | UnsupportedError]
@@ -107,8 +109,11 @@ def _peers(
         if not isinstance(original, Workload):
             return name, original
         precision = workload.precision if workload.precision in variant else "float32"
-        scored = "compiled" not in variant
-        return name, Contender(library, run, original, original.environment, precision, {}, scored)
+        theirs, without = original.for_others()
+        scored = "compiled" not in variant and not without
+        return name, Contender(
+            library, run, theirs, theirs.environment, precision, {}, scored, without
+        )
 
     for precision in dict.fromkeys(("float32", workload.precision)):
         lower = [precision] if precision != "float32" else []

@@ -104,6 +104,8 @@ def _notes(result: Result) -> Iterator[str]:
     for name, row in result["contenders"].items():
         if "skipped" in row:
             yield f"{name} was left out: {row['skipped']}."
+        if "without" in row:
+            yield f"{name} ran without {', '.join(row['without'])}, and so has no score."
     if len({row.get("precision") for row in _finishers(result).values()}) > 1:
         yield "Rows that name no precision ran in float32."
     if floor := result.get("floor"):

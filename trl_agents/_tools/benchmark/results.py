@@ -9,6 +9,7 @@ class Measured(TypedDict, total=False):
     skipped: str
     environment: str  # pure, Gymnasium, ALE, PettingZoo or C++
     precision: str
+    without: list[str]  # settings that only we ran with
     log_every: int  # only ours log
     peak_megabytes: float
     rounds: list[float]  # steps a second in each of its turns

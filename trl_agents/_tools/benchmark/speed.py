@@ -235,6 +235,8 @@ def _row(contender: Contender, answers: list[tuple[float, float]]) -> Measured:
         "rounds": rates,
         "steps_per_second": statistics.median(rates),
     }
+    if contender.without:
+        row["without"] = contender.without
     if contender.library == OURS:
         row["log_every"] = settings.log_every
     return row

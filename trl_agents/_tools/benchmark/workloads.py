@@ -29,6 +29,13 @@ _ONLY_OURS = (
     *("normalize", "dueling", "shared", "layer_norm", "network"),
     *("normalize_returns", "fresh_advantages", "value_clip", "max_kl"),
 )
+# On-policy settings that the others do without, which only saves them work.
+_SPARED = {
+    "normalize": False,
+    "normalize_returns": False,
+    "fresh_advantages": False,
+    "first_sigma": 1.0,
+}
 
 
 class UnsupportedError(Exception):
@@ -118,6 +125,16 @@ class Workload:
             return Workload.of(self.agent, original, self.settings)
         except InputError as error:
             raise UnsupportedError(str(error).rstrip(".")) from error
+
+    def for_others(self) -> tuple["Workload", list[str]]:
+        """Without the settings that other libraries are spared, and the names of those."""
+        origin = origin_of(self.agent)
+        if not (origin and origin.recipe.is_shipped and self.on_policy):
+            return self, []
+        changes = {name: x for name, x in _SPARED.items() if origin.values.get(name, x) != x}
+        return dataclasses.replace(self, agent=origin.remade(**changes)) if changes else self, [
+            *changes
+        ]
 
     def plain_origin(self, recipes: Collection[str]) -> Origin:
         """The recipe and settings, for a library that builds plain layers of its own from them."""
