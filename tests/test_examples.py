@@ -30,6 +30,8 @@ SHORT = {
     "bicnet": {"steps": 1016, "episodes": 2},
     "predator_prey": {"steps": 1008, "episodes": 2},
     "own_environment": {"steps": 512, "seeds": 2},
+    "robot": {"steps": 32, "seeds": 1, "episodes": 1},
+    "curriculum": {"steps": 512, "seeds": 1},
     "pure_run": {"rollouts": 4, "seeds": 2},
     "memory": {"steps": 512},
     "hindsight": {"steps": 1024},
@@ -46,6 +48,8 @@ EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.st
 @pytest.mark.slow(but=["a2c"])
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_example(path, capsys, tmp_path_factory, monkeypatch):
+    if path.stem == "robot":
+        pytest.importorskip("mujoco")
     # A short name, as the path of a collector's socket is limited to about 100 characters.
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("e")))
     runpy.run_path(str(path))["main"](backend="traced", **SHORT[path.stem])

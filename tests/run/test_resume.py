@@ -153,6 +153,28 @@ def test_twenty_kills_of_the_compiled_command(task, tmp_path):
     assert_same_folders(out, tmp_path / "whole")
 
 
+@pytest.mark.slow
+@pytest.mark.compiles_a_lot
+def test_a_killed_population_of_robots_ends_as_a_whole_one_on_other_threads(tmp_path):
+    pytest.importorskip("mujoco")
+    train = [sys.executable, "-m", "trl_agents", "train", "ppo", "pure/Hopper-v5", "--seeds", "2"]
+    train += ["--vary", "env.gravity=9.81,5", "--backend", "compiled", "--hidden", "16"]
+    train += ["--steps", "30000", "--checkpoint-every", "3000", "--eval-every", "0"]
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+    process = subprocess.Popen([*train, "--threads", "2", "--out", killed])
+    while not any(killed.glob("checkpoints/step*")):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.kill()
+    process.wait()
+    assert int(last_checkpoint(killed).name.split("-")[1]) < 30_000
+    resumed = ta.resume(killed, progress=False)
+    subprocess.check_call([*train, "--threads", "1", "--out", whole])
+    assert resumed.backend == "compiled"
+    assert_same(ta.load(killed), ta.load(whole))
+    assert metrics_of(killed) == metrics_of(whole)
+
+
 @pytest.mark.slow(but=["2-2"])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("workers", [0, 2])

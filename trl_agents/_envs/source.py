@@ -41,8 +41,9 @@ def source_of(
         first = env
     elif isinstance(env, str) or callable(env):
         with explaining(env):
-            if isinstance(env, str) and (kind := _pure_class(env)):
-                limit = kwargs.pop("max_episode_steps", None)  # as `gymnasium.make` takes it
+            if kind := _pure_class(env):
+                if isinstance(env, str):  # as `gymnasium.make` takes it
+                    limit = kwargs.pop("max_episode_steps", None)
                 first = _made(kind, kwargs)
             else:
                 first = make_env(env, kwargs)
@@ -91,8 +92,10 @@ def _made(kind: type[Env[object]], kwargs: dict[str, object]) -> Env[object]:
     return env
 
 
-def _pure_class(name: str) -> type[Env[object]] | None:
-    """What `pure/...` stands for, or `module:Class` if that is an `Env`."""
+def _pure_class(name: object) -> type[Env[object]] | None:
+    """What `pure/...` stands for, or `module:Class` or a class if that is an `Env`."""
+    if not isinstance(name, str):
+        return name if isinstance(name, type) and issubclass(name, Env) else None
     if name.startswith(PURE):
         if name not in SHIPPED:
             raise InputError(f"There is no environment '{name}'. {suggestion(name, SHIPPED)}")

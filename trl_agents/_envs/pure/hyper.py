@@ -28,6 +28,11 @@ class HasHyper:
 
     hyper: dict[str, Any]
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if isinstance(vars(cls).get("hyper"), Mapping):
+            cls.hyper = declared(cls)
+
     if not TYPE_CHECKING:  # or any attribute would pass
 
         def __getattribute__(self, name: str) -> Any:

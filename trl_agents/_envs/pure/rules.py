@@ -107,8 +107,8 @@ class Rules:
         with self.having(self.hyper):
             state = self.reset(key := random.key(0)).state
             # Outside a trace, mistakes are told better.
-            copies = (tree.map_leaves(torch.clone, x) for x in (self.hyper, state, action, key))
-            self._each_function(*copies)
+            values, copy = (tree.map_leaves(torch.clone, x) for x in (self.hyper, state))
+            self._each_function(values, copy, action.clone(), key)
             try:
                 graph = trace_nested(self._each_function, self.hyper, state, action, key)[0]
             except HiddenStateError as error:  # its copies share the object, even when eager
