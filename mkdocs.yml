@@ -24,7 +24,7 @@ plugins:
             # What the manual doesn't name is for the library's other layers.
             filters:
               - "!^_"
-              - "!^(as_plain|burned_in|in_bfloat16|unpacked|warm_up_action)$"
+              - "!^(as_plain|burned_in|check_model|definition|in_bfloat16|unpacked|warm_up_action)$"
               - "!^(Rulewise|Schedule|as_numbers|current)$"
               - "!^(observed|inputs|outcome_shape|signature|unused_key)$"
             separate_signature: true

@@ -212,7 +212,14 @@ def test_a_data_set_lives_on_the_device(device):
 
 
 @long
-@pytest.mark.parametrize("env", [*SHIPPED, Count, lambda: ta.Env.from_torchrl(PendulumEnv())])
+@pytest.mark.parametrize(
+    "env",
+    [
+        *(name for name, kind in SHIPPED.items() if not kind.on_cpu),
+        Count,
+        lambda: ta.Env.from_torchrl(PendulumEnv()),
+    ],
+)
 def test_each_pure_environment_steps_on_the_device(device, env):
     envs = source_of(env).open(Seeds((0,), 2))
     space = envs.spaces.action
@@ -223,6 +230,17 @@ def test_each_pure_environment_steps_on_the_device(device, env):
     assert places(found) == {device}
     assert_close(fetched(found[0]), expected[0])
     assert_close(fetched(found[1]), expected[1])
+
+
+def test_physics_stays_on_the_host(device):
+    pytest.importorskip("mujoco")
+    agent = small("a2c", env := "pure/InvertedPendulum-v5")
+    training = ta.training(agent, env, **ROLLOUT)
+    state = ta.jit(training.step, "traced")(training.init(KEY.to(device)))[0]
+    assert (places(state["agent"]), places(state["envs"])) == ({device}, {devices.CPU})
+    settings = ROLLOUT | RUN | {"steps": 32, "eval_every": 32, "vary": {"env.gravity": [9, 3]}}
+    there, here = (ta.train(agent, env, device=name, **settings) for name in (str(device), "cpu"))
+    assert_close(fetched(there.state), here.state, 1e-3)
 
 
 def test_a_host_environment_sends_its_outcome_and_gets_its_action(device):

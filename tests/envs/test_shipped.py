@@ -24,7 +24,7 @@ from helpers import KEY
 STEPS = 10_000
 MARGIN = 1e-6  # this near a threshold, float32 may come down on the other side
 SPREAD, TAG = "simple_spread_v4", "simple_tag_v4"
-NAMES = [name.removeprefix("pure/") for name in SHIPPED]
+NAMES = [name.removeprefix("pure/") for name, kind in SHIPPED.items() if not kind.on_cpu]
 
 CLASSIC = [
     ("CartPole-v1", {}),
@@ -519,7 +519,7 @@ import sys
 sys.modules.update(pygame=None, mpe2=None, pettingzoo=None)
 from trl_agents import random
 from trl_agents._envs.shipped import SHIPPED
-for make in SHIPPED.values():
+for make in (kind for kind in SHIPPED.values() if not kind.on_cpu):
     env = make()
     env.render(env.reset(random.key(0))[0])
 """

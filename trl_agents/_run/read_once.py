@@ -12,6 +12,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._envs.hosts.contents import attributes, contents
 from trl_agents._envs.hosts.source import HostSource
 from trl_agents._envs.hosts.workers import WorkerBatch
+from trl_agents._envs.physics.robot import MuJoCo
 from trl_agents._envs.pure import hyper
 from trl_agents._envs.pure.batch import PureSource
 from trl_agents._python_state.watching import Watch
@@ -33,6 +34,8 @@ class ReadOnce:
     def watch_environment(self) -> None:
         """Until the next check, which must come before the next step."""
         source = self._source
+        if isinstance(source, PureSource) and isinstance(source.env, MuJoCo) and not source.id:
+            self._env_change = source.env.check_model
         if not isinstance(source, HostSource):
             return
         if isinstance(self._envs, WorkerBatch):

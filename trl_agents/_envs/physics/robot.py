@@ -66,7 +66,6 @@ class MuJoCo(Env[Data]):
         hyper: The strength of "gravity", and factors for the model's values: "mass_scale" has one
             for each body, and "friction_scale" for each geom.
         model: The `mjModel`, to look things up in: `self.model.body("torso").id`.
-        dt: The seconds in a step.
     """
 
     xml_file: str | Path = ""
@@ -90,7 +89,6 @@ class MuJoCo(Env[Data]):
         self._simulator = simulator_of(self.path)
         self.model = model = copy.copy(self._simulator.model)
         self._given = sorted((name, getattr(self, name)) for name in options)
-        self.dt: float = model.opt.timestep * self.frame_skip
         self.render_fps = 1 / self.dt
         strength = math.hypot(*model.opt.gravity)
         self._down = torch.tensor(model.opt.gravity / strength if strength else [0, 0, -1]).double()
@@ -148,8 +146,7 @@ class MuJoCo(Env[Data]):
 
     def placed(self, qpos: Tensor, qvel: Tensor) -> Data:
         """A new simulation with these positions and velocities."""
-        if key_of(self.model) != self._simulator.key:
-            raise InputError("`model` is only there to be read. Edit its file, or use `hyper`")
+        self.check_model()
         rest = self.at_rest
         parts = _fitting("qpos", qpos, rest.qpos), _fitting("qvel", qvel, rest.qvel)
         start = self._simulator.places["qpos"][0]  # the velocities come next
@@ -166,6 +163,15 @@ class MuJoCo(Env[Data]):
 
     def render(self, state: Data) -> Frame:
         return self._simulator.picture(state.values.numpy(), self._numbers().numpy())
+
+    def check_model(self) -> None:
+        if key_of(self.model) != self._simulator.key:
+            raise InputError("`model` is only there to be read. Edit its file, or use `hyper`")
+
+    @property
+    def dt(self) -> float:
+        """The seconds in a step."""
+        return self.model.opt.timestep * self.frame_skip
 
     @property
     def at_rest(self) -> Data:
