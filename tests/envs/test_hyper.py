@@ -1,5 +1,8 @@
 """An environment's numbers in the state: `hyper`, `adapt` and `vary`."""
 
+import copy
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from trl_agents._envs.source import source_of
 from trl_agents._tools.collect import record
 from trl_agents._tools.scoring import score
 
-from helpers import BACKENDS, KEY
+from helpers import BACKENDS, KEY, metrics_of
 
 SHORT = {"envs": 2, "rollout": 4, "progress": False, "backend": "traced"}
 
@@ -80,7 +83,51 @@ def test_a_subclass_or_an_instance_adds_to_the_numbers_and_changes_no_others():
             self.hyper["m"] = 7.0
 
     assert Windy().hyper == {"g": 3, "m": 7, "l": 1, "wind": 0.5, "gust": 2}
-    assert ta.envs.Pendulum().hyper == {"g": 10, "m": 1, "l": 1}
+    env = ta.envs.Pendulum()
+    assert env.hyper == {"g": 10, "m": 1, "l": 1}
+    env.hyper["m"] = 2
+    assert source_of(copy.deepcopy(env)).rules.hyper["m"].dtype == torch.float32
+    with pytest.raises(ta.InputError, match=r"no hyper\['gravity'\]. Choose from: g, l, m"):
+        env.hyper["gravity"] = 2.0
+
+
+def test_a_wrapper_shares_the_numbers_that_it_declares_or_is_refused():
+    class Forgetful(ta.Env):
+        observation_space, action_space = Paid.observation_space, Paid.action_space
+        max_episode_steps, inner = 3, Promoted()
+
+        def reset(self, key):
+            return self.inner.reset(key)
+
+        def step(self, state, action, key):
+            return self.inner.step(state, action, key)
+
+    class Wrapper(Forgetful):
+        hyper = Promoted.hyper
+
+        def adapt(self, state, key):
+            return self.inner.adapt(state, key)
+
+    run = ta.train(agent_for(Wrapper()), Wrapper(), steps=18, log_every=6, **SHORT)
+    assert [row["return"] for row in run.metrics] == [3, 6, 9]
+    with pytest.raises(ta.InputError, match=r"Promoted\.adapt would never run"):
+        _ = source_of(Forgetful()).rules
+
+
+@pytest.mark.slow
+def test_a_flag_wins_over_an_earlier_runs_way_to_give_the_number(cli):
+    train = (
+        f"train a2c {__name__}:Paid --steps 6 --envs 2 --rollout 3 --backend eager --eval-every 0"
+    )
+    for flags, returns in [
+        ("--env-kwargs wage=2 --out 0", [6]),
+        ("--from 0 --vary env.wage=3,4 --out 1", [9, 12]),
+        ("--from 1 --from-member 1 --out 2", [12]),
+        ("--config 1/config.toml --env-kwargs wage=5 --out 3", [15]),
+        ("--config 0/config.toml --vary env.wage=6,7 --out 4", [18, 21]),
+    ]:
+        assert not cli(f"{train} {flags}")[0]
+        assert [float(row["return"]) for row in metrics_of(Path(flags[-1]))] == returns
 
 
 @pytest.mark.parametrize(
@@ -119,6 +166,7 @@ def test_a_classic_tasks_constants_are_gymnasiums(name, values):
         (Paid(), {"vary": {"env.level": [1, 2.5]}}, "env.level"),
         ("CartPole-v1", {"vary": {"env.gravity": [1, 2]}}, "only a pure environment"),
         ("pure/Pendulum-v1", {"vary": {"env.g": [1]}, "env_kwargs": {"g": 2}}, "env_kwargs too"),
+        ("pure/CartPole-v1", {"env_kwargs": {"gravty": 1}}, "Did you mean 'gravity'"),
         ("pure/Pendulum-v1", {"env_kwargs": {"m": "heavy"}}, r"hyper\['m'\] is 'heavy'"),
     ],
 )

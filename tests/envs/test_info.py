@@ -71,8 +71,9 @@ def test_a_torchrl_environment_reports_its_entries():
     def env():
         return TransformedEnv(GymWrapper(Reporting()), StepCounter())
 
-    run = ta.train(small("dqn", env), env, info=["step_count"], **RUN)
+    run = ta.train(small("dqn", env), env, info=["step_count"], step_info=["step_count"], **RUN)
     assert run.metrics[-1]["info/step_count"] == 3
+    assert run.replay[:6]["next", "step_count"].flatten().tolist() == [1, 2, 3] * 2
 
 
 def test_what_a_vector_wrapper_adds_is_found_in_same_step_mode():
@@ -147,7 +148,7 @@ class Costly(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         self.place = 0
-        return np.zeros(1, np.float32), {}
+        return np.zeros(1, np.float32), {"cost": 0}
 
     def step(self, action):
         self.place += 1 + int(action)

@@ -1,6 +1,9 @@
 """The pure MuJoCo tasks against Gymnasium's, and a robot of one's own against MuJoCo."""
 
+import os
 import pickle
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -174,7 +177,7 @@ def test_machine_code_steps_as_python_does_and_resets_only_at_an_end(task, monke
 
 def test_a_robot_of_ones_own_moves_as_its_model_does(model_file):
     env = pickle.loads(pickle.dumps(Puck(model_file(), frame_skip=3)))
-    env.hyper["friction_scale"] = env.hyper["friction_scale"] * 2
+    env.hyper["friction_scale"] = 2
     model = mujoco.MjModel.from_xml_path("puck.xml")
     model.pair_friction[:] *= 2
     plain, data = mujoco.MjData(model), env.placed(torch.zeros(2), torch.zeros(2))
@@ -196,6 +199,56 @@ def test_a_robots_run_resumes_only_on_the_same_model(model_file, tmp_path):
             ta.resume(tmp_path / "run", agent, other, steps=64)
     (file := model_file()).write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
     assert ta.resume(tmp_path / "run", agent, Puck(file), steps=64, progress=False).steps == 64
+
+
+@pytest.mark.slow
+def test_members_that_end_apart_adapt_only_at_their_own_ends(model_file):
+    class Timed(Puck):
+        hyper = {"steps": 1}
+
+        def observation(self, data):
+            return torch.cat([data.qpos, self.hyper["steps"][None]])
+
+        def simulated(self, data, ctrl):
+            return super().simulated(data, ctrl / 10)
+
+        def terminated(self, data):
+            return data.time > (self.hyper["steps"] - 0.5) * self.dt
+
+        def adapt(self, state, key):
+            return {"mass_scale": self.terminated(state).double()}  # 0 would be refused
+
+    env, settings = Timed(model_file()), {"steps": 12, "warmup": 12, "backend": "traced"}
+    terms, vary = ["progress", "effort"], {"env.steps": [1, 2]}
+    run = ta.train(ta.ddpg(env, hidden=(4,)), env, vary=vary, step_info=terms, **settings)
+    assert [row["length"] for row in run.metrics] == [1, 2]
+    after = run.replay[:]["next"]
+    torch.testing.assert_close(after["progress"] + after["effort"], after["reward"])
+
+
+def test_an_edit_to_a_nested_include_makes_another_robot(model_file, tmp_path):
+    motor = '<actuator><motor joint="x" gear="10" ctrlrange="-1 1"/></actuator>'
+    (file := model_file()).write_text(file.read_text().replace(motor, '<include file="in/a.xml"/>'))
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.xml").write_text('<mujoco><include file="b.xml"/></mujoco>')
+    found = []
+    for gear in ("10", "20"):
+        (tmp_path / "in/b.xml").write_text(f"<mujoco>{motor.replace('10', gear)}</mujoco>")
+        found.append(Puck(file).definition())
+    assert found[0] != found[1]
+
+
+@pytest.mark.slow
+def test_a_video_that_cannot_be_drawn_says_why_and_the_process_lives(tmp_path):
+    script = """
+import trl_agents as ta
+agent = ta.a2c(env := "pure/Hopper-v5")
+ta.evaluate(agent, agent.init(ta.random.key(0)), env, 1, max_steps=2, video="film.gif")
+"""
+    blind = {k: x for k, x in os.environ.items() if not k.endswith(("DISPLAY", "MUJOCO_GL"))}
+    done = subprocess.run([sys.executable, "-c", script], env=blind, capture_output=True, text=True)
+    assert done.returncode == 1 if sys.platform == "linux" else (tmp_path / "film.gif").exists()
+    assert sys.platform != "linux" or "set MUJOCO_GL=egl" in done.stderr
 
 
 def test_a_wrong_model_is_refused_with_its_cause(model_file, tmp_path):

@@ -18,6 +18,7 @@ from trl_agents._envs.pure.batch import PureSource
 from trl_agents._envs.pure.env import Env
 from trl_agents._envs.shipped import SHIPPED
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Spaces
+from trl_agents._envs.teams import TeamSpaces
 from trl_agents._settings.ids import PURE
 from trl_agents._settings.run import RunSettings
 
@@ -74,6 +75,8 @@ def source_as_set(env: EnvLike, settings: RunSettings) -> EnvSource:
 def reporting(source: EnvSource, info: Sequence[str], step_info: Sequence[str] = ()) -> EnvSource:
     """Change `source`, so that its batches give these numbers of an episode's or a step's info."""
     last, each = (tuple(dict.fromkeys(names)) for names in (info, step_info))
+    if each and isinstance(source.spaces, TeamSpaces):
+        raise InputError("A team's groups can't be given step_info. Put it in their observations.")
     if (last, each) != (source.spaces.info, source.spaces.step_info):
         source.spaces = dataclasses.replace(source.spaces, info=last, step_info=each)
     return source
@@ -85,10 +88,14 @@ def spaces_of(env: EnvLike | Spaces) -> Spaces:
 
 def _made(kind: type[Env[object]], kwargs: dict[str, object]) -> Env[object]:
     """An argument may also be one of its `hyper`."""
-    numbers = hyper.declared(kind).keys() - inspect.signature(kind).parameters.keys()
+    parameters = inspect.signature(kind).parameters
+    numbers = hyper.declared(kind).keys() - parameters.keys()
+    if numbers and not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        for name in kwargs.keys() - (known := {*numbers, *parameters}):
+            raise InputError(f"{kind.__name__} takes no '{name}'. {suggestion(name, known)}")
     env = kind(**{name: x for name, x in kwargs.items() if name not in numbers})
     if given := {name: x for name, x in kwargs.items() if name in numbers}:
-        env.hyper = hyper.changed(env, hyper.as_tensors(env), given)
+        env.hyper.update(hyper.changed(env, hyper.as_tensors(env), given))
     return env
 
 

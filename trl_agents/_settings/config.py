@@ -23,7 +23,7 @@ from trl_agents._settings.fields import (
     read_value,
 )
 from trl_agents._settings.limits import check_nesting, too_deep
-from trl_agents._settings.run import RunSettings
+from trl_agents._settings.run import RunSettings, overruled
 from trl_agents._settings.schema import Schema
 
 FORMAT = 2  # of all that we store
@@ -142,6 +142,7 @@ def layered(agent: Schema, *layers: Mapping[str, object]) -> tuple[SettingValues
                 f"Only Python can give '{name}', and a name in a file is never called. Make the "
                 "agent in Python and pass it, or write a recipe that gives it."
             )
+        merged = overruled(merged, values)
         for table in set(TABLES) & set(values):
             values[table] = merged.get(table, {}) | RunSettings.schema().read(table, values[table])
         merged |= values

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import name_of
@@ -141,16 +141,12 @@ class RunSettings(Checked):
         given = self.wrappers if isinstance(self.wrappers, tuple | list) else [self.wrappers]
         object.__setattr__(self, "wrappers", [_wrapper_name(wrapper) for wrapper in given])
         super().__post_init__()
-        vary, table = {}, dict(self.vary)
-        if isinstance(table.get("env"), Mapping):  # TOML reads `env.wind = ...` so
-            table |= {f"{ENV}{name}": values for name, values in table.pop("env").items()}
-        for name, values in table.items():
+        vary = {}
+        for name, values in _flat(self.vary).items():
             values = values.split(",") if isinstance(values, str) else values
             if not hasattr(values, "__len__") or not len(values):
                 raise InputError(f"vary needs a list of values for '{name}', not {values!r}.")
             vary[name if name.startswith(ENV) else canonical(name)] = values
-        for name in vary.keys() & {f"{ENV}{name}" for name in self.env_kwargs}:
-            raise InputError(f"'{name}' is varied, and is in env_kwargs too. Leave one out.")
         counts = [len(values) for values in vary.values()]
         if self.paired and len(set(counts)) > 1:
             raise InputError("paired needs the same number of values in each list of vary.")
@@ -180,7 +176,7 @@ class RunSettings(Checked):
         if asked_for.online and "online" in given:  # the data is there to learn from at once
             defaults = {**defaults, "warmup": 0}
         refuse_idle(given, experience.unused, f"this agent learns from {experience.noun}")
-        chosen = {**experience.defaults, **defaults, **given}
+        chosen = {**experience.defaults, **overruled(defaults, given), **given}
         settings = cls.of({n: x for n, x in chosen.items() if n not in experience.unused})
         for is_on, names, reason in (
             (settings.prioritized, ("priority_alpha", "priority_beta"), "prioritized is off"),
@@ -204,6 +200,35 @@ class RunSettings(Checked):
         return {
             name: x for name, x in self.as_dict().items() if name not in unused and x is not None
         }
+
+
+def overruled(earlier: Mapping[str, object], later: Mapping[str, object]) -> SettingValues:
+    """An environment's number is either given or varied. `earlier` gives way to `later` in that."""
+
+    def tables(layer: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Any]]:
+        given, varied = (
+            RunSettings.schema().read(x, layer.get(x, {})) for x in ("env_kwargs", "vary")
+        )
+        return {f"{ENV}{name}": x for name, x in given.items()}, _flat(varied)
+
+    (was_given, was_varied), (given, varied), kept = tables(earlier), tables(later), dict(earlier)
+    for name in given.keys() & varied.keys():
+        raise InputError(f"'{name}' is varied, and is in env_kwargs too. Leave one out.")
+    if was_given.keys() & varied.keys():
+        kept["env_kwargs"] = {
+            n.removeprefix(ENV): x for n, x in was_given.items() if n not in varied
+        }
+    if was_varied.keys() & given.keys():
+        kept["vary"] = {name: x for name, x in was_varied.items() if name not in given}
+    return kept
+
+
+def _flat(vary: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML reads `env.wind = ...` as a table within this one."""
+    table = dict(vary)
+    if isinstance(table.get("env"), Mapping):
+        table |= {f"{ENV}{name}": values for name, values in table.pop("env").items()}
+    return table
 
 
 def refuse_idle(given: Mapping[str, object], idle: Collection[str], reason: str) -> None:

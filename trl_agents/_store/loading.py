@@ -103,9 +103,7 @@ class StoredRun:
             if origin := origin_of(agent):
                 agent = _with_stored_settings(origin, config) or agent
             rest, experience = config.run_settings(), agent.traits.experience
-        if env_kwargs is not None:  # to play with, so they win over what was varied
-            rest = rest | {"env_kwargs": env_kwargs, "vary": {}}
-        settings = RunSettings.of(rest)
+        settings = RunSettings.of(rest if env_kwargs is None else rest | {"env_kwargs": env_kwargs})
         if env is None and experience.needs_env:
             refuse_code_inside(folder.path, str(config.env), "environment")
         for wrapper in settings.wrappers:

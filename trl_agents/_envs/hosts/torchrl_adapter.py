@@ -89,8 +89,7 @@ class _Adapter:
         )
         total = after.get(self._return_key, None) if self._return_key else None
         info: Info = {} if total is None else {"episode": {"r": total.numpy(force=True)}}
-        if done.any():  # what it reports is in its entries
-            info |= after.exclude("episode", "final_info").to_dict()
+        info |= after.exclude("episode", "final_info").to_dict()  # it reports in its entries
         return _arrays(after, self._observed), reward, terminated, done & ~terminated, info
 
 

@@ -38,12 +38,13 @@ class Data:
 
     values: Tensor
     earlier: Tensor
+    action: Tensor  # that led here, if `MuJoCo.step` took it, and otherwise NaN
     model: str
 
     @property
     def previous(self) -> "Data":
         """As it was before the last step. After a reset, that is the same."""
-        return Data(self.earlier, self.earlier, self.model)
+        return dataclasses.replace(self, values=self.earlier)
 
     def __getattr__(self, name: str) -> Tensor:
         places = SIMULATORS[int(self.model)].places if "model" in vars(self) else {}
@@ -76,12 +77,11 @@ class MuJoCo(Env[Data]):
     lazy_reset = on_cpu = True
 
     def __init__(self, xml_file: str | Path | None = None, **options: object) -> None:
-        known = self._options()
+        known, numbers = self._options(), {x: options.pop(x) for x in self.hyper if x in options}
         for name, value in (options | ({} if xml_file is None else {"xml_file": xml_file})).items():
             if name not in known:
-                raise InputError(
-                    f"{type(self).__name__} takes no '{name}'. {suggestion(name, known)}"
-                )
+                advice = suggestion(name, [*known, *self.hyper])
+                raise InputError(f"{type(self).__name__} takes no '{name}'. {advice}")
             setattr(self, name, _like(known[name], name, value))
         self.frame_skip = checked("frame_skip", self.frame_skip, int, low=1, high=STEPS_IN_A_ROW)
         if not self.xml_file:
@@ -109,6 +109,7 @@ class MuJoCo(Env[Data]):
         given = {name: strength if self.hyper[name] is None else self.hyper[name] for name in sizes}
         blank = {name: torch.zeros(size, dtype=torch.float64) for name, size in sizes.items()}
         self.hyper = hyper.changed(self, blank, given)
+        self.hyper = hyper.changed(self, hyper.as_tensors(self), numbers) if numbers else {}
 
     @abc.abstractmethod
     def observation(self, data: Data) -> Tensor | Mapping[str, Tensor]:
@@ -135,13 +136,16 @@ class MuJoCo(Env[Data]):
         return data, self.observation(data)
 
     def step(self, state: Data, action: Tensor, key: Key) -> tuple[object, ...]:
-        data = self.simulated(state, action)
+        data = dataclasses.replace(self.simulated(state, action), action=action.float())
         reward = self.reward(data, action)
         total = sum(reward.values()) if isinstance(reward, Mapping) else reward
         return data, self.observation(data), total, self.terminated(data)
 
     def info(self, state: Data) -> Mapping[str, object]:
-        terms = self.reward(state, state.ctrl)
+        if not isinstance(state, Data):
+            return {}
+        is_whole = np.dtype(self.action_space.dtype).kind != "f"
+        terms = self.reward(state, state.action.long() if is_whole else state.action)
         return terms if isinstance(terms, Mapping) else {}
 
     def placed(self, qpos: Tensor, qvel: Tensor) -> Data:
@@ -153,15 +157,19 @@ class MuJoCo(Env[Data]):
         end = start + sum(map(len, parts))
         values = torch.cat([rest.values[:start], *parts, rest.values[end:]])
         values = STEP(self._simulator.key, 0, values, rest.ctrl, self._numbers())
-        return Data(values, values, rest.model)
+        return Data(values, values, self._no_action(), rest.model)
 
     def simulated(self, data: Data, ctrl: Tensor) -> Data:
         """`frame_skip` steps later, under these controls."""
         ctrl = _fitting("ctrl", ctrl, data.ctrl)
         values = STEP(self._simulator.key, self.frame_skip, data.values, ctrl, self._numbers())
-        return Data(values, data.values, data.model)
+        return Data(values, data.values, self._no_action(), data.model)
 
     def render(self, state: Data) -> Frame:
+        if not isinstance(state, Data):
+            raise InputError(
+                "A robot with more state needs a `render` that calls super().render(data)."
+            )
         return self._simulator.picture(state.values.numpy(), self._numbers().numpy())
 
     def check_model(self) -> None:
@@ -177,7 +185,7 @@ class MuJoCo(Env[Data]):
     def at_rest(self) -> Data:
         """The model's own pose. Only `qpos`, `qvel` and the like have values."""
         blank = self._simulator.blank
-        return Data(blank, blank, str(self._simulator.key))
+        return Data(blank, blank, blank[:0], str(self._simulator.key))
 
     @property
     def path(self) -> Path:
@@ -186,7 +194,8 @@ class MuJoCo(Env[Data]):
     @functools.cached_property
     def observation_space(self) -> AnySpace:  # type: ignore[override]
         try:
-            return _space_of(self.observation(self.at_rest))
+            with hyper.in_force(self, hyper.as_tensors(self)):
+                return _space_of(self.observation(self.at_rest))
         except Exception as error:
             raise InputError(
                 f"{type(self).__name__}.observation raised {summary(error)}, in {location(error)}."
@@ -206,9 +215,16 @@ class MuJoCo(Env[Data]):
             words.append(
                 b" ".join((text := file.read_bytes()).removeprefix(codecs.BOM_UTF8).split())
             )
-            included = (self.path.parent / x.decode() for x in _INCLUDED.findall(text))
-            files += [x for x in included if x.is_file() and x not in files]
+            included = (
+                x.parent / name.decode()
+                for name in _INCLUDED.findall(text)
+                for x in (self.path, file)
+            )
+            files += [x for x in dict.fromkeys(included) if x.is_file() and x not in files]
         return [] if "gymnasium" in self.path.parts else words, self._given
+
+    def _no_action(self) -> Tensor:
+        return torch.full(self.action_space.shape or (), torch.nan)
 
     def _numbers(self) -> Tensor:
         """The model's `NUMBERS`, with NaN for what the operator is to refuse."""
@@ -236,13 +252,18 @@ class MuJoCo(Env[Data]):
 
 def _like(default: Any, name: str, value: Any) -> object:
     if isinstance(default, tuple):
-        try:
-            return tuple(float(x) for x, _ in zip(value, default, strict=True))
-        except (TypeError, ValueError):
-            raise InputError(f"{name} is {len(default)} numbers, not {value!r}.") from None
-    if isinstance(default, str | Path) or (name == "main_body" and isinstance(value, str)):
+        is_range = all(type(x) is float for x in default)
+        if not isinstance(value, tuple | list) or (
+            default and is_range and len(value) != len(default)
+        ):
+            raise InputError(f"{name} must be like {default}, not {value!r}.")
+        return tuple(_like(default[0], name, x) if default else x for x in value)
+    if isinstance(default, str | Path):
         if not isinstance(value, str | Path):
             raise InputError(f"{name} is text, not {value!r}.")
+        return value
+    is_unlimited = value is None if name == "max_episode_steps" else value in (math.inf, -math.inf)
+    if is_unlimited or (name == "main_body" and isinstance(value, str)):
         return value
     return checked(name, value, type(default))
 

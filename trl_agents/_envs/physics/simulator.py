@@ -10,8 +10,6 @@ import functools
 import hashlib
 import math
 import operator
-import os
-import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_agents._base.errors import InputError, require
+from trl_agents._base.errors import InputError, require, summary
 from trl_agents._envs.spaces import Array
 from trl_agents._jit import built_library, in_machine_code
 from trl_agents._python_state.code_names import untraced
@@ -34,7 +32,7 @@ RESULTS = (
 # The fields of `mjModel` in which each environment has values of its own.
 NUMBERS = ("opt.gravity", "body_mass", "body_inertia", "geom_friction", "pair_friction")
 _SIDE = 480  # of a picture
-_WAYS_TO_DRAW = ("MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY")
+_DRAWING_FAILED: list[str] = []  # why. A second attempt would end the process.
 _INTEGRATED = ("time", "qpos", "qvel", "act", "ctrl", "mocap_pos", "mocap_quat")
 
 _LIBRARY = torch.library.Library("trl_agents", "FRAGMENT")
@@ -140,10 +138,15 @@ class Simulator:
         mujoco.mj_forward(model, data)
         if not hasattr(own := self._of_thread, "renderer"):
             model.vis.global_.offwidth = model.vis.global_.offheight = _SIDE
-            # It would end the process.
-            if sys.platform == "linux" and not any(map(os.environ.get, _WAYS_TO_DRAW)):
-                raise InputError("Without a display, MuJoCo's videos need MUJOCO_GL=egl or osmesa.")
-            own.renderer = mujoco.Renderer(model, _SIDE, _SIDE)
+            if not _DRAWING_FAILED:
+                try:
+                    own.renderer = mujoco.Renderer(model, _SIDE, _SIDE)
+                except Exception as error:
+                    _DRAWING_FAILED.append(summary(error))
+            for cause in _DRAWING_FAILED:
+                raise InputError(
+                    f"MuJoCo can't draw ({cause}). Without a display, set MUJOCO_GL=egl or osmesa."
+                )
             atexit.register(own.renderer.close)
         own.renderer.update_scene(
             data, mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_CAMERA, "track")

@@ -91,7 +91,12 @@ class PureBatch(Batch):
         if self.adapts:
             key = random.fold_in(random.fold_in(ended["key"], episode), streams.ADAPT)
             with self.rules.having(values):
-                values = self.rules.adapt(ended.get("state", {}), key, values)
+                adapted = self.rules.adapt(ended.get("state", {}), key, values)
+            # What it makes of an episode that isn't over may be of no use, even to a reset.
+            over = ended["is_init"][0] & (ended["length"] > 0)
+            values = tree.map_leaves(
+                lambda a, b: a if a is b else a.where(over, b), adapted, values
+            )
         fresh = self._start_one(values, ended["key"], episode + self.count)
         return fresh | {"faults": fresh["faults"] | ended["faults"]}
 
@@ -170,7 +175,7 @@ class PureSource(EnvSource):
 
     def hyper_value(self, name: str, value: object) -> float:
         first = self.rules.hyper
-        kind = float if name not in first or first[name].is_floating_point() else int
+        kind: Any = type(first[name].flatten()[0].item()) if name in first else float
         hyper.changed(self.env, first, {name: (number := checked(f"env.{name}", value, kind))})
         if name not in self.rules.read:
             raise InputError(f"Can't vary 'env.{name}': {self.rules.name} never reads it.")

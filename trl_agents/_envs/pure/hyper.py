@@ -1,6 +1,7 @@
 """An environment's numbers: those that it declares, and those that each copy has in the state."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,25 @@ class _Fixed(dict[str, Tensor]):
     __setitem__ = __ior__ = update = _refuse
 
 
+class _First(dict[str, Any]):
+    """An instance's first values. A new one keeps the kind of the old."""
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if name not in self:
+            raise InputError(
+                f"There is no hyper['{name}']. {suggestion(name, self)} To declare one, assign a "
+                "dict to `hyper`."
+            )
+        super().__setitem__(name, _merged(self, {name: value})[name])
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _First, (dict(self),)
+
+
 class HasHyper:
     """A subclass's `hyper`, or an instance's, adds to what there is, and changes no class's."""
 
@@ -39,18 +59,25 @@ class HasHyper:
             if name != "hyper":
                 return super().__getattribute__(name)
             env, values = _IN_FORCE.get()
-            return values if env is self else vars(self).setdefault(name, declared(self))
+            if env is None:
+                return vars(self).setdefault(name, _First(declared(self)))
+            return values if env is self else _inside(env, self, values)
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name == "hyper":
-                value = declared(self) | _as_dict(self, value)
+                value = _First(_merged(declared(self), _as_dict(self, value)))
             super().__setattr__(name, value)
 
 
 def declared(env: object) -> dict[str, Any]:
     """Of an environment, or of its class."""
     holders = reversed(env.__mro__ if isinstance(env, type) else (env, *type(env).__mro__))
-    return {n: x for h in holders for n, x in _as_dict(env, vars(h).get("hyper", {})).items()}
+    return functools.reduce(_merged, (_as_dict(env, vars(x).get("hyper", {})) for x in holders))
+
+
+def adapts(env: object) -> bool:
+    """Whether it has an `adapt` besides that of `Env`."""
+    return sum("adapt" in vars(x) for x in (env, *type(env).__mro__)) > 1
 
 
 def in_force(env: object, values: Values) -> contextlib.AbstractContextManager[None]:
@@ -75,6 +102,8 @@ def changed(env: object, values: Values, changes: object) -> Values:
                 f"{_name(env)}'s hyper['{name}'] is {old.dtype}, and can't take {new.dtype}. "
                 "Declare it with a decimal point."
             )
+        if old.dtype == torch.bool != new.dtype:
+            raise InputError(f"{_name(env)}'s hyper['{name}'] is true or false, not {new.dtype}.")
         if new.ndim and new.shape != old.shape:
             raise InputError(
                 f"{_name(env)}'s hyper['{name}'] has shape {list(old.shape)}, not "
@@ -82,6 +111,25 @@ def changed(env: object, values: Values, changes: object) -> Values:
             )
         values[name] = old if new is old else new.to(old.device, old.dtype).expand(old.shape)
     return values
+
+
+def _merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    def like(old: object, new: Any) -> object:
+        if isinstance(old, Tensor) and isinstance(new, int | float):
+            return torch.full_like(old, new) if old.is_floating_point() else new
+        return float(new) if type(old) is float and type(new) is int else new
+
+    return {**old, **{name: like(old.get(name), x) for name, x in new.items()}}
+
+
+def _inside(outer: object, inner: object, values: Values) -> Values:
+    """The numbers of an environment that another one calls. Those of the same name are shared."""
+    if adapts(inner) and not adapts(outer):
+        raise InputError(
+            f"{_name(inner)}.adapt would never run. {_name(outer)} must take its `hyper` as its "
+            "own, and have an `adapt` that calls that one"
+        )
+    return _Fixed({name: values.get(name, x) for name, x in as_tensors(inner).items()})
 
 
 def _tensor(env: object, name: str, value: Any, wanted: torch.dtype | None = None) -> Tensor:

@@ -49,7 +49,7 @@ class Rules:
         self.name = type(getattr(env, "unwrapped", env)).__name__
         self._bounds = [_bounds(field) for field in spaces.fields]
         self.hyper = hyper.as_tensors(env)
-        self.adapts = getattr(env.adapt, "__func__", None) is not Env.adapt
+        self.adapts = hyper.adapts(env)
         with self.having(self.hyper):
             leaves, self._structure = tree.flatten(self._reset(random.key(0))[0], numbers=True)
         self._template = tree.Template(leaves, self._structure, f"The state of {self.name}")
