@@ -49,6 +49,7 @@ nav:
   - Tasks:
       - environments.md
       - pure-environments.md
+      - jax.md
   - Building an agent:
       - composing.md
       - losses.md

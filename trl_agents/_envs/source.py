@@ -12,11 +12,12 @@ from trl_agents._base.errors import InputError, suggestion
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource, explaining, is_instance, make_env
 from trl_agents._envs.hosts.wrappers import MaskFromInfo, named_wrapper
+from trl_agents._envs.jax.env import from_gymnax
 from trl_agents._envs.pure.batch import PureSource
 from trl_agents._envs.pure.env import Env
 from trl_agents._envs.shipped import SHIPPED
 from trl_agents._envs.spaces import GymEnv, GymVectorEnv, Spaces
-from trl_agents._settings.ids import PURE
+from trl_agents._settings.ids import GYMNAX, PURE
 from trl_agents._settings.run import RunSettings
 
 Instance: TypeAlias = Env[object] | GymEnv | GymVectorEnv | EnvBase
@@ -42,6 +43,8 @@ def source_of(
             if isinstance(env, str) and (kind := _pure_class(env)):
                 limit = kwargs.pop("max_episode_steps", None)  # as `gymnasium.make` takes it
                 first = kind(**kwargs)
+            elif isinstance(env, str) and env.startswith(GYMNAX):
+                first = Env.from_jax(*from_gymnax(env.removeprefix(GYMNAX), kwargs))
             else:
                 first = make_env(env, kwargs)
     else:

@@ -5,6 +5,7 @@ import importlib
 import re
 
 PURE = "pure/"  # starts the id of a shipped pure environment
+GYMNAX = "gymnax/"
 
 
 def is_atari(env: str) -> bool:
@@ -31,6 +32,8 @@ def has_sticky_actions(env: str) -> bool:
 
 
 def is_minatar(env: str) -> bool:
+    if env.startswith(GYMNAX):
+        return env.endswith("-MinAtar")
     return env.rpartition(":")[2].startswith("MinAtar/")
 
 

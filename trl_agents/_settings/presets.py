@@ -10,7 +10,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._settings.config import read_toml
 from trl_agents._settings.experience import Experience
 from trl_agents._settings.fields import SettingValues, canonical
-from trl_agents._settings.ids import PURE, is_atari, is_minatar, is_mujoco, with_version
+from trl_agents._settings.ids import GYMNAX, PURE, is_atari, is_minatar, is_mujoco, with_version
 from trl_agents._settings.run import RunSettings
 
 FAMILIES: dict[str, Callable[[str], bool]] = {
@@ -56,7 +56,7 @@ class Presets:
 
     def for_task(self, env: str) -> Preset:
         """Its family's settings, and over them its own. `env` may also be a table's name."""
-        task = env.removeprefix(PURE).rpartition(":")[2]
+        task = env.removeprefix(PURE).removeprefix(GYMNAX).rpartition(":")[2]
         families = [x for x, holds in FAMILIES.items() if x in self._tables and holds(env)]
         return self._joined(*families, task if task in self._tables else with_version(env))
 

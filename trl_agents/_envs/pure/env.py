@@ -15,6 +15,7 @@ from torchrl.envs import EnvBase
 from trl_agents._base.errors import InputError
 from trl_agents._bind.torchrl_patches import branch_free, stateless_reset, stateless_step
 from trl_agents._envs.hosts.torchrl_adapter import from_torchrl
+from trl_agents._envs.jax.env import Translation
 from trl_agents._envs.spaces import GymEnv, Spaces
 from trl_agents._python_state.code_names import untraced
 from trl_agents.random import Key
@@ -58,6 +59,15 @@ class Env(abc.ABC, Generic[EnvState]):
         """A stateless TorchRL environment, such as its `PendulumEnv`, as a pure one."""
         return Stateless(env, max_episode_steps)
 
+    @staticmethod
+    def from_jax(env: object, params: object = None) -> "Env[Any]":
+        """An environment with gymnax's interface, translated to torch. JAX then runs no more.
+
+        Args:
+            params: Its parameters, which become constants. None: its `default_params`.
+        """
+        return FromJax(env, params)
+
     @abc.abstractmethod
     def reset(self, key: Key) -> tuple[EnvState, object]:
         """The first state of an episode, and its observation."""
@@ -77,6 +87,10 @@ class Env(abc.ABC, Generic[EnvState]):
     def render(self, state: EnvState) -> Frame:
         """A picture of `state` for videos, as [height, width, 3] bytes. It needn't be pure."""
         raise NotImplementedError
+
+
+class FromJax(Translation, Env[Any]):
+    """An environment that was written in JAX."""
 
 
 class Stateless(Env[TensorDictBase]):

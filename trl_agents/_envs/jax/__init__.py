@@ -1,0 +1,1 @@
+"""Environments that are written in JAX, translated into torch."""
