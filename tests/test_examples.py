@@ -84,6 +84,8 @@ PAGES = [ROOT / "README.md", *(x for x in sorted(ROOT.glob("docs/*.md")) if x.st
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.stem)
 def test_the_code_in_a_page(page, tmp_path, monkeypatch):
     """Runs are cut short and nothing is compiled. The rest is as it is written."""
+    if page.stem == "jax":
+        pytest.importorskip("gymnax")
     monkeypatch.chdir(tmp_path)
     train, resume, jit = ta.train, ta.resume, ta.jit
 

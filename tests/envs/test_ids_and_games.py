@@ -35,7 +35,12 @@ def test_an_older_atari_id_gets_the_preprocessing_and_the_preset(cli):
 
 @pytest.mark.parametrize(
     ("module", "env", "extra"),
-    [("ale_py", "Pong-v4", "atari"), ("minatar", "MinAtar/Breakout-v1", "minatar")],
+    [
+        ("ale_py", "Pong-v4", "atari"),
+        ("minatar", "MinAtar/Breakout-v1", "minatar"),
+        ("jax", "gymnax/Breakout-MinAtar", "gymnax"),
+        ("gymnax", "gymnax/Breakout-MinAtar", "gymnax"),
+    ],
 )
 def test_a_game_names_its_missing_extra(cli, monkeypatch, module, env, extra):
     monkeypatch.setitem(sys.modules, module, None)

@@ -9,6 +9,7 @@ from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource
+from trl_agents._envs.jax.env import Translation
 from trl_agents._recipe.recipe import Recipe, origin_of
 from trl_agents._settings.config import Config
 from trl_agents._store.code_text import Walk, is_layer
@@ -47,6 +48,8 @@ def of_source(source: Source) -> Code:
     code = _checksum("env", parts)
     if code and registered and registered.kwargs:
         code = {"env": of_values([code, registered.kwargs])}
+    if not source.id and isinstance(env := getattr(source, "env", None), Translation):
+        code = {"env": of_values([_checksum("env", [env.unwrapped]), env.numbers])}
     if isinstance(source, HostSource) and not source.is_instance:
         code |= _checksum("factory", [source.given])
     return code

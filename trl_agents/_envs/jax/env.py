@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -38,7 +39,8 @@ class Translation:
             )
         try:
             self.unwrapped = env
-            self.params = params = env.default_params if params is None else params
+            params = env.default_params if params is None else params
+            self.numbers = list(map(np.asarray, filter(_is_number, jax.tree.leaves(params))))
             actions = env.action_space(params)
             self.action_space = _space(actions)
             unbounded = type(env).__module__.startswith(_UNBOUNDED)
@@ -101,7 +103,9 @@ def _traced(env: Any, params: Any, action: Any, limit: int | None) -> tuple[_Fun
 
     def promoted(first: Any, later: Any) -> Any:
         """As in `lax.scan`, a Python number takes the type that a step gives it."""
-        return jnp.asarray(first, later.dtype) if jax.typeof(first).weak_type else first
+        kind = jax.typeof(first)
+        stays = not kind.weak_type or (later.weak_type and later.dtype == kind.dtype)
+        return first if stays else jnp.asarray(first, later.dtype)
 
     def reset(key: Any) -> Nest:
         observation, first = env.reset_env(key, params)
@@ -143,7 +147,13 @@ def _jax() -> Any:
     jax = require("jax", "gymnax")
     if not jax.config.jax_platforms:  # it would take most of a GPU's memory when it starts
         jax.config.update("jax_platforms", "cpu")
+    # The compiler's forks never call JAX, and one that stalls is replaced.
+    warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning, "trl_agents")
     return jax
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, int | float) or "key" not in str(getattr(leaf, "dtype", "key"))
 
 
 def _paths(nest: object) -> list[Any]:
@@ -157,7 +167,8 @@ def _paths(nest: object) -> list[Any]:
 def _limit(params: Any) -> int | None:
     for name in filter(lambda name: hasattr(params, name), _LIMITS):
         limit = np.asarray(getattr(params, name)).item()
-        return checked(name, int(limit) if limit % 1 == 0 else limit, int, low=1)
+        if limit != np.inf:
+            return checked(name, int(limit) if limit % 1 == 0 else limit, int, low=1)
     return None
 
 

@@ -17,6 +17,10 @@ from trl_agents._jit import repeat, unkeyed_scan, using_backend
 _CALLS = dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 _CALLS |= {"jit": "jaxpr", "remat2": "jaxpr", "custom_vmap_call": "call"}
 _COPIES = ("copy", "stop_gradient", "convert_element_type", "reshape", "optimization_barrier")
+# Primitives that only move numbers, and how many of their arguments hold those. None: all.
+_MOVES = dict.fromkeys(("slice", "squeeze", "reshape", "broadcast_in_dim", "concatenate", "stack"))
+_MOVES |= {"unstack": None, "dynamic_slice": 1, "scatter": 2}
+_SMALL = 256
 _UNROLLED = 200  # operations of a scan in all. Each loop costs the C++ compiler a second or two.
 _ROUNDS = 16
 
@@ -42,6 +46,7 @@ class Graph:
     def __init__(self, jaxpr: Any) -> None:
         self._steps = [Step("input", [], [type_of(x) for x in jaxpr.in_avals], {})]
         self._seen: dict[Hashable, int] = {}
+        self._origins: dict[Slot, list[int]] = {}
         inputs = [Slot(0, k) for k in range(len(jaxpr.in_avals))]
         self._results = list(map(self._slot, self._inlined(jaxpr, inputs)))
         needed = {slot.step for slot in self._results}
@@ -49,7 +54,7 @@ class Graph:
             needed.update(x.step for x in step.arguments if k in needed and isinstance(x, Slot))
         steps = [(k, self._steps[k]) for k in sorted(needed - {0})]
         self.calls = [(k, self._rule(step), step.arguments, step.results) for k, step in steps]
-        del self._steps, self._seen
+        del self._steps, self._seen, self._origins
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         values: dict[int, Sequence[Tensor]] = {0: inputs}
@@ -59,7 +64,9 @@ class Graph:
                 values[k] = list(map(Type.holding, types, _several(found)))
         return [values[step][position] for step, position in self._results]
 
-    def _inlined(self, closed: Any, inputs: Sequence[Any]) -> list[Any]:
+    def _inlined(self, closed: Any, inputs: Sequence[Any], where: str = "") -> list[Any]:
+        from jax.extend.source_info_util import summarize
+
         jaxpr = getattr(closed, "jaxpr", closed)
         given = [*getattr(closed, "consts", ()), *inputs]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
@@ -68,26 +75,32 @@ class Graph:
             return np.asarray(atom.val, atom.aval.dtype) if hasattr(atom, "val") else values[atom]
 
         for equation in jaxpr.eqns:
-            results = self._equation(equation, list(map(read, equation.invars)))
+            line = summarize(equation.source_info) or where  # JAX's own functions have none
+            results = self._equation(equation, list(map(read, equation.invars)), line)
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _equation(self, equation: Any, given: list[Any]) -> Sequence[Any]:
-        from jax.extend.source_info_util import summarize
-
+    def _equation(self, equation: Any, given: list[Any], where: str) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS:
-            return self._inlined(params[_CALLS[name]], given)
-        where, types = summarize(equation.source_info), [type_of(x.aval) for x in equation.outvars]
-        if equation.effects and name not in ("cond", "scan", "while"):
+            return self._inlined(params[_CALLS[name]], given, where)
+        if equation.effects and name != "cond":
+            list(map(_plain, params.values()))  # the body of a loop names the cause
             raise _refusal(Step(name, [], [], {}, where))
+        types = [type_of(x.aval) for x in equation.outvars]
         if name == "cond" and "branches_platforms" not in params:  # all run, as under `jax.vmap`
-            cases = zip(*(self._inlined(x, given[1:]) for x in params["branches"]), strict=True)
-            pairs = zip(cases, types, strict=True)
+            branches = [self._inlined(x, given[1:], where) for x in params["branches"]]
+            pairs = zip(zip(*branches, strict=True), types, strict=True)
             return [self._add("select_n", [given[0], *xs], [kind], {})[0] for xs, kind in pairs]
-        if not (equation.effects or any(isinstance(x, Slot) for x in given)):
+        if not any(isinstance(x, Slot) for x in given):
             found = equation.primitive.bind(*given, **params)
             return found if equation.primitive.multiple_results else [found]
+        if (
+            name == "select_n"
+            and not isinstance(given[0], Slot)
+            and np.ptp(np.int32(given[0])) == 0
+        ):
+            return [given[1 + np.int32(given[0]).flat[0]]]
         is_same = [type_of(x.aval) for x in equation.invars] == types
         if name in _COPIES and is_same and not params.get("dimensions"):
             return given
@@ -95,26 +108,48 @@ class Graph:
             given = [given[0], *given[2:], *self._columns(given[1])]
         elif name in ("dynamic_slice", "dynamic_update_slice"):
             first = 1 if name == "dynamic_slice" else 2
-            given[first:] = [x if isinstance(x, Slot) else int(x) for x in given[first:]]
+            given[first:] = map(_start, given[first:])
         if name.startswith("scatter-"):  # its name says how it combines
             params = params | {"update_jaxpr": None}
-        return self._add(name, given, types, params, where)
+        results = self._add(name, given, types, params, where)
+        for slot in results:
+            self._follow(slot)
+        return [x if self._type(x).shape else self._element(x, 0) for x in results]
 
     def _columns(self, indices: Any) -> list[Any]:
         """The index into each axis. JAX stacks them, and we would only take them apart again."""
-        if not isinstance(indices, Slot) and indices.ndim == 1:
-            return np.asarray(indices).tolist()
         indices = self._slot(indices)
         name, given, _, params, _ = self._steps[indices.step]
         (*batch, count), dtype = self._type(indices)
-        if name == "constant" and not batch:
-            return params["value"].tolist()
+        if not batch:
+            return [_start(self._element(indices, k)) for k in range(count)]
         if name == "concatenate" and params["dimension"] == len(batch):
             return [column for part in given for column in self._columns(part)]
-        if name == "broadcast_in_dim" and not (batch or self._type(given[0]).shape):
-            return given * count
-        types = [Type(tuple(batch), dtype)] * count
-        return self._add("unstack", [indices], types, {"axis": -1})
+        return self._add("unstack", [indices], [Type(tuple(batch), dtype)] * count, {"axis": -1})
+
+    def _element(self, array: Slot, position: int) -> Any:
+        """One number, from where it was computed. Games often use an array as many variables."""
+        while array in self._origins:
+            k, position = divmod(self._origins[array][position], _SMALL)
+            array = self._steps[array.step].arguments[k]
+        step, (shape, dtype) = self._steps[array.step], self._type(array)
+        if step.name == "constant" and dtype != "key":
+            return np.asarray(step.params["value"].flat[position])
+        return self._add("element", [array, position], [Type((), dtype)], {})[0] if shape else array
+
+    def _follow(self, slot: Slot) -> None:
+        """If it only moves small arrays to fixed places, note where each of its numbers was."""
+        step = self._steps[slot.step]
+        count = _MOVES.get(step.name, 0)
+        arrays = step.arguments[:count]
+        starts = step.arguments[len(arrays) :]
+        if not arrays or any(isinstance(x, Slot) for x in starts):
+            return
+        sizes = [torch.Size(self._type(x).shape) for x in arrays]
+        if all(x.numel() <= _SMALL for x in [*sizes, torch.Size(self._type(slot).shape)]):
+            labels = [torch.arange(x.numel()).reshape(x) + k * _SMALL for k, x in enumerate(sizes)]
+            moved = _several(self._rule(step)(*labels, *starts))[slot.position]
+            self._origins[slot] = moved.flatten().tolist()
 
     def _add(
         self, name: str, given: list[Any], types: list[Type], params: Any, where: str = ""
@@ -170,6 +205,10 @@ def type_of(array: Any) -> Type:
 
 def _several(found: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
     return [found] if isinstance(found, Tensor) else found
+
+
+def _start(index: Any) -> Slot | int:
+    return index if isinstance(index, Slot) else int(index)
 
 
 def _ones(kind: Type) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ DTYPES |= dict.fromkeys(("uint16", "uint32", "key"), torch.int64)
 IGNORED = {"sharding", "out_sharding", "accuracy", "precision", "weak_type", "unroll", "linear"}
 IGNORED |= {"indices_are_sorted", "unique_indices", "is_stable", "impl", "update_consts"}
 IGNORED |= {"shape", "new_sizes", "new_dtype", "index_dtype", "bit_width", "preferred_element_type"}
+
+_FEW = 64  # numbers in an array that is as quickly written anew as changed
 
 
 class Type(NamedTuple):
@@ -163,26 +166,32 @@ def _last(count: int) -> list[int]:
 
 
 def _clamped(start: Start, most: int) -> Start:
-    return min(max(start, 0), most) if isinstance(start, int) else start.long().clamp(0, most)
+    if isinstance(start, int):
+        return min(max(start, 0), most)
+    return (start.int() if start.element_size() < 4 else start).clamp(0, most)
 
 
 def _located(
     shape: Sequence[int], sizes: Sequence[int], starts: dict[int, Start], clip: bool
-) -> tuple[Any, Any]:
-    """Where a window starts in the flat array, once clamped, and whether it lay inside it."""
-    first: Any = 0
-    inside: Any = True
+) -> tuple[Start, Tensor | bool]:
+    """Where a window starts in the flat array, once clamped, and whether it may be used."""
+    terms, tests = [], []
     for axis, start in starts.items():
-        clamped = _clamped(start, shape[axis] - sizes[axis])
-        first = first + clamped * math.prod(shape[axis + 1 :])
-        if not clip:
-            inside = clamped == start if inside is True else inside & (clamped == start)
-    return first, inside
+        clamped, stride = _clamped(start, shape[axis] - sizes[axis]), math.prod(shape[axis + 1 :])
+        terms.append(clamped if stride == 1 else clamped * stride)
+        tests.append(clip or clamped == start)
+    return _joined(operator.add, terms, 0), _joined(operator.and_, tests, True)
+
+
+def _joined(function: Callable[..., Any], values: list[Any], neutral: object) -> Any:
+    """With no operation that does nothing, as each takes time to trace and to compile."""
+    values = [x for x in values if isinstance(x, Tensor) or x != neutral]
+    return functools.reduce(function, values) if values else neutral
 
 
 def _windows(
     x: Tensor, batch: Sequence[int], sizes: Sequence[int], starts: Any, numbers: Any, clip: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | bool]:
     """The flat positions in `x` of a batch of windows, as [*batch, window], and which to use."""
     _, _, axes, mapped, along = numbers
     starts = dict(zip(axes, starts, strict=True))
@@ -190,8 +199,14 @@ def _windows(
         starts[axis] = torch.arange(batch[k]).reshape(-1, *[1] * (len(batch) - k - 1))
     first, inside = _located(x.shape, sizes, starts, clip)
     window = torch.arange(x.numel()).reshape(x.shape)[tuple(map(slice, sizes))].flatten()
-    first, inside = (y if isinstance(y, Tensor) else torch.full((), y) for y in (first, inside))
-    return first.expand(batch)[..., None] + window, inside[..., None]
+    first = first if isinstance(first, int) else first[..., None]
+    return (first + window).expand(*batch, -1), inside
+
+
+def _unless_outside(inside: Tensor | bool, value: Tensor, other: Any) -> Tensor:
+    if isinstance(inside, bool):
+        return value if inside else torch.full_like(value, other)
+    return torch.where(inside[..., None], value, other)
 
 
 def _gather(
@@ -206,8 +221,7 @@ def _gather(
     offsets, clip = list(dimension_numbers.offset_dims), mode != "FILL_OR_DROP"
     batch = [size for k, size in enumerate(out.shape) if k not in offsets]
     positions, inside = _windows(x, batch, slice_sizes, starts, dimension_numbers, clip)
-    found = x.flatten()[positions]
-    found = found if clip else torch.where(inside, found, np.asarray(fill_value).item())
+    found = _unless_outside(inside, x.flatten()[positions], np.asarray(fill_value).item())
     found = found.reshape([*batch, *(out.shape[k] for k in offsets)])
     return found.movedim(_last(len(offsets)), offsets)
 
@@ -219,25 +233,31 @@ def _scatter(
     new, clip = new.movedim(list(offsets), _last(len(offsets))), mode == "CLIP"
     batch, window = new.shape[: new.ndim - len(offsets)], iter(new.shape[new.ndim - len(offsets) :])
     sizes = [1 if k in (*inserted, *mapped) else next(window) for k in range(x.ndim)]
-    if not batch and kind is None and all(a in (1, b) for a, b in zip(sizes, x.shape, strict=True)):
+    is_block = not batch and all(a in (1, b) for a, b in zip(sizes, x.shape, strict=True))
+    if kind is None and is_block and (new.numel() == 1 or x.numel() <= _FEW):
         return _updated(x, new.reshape(sizes), dict(zip(axes, starts, strict=True)), clip)
     positions, inside = _windows(x, batch, sizes, starts, dimension_numbers, clip)
-    # What lies outside goes to a spare place. Inductor can't reduce into flags.
-    positions, dtype = torch.where(inside, positions, x.numel()).flatten(), x.dtype
-    dtype = torch.int32 if dtype == torch.bool else dtype
-    table, new = torch.cat([x.flatten(), x.new_zeros(1)]).to(dtype), new.flatten().to(dtype)
+    positions = _unless_outside(inside, positions, x.numel()).flatten()  # to a spare place
+    # Inductor is slow to store flags, and can't reduce into them.
+    table, new = (y.flatten().int() if y.dtype == torch.bool else y.flatten() for y in (x, new))
+    table = table if inside is True else torch.cat([table, table.new_zeros(1)])
     if kind is None:
-        return table.scatter(0, positions, new)[:-1].reshape(x.shape)
-    return table.scatter_reduce(0, positions, new, kind)[:-1].reshape(x.shape)
+        table = table.scatter(0, positions, new)
+    else:
+        table = table.scatter_reduce(0, positions, new, kind)
+    return table[: x.numel()].reshape(x.shape)
 
 
 def _updated(x: Tensor, new: Tensor, starts: dict[int, Start], clip: bool) -> Tensor:
     """A window whose sides are 1 or whole is written as a choice, which fuses with other code."""
     grid = [size if side == 1 else 1 for side, size in zip(new.shape, x.shape, strict=True)]
     first, inside = _located(grid, [1] * x.ndim, starts, clip)
-    first = first if inside is True else (first + 1) * inside - 1
+    if isinstance(first, Tensor):
+        first = (first if inside is True else torch.where(torch.as_tensor(inside), first, -1)).int()
+    elif not inside:
+        return x
     places = torch.arange(math.prod(grid), dtype=torch.int32).reshape(grid)
-    return torch.where(places == (first if isinstance(first, int) else first.int()), new, x)
+    return torch.where(places == first, new, x)
 
 
 def _update_slice(x: Tensor, new: Tensor, *starts: Start) -> Tensor:
@@ -308,6 +328,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "slice": lambda x, start_indices, limit_indices, strides=None: x[
         tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
     ],
+    "element": lambda x, position: x.flatten()[position],  # ours
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _update_slice,
     "random_seed": lambda seed: hashed(seed.long(), torch.full((), 2**34)),
