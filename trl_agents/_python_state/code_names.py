@@ -15,6 +15,7 @@ from trl_agents._python_state.imported_state import INSTALLED
 T = TypeVar("T")
 
 _LIBRARIES = {"torch", "torchrl", "tensordict", "numpy", "gymnasium", "typing_extensions"}
+_LIBRARIES |= {"jax", "jaxlib", "flax", "gymnax"}
 _STANDARD = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
 _LOOKUPS = {"getattr", "setattr", "hasattr", "attrgetter", "methodcaller"}
 _REFLECTION = {"vars", "__dict__", "asdict", "astuple", "globals"}
