@@ -104,6 +104,16 @@ class Graph:
         is_same = [type_of(x.aval) for x in equation.invars] == types
         if name in _COPIES and is_same and not params.get("dimensions"):
             return given
+        is_fixed = not any(isinstance(x, Slot) for x in given[1:]) and not params.get(
+            "update_jaxpr"
+        )
+        if name == "scatter" and is_fixed and given[2].size > 1 and types[0].dtype != "key":
+            zeros = np.zeros(types[0].shape, np.int32)  # a choice is quicker than many writes
+            mask = equation.primitive.bind(
+                zeros, given[1], np.ones_like(given[2], np.int32), **params
+            )
+            new = equation.primitive.bind(zeros.astype(given[2].dtype), *given[1:], **params)
+            return self._add("select_n", [mask, given[0], new], types, {})
         if name == "gather" or name.startswith("scatter"):
             given = [given[0], *given[2:], *self._columns(given[1])]
         elif name in ("dynamic_slice", "dynamic_update_slice"):
@@ -225,6 +235,8 @@ def _constant(value: Any, dtype: torch.dtype) -> Callable[[], Tensor]:
     """One number throughout is a literal, which the compiler needn't load."""
     if value.size and value.tobytes() == value.flat[:1].tobytes() * value.size:
         return functools.partial(torch.full, value.shape, value.flat[0].item(), dtype=dtype)
+    if dtype == torch.bool:  # Inductor is slow to load flags
+        return functools.partial(torch.ne, torch.from_numpy(value.astype(np.int32)), 0)
     return functools.partial(torch.clone, torch.from_numpy(value.copy()).to(dtype))
 
 

@@ -23,8 +23,6 @@ IGNORED = {"sharding", "out_sharding", "accuracy", "precision", "weak_type", "un
 IGNORED |= {"indices_are_sorted", "unique_indices", "is_stable", "impl", "update_consts"}
 IGNORED |= {"shape", "new_sizes", "new_dtype", "index_dtype", "bit_width", "preferred_element_type"}
 
-_FEW = 64  # numbers in an array that is as quickly written anew as changed
-
 
 class Type(NamedTuple):
     """An array's shape, and JAX's name for its dtype."""
@@ -103,14 +101,19 @@ def select(which: Tensor, *cases: Tensor) -> Tensor:
 
 def _reduction(name: str) -> Callable[..., Tensor]:
     def reduced(x: Tensor, axes: Sequence[int]) -> Tensor:
-        if name in ("any", "all") and x.dtype != torch.bool:
-            raise NotImplementedError("it takes only booleans")
-        x = x.int() if name.startswith("arg") and x.dtype == torch.bool else x
+        x = x.int() if x.dtype == torch.bool else x  # torch has no argmax of flags
         if not axes:  # which to torch means all
             return x
         return getattr(x.movedim(sorted(axes), _last(len(axes))).flatten(-len(axes)), name)(-1)
 
     return reduced
+
+
+def _any(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """By counting, for which Inductor writes quicker code."""
+    if x.dtype != torch.bool:
+        raise NotImplementedError("it takes only booleans")
+    return x.int().sum(axes, dtype=torch.int32) != 0 if axes else x
 
 
 def _running(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
@@ -233,18 +236,19 @@ def _scatter(
     new, clip = new.movedim(list(offsets), _last(len(offsets))), mode == "CLIP"
     batch, window = new.shape[: new.ndim - len(offsets)], iter(new.shape[new.ndim - len(offsets) :])
     sizes = [1 if k in (*inserted, *mapped) else next(window) for k in range(x.ndim)]
-    is_block = not batch and all(a in (1, b) for a, b in zip(sizes, x.shape, strict=True))
-    if kind is None and is_block and (new.numel() == 1 or x.numel() <= _FEW):
+    if x.dtype == torch.bool and (
+        kind or new.numel() > 1
+    ):  # Inductor is slow to load and store flags
+        x, new = x.int(), new.int()
+    if not (batch or kind) and all(a in (1, b) for a, b in zip(sizes, x.shape, strict=True)):
         return _updated(x, new.reshape(sizes), dict(zip(axes, starts, strict=True)), clip)
     positions, inside = _windows(x, batch, sizes, starts, dimension_numbers, clip)
     positions = _unless_outside(inside, positions, x.numel()).flatten()  # to a spare place
-    # Inductor is slow to store flags, and can't reduce into them.
-    table, new = (y.flatten().int() if y.dtype == torch.bool else y.flatten() for y in (x, new))
-    table = table if inside is True else torch.cat([table, table.new_zeros(1)])
+    table = x.flatten() if inside is True else torch.cat([x.flatten(), x.new_zeros(1)])
     if kind is None:
-        table = table.scatter(0, positions, new)
+        table = table.scatter(0, positions, new.flatten())
     else:
-        table = table.scatter_reduce(0, positions, new, kind)
+        table = table.scatter_reduce(0, positions, new.flatten(), kind)
     return table[: x.numel()].reshape(x.shape)
 
 
@@ -307,8 +311,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "lt_to": lambda a, b: _in_total_order(a) < _in_total_order(b),
     "le_to": lambda a, b: _in_total_order(a) <= _in_total_order(b),
     "select_n": select,
-    "reduce_or": _reduction("any"),
-    "reduce_and": _reduction("all"),
+    "reduce_or": _any,
+    "reduce_and": lambda x, axes: ~_any(~x, axes),
     "argmax": _reduction("argmax"),
     "argmin": _reduction("argmin"),
     "cumsum": _running(torch.cumsum),
