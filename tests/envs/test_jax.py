@@ -117,9 +117,7 @@ def test_a_task_agrees_with_jax(name, backend):
     )
 
     state, observation = torch.vmap(env.reset)(keys[:50])
-    expected = jax.jit(jax.vmap(original.reset_env, (0, None)), static_argnums=1)(
-        in_jax(keys[:50]), params
-    )
+    expected = jax.jit(jax.vmap(lambda key: original.reset_env(key, params)))(in_jax(keys[:50]))
     assert_agree(
         [observation, state["env"]], [in_torch(expected[0]), as_nest(expected[1])], tolerance
     )
@@ -265,9 +263,10 @@ def test_the_commands_take_an_id(cli):
     assert config_of("whole")["env"] == "gymnax/Breakout-MinAtar"
     assert not cli(f"{train} --steps 16 --out parts", *given)[0]
     assert not cli("resume parts --steps 32")[0]
+    assert float(metrics_of(Path("parts"))[-1]["length"]) == 5
     assert_same(ta.load("parts"), ta.load("whole"))
     status, out, _ = cli("eval parts --episodes 2 --json")
-    assert (status, json.loads(out)["members"][0]["lengths"]) == (0, [5, 5])
+    assert (status, len(json.loads(out)["members"][0]["returns"])) == (0, 2)
     pytest.importorskip("minari")
     assert not cli("collect parts --episodes 2 --out data")[0]
     assert [*Path("data").rglob("*.hdf5")]
