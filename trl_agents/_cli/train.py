@@ -23,8 +23,8 @@ class Options:
     iddpg or maddpg. For images: wgan. For a recipe of your own: module:function."""
     env: Env
     """A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0; a pure environment, such as
-    pure/CartPole-v1 or my_module:MyEnv; or a PettingZoo module, such as mpe2:simple_spread_v4. For
-    wgan, a folder of images."""
+    pure/CartPole-v1, gymnax/Breakout-MinAtar or my_module:MyEnv; or a PettingZoo module, such as
+    mpe2:simple_spread_v4. For wgan, a folder of images."""
     out: Path | None = None
     """The run folder. By default a new one under runs/."""
     config: Path | None = None
