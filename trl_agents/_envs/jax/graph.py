@@ -92,28 +92,22 @@ class Graph:
             branches = [self._inlined(x, given[1:], where) for x in params["branches"]]
             pairs = zip(zip(*branches, strict=True), types, strict=True)
             return [self._add("select_n", [given[0], *xs], [kind], {})[0] for xs, kind in pairs]
-        if not any(isinstance(x, Slot) for x in given):
-            found = equation.primitive.bind(*given, **params)
-            return found if equation.primitive.multiple_results else [found]
-        if (
-            name == "select_n"
-            and not isinstance(given[0], Slot)
-            and np.ptp(np.int32(given[0])) == 0
-        ):
-            return [given[1 + np.int32(given[0]).flat[0]]]
+        bind = functools.partial(equation.primitive.bind, **params)
+        known = [not isinstance(x, Slot) for x in given]
+        if all(known):
+            return bind(*given) if equation.primitive.multiple_results else [bind(*given)]
+        if name == "select_n" and known[0] and len(which := np.unique(given[0])) == 1:
+            return [given[1 + int(which[0])]]
         is_same = [type_of(x.aval) for x in equation.invars] == types
         if name in _COPIES and is_same and not params.get("dimensions"):
             return given
-        is_fixed = not any(isinstance(x, Slot) for x in given[1:]) and not params.get(
-            "update_jaxpr"
-        )
-        if name == "scatter" and is_fixed and given[2].size > 1 and types[0].dtype != "key":
-            zeros = np.zeros(types[0].shape, np.int32)  # a choice is quicker than many writes
-            mask = equation.primitive.bind(
-                zeros, given[1], np.ones_like(given[2], np.int32), **params
+        writes = name == "scatter" and not params["update_jaxpr"] and types[0].dtype != "key"
+        if writes and all(known[1:]) and np.size(given[2]) > 1:  # a choice is quicker
+            (x, at, new), zeros = given, np.zeros(types[0].shape, np.int32)
+            mask = bind(zeros, at, np.ones(new.shape, np.int32))
+            return self._add(
+                "select_n", [mask, x, bind(zeros.astype(new.dtype), at, new)], types, {}
             )
-            new = equation.primitive.bind(zeros.astype(given[2].dtype), *given[1:], **params)
-            return self._add("select_n", [mask, given[0], new], types, {})
         if name == "gather" or name.startswith("scatter"):
             given = [given[0], *given[2:], *self._columns(given[1])]
         elif name in ("dynamic_slice", "dynamic_update_slice"):

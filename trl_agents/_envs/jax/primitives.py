@@ -284,6 +284,7 @@ def _drawn(out: Type, key: Tensor, first: int = 0) -> Tensor:
     return hashed(key[..., None], positions).reshape(out.shape)
 
 
+# These have the same name in torch.
 _SAME = (
     "abs acos acosh add asin asinh atan atan2 atanh ceil cos cosh eq erf erfc exp exp2 expm1 floor "
     "ge gt le lgamma log log1p lt mul ne neg rsqrt sin sinh sqrt square sub tan tanh"
