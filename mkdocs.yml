@@ -50,6 +50,7 @@ nav:
       - environments.md
       - pure-environments.md
       - mujoco.md
+      - jax.md
   - Building an agent:
       - composing.md
       - losses.md

@@ -1,6 +1,7 @@
 """What is measured: an agent, an environment, and settings that every library is given."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from trl_agents._envs.spaces import Picture
 from trl_agents._envs.teams import TeamSpaces
 from trl_agents._recipe.recipe import Origin, origin_of
 from trl_agents._settings.fields import SettingValues
-from trl_agents._settings.ids import PURE, is_atari
+from trl_agents._settings.ids import GYMNAX, PURE, is_atari
 from trl_agents._settings.run import RunSettings
 from trl_agents._settings.shares import Share, gradient_steps
 from trl_agents._training.assembly import with_preset_fitted
@@ -114,14 +115,15 @@ class Workload:
         )
 
     def on_original(self) -> "Workload":
-        """The same, on the environment that a shipped pure one was modelled on."""
+        """The same, on the environment that a shipped pure one, or gymnax's MinAtar, was modelled on."""
         if not self.is_pure:
             return self
-        if not (self.source.id or "").startswith(PURE):
+        name = re.sub(rf"^{GYMNAX}(\w+)-MinAtar$", rf"{PURE}MinAtar/\1-v1", self.source.id or "")
+        if not name.startswith(PURE):
             raise UnsupportedError("it can't step a pure environment, and this one has no original")
         package = "mpe2:" if isinstance(self.source.spaces, TeamSpaces) else ""
         try:
-            original = package + str(self.source.id).removeprefix(PURE)
+            original = package + name.removeprefix(PURE)
             return Workload.of(self.agent, original, self.settings)
         except InputError as error:
             raise UnsupportedError(str(error).rstrip(".")) from error
