@@ -49,9 +49,9 @@ def of_source(source: Source) -> Code:
     code = _checksum("env", parts)
     if code and registered and registered.kwargs:
         code = {"env": of_values([code, registered.kwargs])}
-    if isinstance(robot := source.parts[0], MuJoCo):
-        code["model"] = of_values(robot.definition())
-    if not source.id and isinstance(env := getattr(source, "env", None), Translation):
+    if isinstance(env := getattr(source, "env", None), MuJoCo):
+        code["model"] = of_values(env.definition())
+    if not source.id and isinstance(env, Translation):
         code = {"env": of_values([_checksum("env", [env.unwrapped]), env.numbers])}
     if isinstance(source, HostSource) and not source.is_instance:
         code |= _checksum("factory", [source.given])
