@@ -50,7 +50,9 @@ def after_steps(backend, function=step):
     state = {"x": torch.ones(2, 3), "updates": torch.tensor([0, 1]), "steps": torch.tensor([0, 4])}
     program = Program(function, state, backend, width=2)
     for _ in range(2):
-        assert program.run(15) == 15
+        left = 15
+        while left:  # it takes only as many as fit in a moment
+            left -= program.run(left)
         state["steps"] += 1  # as the shell may change the state between chunks of steps
     return state
 

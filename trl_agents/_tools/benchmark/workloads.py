@@ -115,7 +115,7 @@ class Workload:
         )
 
     def on_original(self) -> "Workload":
-        """The same, on the original of a shipped pure environment, or of a MinAtar game of gymnax's."""
+        """The same, on the original of a shipped pure environment, or of gymnax's MinAtar game."""
         if not self.is_pure:
             return self
         name = re.sub(rf"^{GYMNAX}(\w+)-MinAtar$", rf"{PURE}MinAtar/\1-v1", self.source.id or "")
