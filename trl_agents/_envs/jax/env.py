@@ -31,7 +31,7 @@ class Translation:
     def __init__(self, env: Any, params: Any = None) -> None:
         jax, name = _jax(), type(env).__name__
         methods = {"step", "reset", "step_env", "reset_env"}
-        own = next((vars(x) for x in type(env).__mro__ if methods & vars(x).keys()), {})
+        own: Any = next((vars(x) for x in type(env).__mro__ if methods & vars(x).keys()), {})
         if "step_env" not in own and "reset_env" not in own:
             raise InputError(
                 f"A JAX environment needs gymnax's reset_env and step_env, and {name} doesn't "

@@ -113,7 +113,7 @@ def _any(x: Tensor, axes: Sequence[int]) -> Tensor:
     """By counting, for which Inductor writes quicker code."""
     if x.dtype != torch.bool:
         raise NotImplementedError("it takes only booleans")
-    return x.int().sum(axes, dtype=torch.int32) != 0 if axes else x
+    return x.int().sum(list(axes), dtype=torch.int32) != 0 if axes else x
 
 
 def _running(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
