@@ -170,14 +170,14 @@ class Rules:
         leaves = self._template.leaves_of(state)
         fields = self.spaces.fields
         values = [self._observed(field, observation) for field in fields]
-        inside = [
-            ((x >= low) & (x <= high)).all()
+        outside = [  # counted, as Inductor's `all` is slow on a picture
+            torch.where((x >= low) & (x <= high), 0.0, 1.0).sum() > 0
             for x, (low, high) in zip(values, self._bounds, strict=True)
         ]
         return TimeStep(
             dict(zip(self._names, leaves, strict=True)),
             tree.from_paths((f.key, x.to(f.dtype)) for f, x in zip(fields, values, strict=True)),
-            ~torch.stack(inside),
+            torch.stack(outside),
         )
 
     def _observed(self, field: Field, observation: object) -> Tensor:
