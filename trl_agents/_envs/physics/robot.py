@@ -91,20 +91,6 @@ class MuJoCo(Env[Data]):
         self._given = sorted((name, getattr(self, name)) for name in options)
         self.render_fps = 1 / self.dt
         strength = math.hypot(*model.opt.gravity)
-        self._down = torch.tensor(model.opt.gravity / strength if strength else [0, 0, -1]).double()
-        self._masses, self._inertias = (
-            torch.tensor(model.body_mass),
-            torch.tensor(model.body_inertia),
-        )
-        self._friction = torch.tensor(
-            np.concatenate([model.geom_friction.ravel(), model.pair_friction.ravel()])
-        )
-        own = np.arange(model.ngeom).repeat(3)
-        self._geoms = torch.tensor(
-            np.stack(
-                [np.concatenate([own, x.repeat(5)]) for x in (model.pair_geom1, model.pair_geom2)]
-            )
-        )
         sizes = {"gravity": (), "mass_scale": (model.nbody,), "friction_scale": (model.ngeom,)}
         given = {name: strength if self.hyper[name] is None else self.hyper[name] for name in sizes}
         blank = {name: torch.zeros(size, dtype=torch.float64) for name, size in sizes.items()}
@@ -227,21 +213,7 @@ class MuJoCo(Env[Data]):
         return torch.full(self.action_space.shape or (), torch.nan)
 
     def _numbers(self) -> Tensor:
-        """The model's `NUMBERS`, with NaN for what the operator is to refuse."""
-        gravity, mass, friction = (
-            self.hyper[x] for x in ("gravity", "mass_scale", "friction_scale")
-        )
-        mass = mass.where(mass > 0, torch.nan)
-        gravity, friction = (x.where(x >= 0, torch.nan) for x in (gravity, friction))
-        # Where two geoms touch, MuJoCo takes the larger friction. So does a listed pair.
-        return torch.cat(
-            [
-                gravity * self._down,
-                mass * self._masses,
-                (mass[:, None] * self._inertias).flatten(),
-                friction[self._geoms].amax(0) * self._friction,
-            ]
-        )
+        return self._simulator.numbers(*map(self.hyper.__getitem__, MuJoCo.hyper))
 
     def _options(self) -> dict[str, Any]:
         kinds = [x for x in type(self).__mro__ if issubclass(x, MuJoCo)]

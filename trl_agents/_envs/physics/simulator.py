@@ -91,6 +91,24 @@ class Simulator:
             end += getattr(data, name).size
         self.blank = torch.zeros(end, dtype=torch.float64, device="cpu")
         mujoco.mj_getState(model, data, self.blank.numpy()[: self._integrated], self._parts)
+        strength = math.hypot(*model.opt.gravity)
+        down = model.opt.gravity / strength if strength else np.array([0.0, 0.0, -1.0])
+        friction = np.concatenate([model.geom_friction.ravel(), model.pair_friction.ravel()])
+        own, pairs = np.arange(model.ngeom).repeat(3), (model.pair_geom1, model.pair_geom2)
+        geoms = np.stack([np.concatenate([own, x.repeat(5)]) for x in pairs])  # of each friction
+        self._down, self.masses, self._inertias, self._friction, self._geoms = (
+            torch.tensor(x, device="cpu")
+            for x in (down, model.body_mass, model.body_inertia, friction, geoms)
+        )
+
+    def numbers(self, gravity: Tensor, mass: Tensor, friction: Tensor) -> Tensor:
+        """`NUMBERS` for that gravity and those factors, with NaN for what the step is to refuse."""
+        mass = mass.where(mass > 0, torch.nan)
+        gravity, friction = (x.where(x >= 0, torch.nan) for x in (gravity, friction))
+        # Where two geoms touch, MuJoCo takes the larger friction. So does a listed pair.
+        friction = friction[self._geoms].amax(0) * self._friction
+        inertias = (mass[:, None] * self._inertias).flatten()
+        return torch.cat([gravity * self._down, mass * self.masses, inertias, friction])
 
     def __reduce__(self) -> tuple[object, ...]:
         return _registered, (self.model,)

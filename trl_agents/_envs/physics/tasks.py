@@ -190,7 +190,7 @@ class Humanoid(_Human, _Mortal):
         return super().reward(data, action) | {"reward_contact": -cost}
 
     def _place(self, data: Data) -> Tensor:
-        masses = self.hyper["mass_scale"] * self._masses
+        masses = self.hyper["mass_scale"] * self._simulator.masses
         return (masses[:, None] * data.xipos).sum(0) / masses.sum()
 
 
