@@ -127,6 +127,8 @@ class Loop:
                 break
             with engine.stepper.explaining():
                 tracker.explainer.run(-int(-left // engine.envs), tracker.diverged)
+            if time.monotonic() >= self._refreshed + MOMENT:  # the next event may be far off
+                self._write_rows()
         try:
             engine.stepper.check()
         except EnvError as error:
