@@ -12,7 +12,7 @@ from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.torchrl_patches import branch_free, own_modes
 from trl_agents._torch import context, tree
 from trl_agents._torch.locks import LOCK
-from trl_agents._torch.patches import Function, FunctionMode
+from trl_agents._torch.patches import SET_DATA, Function, FunctionMode
 
 
 @contextlib.contextmanager
@@ -92,8 +92,7 @@ class DataAsCopy(FunctionMode):
     """Makes `weight.data = value` a copy into the weight. A trace wouldn't see it otherwise."""
 
     def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-        sets_data = func == Tensor.data.__set__  # type: ignore[attr-defined]
-        return Tensor.copy_(*args) if sets_data else func(*args, **kwargs)
+        return Tensor.copy_(*args) if func == SET_DATA else func(*args, **kwargs)
 
 
 def bind_first_members(inventory: Inventory, values: Mapping[str, Tensor]) -> None:

@@ -171,10 +171,8 @@ class Launch:
         s, source = self.settings, self.source
         if not (s.eval_every and isinstance(source, EnvSource)):
             return None
-        state, values = (
-            engine.state["agent"],
-            [population.env_values(x.settings) for x in engine.members],
-        )
+        state = engine.state["agent"]
+        values = [population.env_values(x.settings) for x in engine.members]
         try:
             evaluator = Evaluator(
                 self.agent, state, source, s.eval_episodes, 0, None, "select", values

@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
 
 Function = Callable[..., Any]
+
+SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class _OfThread(threading.local):

@@ -65,6 +65,10 @@ class VectorBatch(HostBatch):
             self.outcome[REAL][:], self._resetting = real, done
         self._check_outcome()
         self._check_observation()
+        if self.spaces.step_info:
+            going_on = info | {"final_info": None} if isinstance(info, dict) else info
+            for at in np.flatnonzero(real).tolist():
+                self._note_step_info(at, info if done[at] else going_on, at)
         self._count(np.asarray(reward), real, done, info)
 
     def episodes(self) -> list[Episode]:
@@ -98,9 +102,7 @@ class VectorBatch(HostBatch):
     def _count(self, reward: Array, real: Array, done: Array, info: object) -> None:
         scores, lengths = self.outcome["score",], self.outcome["length",]
         lengths.fill(0)
-        going_on = info | {"final_info": None} if isinstance(info, dict) else info
         for slot in np.flatnonzero(real).tolist():
-            self._note_step_info(slot, info if done[slot] else going_on, slot)
             episode = self._episodes[slot]
             episode.score += float(reward[slot])
             episode.length += 1

@@ -90,7 +90,7 @@ class MuJoCo(Env[Data]):
         self.model = model = copy.copy(self._simulator.model)
         self._given = sorted((name, getattr(self, name)) for name in options)
         self.render_fps = 1 / self.dt
-        strength = math.hypot(*model.opt.gravity)
+        strength = self._simulator.gravity
         sizes = {"gravity": (), "mass_scale": (model.nbody,), "friction_scale": (model.ngeom,)}
         given = {name: strength if self.hyper[name] is None else self.hyper[name] for name in sizes}
         blank = {name: torch.zeros(size, dtype=torch.float64) for name, size in sizes.items()}
@@ -194,7 +194,7 @@ class MuJoCo(Env[Data]):
             raise InputError(f"{self.path} needs actuators, each with a ctrlrange for its actions.")
         return Box(low, high)
 
-    def definition(self) -> object:
+    def definition(self) -> tuple[list[bytes], object]:
         """Besides its code, what makes it this task: its options, and the words of its files."""
         files, words = [self.path], []
         for file in files:
@@ -207,7 +207,7 @@ class MuJoCo(Env[Data]):
                 for x in (self.path, file)
             )
             files += [x for x in dict.fromkeys(included) if x.is_file() and x not in files]
-        return [] if "gymnasium" in self.path.parts else words, self._given
+        return words, self._given
 
     def _no_action(self) -> Tensor:
         return torch.full(self.action_space.shape or (), torch.nan)

@@ -91,7 +91,7 @@ class Simulator:
             end += getattr(data, name).size
         self.blank = torch.zeros(end, dtype=torch.float64, device="cpu")
         mujoco.mj_getState(model, data, self.blank.numpy()[: self._integrated], self._parts)
-        strength = math.hypot(*model.opt.gravity)
+        self.gravity = strength = math.hypot(*model.opt.gravity)
         down = model.opt.gravity / strength if strength else np.array([0.0, 0.0, -1.0])
         friction = np.concatenate([model.geom_friction.ravel(), model.pair_friction.ravel()])
         own, pairs = np.arange(model.ngeom).repeat(3), (model.pair_geom1, model.pair_geom2)

@@ -27,6 +27,11 @@ class _Task(MuJoCo):
         is_own = isinstance(self.xml_file, str) and not self.xml_file.startswith((".", "~"))
         return _MODELS / self.xml_file if is_own else super().path
 
+    def definition(self) -> tuple[list[bytes], object]:
+        """Gymnasium's own files may be reworded by its next release."""
+        words, options = super().definition()
+        return [] if self.path.is_relative_to(_MODELS) else words, options
+
     def start(self, key: Key) -> tuple[Tensor, Tensor]:
         qpos, qvel = super().start(key)
         if self._spins_normally:

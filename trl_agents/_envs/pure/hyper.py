@@ -59,9 +59,11 @@ class HasHyper:
             if name != "hyper":
                 return super().__getattribute__(name)
             env, values = _IN_FORCE.get()
-            if env is None:
-                return vars(self).setdefault(name, _First(declared(self)))
-            return values if env is self else _inside(env, self, values)
+            if env is not None:
+                return values if env is self else _inside(env, self, values)
+            if name not in vars(self):
+                vars(self)[name] = _First(declared(self))
+            return vars(self)[name]
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name == "hyper":

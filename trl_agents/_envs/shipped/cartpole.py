@@ -45,9 +45,8 @@ class CartPole(Env[Tensor]):
         sin, cos = tilt.sin(), tilt.cos()
         hyper = self.hyper
         mass = hyper["masscart"] + hyper["masspole"]
-        recoil = (
-            hyper["masspole"] * hyper["length"] / mass
-        )  # the cart's, as the pole turns a radian
+        # How far the cart gives way as the pole turns a radian.
+        recoil = hyper["masspole"] * hyper["length"] / mass
         push = torch.where(action == 1, 1.0, -1.0) * (hyper["force_mag"] / mass)
         drive = push + recoil * spin * spin * sin
         effective_length = 4 / 3 * hyper["length"] - recoil * cos * cos

@@ -9,14 +9,13 @@ from torch import Tensor
 from trl_agents._jit.trace.decompositions import BY_STRIDES
 from trl_agents._torch import tree
 from trl_agents._torch.context import layers
-from trl_agents._torch.patches import Function, FunctionMode
+from trl_agents._torch.patches import SET_DATA, Function, FunctionMode
 
 _BY_STRIDES = [
     getattr(owner, f"as_strided{ending}")
     for owner in (torch, Tensor)
     for ending in ("", "_", "_scatter")
 ]
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class _Read(NamedTuple):
@@ -45,7 +44,7 @@ class Indexing(FunctionMode):
             self._check_current(tree.flatten((args, kwargs))[0])
         if func in _BY_STRIDES:  # an argument's fake tensor doesn't have its strides
             raise NotImplementedError(BY_STRIDES)
-        if func == _SET_DATA:
+        if func == SET_DATA:
             raise NotImplementedError("it assigns to a tensor's .data: compute a new tensor")
         if func is torch.lstm:
             return _lstm(*args, **kwargs)

@@ -134,9 +134,8 @@ class Workload:
         if not (origin and origin.recipe.is_shipped and self.on_policy):
             return self, []
         changes = {name: x for name, x in _SPARED.items() if origin.values.get(name, x) != x}
-        return dataclasses.replace(self, agent=origin.remade(**changes)) if changes else self, [
-            *changes
-        ]
+        agent = origin.remade(**changes) if changes else self.agent
+        return dataclasses.replace(self, agent=agent), list(changes)
 
     def plain_origin(self, recipes: Collection[str]) -> Origin:
         """The recipe and settings, for a library that builds plain layers of its own from them."""
