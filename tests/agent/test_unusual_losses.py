@@ -128,3 +128,14 @@ def test_what_an_update_could_not_honour_is_refused():
     network.weight.register_hook(torch.zeros_like)
     with pytest.raises(ta.InputError, match=r"'network\.weight' has a hook"):
         agent_of(network, named())
+
+
+def test_a_custom_operator_that_draws_is_refused():
+    @torch.library.custom_op("unusual::noise", mutates_args=())
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        return torch.rand_like(x)
+
+    noise.register_fake(torch.empty_like)
+    agent = agent_of(nn.Linear(4, 4), lambda network, x: (network(x) * noise(x)).sum())
+    with pytest.raises(ta.InputError, match=r"unusual\.noise.* draws from torch's generator"):
+        ta.train(agent, rows(), steps=1, batch_size=8, backend="traced", progress=False)

@@ -10,12 +10,15 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from trl_agents import random
-from trl_agents._torch import context, control_flow, dozing, generators, schemas
+from trl_agents._base.errors import InputError
+from trl_agents._torch import context, control_flow, dozing, generators, schemas, tree
 from trl_agents._torch.locks import LOCK
 from trl_agents._torch.patches import Function, Patches
 from trl_agents.random import Key
 
 aten = torch.ops.aten
+
+_KNOWN = ("aten", "prim", "prims", "profiler", "trl_agents")  # namespaces of operators
 
 Arguments = dict[str, Any]  # of an operator, by their names in its schema
 
@@ -80,6 +83,8 @@ class KeyedRandomness(TorchDispatchMode):
         if isinstance(func, HigherOrderOperator):
             raise control_flow.refusal(func)
         if torch.Tag.nondeterministic_seeded not in func.tags:
+            if func.namespace not in _KNOWN and not context.in_trace():
+                return _unless_it_draws(func, args, kwargs)
             return func(*args, **kwargs)
         given = schemas.by_name(func, args, kwargs)
         if given.get("dropout_p") == 0:  # attention is tagged as random even without dropout
@@ -95,6 +100,20 @@ class KeyedRandomness(TorchDispatchMode):
         if func._schema.is_mutable:
             return args[0].copy_(value)
         return value.to(kwargs["dtype"]) if kwargs.get("dtype") else value
+
+
+def _unless_it_draws(func: OpOverload, args: Sequence[Any], kwargs: Arguments) -> object:
+    """No mode sees inside a custom operator. Another thread may have moved the generator, too."""
+    before, result = torch.default_generator.get_state(), func(*args, **kwargs)
+    has_moved = not torch.equal(before, torch.default_generator.get_state())
+    if has_moved and not (
+        schemas.written(func, args, kwargs) or tree.equal(result, func(*args, **kwargs))
+    ):
+        raise InputError(
+            f"The operator {func} draws from torch's generator, which no key can reach. Draw its "
+            "noise outside it, and pass that in."
+        )
+    return result
 
 
 def _saved(stock: Function) -> Tensor:

@@ -231,7 +231,7 @@ class PhaseRunner:
                     found = _gradients(total, trained)
                 changed = read_buffers() | loss_weights
         for name, weight in () if in_trace() else trained.items():
-            if weight.is_cpu and weight.data_ptr() != values[name].data_ptr():
+            if weight.data_ptr() != values[name].data_ptr():
                 raise InputError(f"The loss assigns to '{name}.data'. Do that in a ta.Stage.")
         # A loss that returns its input has added its outputs to that.
         left_out = {*objectives, *(batch.keys() if outputs is seen else ())}
