@@ -139,3 +139,17 @@ def test_a_custom_operator_that_draws_is_refused():
     agent = agent_of(nn.Linear(4, 4), lambda network, x: (network(x) * noise(x)).sum())
     with pytest.raises(ta.InputError, match=r"unusual\.noise.* draws from torch's generator"):
         ta.train(agent, rows(), steps=1, batch_size=8, backend="traced", progress=False)
+
+
+def test_a_custom_operator_that_draws_in_place_is_refused():
+    @torch.library.custom_op("unusual::fill", mutates_args=["x"])
+    def fill(x: torch.Tensor) -> None:
+        x.uniform_()
+
+    def loss(network, x):
+        fill(noise := torch.zeros_like(x))
+        return (network(x) * noise).sum()
+
+    agent = agent_of(nn.Linear(4, 4), loss)
+    with pytest.raises(ta.InputError, match=r"unusual\.fill.* draws from torch's generator"):
+        ta.train(agent, rows(), steps=1, batch_size=8, backend="traced", progress=False)

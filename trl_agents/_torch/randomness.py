@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only
 
 from trl_agents import random
 from trl_agents._base.errors import InputError
@@ -104,11 +105,14 @@ class KeyedRandomness(TorchDispatchMode):
 
 def _unless_it_draws(func: OpOverload, args: Sequence[Any], kwargs: Arguments) -> object:
     """No mode sees inside a custom operator. Another thread may have moved the generator, too."""
+
+    def again() -> object:
+        copies, named = tree_map_only(Tensor, torch.clone, (args, kwargs))  # it may write to them
+        return func(*copies, **named), copies, named
+
     before, result = torch.default_generator.get_state(), func(*args, **kwargs)
     has_moved = not torch.equal(before, torch.default_generator.get_state())
-    if has_moved and not (
-        schemas.written(func, args, kwargs) or tree.equal(result, func(*args, **kwargs))
-    ):
+    if has_moved and not tree.equal(again(), again()):
         raise InputError(
             f"The operator {func} draws from torch's generator, which no key can reach. Draw its "
             "noise outside it, and pass that in."
