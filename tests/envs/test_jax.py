@@ -17,6 +17,7 @@ from scipy import stats
 
 import trl_agents as ta
 from trl_agents._base.errors import InputError
+from trl_agents._envs.batch import Seeds
 from trl_agents._envs.jax.env import _paths
 from trl_agents._envs.jax.primitives import DTYPES, RULES, TYPED_RULES, Type
 from trl_agents._envs.source import source_of
@@ -190,6 +191,24 @@ def test_spaces_are_converted():
     assert env.observation_space == spaces.Dict(place=spaces.Box(0, 9, (1,)), more=pair)
     assert (env.action_space, env.max_episode_steps) == (spaces.Discrete(2), 5)
     assert source_of("gymnax/Pendulum-v1").spaces.action == spaces.Box(-2, 2, (1,))
+
+
+def test_a_costly_reset_runs_only_at_an_end_and_plays_the_same():
+    class Maze(Corridor):
+        def reset_env(self, key, params):
+            state = super().reset_env(key, params)[1]
+            state["place"] = jax.random.uniform(key, (20_000,)).max()
+            return self.observed(state), state
+
+    def played(env):
+        envs = source_of(env).open(Seeds((0,), 3))
+        return ta.scan(envs.step, envs.init(KEY), ta.random.randint(KEY, (12, 3), 0, 2))
+
+    env = ta.Env.from_jax(Maze())
+    assert env.lazy_reset
+    assert not ta.Env.from_jax(Corridor()).lazy_reset
+    lazily, env.lazy_reset = played(env), False
+    assert_agree(lazily, played(env))
 
 
 def test_the_time_limit_truncates():

@@ -173,6 +173,8 @@ def test_machine_code_steps_as_python_does_and_resets_only_at_an_end(task, monke
     calls.clear()
     torch.testing.assert_close(fast(first, actions), (last, outcomes), rtol=1e-3, atol=1e-3)
     assert not calls
+    mujoco.mj_step(model := envs.rules.env.model, own := mujoco.MjData(model))
+    assert own.timer[mujoco.mjtTimer.mjTIMER_STEP].duration > 0  # only our steps go untimed
 
 
 def test_a_robot_of_ones_own_moves_as_its_model_does(model_file):

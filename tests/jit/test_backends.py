@@ -45,6 +45,20 @@ def test_every_form_of_matrix_product_and_the_cache(monkeypatch):
 
 
 @pytest.mark.slow
+def test_compiled_flags_are_loaded_and_stored_beside_numbers_of_any_width():
+    def mixed(flags, numbers):
+        return [
+            (x > 2, flags & (x < 3), torch.where(flags, x, 0), (x > 1).T | flags.T.contiguous())
+            for x in numbers
+        ]
+
+    kinds = (torch.uint8, torch.int16, torch.bfloat16, torch.int32, torch.float32, torch.float64)
+    whole = torch.randint(5, (2, 35, 83), generator=torch.Generator().manual_seed(0))
+    given = whole[0] < 2, [whole[1], *map(whole[1].to, kinds)]
+    torch.testing.assert_close(ta.jit(mixed, "compiled")(*given), mixed(*given), rtol=0, atol=0)
+
+
+@pytest.mark.slow
 def test_compiled_tanh_is_as_exact_as_float32():
     x = torch.cat([torch.linspace(-12, 12, 100_001), torch.logspace(-30, 30, 61)])
     x = torch.cat([x, torch.tensor([torch.inf, -torch.inf, torch.nan])])

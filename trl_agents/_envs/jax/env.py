@@ -22,6 +22,7 @@ from trl_agents.random import Key
 _LIMITS = ("max_steps_in_episode", "max_timesteps")  # the second is Craftax's
 # Many of these leave the bounds that they declare, which gymnax never checks.
 _UNBOUNDED = ("gymnax.environments.bsuite", "gymnax.environments.misc")
+_CHEAP = 10_000  # numbers. A reset that computes fewer isn't worth a loop of its own.
 
 
 @untraced
@@ -48,6 +49,7 @@ class Translation:
             self.max_episode_steps = _limit(params)
             action = jax.ShapeDtypeStruct(self.action_space.shape, actions.dtype)
             self._reset, self._step = _traced(env, params, action, self.max_episode_steps)
+            self.lazy_reset = self._reset.graph.work > max(self._step.graph.work, _CHEAP)
         except InputError:
             raise
         except Exception as error:
@@ -70,14 +72,14 @@ class _Function:
 
     def __init__(self, function: Callable[..., object], **examples: object) -> None:
         jaxpr, results = _jax().make_jaxpr(function, return_shape=True)(**examples)
-        self._graph, self._inputs, self._results = Graph(jaxpr), _paths(examples), _paths(results)
+        self.graph, self._inputs, self._results = Graph(jaxpr), _paths(examples), _paths(results)
         self._types = list(map(type_of, jaxpr.in_avals))
 
     def __call__(self, given: Nest) -> Nest:
         leaves, structure = tree.flatten(given)
         by_path = dict(zip(structure.paths(), leaves, strict=True))
         inputs = [by_path[tuple(map(str, path))] for path in self._inputs]
-        results = self._graph(*map(Type.holding, self._types, inputs))  # our actions are int64
+        results = self.graph(*map(Type.holding, self._types, inputs))  # our actions are int64
         return tree.from_paths(zip(self._results, results, strict=True))
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,7 @@ class Graph:
             needed.update(x.step for x in step.arguments if k in needed and isinstance(x, Slot))
         steps = [(k, self._steps[k]) for k in sorted(needed - {0})]
         self.calls = [(k, self._rule(step), step.arguments, step.results) for k, step in steps]
+        self.work = sum(math.prod(x.shape) for _, step in steps for x in step.results)  # roughly
         del self._steps, self._seen, self._origins
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -229,8 +231,6 @@ def _constant(value: Any, dtype: torch.dtype) -> Callable[[], Tensor]:
     """One number throughout is a literal, which the compiler needn't load."""
     if value.size and value.tobytes() == value.flat[:1].tobytes() * value.size:
         return functools.partial(torch.full, value.shape, value.flat[0].item(), dtype=dtype)
-    if dtype == torch.bool:  # Inductor is slow to load flags
-        return functools.partial(torch.ne, torch.from_numpy(value.astype(np.int32)), 0)
     return functools.partial(torch.clone, torch.from_numpy(value.copy()).to(dtype))
 
 

@@ -30,6 +30,12 @@ Model model_of(Word key) {
   return models.at(key);
 }
 
+// The Python package has MuJoCo time its stages, which takes a seventh of a small robot's step.
+// Nobody can read the timers of our simulations. All others in the process keep theirs.
+thread_local bool is_ours = false;
+const mjfTime their_clock = mjcb_time;
+const mjfTime our_clock = mjcb_time = [] { return is_ours || !their_clock ? 0 : their_clock(); };
+
 struct Field {
   mjtNum* rows;
   int size;
@@ -113,7 +119,9 @@ void step(const Word* words) {
   std::memset(warnings, 0, found.rows * mjNWARNING * sizeof *warnings);
   mjtNum* const after = (mjtNum*)words[8];
   Work work{found.of, words[1], (mjtNum*)words[4], after + kept};
+  is_ours = true;
   mjb_apply(batch, nullptr, 0, advance, &work, 1);
+  is_ours = false;
   for (Word row = 0; row < found.rows; ++row) {
     if (mjb_status(batch)[row]) throw std::runtime_error(mjb_error(batch, row));
     for (int kind = 0; kind < mjNWARNING; ++kind) {

@@ -32,3 +32,40 @@ C10_ALWAYS_INLINE auto quick_tanh(T x) {
     return std::tanh(x);
   }
 }
+
+// Torch moves a mask to and from an array of flags one lane at a time. These convert all at once.
+template <class T, int N>
+struct Flags {
+  using Mask = at::vec::VecMask<T, N>;
+  using Lanes = at::vec::VectorizedN<T, N>;
+  typedef at::vec::int_same_size_t<T> Words __attribute__((vector_size(sizeof(T) * Mask::size())));
+  typedef int8_t Bytes __attribute__((vector_size(Mask::size())));
+  static size_t filled(size_t count = sizeof(Bytes)) { return std::min(count, sizeof(Bytes)); }
+};
+
+template <class T, int N, class Source, class... Count>
+C10_ALWAYS_INLINE at::vec::VecMask<T, N> quick_mask(const Source& source, Count... count) {
+  if constexpr (std::is_same_v<Source, bool*> || std::is_same_v<Source, const bool*>) {
+    using F = Flags<T, N>;
+    typename F::Bytes bytes{};
+    std::memcpy(&bytes, source, F::filled(count...));
+    const auto words = __builtin_convertvector(bytes != 0, typename F::Words);
+    return F::Lanes::loadu(&words);
+  } else {
+    return at::vec::VecMask<T, N>::from(source, count...);
+  }
+}
+
+template <class Vector, class... Arguments>
+C10_ALWAYS_INLINE void quick_store(const Vector& vector, Arguments... arguments) {
+  vector.store(arguments...);
+}
+
+template <class T, int N, class... Count>
+C10_ALWAYS_INLINE void quick_store(at::vec::VecMask<T, N> mask, bool* flags, Count... count) {
+  using F = Flags<T, N>;
+  typename F::Words words;
+  typename F::Lanes(mask).store(&words);
+  const auto bytes = __builtin_convertvector(words != 0, typename F::Bytes) & 1;
+  std::memcpy(flags, &bytes, F::filled(count...));
+}

@@ -33,6 +33,12 @@ _NEEDS = 'extern "C" const char* const needs'
 _ALIGNMENT = 64
 # Kernels share this pointer, to report from their own threads. Ours would race for it.
 _ERROR_FLAG = re.compile(r"inductor_cpu_integer_div_error_flag = .*;")
+_QUICKER = {  # in prelude.h
+    r"\b(\w+)\.tanh\(\)": r"quick_tanh(\1)",
+    r"std::tanh\(": "quick_tanh(",
+    r"at::vec::VecMask(<\w+,\d+>)::from\((?=\w+_ptr)": r"quick_mask\1(",
+    r"\b(tmp\d+)\.store\(": r"quick_store(\1, ",
+}
 _CATCH = 'catch (...) { _Pragma("omp critical") failure = std::current_exception(); }'
 _NONE, _INTEGER, _FLOAT, _BOOL, _STRING, _DEVICE, _TENSOR, _LIST = range(8)
 _DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool"
@@ -126,9 +132,8 @@ def _unaliased(call: KernelCall) -> KernelCall:
 
 def _definition(source: str, name: str) -> str:
     source = re.sub(r"#include .*cpp_prefix\.h.", "", source)
-    source = re.sub(r"\b(\w+)\.tanh\(\)", r"quick_tanh(\1)", source).replace(
-        "std::tanh(", "quick_tanh("
-    )
+    for stock, ours in _QUICKER.items():
+        source = re.sub(stock, ours, source)
     # Pointers are unaliased only within a kernel, and GCC loses stores if it inlines several.
     head = f"__attribute__((noinline)) void {name}("
     source, found = re.subn(r'extern "C"\s+void\s+kernel\(', head, source)
