@@ -32,6 +32,22 @@ def test_an_edit_compiles_only_its_own_part(monkeypatch):
 
 
 @pytest.mark.slow
+def test_one_large_part_is_cut_anywhere_but_in_a_tuple(monkeypatch):
+    def function(x):
+        for _ in range(3):
+            low, high = x.aminmax(dim=0)
+            x = (x - low) / (high + 9)
+        return x
+
+    monkeypatch.setattr(cutting, "_WORTH_A_CUT", 2)
+    monkeypatch.setattr(cutting, "_LARGEST", 7)
+    given, found, stock = torch.randn(5, 4), [], cutting._joined
+    monkeypatch.setattr(cutting, "_joined", lambda *x: found.append(y := stock(*x)) or y)
+    torch.testing.assert_close(ta.jit(function, "compiled")(given), function(given))
+    assert len(found[0]) >= 2
+
+
+@pytest.mark.slow
 def test_an_edit_to_one_loss_leaves_the_other_phases_in_the_cache():
     def train(factor):
         agent, reports = ta.sac("pure/Pendulum-v1", hidden=(16, 16)), []

@@ -12,6 +12,7 @@ from trl_agents._jit.trace.parts import is_mark
 
 # Nodes on either side. Each segment costs the C++ compiler a second, and nothing is fused across.
 _WORTH_A_CUT = 120
+_LARGEST = 800  # nodes of one part. Beyond that it is cut, so that several cores can compile it.
 
 
 class Segment(NamedTuple):
@@ -35,6 +36,8 @@ def cut(module: fx.GraphModule, between_parts: bool) -> list[Segment]:
             segments += [*first, last._replace(loop=node if is_loop(node) else None)]
             pieces = [Segment([], [name])]
         elif node.op == "call_function" and not any(map(is_loop, node.all_input_nodes)):
+            if node.target is not getitem and len(pieces[-1].nodes) >= _LARGEST:
+                pieces.append(Segment([], [name]))
             # A tuple can't be stored, so its items are taken where it is made.
             homes[node] = homes[node.all_input_nodes[0]] if node.target is getitem else pieces[-1]
             homes[node].nodes.append(node)
