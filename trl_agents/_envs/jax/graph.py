@@ -231,6 +231,8 @@ def _constant(value: Any, dtype: torch.dtype) -> Callable[[], Tensor]:
     """One number throughout is a literal, which the compiler needn't load."""
     if value.size and value.tobytes() == value.flat[:1].tobytes() * value.size:
         return functools.partial(torch.full, value.shape, value.flat[0].item(), dtype=dtype)
+    if dtype == torch.bool:  # Inductor is slow to load flags
+        return functools.partial(torch.ne, torch.from_numpy(value.astype(np.int32)), 0)
     return functools.partial(torch.clone, torch.from_numpy(value.copy()).to(dtype))
 
 

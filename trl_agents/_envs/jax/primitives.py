@@ -236,6 +236,10 @@ def _scatter(
     new, clip = new.movedim(list(offsets), _last(len(offsets))), mode == "CLIP"
     batch, window = new.shape[: new.ndim - len(offsets)], iter(new.shape[new.ndim - len(offsets) :])
     sizes = [1 if k in (*inserted, *mapped) else next(window) for k in range(x.ndim)]
+    if x.dtype == torch.bool and (
+        kind or new.numel() > 1
+    ):  # Inductor is slow to load and store flags
+        x, new = x.int(), new.int()
     if not (batch or kind) and all(a in (1, b) for a, b in zip(sizes, x.shape, strict=True)):
         return _updated(x, new.reshape(sizes), dict(zip(axes, starts, strict=True)), clip)
     positions, inside = _windows(x, batch, sizes, starts, dimension_numbers, clip)
