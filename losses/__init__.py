@@ -2,6 +2,7 @@
 
 from trl_agents.losses._off_policy import (
     ddpg_loss,
+    discrete_sac_loss,
     dqn_loss,
     iql_loss,
     sac_loss,
@@ -19,6 +20,7 @@ __all__ = [
     "WGANLoss",
     "a2c_loss",
     "ddpg_loss",
+    "discrete_sac_loss",
     "dqn_loss",
     "iql_loss",
     "ppo_loss",

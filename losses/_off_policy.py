@@ -1,9 +1,21 @@
 """Losses that learn from replay. Each has targets for all its networks, and takes `gamma`."""
 
+import math
+from typing import Any
+
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.objectives import DDPGLoss, DQNLoss, IQLLoss, SACLoss, TD3BCLoss, TD3Loss
+from torchrl.objectives import (
+    DDPGLoss,
+    DiscreteSACLoss,
+    DQNLoss,
+    IQLLoss,
+    SACLoss,
+    TD3BCLoss,
+    TD3Loss,
+)
 
 
 def dqn_loss(
@@ -129,6 +141,43 @@ def sac_loss(
     loss = SACLoss(actor, critic, loss_function=distance, alpha_init=alpha, target_entropy=entropy)
     loss.make_value_estimator(gamma=gamma)
     return loss
+
+
+def discrete_sac_loss(
+    actor: TensorDictModuleBase,
+    critic: TensorDictModuleBase,
+    env: Any,
+    *,
+    gamma: float = 0.99,
+    distance: str = "l2",
+    alpha: float = 1.0,
+    entropy_share: float = 0.3,
+) -> DiscreteSACLoss:
+    """`DiscreteSACLoss` (Christodoulou, 2019): `sac_loss` with sums over all actions, for `Spaces`.
+
+    The target entropy is `entropy_share` of that of a uniform choice among the allowed actions.
+    """
+    loss = (_MaskedSACLoss if env.masked else DiscreteSACLoss)(
+        actor,
+        critic,
+        action_space="one_hot" if env.one_hot else "categorical",
+        loss_function=distance,
+        alpha_init=alpha,
+        target_entropy=entropy_share * math.log(env.action_space.n),
+    )
+    loss.make_value_estimator(gamma=gamma)
+    return loss
+
+
+class _MaskedSACLoss(DiscreteSACLoss):  # type: ignore[misc]
+    """A target that few allowed actions can't reach would raise the temperature without end."""
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        outputs, mask = super().forward(tensordict), tensordict["action_mask"]
+        lacking = 1 - mask.sum(-1).clamp(min=1).log() / math.log(max(mask.shape[-1], 2))
+        weights = self._maybe_get_priority_weight(tensordict)
+        excess = self._reduce_loss(self.target_entropy * lacking, tensordict, weights=weights)
+        return outputs.set("loss_alpha", outputs["loss_alpha"] + self.log_alpha * excess)
 
 
 def _scale_noise(

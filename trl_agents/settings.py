@@ -112,13 +112,12 @@ class Remembering(Reinforcement):
     recurrent_size: int = setting(64, "Its width.", low=1, high=WIDTH)
 
     def make_body(
-        self, env: Spaces, name: str = "recurrent"
+        self, env: Spaces, name: str = "recurrent", with_action: bool = False
     ) -> networks.Trunk | networks.Recurrent:
         """The trunk, with the recurrent layer if there is one. Each needs a `name` of its own."""
-        trunk = self.make_trunk(env)
-        if self.recurrent != "none":
-            return networks.Recurrent(trunk, self.recurrent, self.recurrent_size, name)
-        return trunk
+        if self.recurrent == "none":
+            return self.make_trunk(env, with_action)
+        return networks.Recurrent(self.make_trunk(env), self.recurrent, self.recurrent_size, name)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -263,12 +263,15 @@ def test_the_graph_is_as_large_for_long_sequences_as_for_short(kind):
         ("a2c", "lstm"),
         ("dqn", "gru"),
         pytest.param("ppo", "gru", marks=pytest.mark.long),
+        pytest.param("sac", "gru", marks=pytest.mark.long),
+        pytest.param("td3", "lstm", marks=pytest.mark.long),
         pytest.param("pqn", "lstm", marks=pytest.mark.long),
     ],
 )
 def test_every_recurrent_recipe_passes_check(name, kind):
-    agent = small(name, ENV, recurrent=kind, recurrent_size=8, normalize=True)
-    assert ta.check(agent, ENV) == ["purity", "backends", "vmap", "gradients", "targets", "actions"]
+    env = "Pendulum-v1" if name in ("sac", "td3") else ENV
+    agent = small(name, env, recurrent=kind, recurrent_size=8, normalize=True)
+    assert ta.check(agent, env) == ["purity", "backends", "vmap", "gradients", "targets", "actions"]
 
 
 def test_a_member_draws_its_own_recurrent_weights():

@@ -347,7 +347,7 @@ def test_flags_may_come_first_and_a_default_may_be_infinite(cli, module):
     assert cli(f"train {QUICK} mine:my_dqn CartPole-v1 --width 3 --out run")[0] == 0
     settings = ta.load_agent("run").traits.origin.settings
     assert (settings.width, settings.unused) == (3, float("inf"))
-    assert "q_actor needs Discrete actions" in cli("train mine:my_dqn Pendulum-v1")[2]
+    assert "each action needs Discrete actions" in cli("train mine:my_dqn Pendulum-v1")[2]
 
 
 @pytest.mark.slow

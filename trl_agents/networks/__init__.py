@@ -5,6 +5,7 @@ from trl_agents.networks._off_policy import (
     deterministic_actor,
     q_actor,
     q_critic,
+    q_values,
     squashed_gaussian_actor,
 )
 from trl_agents.networks._on_policy import stochastic_actor, value_critic
@@ -25,6 +26,7 @@ __all__ = [
     "orthogonal",
     "q_actor",
     "q_critic",
+    "q_values",
     "squashed_gaussian_actor",
     "stochastic_actor",
     "team_actor",

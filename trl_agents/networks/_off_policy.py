@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from gymnasium.spaces import Discrete
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal
@@ -12,45 +12,62 @@ from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal
 from trl_agents._base.errors import InputError
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import MASK, Spaces
-from trl_agents.networks._layers import Bounds, Dueling
-from trl_agents.networks._trunk import Network, Recurrent, Trunk, with_head
+from trl_agents.networks._layers import Bounds, Dueling, mlp
+from trl_agents.networks._trunk import Recurrent, Trunk, with_head
 
 
 def q_actor(env: EnvLike | Spaces, trunk: Trunk | Recurrent, dueling: bool = False) -> QValueActor:
     """Writes each action's "action_value", and the best "action" that a mask allows."""
     env = spaces_of(env)
-    if not isinstance(env.action, Discrete):
-        raise InputError(f"q_actor needs Discrete actions, not {env.action}.")
-    head = (Dueling if dueling else nn.Linear)(trunk.features, int(env.action.n))
     return QValueActor(
-        with_head(env, trunk, head, ["action_value"]),
+        q_values(env, trunk, dueling),
         action_space="one_hot" if env.one_hot else "categorical",
         action_mask_key=MASK if env.masked else None,
     )
 
 
-def q_critic(env: EnvLike | Spaces, trunk: Trunk) -> TensorDictModule:
-    """Writes "state_action_value". The trunk's `extra` is the action, scaled to [-1, 1]."""
+def q_values(
+    env: EnvLike | Spaces, trunk: Trunk | Recurrent, dueling: bool = False
+) -> TensorDictModuleBase:
+    """Writes each Discrete action's "action_value"."""
     env = spaces_of(env)
-    return TensorDictModule(ActionValue(env, trunk), [*env.keys, "action"], ["state_action_value"])
+    if not isinstance(env.action, Discrete):
+        raise InputError(f"A value for each action needs Discrete actions, not {env.action}.")
+    head = (Dueling if dueling else nn.Linear)(trunk.features, int(env.action.n))
+    return with_head(env, trunk, ["action_value"], head)
 
 
-def deterministic_actor(env: EnvLike | Spaces, trunk: Trunk) -> TensorDictModule:
+def q_critic(env: EnvLike | Spaces, trunk: Trunk | Recurrent) -> TensorDictModuleBase:
+    """Writes "state_action_value". A trunk's `extra` is the action, scaled to [-1, 1].
+
+    A `Recurrent` remembers observations alone, as a loss tries other actions than were taken.
+    The action joins its output, before two ReLU layers of its width.
+    """
+    env, written = spaces_of(env), ["state_action_value"]
+    if not isinstance(trunk, Recurrent):
+        return TensorDictModule(ActionValue(env, trunk), [*env.keys, "action"], written)
+    head = AfterMemory(env, trunk.features)
+    return TensorDictSequential(
+        trunk, TensorDictModule(head, [trunk.features_key, "action"], written)
+    )
+
+
+def deterministic_actor(env: EnvLike | Spaces, trunk: Trunk | Recurrent) -> TensorDictModuleBase:
     """Writes an "action" within the bounds of a Box."""
     env = spaces_of(env)
     bounds = Bounds(env)
-    network = Network(trunk, nn.Linear(trunk.features, bounds.features), nn.Tanh(), bounds)
-    return TensorDictModule(network, env.keys, ["action"])
+    return with_head(
+        env, trunk, ["action"], nn.Linear(trunk.features, bounds.features), nn.Tanh(), bounds
+    )
 
 
-def squashed_gaussian_actor(env: EnvLike | Spaces, trunk: Trunk) -> ProbabilisticActor:
+def squashed_gaussian_actor(env: EnvLike | Spaces, trunk: Trunk | Recurrent) -> ProbabilisticActor:
     """Draws an "action" as `tanh(N(loc, scale))`, scaled to a Box (Haarnoja et al., 2018)."""
     env = spaces_of(env)
     low, high = env.bounds()
-    network = Network(trunk, LocationAndScale(trunk.features, low.shape))
     keys = {name: env.unused_key(name) for name in ("loc", "scale")}
     return ProbabilisticActor(
-        TensorDictModule(network, env.keys, list(keys.values())),
+        with_head(env, trunk, list(keys.values()), LocationAndScale(trunk.features, low.shape)),
         in_keys=keys,
         distribution_class=TanhNormal if (low < high).all() else PartlyFixedTanhNormal,
         distribution_kwargs={"low": low, "high": high, "event_dims": low.ndim},
@@ -65,6 +82,17 @@ class ActionValue(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor:
         *observation, action = inputs
         value: Tensor = self.head(self.trunk(*observation, self.bounds.inverse(action)))
+        return value
+
+
+class AfterMemory(nn.Module):
+    def __init__(self, env: Spaces, width: int) -> None:
+        super().__init__()
+        self.bounds = Bounds(env)
+        self.layers = mlp(width + self.bounds.features, 1, (width, width))
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        value: Tensor = self.layers(torch.cat([features, self.bounds.inverse(action)], -1))
         return value
 
 

@@ -31,20 +31,21 @@ def stochastic_actor(
     if sigma != 1 and not isinstance(env.action, Box):
         raise InputError(f"first_sigma is for actions in a Box, not in {env.action}.")
     head, outputs, distribution = _policy_head(env, trunk.features, sigma)
-    discrete = isinstance(env.action, Discrete)
+    options: dict[str, float] = {"neg_inf": _IMPOSSIBLE} if env.masked else {}
+    options |= {} if isinstance(env.action, Discrete) else {"axes": len(env.action.shape or ())}
     keys = {name: env.unused_key(name) for name in outputs}
     return ProbabilisticActor(
-        with_head(env, trunk, head, list(keys.values())),
+        with_head(env, trunk, list(keys.values()), head),
         in_keys=keys | ({"mask": MASK} if env.masked else {}),
         distribution_class=distribution,
-        distribution_kwargs={} if discrete else {"axes": len(env.action.shape or ())},
+        distribution_kwargs=options,
         return_log_prob=True,
     )
 
 
 def value_critic(env: EnvLike | Spaces, trunk: Trunk | Recurrent) -> TensorDictModuleBase:
     """Writes "state_value"."""
-    return with_head(spaces_of(env), trunk, Head(trunk.features, 1, gain=1.0), ["state_value"])
+    return with_head(spaces_of(env), trunk, ["state_value"], Head(trunk.features, 1, gain=1.0))
 
 
 class Head(nn.Linear):

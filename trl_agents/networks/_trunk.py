@@ -75,8 +75,8 @@ class Trunk(nn.Module):
 class Recurrent(TensorDictSequential):  # type: ignore[misc]
     """`trunk`, then a stock `GRUModule` or `LSTMModule` of `size` features.
 
-    It takes a trunk's place in `q_actor`, `stochastic_actor` and `value_critic`. Its state is
-    "NAME_state", and an LSTM's also "NAME_cell". Each that an agent has needs a `name` of its own.
+    It takes a trunk's place in any actor or critic of a single agent. Its state is "NAME_state",
+    and an LSTM's also "NAME_cell". Each that an agent has needs a `name` of its own.
     """
 
     def __init__(
@@ -104,11 +104,12 @@ class Recurrent(TensorDictSequential):  # type: ignore[misc]
 
 
 def with_head(
-    env: Spaces, trunk: Trunk | Recurrent, head: nn.Module, out_keys: list[NestedKey]
+    env: Spaces, trunk: Trunk | Recurrent, out_keys: list[NestedKey], *head: nn.Module
 ) -> TensorDictModuleBase:
-    if isinstance(trunk, Recurrent):
-        return TensorDictSequential(trunk, TensorDictModule(head, [trunk.features_key], out_keys))
-    return TensorDictModule(Network(trunk, head), env.keys, out_keys)
+    if not isinstance(trunk, Recurrent):
+        return TensorDictModule(Network(trunk, *head), env.keys, out_keys)
+    layers = nn.Sequential(*head) if len(head) > 1 else head[0]
+    return TensorDictSequential(trunk, TensorDictModule(layers, [trunk.features_key], out_keys))
 
 
 class Network(nn.Module):

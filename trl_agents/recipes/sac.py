@@ -1,27 +1,41 @@
+import functools
 from dataclasses import dataclass
 
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from torchrl.objectives import SoftUpdate
 
 import trl_agents as ta
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ta.settings.ActorCritic):
+class Settings(ta.settings.ActorCritic, ta.settings.Remembering):
     alpha: float = ta.setting(1.0, "The first temperature.", above=0, vary=True)
     alpha_lr: float = ta.setting(
         1e-3, "The temperature's learning rate.", low=0, vary=True, shorthand="lr"
     )
-
-
-@ta.recipe(actions=[Box], learns_from="replay", run={"batch_size": 128})
-def sac(env: ta.Spaces, s: Settings) -> ta.Agent:
-    """Soft actor-critic on TorchRL's `SACLoss`, with a learned temperature."""
-    actor = ta.networks.squashed_gaussian_actor(env, s.make_trunk(env))
-    critic = ta.networks.q_critic(env, s.make_trunk(env, with_action=True))
-    loss = ta.losses.sac_loss(
-        actor, critic, env.bounds(), gamma=s.gamma, distance=s.loss, alpha=s.alpha
+    entropy_share: float = ta.setting(
+        0.3,
+        "With Discrete actions, the target entropy as a share of the most.",
+        low=0,
+        below=1,
+        vary=True,
     )
+
+
+@ta.recipe(actions=[Box, Discrete], learns_from="replay", run={"batch_size": 128})
+def sac(env: ta.Spaces, s: Settings) -> ta.Agent:
+    """Soft actor-critic on TorchRL's `SACLoss` or `DiscreteSACLoss`, with a learned temperature."""
+    if isinstance(env.action_space, Discrete):
+        actor = ta.networks.stochastic_actor(env, s.make_body(env))
+        critic = ta.networks.q_values(env, s.make_body(env, "critic"))
+        make = functools.partial(
+            ta.losses.discrete_sac_loss, actor, critic, env, entropy_share=s.entropy_share
+        )
+    else:
+        actor = ta.networks.squashed_gaussian_actor(env, s.make_body(env))
+        critic = ta.networks.q_critic(env, s.make_body(env, "critic", with_action=True))
+        make = functools.partial(ta.losses.sac_loss, actor, critic, env.bounds())
+    loss = make(gamma=s.gamma, distance=s.loss, alpha=s.alpha)
     return ta.compose(
         env=env,
         policy=actor,

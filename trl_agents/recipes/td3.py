@@ -7,7 +7,7 @@ import trl_agents as ta
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ta.settings.NoisyActor):
+class Settings(ta.settings.NoisyActor, ta.settings.Remembering):
     policy_delay: int = ta.setting(2, "Critic updates for each of the actor and targets.", low=1)
     target_noise: float = ta.setting(
         0.2, "The target action's noise, in half action ranges.", low=0, vary=True
@@ -24,8 +24,8 @@ class Settings(ta.settings.NoisyActor):
 @ta.recipe(actions=[Box], learns_from="replay", run={"batch_size": 128})
 def td3(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Twin delayed DDPG on TorchRL's `TD3Loss`."""
-    actor = ta.networks.deterministic_actor(env, s.make_trunk(env))
-    critic = ta.networks.q_critic(env, s.make_trunk(env, with_action=True))
+    actor = ta.networks.deterministic_actor(env, s.make_body(env))
+    critic = ta.networks.q_critic(env, s.make_body(env, "critic", with_action=True))
     loss = ta.losses.td3_loss(
         actor,
         critic,

@@ -17,8 +17,8 @@ class Settings(ta.td3.Settings):  # type: ignore[name-defined]
 @ta.recipe(actions=[Box], learns_from="replay", run={"batch_size": 256})
 def td3_bc(env: ta.Spaces, s: Settings) -> ta.Agent:
     """TD3 that stays near the actions in its data, on TorchRL's `TD3BCLoss`."""
-    actor = ta.networks.deterministic_actor(env, s.make_trunk(env))
-    critic = ta.networks.q_critic(env, s.make_trunk(env, with_action=True))
+    actor = ta.networks.deterministic_actor(env, s.make_body(env))
+    critic = ta.networks.q_critic(env, s.make_body(env, "critic", with_action=True))
     loss = ta.losses.td3_bc_loss(
         actor,
         critic,

@@ -3,10 +3,12 @@
 import json
 import math
 
+from gymnasium.spaces import Discrete
+
 from trl_agents._recipe.recipe import Origin
 from trl_agents._tools.benchmark import baselines3_process
 from trl_agents._tools.benchmark.baselines3_process import Model
-from trl_agents._tools.benchmark.workloads import Play, Tick, Workload
+from trl_agents._tools.benchmark.workloads import Play, Tick, UnsupportedError, Workload
 from trl_agents.networks import ACTIVATIONS
 
 _SHARED_AGENTS = ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")
@@ -36,6 +38,8 @@ def command(workload: Workload) -> list[str]:
 
 def model_for(workload: Workload, seed: int, steps: int) -> Model:
     origin, s = workload.plain_origin(_SHARED_AGENTS), workload.settings
+    if origin.recipe.name == "sac" and isinstance(workload.source.spaces.action, Discrete):
+        raise UnsupportedError("its SAC has no Discrete actions")
     common = {"seed": seed, "device": s.device, "gamma": origin.settings.gamma}
     own = _on_policy(workload, origin) if workload.on_policy else _replay(workload, origin, steps)
     return {

@@ -229,8 +229,9 @@ class _Trial:
         elif actions.continuous and not acting.keeps_unclipped:
             # Far from the usual observations too: an unbounded output often starts out small.
             wide = self.observation.apply(lambda x: x * 100 if x.is_floating_point() else x)
-            policy = self.agent.policy(self.state).module
-            raw = policy(torch.cat([self.observation, wide]))["action"].detach()
+            seen = torch.cat([self.observation, wide])
+            seen = acting.recurrence.recalled({}, seen) if acting.recurrence else seen
+            raw = self.agent.policy(self.state).module(seen)["action"].detach()
             if not torch.allclose(raw, actions.in_space(raw), atol=1e-4):
                 yield (
                     f"the policy can leave {actions.spaces.action}. Its actions are clipped for "

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -57,9 +58,13 @@ def differences(learning: Learning, state: Nest, batch: TensorDictBase, key: Key
             )
             inputs = [(before, bare.batch, False), (before, bare.batch, True), *inputs]
     ours = _Call([metrics for _, metrics, _ in found], [x for x, _, _ in found], after)
-    for values, rows, estimate_first in inputs:
+    # Torch can't vmap its own GRU or LSTM over an ensemble of critics.
+    unrollings = [True, False] if learning.recurrence else [True]
+    for as_written, (values, rows, estimate_first) in itertools.product(unrollings, inputs):
         try:
-            stock = _stock_call(learning, module_tensors(values), rows, key, estimate_first)
+            stock = _stock_call(
+                learning, module_tensors(values), rows, key, estimate_first, as_written
+            )
         except Exception as error:
             cause = summary(error)
         else:
@@ -81,7 +86,12 @@ def _as_one_call(learning: Learning) -> Learning:
 
 
 def _stock_call(
-    learning: Learning, values: Tensors, batch: TensorDictBase, key: Key, estimate_first: bool
+    learning: Learning,
+    values: Tensors,
+    batch: TensorDictBase,
+    key: Key,
+    estimate_first: bool,
+    as_written: bool,
 ) -> _Call:
     loss, weights, draws = learning.loss, learning.inventory.originals, KeyedRandomness(key)
     recurrence = learning.recurrence
@@ -90,7 +100,7 @@ def _stock_call(
         written_in(learning.inventory, learning.noise.redrawn(values, key)) as read_buffers,
         learning.noise.switched_on(),
         # Stock recurrent mode pads the next states with zeros, from which a Q target would start.
-        recurrence.reading_time(as_written=True) if recurrence else contextlib.nullcontext(),
+        recurrence.reading_time(as_written) if recurrence else contextlib.nullcontext(),
         using_backend("eager"),
         _refusing_draws(learning, draws),
         torch.enable_grad(),

@@ -1,0 +1,84 @@
+"""SAC with Discrete actions against its formula, and with memory, like TD3, against TorchRL."""
+
+import copy
+import math
+
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from torchrl.modules import set_recurrent_mode
+
+import trl_agents as ta
+from trl_agents._bind.torchrl_patches import branch_free
+from trl_agents._torch.randomness import KeyedRandomness
+
+from helpers import KEY, small, transitions
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_discrete_sac_sums_over_the_allowed_actions(masked):
+    seen = Box(-9, 9, (6,))
+    seen = Dict(observation=seen, action_mask=MultiBinary(3)) if masked else seen
+    settings = {"gamma": 0.9, "alpha": 0.5, "entropy_share": 0.4, "lr": 0}
+    agent = small("sac", ta.Spaces(seen, Discrete(3)), **settings)
+    state, batch = agent.init(KEY), transitions("Acrobot-v1", 12)
+    now, later = (ta.random.uniform(KEY, (2, 12, 3)) > 0.6 * masked).unbind()
+    now[torch.arange(12), batch["action"]] = True
+    ended = batch["next", "terminated"][:, 0]
+    later[:, 0], later[ended] = True, False  # a final observation may allow nothing
+    batch.update({"action_mask": now, "next": {"action_mask": later}} if masked else {})
+    metrics = agent.update(state, batch, KEY)[1]
+
+    def outputs(prefix, x, member=...):
+        numbers = {name: y for name, y in state["params"].items() if name.startswith(prefix)}
+        pairs = [(name[:-6] + "bias", y) for name, y in numbers.items() if name.endswith("weight")]
+        for bias, weight in sorted(pairs, key=lambda pair: ("head" in pair[0], pair[0])):
+            x = x @ weight[member].T + numbers[bias][member]
+            x = x if "head" in bias else x.relu()
+        return x
+
+    def soft(x, allowed):
+        p = outputs("actor", x).masked_fill(~allowed, -math.inf).softmax(-1)
+        q = torch.stack([outputs("qvalue", x, k) for k in range(2)])
+        entropy = torch.special.entr(p).sum(-1)
+        return (p * q.amin(0)).sum(-1) + 0.5 * entropy, entropy, q
+
+    value, entropy, q = soft(batch["observation"], now)
+    ahead = torch.where(ended, 0, soft(batch["next", "observation"], later)[0])
+    errors = q[:, torch.arange(12), batch["action"]] - batch["next", "reward"][:, 0] - 0.9 * ahead
+    expected = {
+        "loss_qvalue": errors.square().mean(1).sum(),
+        "loss_actor": -value.mean(),
+        "loss_alpha": math.log(0.5) * (entropy - 0.4 * now.sum(-1).log()).mean(),
+    }
+    assert ended.any()
+    torch.testing.assert_close(metrics.select(*expected).to_dict(), expected)
+    assert all(x.isfinite().all() for x in metrics.values())
+
+
+@pytest.mark.slow(but=["td3-gru"])
+@pytest.mark.parametrize(("name", "kind"), [("sac", "gru"), ("td3", "gru"), ("sac", "lstm")])
+def test_with_memory_the_critics_learn_as_in_stock_torchrl(name, kind):
+    settings = {"hidden": (8,), "recurrent_size": 6, "optimizer": "sgd", "critic_lr": 1.0}
+    agent = small(name, recurrent=kind, **settings)
+    state, batch = agent.init(KEY), transitions("Pendulum-v1", 3, 5)
+    done = batch["next", "done"]
+    batch["is_init"] = torch.cat([torch.ones_like(done[:, :1]), done[:, :-1]], 1)
+    batch["next", "is_init"] = batch["is_init"]
+    for key in ("recurrent_state", "recurrent_cell")[: 1 + (kind == "lstm")]:
+        batch[key] = batch["next", key] = torch.zeros(3, 5, 1, 6)
+    agent.write_back(state)
+    stock = copy.deepcopy(agent.learning.loss)
+    stock.deactivate_vmap = True  # torch's own GRU has no rule for it
+    stock._make_vmap()
+    with KeyedRandomness(KEY), branch_free(), set_recurrent_mode(True):
+        expected = stock(batch.clone())["loss_qvalue"]
+    expected.backward()
+
+    after, metrics = agent.update(state, batch, KEY)
+    torch.testing.assert_close(metrics["loss_qvalue"], expected)
+    weights = stock.qvalue_network_params.flatten_keys()
+    assert any(kind in key for key in weights.to_dict())
+    for key, weight in ((k, x) for k, x in weights.items() if x.requires_grad):
+        step = state["params", f"qvalue_network.{key}"] - after["params", f"qvalue_network.{key}"]
+        torch.testing.assert_close(step, weight.grad, atol=1e-5, rtol=1e-4)
