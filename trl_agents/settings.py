@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from gymnasium.spaces import Box
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
@@ -140,7 +139,7 @@ class PolicyGradient(Remembering):
     def make_networks(self, env: Spaces) -> tuple[TensorDictModuleBase, TensorDictModuleBase]:
         """The actor and the critic that these settings describe."""
         body = self.make_body(env)
-        sigma = self.first_sigma if isinstance(env.action, Box) else 1.0
+        sigma = self.first_sigma if env.any_continuous else 1.0
         actor = networks.stochastic_actor(env, body, first_sigma=sigma)
         critics = body if self.shared else self.make_body(env, "critic")
         return actor, networks.value_critic(env, critics)

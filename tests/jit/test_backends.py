@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 import trl_agents as ta
 from trl_agents._jit.compile import inductor
@@ -100,3 +101,13 @@ def test_without_a_compiler_it_trains_and_says_why_it_is_slower(tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("no working C++ compiler") == 1
     assert "on the traced backend" in done.stdout
+
+
+def test_a_tensordicts_arithmetic_can_be_vmapped():
+    def mixed(x, y):
+        a, b = TensorDict(u=x, v=y), TensorDict(u=y, v=x)
+        total = (-(a - b).abs().exp() * a / 3 + b.pow(2)).sub(a.sqrt().log(), alpha=2)
+        return total.clamp_min(0.5).clamp_max(b).to_dict()
+
+    given = torch.rand(2, 5, 3).add(0.1).unbind()
+    torch.testing.assert_close(torch.vmap(ta.jit(mixed, "traced"))(*given), mixed(*given))

@@ -23,7 +23,7 @@ from trl_agents._base.errors import InputError
 from trl_agents._bind.noise import is_noisy
 from trl_agents._bind.torchrl_patches import own_modes
 from trl_agents._envs.actions import Actions
-from trl_agents._envs.spaces import Field, Spaces, rounded_for
+from trl_agents._envs.spaces import Field, Spaces, as_taken
 from trl_agents._torch import tree
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest, Path
@@ -86,14 +86,14 @@ class Acting:
         if explore:
             counters = state["counters"]
             changes["counters"] = counters | {"steps": counters["steps"] + step.numel()}
-        if self.actions is not None:
-            action = step["action"]
+        for place, form in self.actions.parts.items() if self.actions else ():
+            action = step[place]
             if explore and self.exploration is not None:
                 action, noise = self._explored(self.exploration, state, step, key)
                 changes |= {"noise": noise} if self.remembers_noise else {}
-            if self.keeps_unclipped:
-                step[UNCLIPPED] = action
-            step["action"] = self.actions.in_space(action)
+            if self.keeps_unclipped and form.continuous:
+                step[UNCLIPPED, *place[1:]] = action
+            step[place] = form.in_space(action)
         return changes, step
 
     @property
@@ -209,7 +209,7 @@ class Policy(TensorDictModule):  # type: ignore[misc]
 class PlainPolicy(nn.Module):
     """A greedy policy on plain tensors: from a batch for each of `fields` to the `outputs`.
 
-    With `actions` there is one output, and it is as Gymnasium takes it. Recurrent `states` follow
+    With `actions` the outputs are its parts, as Gymnasium takes them. Recurrent `states` follow
     the inputs, and their next values follow the outputs.
     """
 
@@ -236,5 +236,7 @@ class PlainPolicy(nn.Module):
             step = self.policy(seen)
         if self.actions is None:
             return tuple(step[key] for key in self.outputs)
-        action = rounded_for(self.actions.spaces.action, self.actions.playable(step["action"]))
-        return (action, *(step["next", *key] for key in self.states)) if self.states else action
+        parts = self.actions.parts.items()
+        outputs = [as_taken(x.playable(step[key]), x.spaces.action) for key, x in parts]
+        outputs += [step["next", *key] for key in self.states]
+        return tuple(outputs) if outputs[1:] else outputs[0]

@@ -1,11 +1,10 @@
 """What every agent offers: pure functions over a state."""
 
 import abc
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
 
 from trl_agents import random
 from trl_agents._agent.acting import PlainPolicy
@@ -134,11 +133,10 @@ class Agent(abc.ABC):
         """Sequences without their first `steps`, which only bring recurrent states up to date."""
         return batch[:, steps:]
 
-    def warm_up_action(self, step: TensorDictBase, key: Key) -> Tensor:
+    def warm_up_action(self, step: TensorDictBase, key: Key) -> Any:
         """What is played before learning starts, in place of the action in `step`."""
         assert self.traits.actions is not None
-        drawn = self.traits.actions.uniform(key, step["action"], step.get(MASK, None))
-        return self.traits.actions.in_space(drawn)
+        return self.traits.actions.drawn(key, step["action"], step.get(MASK, None))
 
     def unpacked(self, state: State) -> Nest:
         """`state` as nested dicts, once it is known to be one of this agent's."""

@@ -62,7 +62,8 @@ class BatchFormat:
             return
         for field in actions.spaces.fields:
             self.entries[field.key] = self.entries[("next", *field.key)] = field.shape, field.dtype
-        self.entries[("action",)] = self.entries[(UNCLIPPED,)] = actions.shape, actions.dtype
+        for key, form in actions.parts.items():
+            self.entries[key] = self.entries[UNCLIPPED, *key[1:]] = form.shape, form.dtype
         shape = actions.spaces.outcome_shape
         self.entries[("next", *path_of(getattr(names, "reward", "reward")))] = shape, torch.float32
         self.entries |= dict.fromkeys(self.flags.values(), (shape, torch.bool))
@@ -73,10 +74,11 @@ class BatchFormat:
         for name in ("advantage", "value_target"):
             if hasattr(names, name):
                 self.entries[path_of(getattr(names, name))] = (1,), torch.float32
-        for name in ("sample_log_prob", "priority_weight"):
-            if isinstance(getattr(names, name, None), str):
-                self.entries[path_of(getattr(names, name))] = (), torch.float32
-        self.required |= {path_of(key) for key in _old_log_probs(loss)}
+        log_probs = _keys_of(names, "sample_log_prob")
+        numbers = [*log_probs, *_keys_of(names, "priority_weight")]
+        self.entries |= dict.fromkeys(numbers, ((), torch.float32))
+        if advantage_key(loss) is not None:  # one that learns from replay computes its own
+            self.required |= {*log_probs} & {*map(path_of, getattr(loss, "in_keys", ()))}
 
     def checked(self, batch: TensorDictBase, needs_outcome: bool) -> TensorDictBase:
         """A shallow copy with our number types, and with actions as the policy had them."""
@@ -100,11 +102,11 @@ class BatchFormat:
             is_read = (key in self.required and (needs_outcome or key[0] != "next")) or key in batch
             if is_read and (value := entry(batch, key, shape)).dtype != dtype:
                 batch[key] = value.to(dtype)
-        if "action" in batch:
+        for key, form in self.actions.parts.items():
             # A sampled action's log-probability belongs to it as it was before clipping.
-            given = batch.get("action")
-            if (action := self.actions.for_loss(batch.get(UNCLIPPED, given))) is not given:
-                batch["action"] = action
+            if (given := batch.get(key, None)) is not None:
+                action = form.for_loss(batch.get((UNCLIPPED, *key[1:]), given))
+                batch = batch if action is given else batch.set(key, action)
         return without_absent(batch) if isinstance(self.actions.spaces, Group) else batch
 
     def _check_without_spaces(self, batch: TensorDictBase, needs_outcome: bool) -> None:
@@ -149,11 +151,10 @@ def explain_missing_keys(place: str = "the input") -> Iterator[None]:
         raise InputError(f"A key is missing from {place}: {cause}.") from error
 
 
-def _old_log_probs(loss: nn.Module) -> list[str]:
-    """A loss that learns from replay may declare them too, but computes its own."""
-    name = getattr(getattr(loss, "tensor_keys", None), "sample_log_prob", None)
-    declared = isinstance(name, str) and name in getattr(loss, "in_keys", ())
-    return [str(name)] if declared and advantage_key(loss) is not None else []
+def _keys_of(names: object, name: str) -> list[Path]:
+    """A loss has a list of them for a composite action."""
+    found = getattr(names, name, None) or []
+    return list(map(path_of, found if isinstance(found, list) else [found]))
 
 
 def tensors_of(data: TensorDictBase, noun: str) -> TensorDictBase:

@@ -1,7 +1,7 @@
 """`compose`: checks that the parts fit, and joins them."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from gymnasium.spaces import Discrete
@@ -79,8 +79,9 @@ def compose(
 
     Args:
         env: Gives the spaces. None for an agent that learns from data alone.
-        policy: Writes "action": a value of a Box, an index from 0, or a one-hot row. A module in
-            it, or in a critic, may carry a state under "next", as `GRUModule` does.
+        policy: Writes "action": a value of a Box, an index from 0, or a one-hot row. Each part of a
+            Dict or Tuple goes under that key. A module in it, or in a critic, may carry a state
+            under "next", as `GRUModule` does.
         loss: Any `LossModule` that holds the policy's weights. An update that is only stages
             needs none, and may have any module here, to hold its other networks.
         weights: "fresh" redraws all but the frozen ones through `reset_parameters`, under the key
@@ -156,13 +157,17 @@ def compose(
     normalizer = Normalizer(spaces) if spaces and normalize else None
     normalizer = normalizer if normalizer and normalizer.fields else None
     on_policy = advantage_key(loss) is not None if on_policy is None else on_policy
+    if spaces and spaces.composite and (explore or not on_policy):
+        raise InputError(
+            "Dict and Tuple actions need a stochastic policy that learns from rollouts."
+        )
     if normalize_returns and not (on_policy and hasattr(loss, "value_estimator")):
         raise InputError(
             "normalize_returns needs an agent that learns from rollouts, and a loss whose value "
             "estimator has the discount."
         )
 
-    keeps_unclipped = on_policy and actions is not None and actions.continuous
+    keeps_unclipped = on_policy and spaces is not None and spaces.any_continuous
     acted = recurrence if recurrence and recurrence.blanks else None
     states = [("next", *key) for key in acted.blanks] if acted else []
     out_keys = list(dict.fromkeys([*policy.out_keys, *states]))
@@ -264,8 +269,10 @@ def _actions_of(policy: nn.Module, spaces: Spaces, recurrence: Recurrence | None
     if recurrence and recurrence.blanks:
         blank = recurrence.recalled({}, blank)
     flows = [x for x in policy.modules() if isinstance(x, _DRAWING_THEIR_INPUT)]
-    drawn = [key for flow in flows for key in flow.in_keys[1:]]
-    if unknown := [k for k in policy.in_keys if k not in drawn and k not in blank]:  # type: ignore[union-attr]
+    own = [key for flow in flows for key in flow.in_keys[1:]]
+    written: Any = policy.out_keys
+    own += [key[0] for key in written if isinstance(key, tuple)]  # a composite's parameters
+    if unknown := [k for k in policy.in_keys if k not in own and k not in blank]:  # type: ignore[union-attr]
         for module in (x for x in policy.modules() if isinstance(x, _NOISE_FROM_THE_ENV)):
             raise InputError(
                 f"{type(module).__name__} reads noise that a TorchRL environment keeps for each "
@@ -283,13 +290,15 @@ def _actions_of(policy: nn.Module, spaces: Spaces, recurrence: Recurrence | None
             raise InputError(
                 f"The policy fails on observations of {spaces.observation}: {cause}"
             ) from error
-    if (action := outputs.get("action", None)) is None:
-        raise InputError(f"The policy must write 'action', but it writes {policy.out_keys}.")
+    found = {field.key: outputs.get(field.key, None) for field in spaces.action_fields}
+    for key in (key for key, x in found.items() if not isinstance(x, torch.Tensor)):
+        wanted = key if key[1:] else key[0]
+        raise InputError(f"The policy must write {wanted!r}, but it writes {policy.out_keys}.")
     for name in {"action_value", "logits"} & set(outputs.keys()):
         width = outputs[name].shape[-1]
         if isinstance(spaces.action, Discrete) and width != spaces.action.n:
             raise InputError(f"The policy's '{name}' has {width} entries, for {spaces.action}.")
-    return Actions(spaces, tuple(action.shape[1:]), action.dtype)
+    return Actions.like(spaces, {key: x[0] for key, x in found.items()})
 
 
 def _check_policy_is_trained(inventory: Inventory, policy: nn.Module) -> None:

@@ -96,7 +96,7 @@ class Composed(Agent):
         if recurrence:
             found = [stateful_modules(x, actions.spaces) for x in policy.children()]
             recurrence = dataclasses.replace(recurrence, modules=list(itertools.chain(*found)))
-        return PlainPolicy(policy, actions.spaces.fields, [("action",)], actions, recurrence)
+        return PlainPolicy(policy, actions.spaces.fields, [*actions.parts], actions, recurrence)
 
     def burned_in(
         self, state: State, batch: TensorDictBase, steps: int, key: Key
@@ -195,7 +195,7 @@ def _traits(policy: TensorDictModuleBase, acting: Acting, learning: Learning) ->
         actions=acting.actions,
         experience=ROLLOUTS if learning.on_policy else REPLAY if acting.actions else DATA,
         objectives=frozenset(name for phase in phases for name in phase.objectives),
-        stored=("action", *stored),
+        stored=(*(acting.actions.parts if acting.actions else ["action"]), *stored),
         minibatches=math.lcm(*(phase.minibatches for phase in phases)),
         time_axis=learning.time_axis,
         carried=(*[("noise",)] * acting.remembers_noise, *blanks),

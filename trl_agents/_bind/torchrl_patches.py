@@ -1,6 +1,7 @@
 """The few things that we need of TorchRL which it has no public name for."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 from collections.abc import Iterator
@@ -8,13 +9,14 @@ from collections.abc import Iterator
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from tensordict import nn as modes
+from tensordict.nn import CompositeDistribution
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torchrl.data import TensorDictReplayBuffer
 from torchrl.envs import EnvBase
 from torchrl.modules.distributions.utils import has_analytic_entropy
 from torchrl.modules.tensordict_module.rnn import recurrent_mode_state_manager
-from torchrl.objectives import PPOLoss, hold_out_net
+from torchrl.objectives import A2CLoss, PPOLoss, hold_out_net
 from torchrl.objectives.value import ValueEstimatorBase, functional
 
 from trl_agents._bind import distributional
@@ -22,11 +24,23 @@ from trl_agents._torch import context
 from trl_agents._torch.patches import Function, Patches
 
 
-def _entropy(stock: Function, loss: PPOLoss, dist: Distribution, adv_shape: torch.Size) -> Tensor:
-    """When compiled, PPO also samples an entropy that has a formula, which fails with a mask."""
-    if has_analytic_entropy(dist):
-        return dist.entropy().unsqueeze(-1)
-    return stock(loss, dist, adv_shape)
+def _entropy(
+    stock: Function, loss: PPOLoss | A2CLoss, dist: Distribution, *args: object, **kwargs: object
+) -> Tensor:
+    """When compiled, PPO also samples an entropy that has a formula, which fails with a mask.
+
+    A2C always samples that of a composite, which fails with a discrete part.
+    """
+    as_one = isinstance(dist, CompositeDistribution) and not getattr(
+        loss, "_entropy_coeff_map", None
+    )
+    parts = list(dist.dists.values()) if as_one else [dist]  # type: ignore[attr-defined]
+    if not all(map(has_analytic_entropy, parts)):
+        return stock(loss, dist, *args, **kwargs)
+    each = (
+        x.entropy().reshape(*dist.batch_shape, -1).sum(-1) if as_one else x.entropy() for x in parts
+    )
+    return functools.reduce(torch.add, each).unsqueeze(-1)
 
 
 def _without_nan(_: Function, data: TensorDictBase, in_keys: list[NestedKey]) -> TensorDictBase:
@@ -72,6 +86,7 @@ _BRANCH_FREE = Patches()
 _BRANCH_FREE.replace(hold_out_net, "__enter__", _hold_out)
 _BRANCH_FREE.replace(hold_out_net, "__exit__", _release)
 _BRANCH_FREE.replace(PPOLoss, "_get_entropy", _entropy)
+_BRANCH_FREE.replace(A2CLoss, "get_entropy_bonus", _entropy)
 _BRANCH_FREE.replace(ValueEstimatorBase, "_sanitize_next_obs_nan", _without_nan)
 _BRANCH_FREE.replace(functional, "_geom_series_like", _discounts)
 _BRANCH_FREE.replace(Distribution, "__init__", _unvalidated)

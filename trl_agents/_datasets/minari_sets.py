@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Dict, Tuple
 from tensordict import TensorDict
 
 from trl_agents._base.errors import InputError, require, summary
 from trl_agents._datasets.transitions import checked_transitions
 from trl_agents._envs.batch import REWARD, TERMINATED, TRUNCATED, EnvSource
-from trl_agents._envs.spaces import AnySpace, Array, Spaces, in_box
+from trl_agents._envs.spaces import Array, Spaces, built_like, in_space
 from trl_agents._torch import tree
 
 _METADATA = "metadata.json"
@@ -120,15 +119,16 @@ def write(
     )
     for number, rows in enumerate(episodes):
         seen = {
-            field.route: torch.cat([rows[field.key], rows["next", *field.key][-1:]]).numpy()
+            field.route: torch.cat([rows[field.key], rows["next", *field.key][-1:]])
+            .numpy()
+            .astype(field.space.dtype)
             for field in spaces.fields
         }
-        actions = rows["action"].numpy()
-        actions = in_box(actions, spaces.action) if actions.dtype.kind == "f" else actions  # type: ignore[arg-type]
+        actions = spaces.unpacked(rows["action"].numpy(), in_space)
         outcome = {
             _COLUMNS[key]: rows[key][:, 0].numpy() for key in (REWARD, TERMINATED, TRUNCATED)
         }
-        observations = _built_like(spaces.observation, seen, ())
+        observations = built_like(spaces.observation, seen)
         storage.update_episodes(
             [EpisodeBuffer(id=number, observations=observations, actions=actions, **outcome)]
         )
@@ -170,16 +170,6 @@ def _rows(episode: Any, spaces: Spaces, noun: str, first_row: int) -> dict[tree.
             f"{first_row + steps - 1:,}, where episode {episode.id} ends."
         )
     return rows
-
-
-def _built_like(
-    space: AnySpace, arrays: dict[tuple[str | int, ...], Array], route: tuple[str | int, ...]
-) -> object:
-    if isinstance(space, Dict):
-        return {name: _built_like(x, arrays, (*route, name)) for name, x in space.spaces.items()}
-    if isinstance(space, Tuple):
-        return tuple(_built_like(x, arrays, (*route, k)) for k, x in enumerate(space.spaces))
-    return arrays[route].astype(space.dtype)
 
 
 def _storable_spec(source: EnvSource, longest: int) -> object:

@@ -32,7 +32,7 @@ def checked_transitions(data: TensorDictBase, spaces: Spaces, noun: str) -> Tens
     for field in spaces.fields:
         for key in (field.key, ("next", *field.key)):
             found[key] = rows.observed(key, field)
-    found["action",] = rows.actions(spaces.action)
+    found["action",] = rows.actions(spaces.action_fields[0].space)  # a composite has no replay
     found[REWARD] = rows.shaped(REWARD, (1,)).float()
     found |= rows.flags()
     if (STEPS,) in found:

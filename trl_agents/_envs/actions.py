@@ -1,6 +1,7 @@
 """The forms that an action takes between a policy and its environment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,19 +10,27 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._base.errors import InputError
-from trl_agents._envs.spaces import Spaces
+from trl_agents._envs.spaces import Spaces, value_range
+from trl_agents._torch import tree
+from trl_agents._torch.tree import Path
 
 
 @dataclass(frozen=True)
 class Actions:
-    """A policy's actions: numbers in a Box's units, indices from 0, or one-hot rows."""
+    """A policy's actions: numbers in a Box's units, indices from 0, or one-hot rows.
+
+    For a Dict or a Tuple, only `playable` takes a whole action. The rest is for its `parts`.
+    """
 
     spaces: Spaces
     shape: tuple[int, ...]  # of one action, as the policy gives it
     dtype: torch.dtype
+    _parts: dict[Path, "Actions"] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         space = self.spaces.action
+        if self._parts:
+            return
         if isinstance(space, Box):
             fits = self.shape == space.shape and self.dtype.is_floating_point
         else:
@@ -36,10 +45,37 @@ class Actions:
             )
 
     @classmethod
+    def like(cls, spaces: Spaces, examples: dict[Path, Tensor]) -> "Actions":
+        """In the form of one example for each of the `action_fields`."""
+        parts = {
+            x.key: cls(
+                replace(spaces, action=x.space) if x.route else spaces,
+                tuple(examples[x.key].shape),
+                examples[x.key].dtype,
+            )
+            for x in spaces.action_fields
+        }
+        return cls(spaces, (), torch.float32, parts) if spaces.composite else parts["action",]
+
+    @classmethod
     def plain(cls, spaces: Spaces) -> "Actions":
         """In the form of the space itself."""
-        dtype = torch.float32 if isinstance(spaces.action, Box) else torch.int64
-        return cls(spaces, spaces.action.shape or (), dtype)
+        return cls.like(
+            spaces,
+            {
+                x.key: torch.empty(
+                    x.shape,
+                    dtype=torch.float32 if isinstance(x.space, Box) else torch.int64,
+                    device="meta",
+                )
+                for x in spaces.action_fields
+            },
+        )
+
+    @property
+    def parts(self) -> dict[Path, "Actions"]:
+        """By their keys. An action that is one array is its own only part."""
+        return self._parts or {("action",): self}
 
     @property
     def continuous(self) -> bool:
@@ -83,8 +119,14 @@ class Actions:
             action = action[:, None] - int(space.start) == torch.arange(int(space.n))
         return action.reshape(len(action), *self.shape).to(self.dtype)
 
-    def playable(self, action: Tensor) -> Tensor:
-        """As an environment gets it. A member that has diverged must not crash one with NaN."""
+    def playable(self, action: Any) -> Tensor:
+        """For `Spaces.unpacked`. A member that has diverged must not hand on its NaN."""
+        if self._parts:
+            leaves, rows = tree.by_path(action), []
+            for key, part in self._parts.items():
+                played, axes = part.playable(leaves[key[1:]]), len(part.spaces.action.shape or ())
+                rows.append(played.reshape(*played.shape[: played.ndim - axes], -1).float())
+            return torch.cat(rows, -1)
         if self.continuous:
             return self.in_space(torch.where(action.isnan(), 0.0, action)).float()
         return self._for_gymnasium(action).long()
@@ -95,8 +137,9 @@ class Actions:
         if isinstance(space, Box):
             return random.uniform(key, like.shape, *self.bounds(like))
         if not isinstance(space, Discrete):
+            low, high = value_range(space)  # type: ignore[arg-type]
             return random.randint(
-                key, like.shape, 0, torch.tensor(space.nvec.tolist()).to(like.device)
+                key, like.shape, 0, torch.tensor((high - low).tolist()).to(like.device)
             )
         if mask is None:
             index = random.randint(key, like.shape[: like.ndim - len(self.shape)], 0, int(space.n))
@@ -106,8 +149,17 @@ class Actions:
             index = index.unsqueeze(-1) == torch.arange(int(space.n), device=like.device)
         return index.reshape(like.shape).to(like.dtype)
 
+    def drawn(self, key: random.Key, like: Any, mask: Tensor | None) -> Any:
+        """A uniform whole action, as the agent gives it out."""
+        if not self._parts:
+            return self.in_space(self.uniform(key, like, mask))
+        leaves = tree.by_path(like)
+        for k, (path, part) in enumerate(self._parts.items()):
+            leaves[path[1:]] = part.drawn(random.fold_in(key, k), leaves[path[1:]], None)
+        return tree.from_paths(leaves.items())
+
     def _shifted(self, action: Tensor, sign: int) -> Tensor:
-        start = self.spaces.action.start  # type: ignore[union-attr]
+        start = value_range(self.spaces.action)[0]  # type: ignore[arg-type]
         if self.one_hot or not np.count_nonzero(start):
             return action
         return action + sign * torch.tensor(start.tolist()).to(action.device)

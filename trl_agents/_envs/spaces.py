@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ GymVectorEnv = VectorEnv[Any, Any, Any]
 
 Info = dict[str, object]  # an environment's `info`, or the `options` of its reset
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
+Route = tuple[str | int, ...]  # to an entry of an environment's own dicts and tuples
 
 MASK = "action_mask"
 OF_A_STEP = {"action", "next", "reward", "done", "terminated", "truncated", "is_init", "collector"}
@@ -31,15 +32,16 @@ OF_A_STEP = {"action", "next", "reward", "done", "terminated", "truncated", "is_
 OF_A_BATCH = {"index", "td_error", "priority_weight", "steps_to_next_obs", "unclipped_action"}
 OF_A_BATCH |= {"advantage", "value_target", "state_value", "action_log_prob"}
 MOST_COLOURS = 4
+_EXACT = 2**24  # whole numbers up to this are the same as float32
 _SMALLEST_SIDE = 16  # below this, an observation is a grid of symbols or of measurements
 
 
 @dataclass(frozen=True)
 class Field:
-    """One array of an observation."""
+    """One array of an observation, or of an action."""
 
     key: Path  # in a TensorDict
-    route: tuple[str | int, ...]  # in the environment's own dicts and tuples
+    route: Route
     space: Leaf
 
     @property
@@ -77,14 +79,14 @@ class Spaces:
     """
 
     observation: AnySpace
-    action: Box | Discrete | MultiDiscrete
+    action: AnySpace
     one_hot: bool = False
     stacked: bool = False  # an observation is the last few frames, and starts as one repeated
     info: tuple[str, ...] = ()  # the numbers of an episode's last info that a run asks for
     step_info: tuple[str, ...] = ()  # and those of each step's, which are stored beside its reward
 
     def __post_init__(self) -> None:
-        _check_action(self.action)
+        _check_actions(self.action_fields)
         if not self.inputs:
             raise InputError(f"The observation space {self.observation} has nothing to observe.")
         for name in set(self.step_info) & {
@@ -94,7 +96,8 @@ class Spaces:
         }:
             raise InputError(f"step_info can't have '{name}': a transition has that entry already.")
         for field in self.fields:
-            if field.key == (MASK,) and field.shape != (getattr(self.action, "n", None),):
+            is_discrete = isinstance(self.action, Discrete)
+            if field.key == (MASK,) and not (is_discrete and field.shape == (self.action.n,)):  # type: ignore[attr-defined]
                 raise InputError(
                     f"'{MASK}' needs a Discrete action space and one entry for each action, but "
                     f"it has shape {list(field.shape)} and the actions are {self.action}."
@@ -106,15 +109,46 @@ class Spaces:
         return self.observation
 
     @property
-    def action_space(self) -> Box | Discrete | MultiDiscrete:
+    def action_space(self) -> AnySpace:
         """The Gymnasium space of an action."""
         return self.action
 
     @functools.cached_property
     def fields(self) -> list[Field]:
         root = () if isinstance(self.observation, Dict) else ("observation",)
-        found = _fields(self.observation, root, ())
+        found = _fields(self.observation, "observation", root)
         return [replace(f, key=(self._key_of(f.key[0]), *f.key[1:])) for f in found]
+
+    @functools.cached_property
+    def action_fields(self) -> list[Field]:
+        """The arrays of an action. Those of a Dict or a Tuple are under "action"."""
+        return list(_fields(self.action, "action", ("action",)))
+
+    @property
+    def composite(self) -> bool:
+        """Whether an action is a Dict or a Tuple."""
+        return isinstance(self.action, Dict | Tuple)
+
+    @property
+    def any_continuous(self) -> bool:
+        """Whether an action, or a part of one, is in a Box."""
+        return any(isinstance(field.space, Box) for field in self.action_fields)
+
+    def unpacked(self, actions: Any, convert: Callable[[Any, Any], object]) -> Any:
+        """As an environment takes them. Until then a composite action is one row of floats.
+
+        Args:
+            convert: Gives an array or a tensor the type of its space: `in_space` or `as_taken`.
+        """
+        if not self.composite:
+            return convert(actions, self.action)
+        parts, start = {}, 0
+        for field in self.action_fields:
+            part = actions[..., start : (start := start + math.prod(field.shape))]
+            parts[field.route] = convert(
+                part.reshape((*part.shape[:-1], *field.shape)), field.space
+            )
+        return built_like(self.action, parts)
 
     def unused_key(self, name: str) -> str:
         """`name`, or one like it if the observation has that: for a module's own output."""
@@ -159,16 +193,17 @@ class Spaces:
         """The lowest and the highest action of a Box."""
         if not isinstance(self.action, Box):
             raise InputError(f"This needs actions in a Box, not {self.action}.")
-        low, high = (np.array(x, np.float32) for x in (self.action.low, self.action.high))
-        return torch.from_numpy(low), torch.from_numpy(high)
+        return _bounds(self.action)
 
     def signature(self) -> list[str]:
         """All that weights depend on, as text. Environments with equal ones are interchangeable."""
         observed = [f"{'.'.join(field.key)}: {_describe(field.space)}" for field in self.fields]
-        bounds = (
-            f" in {[x.tolist() for x in self.bounds()]}" if isinstance(self.action, Box) else ""
-        )
-        return [*sorted(observed), f"action: {_describe(self.action)}{bounds}"]
+        acted = []
+        for field in self.action_fields:
+            is_box = isinstance(field.space, Box)
+            bounds = f" in {[x.tolist() for x in _bounds(field.space)]}" if is_box else ""
+            acted.append(f"{'.'.join(field.key)}: {_describe(field.space)}{bounds}")
+        return [*sorted(observed), *acted]
 
 
 @dataclass(frozen=True)
@@ -211,17 +246,33 @@ def value_range(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[Array, A
     return low, low + np.array(space.n if isinstance(space, Discrete) else space.nvec, np.int64)
 
 
-def in_box(numbers: Array, space: Box) -> Array:
-    """`numbers` in the Box's number type. A float32 bound may lie just outside a float64 one."""
+def in_space(numbers: Array, space: Leaf) -> Any:
+    """`numbers` in the space's number type. A float32 bound may lie just outside a float64 one."""
+    if not isinstance(space, Box):
+        return numbers.astype(space.dtype)[()]  # a lone one as a scalar
     exact = numbers.astype(np.float64)
     rounded = exact if np.dtype(space.dtype).kind == "f" else np.rint(exact)
     return np.asarray(np.clip(rounded, space.low, space.high), space.dtype)
 
 
-def rounded_for(space: AnySpace, action: Tensor) -> Tensor:
-    """As `in_box`, for a tensor that is already within the bounds."""
-    whole = isinstance(space, Box) and np.dtype(space.dtype).kind != "f"
-    return action.round().long() if whole else action
+def as_taken(action: Tensor, space: AnySpace) -> Tensor:
+    """As `in_space`, for a tensor that is already within the bounds. Whole numbers are int64."""
+    is_whole = np.dtype(space.dtype).kind != "f"
+    return action.round().long() if is_whole and action.is_floating_point() else action
+
+
+def built_like(space: AnySpace, leaves: Mapping[Route, object], route: Route = ()) -> Any:
+    """In the dicts and tuples of `space`."""
+    if isinstance(space, Dict):
+        return {name: built_like(x, leaves, (*route, name)) for name, x in space.spaces.items()}
+    if isinstance(space, Tuple):
+        return tuple(built_like(x, leaves, (*route, k)) for k, x in enumerate(space.spaces))
+    return leaves[route]
+
+
+def _bounds(space: Any) -> tuple[Tensor, Tensor]:
+    low, high = (np.array(x, np.float32) for x in (space.low, space.high))
+    return torch.from_numpy(low), torch.from_numpy(high)
 
 
 def _describe(space: Leaf) -> str:
@@ -231,34 +282,35 @@ def _describe(space: Leaf) -> str:
     return f"numbers of shape {list(space.shape)}"
 
 
-def _fields(space: AnySpace, key: Path, route: tuple[str | int, ...]) -> Iterator[Field]:
+def _fields(space: AnySpace, noun: str, key: Path, route: Route = ()) -> Iterator[Field]:
     if isinstance(space, Dict | Tuple):
         parts: Iterable[tuple[str | int, AnySpace]] = (
             space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
         )
         for name, part in sorted(parts, key=lambda entry: str(entry[0])):
-            yield from _fields(part, (*key, str(name)), (*route, name))
+            yield from _fields(part, noun, (*key, str(name)), (*route, name))
     elif isinstance(space, Leaf):
         yield Field(key, route, space)
     else:
         raise InputError(
-            f"{type(space).__name__} observations are not supported. Turn them into Box, Discrete, "
+            f"{type(space).__name__} {noun}s are not supported. Turn them into Box, Discrete, "
             "MultiDiscrete or MultiBinary, or a Dict or Tuple of those, with "
-            "gymnasium.wrappers.TransformObservation."
+            f"gymnasium.wrappers.Transform{noun.title()}."
         )
 
 
-def _check_action(space: AnySpace) -> None:
-    if not isinstance(space, Box | Discrete | MultiDiscrete):
-        instead = "MultiDiscrete([2, 2, ...])" if isinstance(space, MultiBinary) else "one of those"
-        raise InputError(
-            f"{type(space).__name__} actions are not supported, only Discrete, MultiDiscrete and "
-            f"Box. Offer {instead} with gymnasium.wrappers.TransformAction."
-        )
-    if isinstance(space, Box):
-        limit = np.finfo(np.float32).max / 2
-        if not (np.all(space.low > -limit) and np.all(space.high < limit)):
-            raise InputError(
-                f"The action space {space} is unbounded. Use a Box with finite bounds, for "
-                "example through gymnasium.wrappers.TransformAction."
-            )
+def _check_actions(fields: list[Field]) -> None:
+    if not fields:
+        raise InputError("The action space has nothing to choose.")
+    for field in fields:
+        space, limit = field.space, np.finfo(np.float32).max / 2
+        if isinstance(space, Box):
+            if not (np.all(space.low > -limit) and np.all(space.high < limit)):
+                raise InputError(
+                    f"The action space {space} is unbounded. Use a Box with finite bounds, for "
+                    "example through gymnasium.wrappers.TransformAction."
+                )
+        elif field.route and max(np.abs(x).max() for x in value_range(space)) > _EXACT:
+            raise InputError(f"A part of an action has values up to {_EXACT:,}, unlike {space}.")
+        if field.route and any(not x or x.endswith("_log_prob") for x in field.key):
+            raise InputError(f"A part of an action can't be named '{'.'.join(field.key[1:])}'.")

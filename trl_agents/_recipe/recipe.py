@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-from gymnasium.spaces import Box
-
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.teams.team import groups, team
 from trl_agents._base.errors import InputError, suggestion
@@ -136,7 +134,7 @@ class Recipe:
         found = known.for_task(task) if task else Preset()
         has_general = not {presets.CONTINUOUS, presets.DISCRETE}.isdisjoint(known.names)
         if not found.name and spaces and has_general and self.experience.needs_env:
-            found = known.for_actions(isinstance(spaces().action, Box))
+            found = known.for_actions(spaces().any_continuous)
         try:
             config.layered(self.schema, found.settings)
         except InputError as error:

@@ -13,6 +13,7 @@ from trl_agents._base.errors import RunError, summary
 from trl_agents._base.trials import trial
 from trl_agents._envs.pure.batch import PureBatch
 from trl_agents._envs.pure.rules import Rules, TimeStep
+from trl_agents._envs.spaces import as_taken
 from trl_agents._jit import current_part, part, using_backend
 from trl_agents._python_state.reach import Reach
 from trl_agents._run.engine import Engine
@@ -296,7 +297,7 @@ class _WatchedRules:
             after.observation | {"reward": reward},
             lambda: {
                 "state": self._rules.whole(state),
-                "action": action,
+                "action": self._rules.spaces.unpacked(action, as_taken),
                 "key": key,
                 "hyper": self._hyper(),
             },

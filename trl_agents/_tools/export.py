@@ -22,7 +22,8 @@ def export(agent: Agent, state: State, path: str | Path, wrappers: Sequence[str]
     """Write the greedy policy as an .onnx or .pt2 file, with its normalisation and scaling.
 
     It takes a batch of any size for each entry of the observation, in the order of their keys, and
-    gives "action" as Gymnasium takes it. A team gives one action for each group that learns.
+    gives "action" as Gymnasium takes it, or each part of a Dict or Tuple, again by their keys.
+    A team gives one action for each group that learns.
     A recurrent policy also takes its states, zeros at an episode's start, and gives the next ones.
 
     The file's metadata has the names of the `wrappers` that must go around its environment.

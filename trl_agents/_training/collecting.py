@@ -75,7 +75,8 @@ class Collecting(abc.ABC):
         )
         if self.warmup:
             drawn = self.agent.warm_up_action(step, random.fold_in(keys[WARM_UP], clock))
-            step["action"] = torch.where(clock < self.warmup, drawn, step["action"])
+            for place, x in tree.by_path({"action": drawn}).items():
+                step[place] = torch.where(clock < self.warmup, x, step[place])
         kept = tree.as_nest(step.select(*self.agent.traits.stored, strict=False))
         observation = {name: seen[name] for name in envs["observation"]}
         taken = devices.moved(kept | observation, state["steps"].device)

@@ -52,7 +52,7 @@ def check_footprint(
     spaces, envs = source.spaces, source.num_envs or settings.envs
     memory = memory or _choosing.memory_for(traits.experience, spaces, settings)
     seen = sum(math.prod(field.shape) * field.dtype.itemsize for field in spaces.fields)
-    rest = math.prod(spaces.action.shape or ()) * (4 if spaces.action.shape else 8) + _OUTCOME
+    rest = sum(math.prod(x.shape) * (4 if x.shape else 8) for x in spaces.action_fields) + _OUTCOME
     rest += 2 * sum(blank.nbytes for blank in traits.recurrent.values())
     row = 2 * seen + rest
     # A vector environment may keep all of its own in a few arrays.

@@ -57,7 +57,7 @@ class Online(Collecting):
         self._blank = Placed(blank, "The memory", members)
         state["memory"] = self._blank.on(device)
         check_blank_memory(memory, state["memory"], members)
-        self.learner = Learner(agent, memory, state, taken["action"][0])
+        self.learner = Learner(agent, memory, state, tree.first_row({"action": taken["action"]}))
 
     def start(self, agent_state: Nest, key: Key) -> Nest:
         ended = torch.zeros(1 + len(self.episode_columns), dtype=torch.float64)  # after their count

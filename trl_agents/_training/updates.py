@@ -37,7 +37,7 @@ class Learner:
     """
 
     def __init__(
-        self, agent: Agent, memory: Memory, state: Nest, action: Tensor | None = None
+        self, agent: Agent, memory: Memory, state: Nest, action: Nest | None = None
     ) -> None:
         self.agent, self.memory = agent, memory
         batch = self._batch(state)
@@ -53,8 +53,8 @@ class Learner:
         time_order.check_has_time(agent.traits.time_axis, batch, sampled=True)
         if batch.ndim > 1:
             time_order.check_time_is_last(agent.traits.time_axis, batch, "A run's batches")
-        if action is not None:
-            batch["action"] = action.to(batch["action"].device).expand_as(batch["action"])
+        for key, x in tree.by_path(action or {}).items():
+            batch[key] = x.to(batch[key].device).expand_as(batch[key])
         self._skipping = Skipping()
         with self._skipping.applied(), dry_run():
             metrics = self._update(state, batch)[1]

@@ -2,6 +2,7 @@
 
 import torch
 
+from trl_agents._envs.batch import DONE
 from trl_agents._torch import tree
 from trl_agents._torch.tables import Index
 from trl_agents._torch.tree import Nest
@@ -28,7 +29,7 @@ def rows_at_risk(memory: Memory, state: Nest, steps: int) -> dict[tree.Path, Ind
     if isinstance(memory, Rollout):
         if steps >= memory.period:
             return {}
-        members, envs = (torch.arange(n, device=device) for n in rows["rows", "action"].shape[:2])
+        members, envs = (torch.arange(n, device=device) for n in rows["rows", *DONE].shape[:2])
         times = (state["time"][:, None] + torch.arange(steps, device=device)) % memory.period
         return dict.fromkeys(rows, (members[:, None, None], envs[:, None], times[:, None]))
 

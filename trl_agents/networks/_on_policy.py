@@ -1,10 +1,13 @@
 """The stochastic actor and the state-value critic of an agent that learns from rollouts."""
 
 import math
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
-from tensordict.nn import TensorDictModuleBase
+from gymnasium.spaces import Box, Discrete
+from tensordict import NestedKey
+from tensordict.nn import CompositeDistribution, TensorDictModuleBase
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 from torchrl.modules import MaskedCategorical, OneHotCategorical, ProbabilisticActor
@@ -12,8 +15,9 @@ from torchrl.modules.distributions import MaskedOneHotCategorical
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.source import EnvLike, spaces_of
-from trl_agents._envs.spaces import MASK, Spaces
+from trl_agents._envs.spaces import MASK, Spaces, value_range
 from trl_agents._settings.fields import checked
+from trl_agents._torch import tree
 from trl_agents.networks._layers import Bounds
 from trl_agents.networks._trunk import Recurrent, Trunk, with_head
 
@@ -25,18 +29,30 @@ def stochastic_actor(
 ) -> ProbabilisticActor:
     """Draws an "action", with its log probability: categorical, or Gaussian in a Box.
 
-    The Gaussian's deviation is learned, and starts at `first_sigma` half action ranges.
+    The Gaussian's deviation is learned, and starts at `first_sigma` half action ranges. The parts
+    of a Dict or a Tuple are drawn independently, by a `CompositeDistribution`.
     """
     env, sigma = spaces_of(env), checked("first_sigma", first_sigma, above=0)
-    if sigma != 1 and not isinstance(env.action, Box):
+    if sigma != 1 and not env.any_continuous:
         raise InputError(f"first_sigma is for actions in a Box, not in {env.action}.")
-    head, outputs, distribution = _policy_head(env, trunk.features, sigma)
-    options: dict[str, float] = {"neg_inf": _IMPOSSIBLE} if env.masked else {}
-    options |= {} if isinstance(env.action, Discrete) else {"axes": len(env.action.shape or ())}
-    keys = {name: env.unused_key(name) for name in outputs}
+    fields = env.action_fields
+    parts = [_part(replace(env, action=x.space), trunk.features, sigma) for x in fields]
+    (head, outputs, distribution, options), places = parts[0], [x.key for x in fields]
+    keys: dict[str, NestedKey] = {name: env.unused_key(name) for name in outputs}
+    written = list(keys.values())
+    if parts[1:]:
+        named, keys = {str(k): x for k, x in enumerate(parts)}, {"params": env.unused_key("params")}
+        written = [(keys["params"], k, name) for k, x in named.items() for name in x.outputs]
+        head, distribution = Heads(x.head for x in parts), CompositeDistribution
+        options = {
+            "distribution_map": {k: x.distribution for k, x in named.items()},
+            "extra_kwargs": {k: x.options for k, x in named.items()},
+            "name_map": dict(zip(named, places, strict=True)),
+        }
     return ProbabilisticActor(
-        with_head(env, trunk, list(keys.values()), head),
+        with_head(env, trunk, written, head),
         in_keys=keys | ({"mask": MASK} if env.masked else {}),
+        out_keys=places,
         distribution_class=distribution,
         distribution_kwargs=options,
         return_log_prob=True,
@@ -73,8 +89,9 @@ class MultiCategoricalHead(Head):
 
     possible: Tensor
 
-    def __init__(self, features: int, space: MultiDiscrete) -> None:
-        counts = torch.as_tensor(space.nvec).long().unsqueeze(-1)
+    def __init__(self, features: int, space: Any) -> None:
+        low, high = value_range(space)
+        counts = torch.as_tensor(high - low).expand(space.shape).unsqueeze(-1)
         possible = torch.arange(int(counts.max())) < counts
         super().__init__(features, possible.numel())
         self.register_buffer("possible", possible)
@@ -100,15 +117,31 @@ class MultiCategorical(_WithMode):
         super().__init__(Categorical(logits=logits), axes)
 
 
-def _policy_head(
-    spaces: Spaces, features: int, sigma: float
-) -> tuple[nn.Module, list[str], type[Distribution]]:
+class Heads(nn.ModuleList):
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tree.flatten([head(features) for head in self])[0])
+
+
+class _Part(NamedTuple):
+    """What draws one array of an action: a head, its outputs, and the distribution they make."""
+
+    head: nn.Module
+    outputs: list[str]
+    distribution: type[Distribution]
+    options: dict[str, object]
+
+
+def _part(spaces: Spaces, features: int, sigma: float) -> _Part:
     space = spaces.action
+    axes: dict[str, object] = {"axes": len(space.shape or ())}
     if isinstance(space, Box):
-        return GaussianHead(features, spaces, sigma), ["loc", "scale"], DiagonalGaussian
-    if isinstance(space, MultiDiscrete):
-        return MultiCategoricalHead(features, space), ["logits"], MultiCategorical
-    plain, one_hot = (Categorical, OneHotCategorical)
+        return _Part(
+            GaussianHead(features, spaces, sigma), ["loc", "scale"], DiagonalGaussian, axes
+        )
+    if not isinstance(space, Discrete):
+        return _Part(MultiCategoricalHead(features, space), ["logits"], MultiCategorical, axes)
+    head = Head(features, int(space.n))
     if spaces.masked:
-        plain, one_hot = MaskedCategorical, MaskedOneHotCategorical
-    return Head(features, int(space.n)), ["logits"], one_hot if spaces.one_hot else plain
+        masked = MaskedOneHotCategorical if spaces.one_hot else MaskedCategorical
+        return _Part(head, ["logits"], masked, {"neg_inf": _IMPOSSIBLE})
+    return _Part(head, ["logits"], OneHotCategorical if spaces.one_hot else Categorical, {})

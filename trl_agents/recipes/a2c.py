@@ -1,13 +1,13 @@
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium import Space
 
 import trl_agents as ta
 
 
-@ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts")
+@ta.recipe(actions=[Space], learns_from="rollouts")
 def a2c(env: ta.Spaces, s: ta.settings.PolicyGradient) -> ta.Agent:
     """Advantage actor-critic on TorchRL's `A2CLoss`: one gradient step for each rollout."""
     body = s.make_body(env)
-    sigma = s.first_sigma if isinstance(env.action_space, Box) else 1.0
+    sigma = s.first_sigma if env.any_continuous else 1.0
     actor = ta.networks.stochastic_actor(env, body, first_sigma=sigma)
     critic = ta.networks.value_critic(env, body if s.shared else s.make_body(env, "critic"))
     loss = ta.losses.a2c_loss(

@@ -2,7 +2,7 @@ import functools
 from dataclasses import dataclass
 from typing import Literal
 
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium import Space
 from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import ClipPPOLoss
 
@@ -41,7 +41,7 @@ class Settings(ta.settings.Remembering):
 
     def make_networks(self, env: ta.Spaces) -> tuple[TensorDictModuleBase, TensorDictModuleBase]:
         body = self.make_body(env)
-        sigma = self.first_sigma if isinstance(env.action_space, Box) else 1.0
+        sigma = self.first_sigma if env.any_continuous else 1.0
         actor = ta.networks.stochastic_actor(env, body, first_sigma=sigma)
         critics = body if self.shared else self.make_body(env, "critic")
         return actor, ta.networks.value_critic(env, critics)
@@ -72,7 +72,7 @@ class Settings(ta.settings.Remembering):
         )
 
 
-@ta.recipe(actions=[Discrete, MultiDiscrete, Box], learns_from="rollouts", run={"rollout": 64})
+@ta.recipe(actions=[Space], learns_from="rollouts", run={"rollout": 64})
 def ppo(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Proximal policy optimisation (Schulman et al., 2017) on TorchRL's `ClipPPOLoss`."""
     actor, critic = s.make_networks(env)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Discrete, MultiDiscrete
 
 from trl_agents._base.errors import InputError, location, notify, summary
 from trl_agents._base.trials import trial
 from trl_agents._envs.batch import Batch, EnvError
 from trl_agents._envs.info import number
-from trl_agents._envs.spaces import Array, Spaces, in_box, value_range
+from trl_agents._envs.spaces import Array, Spaces, in_space, value_range
 from trl_agents._envs.teams import EPISODE_REWARD
 from trl_agents._python_state.code_names import untraced
 from trl_agents._torch import tree
@@ -124,16 +124,14 @@ class HostBatch(Batch):
         by_member = {key: x.reshape(-1, self.count, *x.shape[1:]) for key, x in arrays.items()}
         return tree.from_paths((key, torch.from_numpy(x)) for key, x in by_member.items())
 
-    def _in_space(self, actions: Array) -> Array | list[np.integer]:
-        """A new copy of `actions`, in the number type of the action space."""
-        space = self.spaces.action
+    def _in_space(self, actions: Array) -> Any:
+        """A new copy of each row of `actions`, in the types of the action space."""
         if self._discrete:
-            return list(actions.astype(space.dtype))  # Gymnasium checks these faster than ints
-        if space.dtype == actions.dtype:
-            return actions.copy()
-        if not isinstance(space, Box):
-            return actions.astype(space.dtype)
-        return in_box(actions, space)
+            return list(actions.astype(self.spaces.action.dtype))  # quicker to check than ints
+        if self.spaces.composite:
+            return [self.spaces.unpacked(row, in_space) for row in actions]
+        is_ready = self.spaces.action.dtype == actions.dtype
+        return actions.copy() if is_ready else self.spaces.unpacked(actions, in_space)
 
     def _note_info(self, slot: int, info: object, ended: bool, row: int | None = None) -> None:
         try:

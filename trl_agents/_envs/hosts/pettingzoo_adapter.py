@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatdim, flatte
 
 from trl_agents._base.errors import InputError, require
 from trl_agents._base.trials import trial
-from trl_agents._envs.spaces import MASK, AnySpace, Array, GymEnv, Info, Spaces, in_box
+from trl_agents._envs.spaces import MASK, AnySpace, Array, GymEnv, Info, Spaces, in_space
 from trl_agents._envs.teams import EPISODE_REWARD, Group, TeamSpaces
 from trl_agents._settings.ids import with_version
 
@@ -216,6 +216,8 @@ def _is_wrapped(space: AnySpace) -> TypeGuard[Dict]:
 
 
 def _group(size: int, observations: AnySpace, actions: Any, mask_in_info: bool) -> Group:
+    if not isinstance(actions, Box | Discrete | MultiDiscrete):
+        raise InputError(f"A team's actions are Box, Discrete or MultiDiscrete, not {actions}.")
     masked = Spaces(observations, actions).masked  # which also refuses what can't be used
     masked = masked or (mask_in_info and isinstance(actions, Discrete))
     seen = observations["observation"] if _is_wrapped(observations) else observations
@@ -235,4 +237,4 @@ def _played(numbers: Array, space: AnySpace, allowed: Any) -> int | Array:
         entries = np.split(numbers, space.nvec.cumsum()[:-1])
         return space.start + np.reshape([entry.argmax() for entry in entries], space.shape)
     assert isinstance(space, Box)
-    return in_box(numbers.reshape(space.shape), space)
+    return in_space(numbers.reshape(space.shape), space)

@@ -60,6 +60,10 @@ class _Adapter:
             self._return_key = _return_key(parts, env.reward_key)
         spec = env.full_action_spec_unbatched[env.action_key]
         self.one_hot_actions = type(spec) is OneHot
+        if isinstance(spec, OneHot) and not self.one_hot_actions:  # it would pass for MultiBinary
+            raise InputError(
+                f"{type(spec).__name__} actions aren't supported. Use MultiCategorical."
+            )
         self._actions = spaces.Discrete(spec.shape[-1]) if self.one_hot_actions else _space(spec)
         self._action_spec = env.full_action_spec[env.action_key]
 

@@ -15,7 +15,7 @@ from trl_agents._envs.batch import DONE, REAL, REWARD, TERMINATED, TRUNCATED, Se
 from trl_agents._envs.hosts import statistics
 from trl_agents._envs.hosts.base import BLAME_ENV, Arrays, Episode, HostBatch
 from trl_agents._envs.hosts.scores import Scores
-from trl_agents._envs.spaces import Array, GymVectorEnv, Info, Spaces
+from trl_agents._envs.spaces import Array, GymVectorEnv, Info, Spaces, in_space
 
 
 class VectorBatch(HostBatch):
@@ -42,7 +42,7 @@ class VectorBatch(HostBatch):
 
     def step(self, actions: Array) -> None:
         with BLAME_ENV:
-            given = np.asarray(self._in_space(actions), self.spaces.action.dtype)
+            given = self.spaces.unpacked(actions, in_space)
             self._stepping = True
             observation, reward, terminated, truncated, info = self._env.step(given)
             self._stepping = False

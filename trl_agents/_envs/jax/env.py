@@ -29,6 +29,8 @@ _CHEAP = 10_000  # numbers. A reset that computes fewer isn't worth a loop of it
 class Translation:
     """Its state has the original's arrays under "env", and the last step's numbers under "info"."""
 
+    lazy_reset: bool
+
     def __init__(self, env: Any, params: Any = None) -> None:
         jax, name = _jax(), type(env).__name__
         methods = {"step", "reset", "step_env", "reset_env"}

@@ -189,11 +189,12 @@ class PureSource(EnvSource):
 def play_randomly(source: PureSource, steps: int) -> None:
     """Try it on random actions, and raise if it gives a value outside its space."""
     envs, actions = source.open(Seeds((0,), _TRIAL_ENVS)), Actions.plain(source.spaces)
-    like = tables.blank((_TRIAL_ENVS, *actions.shape), actions.dtype)
+    blanks = ((k, tables.blank((_TRIAL_ENVS, *x.shape), x.dtype)) for k, x in actions.parts.items())
+    like = tree.from_paths(blanks)["action"]
 
     def step(state: Nest, key: Key) -> tuple[Nest, None]:
-        drawn = actions.uniform(key, like, state["observation"].get(MASK))
-        return envs.step(state, actions.in_space(drawn))[0], None
+        drawn = actions.drawn(key, like, state["observation"].get(MASK))
+        return envs.step(state, actions.playable(drawn))[0], None
 
     first, later = random.split(random.key(0))
     try:

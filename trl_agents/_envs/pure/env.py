@@ -34,7 +34,7 @@ class Env(HasHyper, abc.ABC, Generic[EnvState]):
 
     Attributes:
         observation_space: A Gymnasium space. A value outside it is an error.
-        action_space: Discrete, MultiDiscrete, or a Box with finite bounds.
+        action_space: The same kinds. A Box needs finite bounds.
         max_episode_steps: Episodes are truncated at this length. None: never.
         render_fps: The speed of its videos.
         hyper: Numbers, or tensors, that are kept in the state. In its methods, `self.hyper[name]`

@@ -16,7 +16,7 @@ from trl_agents._envs.batch import EnvError
 from trl_agents._envs.info import entry
 from trl_agents._envs.pure import hyper
 from trl_agents._envs.pure.env import Env
-from trl_agents._envs.spaces import Field, Spaces, rounded_for, value_range
+from trl_agents._envs.spaces import Field, Spaces, as_taken, value_range
 from trl_agents._jit import HiddenStateError, TraceError, trace_nested
 from trl_agents._torch import context, tree
 from trl_agents._torch.randomness import KeyedRandomness
@@ -71,7 +71,7 @@ class Rules:
         self, state: dict[str, Tensor], action: Tensor, key: Key
     ) -> tuple[TimeStep, Tensor, Tensor, Tensor]:
         """What follows, the reward, and whether that terminates or truncates the episode."""
-        action = rounded_for(self.spaces.action, action)
+        action = self.spaces.unpacked(action, as_taken)
         with self._blamed("step", key):
             result = self.env.step(self.whole(state), action, key)
         if not isinstance(result, tuple) or len(result) not in (4, 5):
@@ -224,5 +224,10 @@ def _bounds(field: Field) -> tuple[Tensor, Tensor]:
 
 
 def _some_action(spaces: Spaces) -> Tensor:
-    space = spaces.action
-    return spaces.bounds()[1] if isinstance(space, Box) else torch.tensor(space.start).long()
+    parts = [
+        torch.tensor(x.space.high).float()
+        if isinstance(x.space, Box)
+        else torch.tensor(value_range(x.space)[0]).expand(x.shape)
+        for x in spaces.action_fields
+    ]
+    return torch.cat([x.flatten().float() for x in parts]) if spaces.composite else parts[0].clone()

@@ -1,5 +1,6 @@
 """Operations that a graph doesn't hold, in terms of those that it does."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,6 +89,14 @@ def _as_strided(
     return view.permute([order.index(axis) for axis in range(len(shape))]).expand(shape)
 
 
+def _one_by_one(operator: Any, *args: Any, **kwargs: Any) -> list[Tensor]:
+    count = next(len(x) for x in args if isinstance(x, list | tuple))
+    columns = (x if isinstance(x, list | tuple) else [x] * count for x in args)
+    return [operator(*row, **kwargs) for row in zip(*columns, strict=True)]
+
+
+# A TensorDict does its arithmetic on lists of tensors.
+_ON_LISTS = "abs add clamp_max clamp_min div exp log mul neg pow sqrt sub"
 _NORMS = get_decompositions(
     [aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional]
 )
@@ -114,6 +123,13 @@ DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
             aten.unfold_backward,
         ]
     ),
+    **{
+        getattr(packet, overload): functools.partial(_one_by_one, getattr(aten, name))
+        for name in _ON_LISTS.split()
+        for packet in [getattr(aten, f"_foreach_{name}")]
+        for overload in packet.overloads()
+        if not overload.endswith("out")
+    },
     aten.native_batch_norm.default: _batch_norm,  # type: ignore[dict-item]
     aten.cudnn_batch_norm.default: _cudnn_batch_norm,
     aten.miopen_batch_norm.default: _batch_norm,

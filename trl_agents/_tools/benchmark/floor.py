@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -110,7 +111,7 @@ def _quickest_step(env: Any, seconds: float) -> float:
     times, end = list[float](), time.perf_counter() + seconds
     while time.perf_counter() < end or len(times) < 3:
         action = env.action_space.sample()
-        action = action.item() if not action.shape and action.dtype.kind == "i" else action
+        action = action.item() if isinstance(action, np.integer) else action
         start = time.perf_counter()
         _, _, terminated, truncated, _ = env.step(action)
         times.append(time.perf_counter() - start)

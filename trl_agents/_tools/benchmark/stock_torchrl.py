@@ -46,6 +46,8 @@ def run(
     agent, s = workload.agent, workload.settings
     if not isinstance(agent, Composed):
         raise UnsupportedError("the stock loop has no teams")
+    if workload.source.spaces.composite:
+        raise UnsupportedError("the stock loop has no Dict or Tuple actions")
     learning = agent.learning
     normalises = learning.normalizer or learning.scales_returns
     if normalises or (not workload.on_policy and (s.prioritized or s.n_step > 1)):

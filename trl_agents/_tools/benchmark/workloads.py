@@ -150,6 +150,8 @@ class Workload:
             raise UnsupportedError("it has no 'first_sigma'")
         if self.agent.traits.in_sequences:
             raise UnsupportedError("it has no recurrent networks")
+        if self.source.spaces.composite:
+            raise UnsupportedError("it has no Dict or Tuple actions")
         if self.settings.prioritized:
             raise UnsupportedError("it has no priorities")
         if self.has_images or self.source.spaces.keys != ["observation"]:

@@ -20,6 +20,7 @@ from trl_agents._datasets.source import DataLike, DataSource
 from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.pure.batch import PureSource, play_randomly
 from trl_agents._envs.source import EnvLike
+from trl_agents._envs.spaces import in_space
 from trl_agents._jit import Backend, HiddenStateError, TraceError, jit
 from trl_agents._python_state.snapshot import Snapshot
 from trl_agents._run.steppers import stepper
@@ -113,7 +114,8 @@ class _Keeping(Collecting):
 
     def act(self, state: Nest) -> Choice:
         choice, space = super().act(state), self.envs.spaces.action
-        if not (self.actions.continuous or all(map(space.contains, choice.action.numpy()))):
+        taken = (self.envs.spaces.unpacked(row.numpy(), in_space) for row in choice.action)
+        if not (self.actions.continuous or all(map(space.contains, taken))):
             raise CheckError(f"The agent's actions {choice.action.tolist()} leave {space}.")
         return choice
 

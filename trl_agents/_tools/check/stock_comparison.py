@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from gymnasium.spaces import Discrete
 from tensordict import TensorDictBase
 from torch.nn.functional import one_hot
 
@@ -126,7 +127,7 @@ def _stock_call(
 
 def _in_declared_form(learning: Learning, batch: TensorDictBase) -> TensorDictBase:
     actions, expected = learning.batch_format.actions, takes_one_hot(learning.loss)
-    count = int(getattr(actions.spaces.action, "n", 0)) if actions else 0
+    count = int(space.n) if actions and isinstance(space := actions.spaces.action, Discrete) else 0
     if actions is None or count < 2 or expected in (None, actions.one_hot):
         return batch
     action = batch["action"].long()
