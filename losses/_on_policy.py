@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from tensordict.nn import TensorDictModuleBase
-from torchrl.objectives import A2CLoss, ClipPPOLoss, ValueEstimators
+from torchrl.objectives import A2CLoss, ClipPPOLoss
 
 from trl_agents._base.errors import InputError
 
@@ -41,14 +41,21 @@ def ppo_loss(
     normalize_advantage: bool = True,
     clip: float = 0.2,
     value_clip: float = 0.0,
+    kind: type[ClipPPOLoss] = ClipPPOLoss,
 ) -> ClipPPOLoss:
     """`ClipPPOLoss` (Schulman et al., 2017). The actor needs `return_log_prob=True`.
 
     It maximises min(ratio A, clamp(ratio, 1 - clip, 1 + clip) A), where A is the advantage and
-    ratio is pi(a | s) / pi_old(a | s). A `value_clip` of 0 is none.
+    ratio is pi(a | s) / pi_old(a | s). A `value_clip` of 0 is none. For a group, `kind` is
+    `MAPPOLoss` or `IPPOLoss`, and each agent's advantages are standardised on their own.
     """
-    loss = ClipPPOLoss(
-        actor, critic, loss_critic_type="l2", critic_coeff=value_coeff, clip_epsilon=clip
+    loss = kind(
+        actor,
+        critic,
+        loss_critic_type="l2",
+        critic_coeff=value_coeff,
+        clip_epsilon=clip,
+        normalize_advantage=False,
     )
     loss.log_explained_variance = False  # it would take two variances in every minibatch
     if value_clip < 0:
@@ -62,5 +69,5 @@ def ppo_loss(
 def _finished(loss: Loss, gamma: float, lmbda: float, entropy_coeff: float, average: bool) -> Loss:
     # Set afterwards, because a zero at construction drops the term, and members may differ in it.
     loss.entropy_coeff = float(entropy_coeff)
-    loss.make_value_estimator(ValueEstimators.GAE, gamma=gamma, lmbda=lmbda, average_gae=average)
+    loss.make_value_estimator(gamma=gamma, lmbda=lmbda, average_gae=average)
     return loss

@@ -17,7 +17,9 @@ _ABSOLUTE = (
 _POLICY_GRADIENTS = (
     objectives.A2CLoss,
     objectives.ClipPPOLoss,
+    objectives.IPPOLoss,
     objectives.KLPENPPOLoss,
+    objectives.MAPPOLoss,
     objectives.PPOLoss,
     objectives.ReinforceLoss,
 )
@@ -58,7 +60,9 @@ def only_calls_its_estimator(loss: nn.Module) -> bool:
     """Whether it is known to do nothing else about a batch that has no advantages."""
     if type(loss) not in _POLICY_GRADIENTS:
         return False
-    others = inspect.signature(type(loss).__init__).parameters.keys() - _INDIFFERENT_OPTIONS
+    kinds = [x for x in type(loss).__mro__ if x in _POLICY_GRADIENTS]  # which it passes options to
+    options = {name for x in kinds for name in inspect.signature(x.__init__).parameters}  # type: ignore[misc]
+    others = options - _INDIFFERENT_OPTIONS
     return all(getattr(loss, name, True) is None for name in others - {"self"})
 
 

@@ -11,7 +11,7 @@ from trl_agents._base.naming import SHIPPED_RECIPES
 from helpers import KEY, assert_same, batch_for
 
 DATA = torch.rand(8, 3)
-NETWORKS = {"dqn": 1, "pqn": 1, "iql": 3}  # the others have two
+NETWORKS = {"dqn": 1, "pqn": 1, "qmix": 1, "iql": 3}  # the others have two
 
 
 class Own(nn.Module):
@@ -28,9 +28,10 @@ def trained(name, **settings):
     recipe = getattr(ta, name)
     env = "CartPole-v1" if name in ("dqn", "pqn") else "Pendulum-v1"
     env = "pure/simple_spread_v4" if recipe.for_groups else DATA if name == "wgan" else env
+    env = ta.envs.SimpleSpread(continuous_actions=False) if name == "qmix" else env
     run = {"envs": 2, "rollout": 2} if recipe.experience.on_policy else {"batch_size": 4}
     run |= {"warmup": 2} if recipe.experience.noun == "replay" else {}
-    agent = recipe(env, **settings | ({"epochs": 1, "minibatches": 1} if name == "ppo" else {}))
+    agent = recipe(env, **settings | ({"epochs": 1, "minibatches": 1} if "ppo" in name else {}))
     return agent, ta.train(agent, env, steps=6, backend="eager", **run).state
 
 

@@ -48,10 +48,13 @@ from .recipes.crossq import crossq as crossq
 from .recipes.ddpg import ddpg as ddpg
 from .recipes.dqn import dqn as dqn
 from .recipes.iddpg import iddpg as iddpg
+from .recipes.ippo import ippo as ippo
 from .recipes.iql import iql as iql
 from .recipes.maddpg import maddpg as maddpg
+from .recipes.mappo import mappo as mappo
 from .recipes.ppo import ppo as ppo
 from .recipes.pqn import pqn as pqn
+from .recipes.qmix import qmix as qmix
 from .recipes.sac import sac as sac
 from .recipes.td3 import td3 as td3
 from .recipes.td3_bc import td3_bc as td3_bc

@@ -12,6 +12,7 @@ from trl_agents import random, schedules
 from trl_agents._base.errors import InputError
 from trl_agents._envs.actions import Actions
 from trl_agents._envs.spaces import MASK
+from trl_agents._envs.teams import Group
 from trl_agents.random import Key
 from trl_agents.schedules import Hyper, Scalar, linear
 
@@ -50,6 +51,8 @@ class EpsilonGreedy(Exploration):
         self, step: TensorDictBase, actions: Actions, noise: Tensor | None, hyper: Hyper, key: Key
     ) -> tuple[Tensor, Tensor | None]:
         action, shape = step["action"], (*step.batch_size, *[1] * len(actions.shape))
+        if isinstance(actions.spaces, Group) and not actions.continuous:  # each agent for itself
+            shape = action.shape
         wanders = random.bernoulli(random.fold_in(key, 0), hyper["epsilon"], shape)
         drawn = actions.uniform(key, action, step.get(MASK, None))
         return torch.where(wanders, drawn, action), None

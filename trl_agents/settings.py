@@ -20,6 +20,7 @@ from trl_agents._settings.reading import read_so_far
 __all__ = [
     "ActorCritic",
     "Common",
+    "Grouped",
     "NoisyActor",
     "PolicyGradient",
     "Reinforcement",
@@ -183,8 +184,15 @@ class NoisyActor(ActorCritic):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Team(NoisyActor):
-    """For the groups of a team."""
+class Grouped:
+    """What every recipe for the groups of a team has."""
+
+    random_groups: tuple[Word, ...] = setting((), "Groups that act at random, and don't learn.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Team(Grouped, NoisyActor):
+    """For groups with deterministic actors."""
 
     hidden: tuple[int, ...] = (64, 64)
     gamma: float = 0.95
@@ -193,4 +201,3 @@ class Team(NoisyActor):
     noise: Literal["gaussian", "ou"] = "ou"
     sigma: float = 0.2
     action_penalty: float = _amount(1e-3, "The weight of the actions' mean square.")
-    random_groups: tuple[Word, ...] = setting((), "Groups that act at random, and don't learn.")

@@ -287,7 +287,10 @@ def test_a_member_of_a_population_is_its_seed_alone(name, backend):
         (lambda: ta.team(TAG, {"agent": "random"}), "'adversary' needs an agent"),
         (lambda: ta.team(SPREAD, {"agent": "randon"}), "or 'random', not 'randon'"),
         (lambda: ta.team(SPREAD, {"agent": ta.ddpg("Pendulum-v1")}), "other spaces"),
-        (lambda: ta.team(SPREAD, {"agent": ta.a2c(ta.groups(SPREAD)["agent"])}), "on-policy"),
+        (
+            lambda: ta.team(SPREAD, {"agent": ta.a2c(ta.groups(SPREAD)["agent"], recurrent="gru")}),
+            "no recurrent",
+        ),
         (lambda: ta.train(ta.team(SPREAD, {"agent": "random"}), SPREAD), "No group"),
         (lambda: ta.train(ta.team(SPREAD, {"agent": torch.sin}), SPREAD), r"shape \[1, 3, 5\]"),
         (lambda: ta.train(ta.iddpg(SPREAD), SPREAD, n_step=3), "n_step needs a single agent"),

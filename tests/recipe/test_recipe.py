@@ -107,11 +107,12 @@ def task_for(recipe):
         return "images --batch-size 2 --latent 2 --critic-steps 1"
     env = "pure/simple_spread_v4" if recipe.for_groups else "Pendulum-v1"
     env = "CartPole-v1" if recipe.name in ("dqn", "pqn") else env
+    env += " --env-kwargs continuous_actions=false" * (recipe.name == "qmix")
     learning = (
         "--envs 2 --rollout 2" if recipe.experience.on_policy else "--warmup 3 --batch-size 4"
     )
     return f"{env} {learning} --eval-every 0" + " --epochs 1 --minibatches 1" * (
-        recipe.name == "ppo"
+        recipe.name.endswith("ppo")
     )
 
 

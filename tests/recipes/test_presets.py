@@ -23,7 +23,7 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 @pytest.mark.parametrize("name", [name for name in SHIPPED_RECIPES if name != "wgan"])
 def test_every_preset_is_valid(name):
     recipe = getattr(ta, name)
-    file = f"{'teams' if recipe.for_groups else name}.toml"
+    file = f"{'teams' if name in ('bicnet', 'iddpg', 'maddpg') else name}.toml"
     tasks = Presets(resources.files("trl_agents.recipes.presets") / file).names
     assert tasks
     for task in tasks:

@@ -26,6 +26,7 @@ OBSERVATIONS = {
     "frames": lambda: Box(0, 255, (12, 12), np.uint8),  # which are then stacked
 }
 ACTIONS = {"discrete": Discrete(4), "multi": MultiDiscrete([2, 3]), "box": Box(-1, 2, (2,))}
+ACTIONS["mixed"] = Dict(ACTIONS | {"binary": MultiBinary(2)})
 REPLAYS = {
     "uniform": {},
     "n_step": {"n_step": 3},
@@ -80,14 +81,22 @@ def reasons_to_refuse(case):
     if not case.recipe.experience.needs_env:
         return ["no entry 'sample'"] if case.observation == "dict" else []
     team = case.recipe.for_groups
+    fits = (
+        (case.agent != "qmix" or case.action == "discrete")
+        if team
+        else acts_in(case.agent, case.action)
+    )
     rules = {
-        f"{case.agent} can't act in": not (team or acts_in(case.agent, case.action)),
+        f"{case.agent} can't act in": not (fits or (team and case.action == "mixed")),
+        "A team's actions are": team and case.action == "mixed",
         "action_mask' needs a Discrete": case.mask == "observed" and case.action != "discrete",
         "Masks from info need": case.mask == "info" and not team and case.action != "discrete",
         "action_mask' that can't be used": case.mask == "info"
         and team
         and case.action != "discrete",
-        "n_step needs a single agent": team and "n_step" in REPLAYS[case.replay],
+        "n_step needs a single agent": team
+        and not case.recipe.experience.on_policy
+        and "n_step" in REPLAYS[case.replay],
         "n_step needs a loss": case.agent == "iql" and "n_step" in REPLAYS[case.replay],
     }
     return [words for words, applies in rules.items() if applies]
@@ -115,6 +124,7 @@ class Strict(gym.Env):
 
     def __init__(self, case):
         self.case, self.action_space = case, ACTIONS[case.action]
+        self.prices = np.arange(gym.spaces.flatdim(self.action_space))
         self.observation_space = OBSERVATIONS[case.observation]()
 
     def reset(self, *, seed=None, options=None):
@@ -128,7 +138,12 @@ class Strict(gym.Env):
         assert self.case.mask == "unmasked" or self.mask[action]
         self.time += 1
         ends = self.np_random.random() < 0.2, self.time == 5
-        return self.observation_space.sample(), float(np.sum(action)), *ends, self._info()
+        return (
+            self.observation_space.sample(),
+            float(gym.spaces.flatten(self.action_space, action) @ self.prices),
+            *ends,
+            self._info(),
+        )
 
     def _info(self):
         self.mask = self.np_random.permutation([1, 1, 0, 0]).astype(np.int8)
@@ -218,7 +233,7 @@ def test_every_pair_is_drawn():
         assert drawn == set(itertools.product(CHOICES[first], CHOICES[second]))
 
 
-@pytest.mark.slow(but=["ppo-numbers-multi-info-both-seeds-eager"])
+@pytest.mark.slow(but=["ppo-numbers-mixed-unmasked-n_step-varied-eager"])
 @pytest.mark.parametrize(
     "case", [*QUICK, *(pytest.param(case, marks=pytest.mark.long) for case in LONG)], ids="-".join
 )

@@ -18,6 +18,7 @@ from toy_envs import counted_episodes, named_entries
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FORMAT_1 = FIXTURES / "format-1"
+OF_FORMAT_1 = [name for name in SHIPPED_RECIPES if name not in ("ippo", "mappo", "qmix")]
 WGAN_DATA = torch.arange(24.0).reshape(12, 2)
 SEEN = torch.arange(36.0).reshape(12, 3) / 64
 IQL_DATA = TensorDict({"observation": SEEN, "action": SEEN[:, :1]}, [12])
@@ -25,7 +26,7 @@ IQL_DATA["next"] = {"observation": -SEEN, "reward": SEEN[:, 1:2], "terminated": 
 
 
 @pytest.mark.slow(but=["wgan"])
-@pytest.mark.parametrize("name", [*SHIPPED_RECIPES, "frames", "pure", "pure-team", "recurrent"])
+@pytest.mark.parametrize("name", [*OF_FORMAT_1, "frames", "pure", "pure-team", "recurrent"])
 def test_a_folder_of_format_1_opens_and_resumes(name, tmp_path):
     out = Path(shutil.copytree(FORMAT_1 / name, tmp_path / name))
     data = WGAN_DATA if name == "wgan" else None

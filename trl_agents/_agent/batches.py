@@ -73,10 +73,10 @@ class BatchFormat:
             self.required |= {self.flags["terminated"], self.flags["done"]}
         for name in ("advantage", "value_target"):
             if hasattr(names, name):
-                self.entries[path_of(getattr(names, name))] = (1,), torch.float32
+                self.entries[path_of(getattr(names, name))] = shape, torch.float32
         log_probs = _keys_of(names, "sample_log_prob")
-        numbers = [*log_probs, *_keys_of(names, "priority_weight")]
-        self.entries |= dict.fromkeys(numbers, ((), torch.float32))
+        self.entries |= dict.fromkeys(log_probs, (shape[:-1], torch.float32))
+        self.entries |= dict.fromkeys(_keys_of(names, "priority_weight"), ((), torch.float32))
         if advantage_key(loss) is not None:  # one that learns from replay computes its own
             self.required |= {*log_probs} & {*map(path_of, getattr(loss, "in_keys", ()))}
 
@@ -128,7 +128,9 @@ def without_absent(batch: TensorDictBase) -> TensorDictBase:
     """A group's transitions, with zeros for absent agents, and a mask that tells the loss."""
     present, batch = batch[PRESENT].bool().squeeze(-1), batch.copy()
     visible = batch["next", PRESENT].bool().squeeze(-1)
-    masks = {"observation": present, "action": present, ("next", "observation"): visible}
+    masks = {"observation": present, ("next", "observation"): visible}
+    # A sampled action stays with its log-probability, or their ratio would skew the metrics.
+    masks |= {} if "action_log_prob" in batch else {"action": present}
     masks |= {("next", name): present for name in ("reward", "done", "terminated")}
     for key, mask in masks.items():
         value = batch[key]

@@ -42,7 +42,7 @@ from trl_agents._bind.torchrl_patches import own_modes
 from trl_agents._envs.actions import Actions
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import Spaces
-from trl_agents._envs.teams import TeamSpaces
+from trl_agents._envs.teams import STATE, TeamSpaces
 from trl_agents._settings.fields import checked
 from trl_agents._torch import generators
 from trl_agents.explore import Exploration, Noise
@@ -154,7 +154,8 @@ def compose(
     actions = _actions_of(trial, spaces, recurrence) if spaces else None
     _check_action_form(loss, policy, actions)
     _check_exploration(explore, actions, policy)
-    normalizer = Normalizer(spaces) if spaces and normalize else None
+    reads_state = STATE in getattr(loss, "in_keys", ())
+    normalizer = Normalizer(spaces, reads_state) if spaces and normalize else None
     normalizer = normalizer if normalizer and normalizer.fields else None
     on_policy = advantage_key(loss) is not None if on_policy is None else on_policy
     if spaces and spaces.composite and (explore or not on_policy):

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from trl_agents._envs.batch import REAL
 from trl_agents._envs.spaces import Field, Picture, Spaces
-from trl_agents._envs.teams import Group
+from trl_agents._envs.teams import STATE, Group
 from trl_agents.returns import discounted
 
 Statistics = dict[str, dict[str, Tensor]]  # each field's count, mean, variance and `LOST`
@@ -29,8 +29,9 @@ _FOLLOWED = 64
 class Normalizer:
     """Standardises each Box of an observation that isn't a picture."""
 
-    def __init__(self, spaces: Spaces) -> None:
-        spaces = spaces.each if isinstance(spaces, Group) else spaces  # whatever its size
+    def __init__(self, spaces: Spaces, reads_state: bool = False) -> None:
+        if isinstance(spaces, Group):  # whatever its size
+            spaces = spaces.central if reads_state else spaces.each
         boxes = [f for f in spaces.inputs if isinstance(f.space, Box) and not Picture.of(f.space)]
         self.fields: dict[str, Field] = {field.name: field for field in boxes}
 
@@ -47,6 +48,8 @@ class Normalizer:
     def apply(self, statistics: Statistics, observation: TensorDictBase) -> TensorDictBase:
         result = observation.copy()
         for name, field in self.fields.items():
+            if name == STATE and STATE not in observation:  # a group acts without it
+                continue
             mean, variance = statistics[name]["mean"], statistics[name]["variance"]
             standard = (observation[field.key] - mean) * (variance + 1e-8).rsqrt()
             result[field.key] = standard.clamp(-_LIMIT, _LIMIT)

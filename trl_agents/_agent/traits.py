@@ -61,6 +61,7 @@ class Traits:
         schedules: Its numbers that change with a count.
         groups: The groups whose returns are reported apart.
         judged: Those of them whose mean return is the agent's.
+        global_state: The size of its environment's own global state, if it learns from that.
         samples: Whether it makes samples out of nothing, as a generator does.
         origin: What a recipe noted of how it was made, for `origin_of`.
         run_defaults: The settings of a run that suit it.
@@ -80,6 +81,7 @@ class Traits:
     schedules: tuple[ScheduleEntry, ...] = ()
     groups: tuple[str, ...] = ()
     judged: tuple[str, ...] = ()
+    global_state: int = 0
     samples: bool = False
     origin: Any = None
     run_defaults: Mapping[str, object] = field(default_factory=dict)

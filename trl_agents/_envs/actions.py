@@ -136,17 +136,17 @@ class Actions:
         space = self.spaces.action
         if isinstance(space, Box):
             return random.uniform(key, like.shape, *self.bounds(like))
-        if not isinstance(space, Discrete):
+        if mask is None and not isinstance(space, Discrete):
             low, high = value_range(space)  # type: ignore[arg-type]
             return random.randint(
                 key, like.shape, 0, torch.tensor((high - low).tolist()).to(like.device)
             )
         if mask is None:
-            index = random.randint(key, like.shape[: like.ndim - len(self.shape)], 0, int(space.n))
+            index = random.randint(key, like.shape[: like.ndim - len(self.shape)], 0, int(space.n))  # type: ignore[attr-defined]
         else:
             index = torch.where(mask, random.uniform(key, mask.shape), -1.0).argmax(-1)
         if self.one_hot:
-            index = index.unsqueeze(-1) == torch.arange(int(space.n), device=like.device)
+            index = index.unsqueeze(-1) == torch.arange(like.shape[-1], device=like.device)
         return index.reshape(like.shape).to(like.dtype)
 
     def drawn(self, key: random.Key, like: Any, mask: Tensor | None) -> Any:

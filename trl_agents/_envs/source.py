@@ -85,6 +85,19 @@ def reporting(source: EnvSource, info: Sequence[str], step_info: Sequence[str] =
     return source
 
 
+def observe_state(source: EnvSource, size: int) -> None:
+    """Change `source`, so that a team's observations have its global state of this size, if any."""
+    spaces = source.spaces
+    if not (size and isinstance(spaces, TeamSpaces)):
+        return
+    if not (isinstance(source, HostSource) and spaces.state == size):
+        raise InputError(
+            f"The agent learns from a global state of {size:,} numbers, and this environment has "
+            f"{spaces.state or 'none'}. Make the agent from this environment."
+        )
+    source.spaces, source.observes_state = spaces.with_state(), True
+
+
 def spaces_of(env: EnvLike | Spaces) -> Spaces:
     return env if isinstance(env, Spaces) else source_of(env).spaces
 

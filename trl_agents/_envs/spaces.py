@@ -96,8 +96,7 @@ class Spaces:
         }:
             raise InputError(f"step_info can't have '{name}': a transition has that entry already.")
         for field in self.fields:
-            is_discrete = isinstance(self.action, Discrete)
-            if field.key == (MASK,) and not (is_discrete and field.shape == (self.action.n,)):  # type: ignore[attr-defined]
+            if field.key == (MASK,) and field.shape != self.mask_shape:
                 raise InputError(
                     f"'{MASK}' needs a Discrete action space and one entry for each action, but "
                     f"it has shape {list(field.shape)} and the actions are {self.action}."
@@ -179,6 +178,11 @@ class Spaces:
     def masked(self) -> bool:
         """Whether an observation has an "action_mask"."""
         return len(self.inputs) < len(self.fields)
+
+    @property
+    def mask_shape(self) -> tuple[int, ...] | None:
+        """What a mask's must be, if it can have one."""
+        return (int(self.action.n),) if isinstance(self.action, Discrete) else None
 
     @property
     def outcome_shape(self) -> tuple[int, ...]:

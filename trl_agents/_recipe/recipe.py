@@ -225,11 +225,10 @@ class Recipe:
         if self.for_groups:
             return self._for_team(subject, settings)
         if isinstance(subject, TeamSpaces) and self._actions:
-            can_join = not self.experience.on_policy
             raise InputError(
                 f"This environment has several agents, and {self.name} is for one."
                 + self._suggestion(lambda other: other.for_groups)
-                + f" In Python, ta.team can also give a group to {self.name}." * can_join
+                + f" In Python, ta.team can also give a group to {self.name}."
             )
         spaces = subject.each if isinstance(subject, Group) else subject
         if self._actions and not self.acts_in(spaces):

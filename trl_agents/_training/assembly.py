@@ -10,7 +10,7 @@ from trl_agents._agent.agent import Agent, check_is_agent
 from trl_agents._base.errors import InputError, notify
 from trl_agents._datasets.source import DataSource, SampleForm
 from trl_agents._envs.batch import EnvSource, Seeds
-from trl_agents._envs.source import EnvLike, reporting, source_as_set
+from trl_agents._envs.source import EnvLike, observe_state, reporting, source_as_set
 from trl_agents._envs.spaces import Spaces
 from trl_agents._recipe.recipe import origin_of
 from trl_agents._settings.experience import Experience
@@ -67,6 +67,7 @@ def fitted(agent: Agent, source: Source, settings: RunSettings) -> RunSettings:
     if isinstance(source, DataSource):
         return settings
     check_fit(agent, source)
+    observe_state(source, agent.traits.global_state)
     envs = 1 if settings.offline else source.num_envs or settings.envs
     return dataclasses.replace(settings, envs=envs)
 

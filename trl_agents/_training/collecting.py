@@ -79,7 +79,8 @@ class Collecting(abc.ABC):
                 step[place] = torch.where(clock < self.warmup, x, step[place])
         kept = tree.as_nest(step.select(*self.agent.traits.stored, strict=False))
         observation = {name: seen[name] for name in envs["observation"]}
-        taken = devices.moved(kept | observation, state["steps"].device)
+        leaves = tree.by_path(kept) | tree.by_path(observation)  # both may have a group's entries
+        taken = devices.moved(tree.from_paths(leaves.items()), state["steps"].device)
         action = self.actions.playable(step["action"]).to(envs["is_init"].device)
         return Choice(_with_carry_apart(state, tree.by_path(after)), taken, action)
 

@@ -46,7 +46,12 @@ class Settings(ta.settings.Remembering):
         critics = body if self.shared else self.make_body(env, "critic")
         return actor, ta.networks.value_critic(env, critics)
 
-    def make_loss(self, actor: TensorDictModuleBase, critic: TensorDictModuleBase) -> ClipPPOLoss:
+    def make_loss(
+        self,
+        actor: TensorDictModuleBase,
+        critic: TensorDictModuleBase,
+        kind: type[ClipPPOLoss] = ClipPPOLoss,
+    ) -> ClipPPOLoss:
         return ta.losses.ppo_loss(
             actor,
             critic,
@@ -57,6 +62,7 @@ class Settings(ta.settings.Remembering):
             normalize_advantage=self.normalize_advantage,
             clip=self.clip,
             value_clip=self.value_clip,
+            kind=kind,
         )
 
     def make_epochs(self, optimizer: ta.optim.Optimizer) -> ta.Phase:

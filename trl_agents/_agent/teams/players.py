@@ -1,12 +1,14 @@
 """Whoever plays a group of a team: an agent that learns, a fixed policy, or chance."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from gymnasium.spaces import Discrete
 from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from trl_agents import random
@@ -15,11 +17,19 @@ from trl_agents._agent.batches import without_absent
 from trl_agents._agent.composed import composed
 from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import MASK
-from trl_agents._envs.teams import OTHERS, PRESENT, Group
+from trl_agents._envs.teams import PRESENT, Group
+from trl_agents._torch.tree import Path, path_of
 from trl_agents.random import Key
 
-Move = tuple[State | None, Tensor]  # a player's next state, if it has one, and its actions
 PlayerLike = Agent | tuple[Agent, State] | Callable[[Tensor], Tensor] | str
+
+
+class Move(NamedTuple):
+    """A player's next state if it has one, its actions, and what else its update needs."""
+
+    state: State | None
+    action: Tensor
+    kept: Mapping[Path, Tensor] = {}
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,7 @@ class Player(abc.ABC):
 class RandomPlayer(Player):
     def act(self, state: State | None, seen: TensorDictBase, key: Key, explore: bool) -> Move:
         low, high = (bound.to(key.device) for bound in self.group.bounds())
-        return state, random.uniform(key, (*seen.batch_size, *low.shape), low, high)
+        return Move(state, random.uniform(key, (*seen.batch_size, *low.shape), low, high))
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ class FixedPolicy(Player):
             found = list(action.shape) if isinstance(action, Tensor) else type(action).__name__
             raise InputError(f"A fixed policy must give a tensor of shape {expected}, not {found}.")
         low, high = (bound.to(key.device) for bound in self.group.bounds())
-        return state, self.as_scores(action).float().clamp(low, high)
+        return Move(state, self.as_scores(action).float().clamp(low, high))
 
 
 @dataclass(frozen=True)
@@ -66,19 +76,21 @@ class GroupAgent(Player):
     agent: Agent
 
     @property
-    def reads_others(self) -> bool:
-        loss = composed(self.agent, "A group").learning.loss
-        return bool(self.group.others) and OTHERS in getattr(loss, "in_keys", ())
+    def kept(self) -> list[Path]:
+        return [key for key in map(path_of, self.agent.traits.stored) if key != ("action",)]
+
+    def reads(self, key: str) -> bool:
+        return key in getattr(composed(self.agent, "A group").learning.loss, "in_keys", ())
 
     def init(self, key: Key) -> State:
         return self.agent.init(key)
 
     def act(self, state: State | None, seen: TensorDictBase, key: Key, explore: bool) -> Move:
+        if self.kept:  # as its loss will see them
+            shown = expand_as_right(seen[PRESENT][..., 0], seen["observation"])
+            seen = seen.copy().set("observation", seen["observation"].masked_fill(~shown, 0))
         state, step = self.agent.act(state, self.view(seen), key, explore)
-        return state, self.action_of(step)
-
-    def update(self, state: State, batch: TensorDictBase, key: Key) -> tuple[State, TensorDict]:
-        return self.agent.update(state, batch, key)
+        return Move(state, self.action_of(step), {x: step[x] for x in self.kept if x in step})
 
     def view(self, seen: TensorDictBase) -> TensorDictBase:
         return seen
@@ -86,8 +98,26 @@ class GroupAgent(Player):
     def action_of(self, step: TensorDictBase) -> Tensor:
         return step["action"]
 
+    def rows(self, batch: TensorDictBase) -> TensorDictBase:
+        """The group's transitions, as the agent's update takes them."""
+        return batch
 
-class SharedAgent(GroupAgent):
+
+class DirectAgent(GroupAgent):
+    """One that gives each agent's own action, and so no scores."""
+
+    def action_of(self, step: TensorDictBase) -> Tensor:
+        return self.as_scores(step["action"])
+
+    def rows(self, batch: TensorDictBase) -> TensorDictBase:
+        if not isinstance(space := self.group.each.action, Discrete):
+            return batch
+        allowed = batch[MASK].bool() if MASK in batch else batch["action"].isfinite()
+        played = torch.where(allowed, batch["action"], -torch.inf).argmax(-1)
+        return batch.copy().set("action", played + int(space.start))
+
+
+class SharedAgent(DirectAgent):
     """An ordinary agent, which plays each of the group's agents and learns from them all."""
 
     def init(self, key: Key) -> State:
@@ -96,14 +126,12 @@ class SharedAgent(GroupAgent):
             state["noise"] = torch.stack([state["noise"]] * self.group.size)
         return state
 
-    def update(self, state: State, batch: TensorDictBase, key: Key) -> tuple[State, TensorDict]:
-        rows = without_absent(batch).exclude(PRESENT, ("next", PRESENT))
-        if isinstance(space := self.group.each.action, Discrete):
-            allowed = rows[MASK].bool() if MASK in rows else rows["action"].isfinite()
-            played = torch.where(allowed, rows["action"], -torch.inf).argmax(-1)
-            rows["action"] = played + int(space.start)
+    def rows(self, batch: TensorDictBase) -> TensorDictBase:
+        rows = super().rows(without_absent(batch).exclude(PRESENT, ("next", PRESENT)))
         by_agent = TensorDict(rows.to_dict(), (*batch.batch_size, self.group.size))
-        return self.agent.update(state, by_agent.reshape(-1), key)
+        if self.agent.traits.experience.on_policy:  # each agent's rollout is one of its own
+            return by_agent.transpose(-1, -2).reshape(-1, batch.shape[-1])
+        return by_agent.reshape(-1)
 
     def view(self, seen: TensorDictBase) -> TensorDictBase:
         rows = (*seen.batch_size, self.group.size)
@@ -111,9 +139,6 @@ class SharedAgent(GroupAgent):
         if "is_init" in seen:
             by_agent["is_init"] = seen["is_init"].reshape(*seen.batch_size, 1, 1).expand(*rows, 1)
         return by_agent
-
-    def action_of(self, step: TensorDictBase) -> Tensor:
-        return self.as_scores(step["action"])
 
 
 @dataclass(frozen=True)
@@ -125,7 +150,7 @@ class FrozenAgent(Player):
 
     def act(self, state: State | None, seen: TensorDictBase, key: Key, explore: bool) -> Move:
         frozen_state = self.state.apply(lambda leaf: leaf.to(key.device))
-        return state, self.learner.act(frozen_state, seen, key, explore=False)[1]
+        return Move(state, self.learner.act(frozen_state, seen, key, explore=False).action)
 
 
 def player(name: str, group: Group, choice: PlayerLike) -> Player:
@@ -145,13 +170,13 @@ def player(name: str, group: Group, choice: PlayerLike) -> Player:
 
 
 def _learner(name: str, group: Group, agent: Agent) -> GroupAgent:
-    if agent.traits.experience.on_policy:
-        raise InputError(f"A team learns from replay, and the agent for '{name}' is on-policy.")
     if agent.traits.in_sequences:
         raise InputError(f"A team has no recurrent members, and the agent for '{name}' is one.")
     made_for = agent.traits.spaces.signature() if agent.traits.spaces else []
     if made_for == group.signature():
         return GroupAgent(group, agent)
+    if made_for == group.direct.signature():
+        return DirectAgent(group, agent)
     if made_for == group.each.signature():
         return SharedAgent(group, agent)
     raise InputError(

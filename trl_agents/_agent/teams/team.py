@@ -1,5 +1,6 @@
 """`team`: joins an agent or a fixed policy for each group into one agent."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import torch
@@ -17,9 +18,10 @@ from trl_agents._agent.update.epochs import PRIORITY
 from trl_agents._base.errors import InputError, suggestion
 from trl_agents._datasets.source import as_floats
 from trl_agents._envs.actions import Actions
+from trl_agents._envs.batch import DONE
 from trl_agents._envs.source import EnvLike, spaces_of
 from trl_agents._envs.spaces import MASK, Spaces
-from trl_agents._envs.teams import OTHERS, PRESENT, Group, TeamSpaces
+from trl_agents._envs.teams import OTHERS, OWN_STATE, PRESENT, STATE, Group, TeamSpaces
 from trl_agents._settings.experience import REPLAY
 from trl_agents._torch.tree import Nest
 from trl_agents.random import Key
@@ -34,7 +36,7 @@ def team(env: EnvLike | Spaces, policies: Mapping[str, PlayerLike]) -> Agent:
     """One agent for a whole PettingZoo environment.
 
     Args:
-        policies: For each of `groups(env)`, one of: an off-policy agent that was made from the
+        policies: For each of `groups(env)`, one of: an agent that was made from the
             group, which learns; `(agent, state)`, which plays greedily; a function from
             observations [..., agents, ...] to their actions; or "random".
 
@@ -59,14 +61,20 @@ class Team(Agent):
         self._learners = {n: p for n, p in players.items() if isinstance(p, GroupAgent)}
         learning = {name: learner.agent.traits for name, learner in self._learners.items()}
         groups = tuple(players) if len(players) > 1 else ()
+        if len(kinds := {t.experience for t in learning.values()} or {REPLAY}) > 1:
+            raise InputError("A team's groups learn all from replay, or all from rollouts.")
+        kept = [(name, *key) for name, learner in self._learners.items() for key in learner.kept]
+        reads_state = any(learner.reads(STATE) for learner in self._learners.values())
         traits = Traits(
             name="Team",
             actions=Actions.plain(spaces),
-            experience=REPLAY,
+            experience=kinds.pop(),
             objectives=frozenset(
                 self._label(x, n) for n, t in learning.items() for x in t.objectives
             ),
-            stored=("action",),
+            stored=("action", *kept),
+            minibatches=math.lcm(*(t.minibatches for t in learning.values())),
+            global_state=spaces.state * reads_state,
             carried=tuple(("groups", n, *path) for n, t in learning.items() for path in t.carried),
             learners=tuple(("groups", name) for name in learning),
             schedules=tuple(x.under("groups", n) for n, t in learning.items() for x in t.schedules),
@@ -121,9 +129,10 @@ class Team(Agent):
 
         def choose(name: str, seen: TensorDictBase) -> Tensor:
             group_state = state["groups", name] if name in self._learners else None
-            group_state, action = self._players[name].act(
+            group_state, action, kept = self._players[name].act(
                 group_state, seen, self._key_of(name, key), explore
             )
+            step.update({(name, *path): x for path, x in kept.items()})
             if group_state is not None:  # schedules count the environment's steps, not its agents'
                 state["groups", name] = group_state.set(
                     ("counters", "steps"), state["counters", "steps"]
@@ -138,18 +147,26 @@ class Team(Agent):
         state, batch = TensorDict(self.unpacked(state), []), tensors_of(batch, "batch")
         metrics: dict[str, Tensor] = {}
         errors = []
-        views = {name: self._view(state, batch, name, key) for name in self._learners}
-        for name, learner in self._learners.items():
-            state["groups", name], found = learner.update(
-                state["groups", name], views[name], self._key_of(name, key)
+        for name, (agent, rows) in self.shares(state, batch, key).items():
+            state["groups", name], found = agent.update(
+                state["groups", name], rows, self._key_of(name, key)
             )
             metrics |= {self._label(n, name): x for n, x in found.exclude(PRIORITY).items()}
-            if PRIORITY in found:
+            if PRIORITY in found and not self.traits.experience.on_policy:
                 errors.append(found[PRIORITY].reshape(*batch.batch_size, -1).mean(-1))
         if errors:
             metrics[PRIORITY] = torch.stack(errors).mean(0)
         state["counters", "updates"] = state["counters", "updates"] + 1
         return state, TensorDict(metrics, [])
+
+    def shares(
+        self, state: State, batch: TensorDictBase, key: Key
+    ) -> dict[str, tuple[Agent, TensorDictBase]]:
+        """The agent of each group that learns, and what it gets of a batch."""
+        return {
+            name: (learner.agent, learner.rows(self._view(state, batch, name, key)))
+            for name, learner in self._learners.items()
+        }
 
     def warm_up_action(self, step: TensorDictBase, key: Key) -> Tensor:
         drawn = super().warm_up_action(step, key)
@@ -176,16 +193,24 @@ class Team(Agent):
     def _view(self, state: State, batch: TensorDictBase, name: str, key: Key) -> TensorDictBase:
         """The group's transitions. If its loss reads the other groups, they play on greedily."""
         view, now, later = self._transitions(batch, name), [], []
-        if not self._learners[name].reads_others:
+        if self._learners[name].reads(STATE):
+            for place in ((), ("next",)):
+                whole = self._global_state(batch, place).unsqueeze(-2)
+                view[*place, STATE] = whole.expand(*view[PRESENT].shape[:-1], -1)
+        if not (self._learners[name].reads(OTHERS) and self._team.groups[name].others):
             return view
         for other in (other for other in self._players if other != name):
             rows, theirs = self._transitions(batch, other), state.get(("groups", other), None)
-            _, action = self._players[other].act(
-                theirs, rows["next"], self._key_of(other, key), False
-            )
+            move = self._players[other].act(theirs, rows["next"], self._key_of(other, key), False)
             now.append(_flat(rows, rows["action"]))
-            later.append(_flat(rows["next"], action))
+            later.append(_flat(rows["next"], move.action))
         return view.update({OTHERS: torch.cat(now, -1), ("next", OTHERS): torch.cat(later, -1)})
+
+    def _global_state(self, batch: TensorDictBase, place: tuple[str, ...]) -> Tensor:
+        if self._team.state:
+            return entry(batch, (*place, OWN_STATE), (self._team.state,)).float()
+        groups = (self._transitions(batch, name) for name in self._players)
+        return torch.cat([_flat(x[place] if place else x) for x in groups], -1)
 
     def _transitions(self, batch: TensorDictBase, name: str) -> TensorDictBase:
         group, rows = self._team.groups[name], _seen(batch, name, self._team.groups[name])
@@ -202,7 +227,11 @@ class Team(Agent):
         after |= _observed(batch, ("next", name), group)
         # An agent that was only cut off is still there for the value of the next observation.
         after[PRESENT] = (rows[PRESENT] & ~after["terminated"].bool()) | ~after["done"].bool()
+        if self.traits.experience.on_policy and DONE in batch:  # as when a run cuts it off
+            after["done"] = after["done"].bool() | entry(batch, DONE, (1,)).bool().unsqueeze(-2)
         rows["next"] = after
+        kept = self._learners[name].kept if name in self._learners else []
+        rows.update({key: batch[name, *key] for key in kept if (name, *key) in batch})
         return rows.exclude("is_init").update(batch.select("priority_weight", strict=False))
 
     def _key_of(self, name: str, key: Key) -> Key:
@@ -233,7 +262,7 @@ class TeamPolicy(TensorDictModuleBase):  # type: ignore[misc]
             if isinstance(playing, GroupAgent):
                 return playing.action_of(self.policies[self.names.index(name)](playing.view(seen)))
             key = torch.zeros((), dtype=torch.int64, device=seen[PRESENT].device).random_()
-            return playing.act(None, seen, key, explore=False)[1]
+            return playing.act(None, seen, key, explore=False).action
 
         return _with_actions(tensordict, self.players, choose)
 
@@ -274,9 +303,9 @@ def _observed(data: TensorDictBase, prefix: tuple[str, ...], group: Group) -> di
     return {key: entry(data, (*prefix, key), space.shape) for key, space in group.observed.items()}
 
 
-def _flat(seen: TensorDictBase, action: Tensor) -> Tensor:
+def _flat(seen: TensorDictBase, *action: Tensor) -> Tensor:
     """A group's observations and actions as one row of numbers, with zeros for the absent."""
-    parts = [x.reshape(*seen[PRESENT].shape[:-1], -1) for x in (seen["observation"], action)]
+    parts = [x.reshape(*seen[PRESENT].shape[:-1], -1) for x in (seen["observation"], *action)]
     return torch.where(seen[PRESENT], torch.cat([as_floats(x) for x in parts], -1), 0.0).flatten(-2)
 
 

@@ -11,10 +11,17 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
-from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
+from torchrl.objectives.value import (
+    GAE,
+    MultiAgentGAE,
+    TD0Estimator,
+    TD1Estimator,
+    TDLambdaEstimator,
+)
 
 from trl_agents import random
 from trl_agents._agent.batches import explain_missing_keys
+from trl_agents._agent.normalization import COUNTED
 from trl_agents._agent.update.phases import module_tensors, with_values
 from trl_agents._base import streams
 from trl_agents._bind.binding import Changes, bound, in_place_of_forward
@@ -27,7 +34,13 @@ from trl_agents.losses._stock_facts import advantage_key, only_calls_its_estimat
 from trl_agents.optim import Tensors
 from trl_agents.returns import gae
 
-_LAMBDAS = {GAE: None, TDLambdaEstimator: None, TD0Estimator: 0.0, TD1Estimator: 1.0}
+_LAMBDAS = {
+    GAE: None,
+    MultiAgentGAE: None,
+    TDLambdaEstimator: None,
+    TD0Estimator: 0.0,
+    TD1Estimator: 1.0,
+}
 # These are honoured, or change only how the same numbers are computed.
 _HARMLESS = {
     *vars(nn.Module()),
@@ -41,6 +54,7 @@ _KEYS = {
 }
 _OFF = {
     "time_dim": None,
+    "agent_dim": -2,
     "group_key": None,
     "shifted": False,
     "average_rewards": False,
@@ -57,6 +71,7 @@ def can_estimate(estimator: GAE, rollout: TensorDictBase) -> bool:
     return (
         all(n in _HARMLESS or (n in _OFF and x is _OFF[n]) for n, x in options.items())
         and all(name in _KEYS or key is None for name, key in keys.items())
+        and (COUNTED in rollout or not isinstance(estimator, MultiAgentGAE))  # then it is a group's
         and not any(key in rollout for key in (keys["steps_to_next_obs"], "shifted_valid"))
         and ("is_init" not in estimator.value_network.in_keys or ("next", "is_init") in rollout)
     )
@@ -79,8 +94,20 @@ def with_advantages(
     advantage = gae(value, next_value, outcome, estimator.gamma, lmbda, rollout.ndim - 1)
     result = rollout.copy().set(names.value, value).set(names.value_target, advantage + value)
     if getattr(estimator, "average_gae", False) and advantage.numel() > 1:  # one has no deviation
-        advantage = (advantage - advantage.mean()) / advantage.std().clamp(min=1e-4)
+        for_each_agent = isinstance(estimator, MultiAgentGAE)
+        axes = list(range(rollout.ndim if for_each_agent else advantage.ndim))
+        advantage = _standardised(advantage, axes, rollout.get(COUNTED, None))
     return result.set(names.advantage, advantage)
+
+
+def _standardised(advantage: Tensor, axes: list[int], present: Tensor | None) -> Tensor:
+    if present is None:  # it is no group's
+        return (advantage - advantage.mean()) / advantage.std().clamp(min=1e-4)
+    present = present[..., None]
+    count = present.sum(axes)
+    mean = torch.where(present, advantage, 0.0).sum(axes) / count.clamp(min=1)
+    centred = torch.where(present, advantage - mean, 0.0)
+    return centred / (centred.square().sum(axes) / (count - 1).clamp(min=1)).sqrt().clamp(min=1e-4)
 
 
 def _value(estimator: GAE, data: TensorDictBase, params: TensorDictBase | None) -> Tensor:

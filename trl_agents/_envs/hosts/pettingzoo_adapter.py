@@ -12,8 +12,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatdim, flatte
 
 from trl_agents._base.errors import InputError, require
 from trl_agents._base.trials import trial
-from trl_agents._envs.spaces import MASK, AnySpace, Array, GymEnv, Info, Spaces, in_space
-from trl_agents._envs.teams import EPISODE_REWARD, Group, TeamSpaces
+from trl_agents._envs.spaces import MASK, AnySpace, Array, GymEnv, Info, Picture, Spaces, in_space
+from trl_agents._envs.teams import EPISODE_REWARD, OWN_STATE, Group, TeamSpaces
 from trl_agents._settings.ids import with_version
 
 AgentId = str | int
@@ -25,7 +25,9 @@ class ParallelEnv(Protocol):
 
     possible_agents: list[AgentId]
     agents: list[AgentId]
+    state_space: AnySpace
 
+    def state(self) -> Any: ...
     def observation_space(self, agent: AgentId) -> AnySpace: ...
     def action_space(self, agent: AgentId) -> AnySpace: ...
     def reset(
@@ -82,8 +84,8 @@ def maker(name: str) -> Callable[..., ParallelEnv] | None:
 class TeamEnv(GymEnv):
     """An episode lasts while any agent does. Its reward is the mean of all the agents'."""
 
-    def __init__(self, env: ParallelEnv) -> None:
-        self._env, self._members = env, _grouped(env)
+    def __init__(self, env: ParallelEnv, with_state: bool = False) -> None:
+        self._env, self._members, self._with_state = env, _grouped(env), with_state
         self._agent_spaces = {
             name: (env.observation_space(agents[0]), env.action_space(agents[0]))
             for name, agents in self._members.items()
@@ -100,8 +102,10 @@ class TeamEnv(GymEnv):
                     len(self._members[name]), *pair, bool(with_masks & {*self._members[name]})
                 )
                 for name, pair in self._agent_spaces.items()
-            }
+            },
+            _state_size(env),
         )
+        self.spaces = self.spaces.with_state() if with_state else self.spaces
         self.observation_space, self.action_space = self.spaces.observation, self.spaces.action
         self.metadata = getattr(env, "metadata", {})
         self.render_mode = getattr(env, "render_mode", None)
@@ -165,7 +169,7 @@ class TeamEnv(GymEnv):
         self, rewards: dict[AgentId, float], terminated: dict[AgentId, bool]
     ) -> Observation:
         acting = self._acting
-        return {
+        found: Any = {
             name: {
                 **{key: self._stacked(name, key) for key in self.spaces.groups[name].observed},
                 "reward": np.array([[rewards.get(agent, 0.0)] for agent in agents]),
@@ -175,6 +179,9 @@ class TeamEnv(GymEnv):
             }
             for name, agents in self._members.items()
         }
+        if self._with_state:
+            found[OWN_STATE] = flatten(self._env.state_space, self._env.state())
+        return found
 
     def _stacked(self, name: str, key: str) -> Array:
         """An absent agent sees zeros, and may take any action."""
@@ -208,6 +215,13 @@ def _grouped(env: ParallelEnv) -> dict[str, list[AgentId]]:
             raise InputError(f"The group '{name}' needs agents, all with the same spaces.")
         groups |= {name: list(agents)} if same else {str(agent): [agent] for agent in agents}
     return groups
+
+
+def _state_size(env: ParallelEnv) -> int:
+    """0 for a picture too, which would be far too wide for a critic's linear layer."""
+    space = getattr(env, "state_space", None)
+    usable = isinstance(space, gym.Space) and space.is_np_flattenable and not Picture.of(space)
+    return flatdim(env.state_space) if usable else 0
 
 
 def _is_wrapped(space: AnySpace) -> TypeGuard[Dict]:

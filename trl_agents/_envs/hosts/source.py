@@ -57,7 +57,7 @@ class HostSource(EnvSource):
         self.given, self.kwargs, self.wrappers = given, kwargs, wrappers
         self.is_instance, self.id = first is given, _id(given)
         self._original: Original | None = None
-        self.observes_counters = self.in_own_units = False
+        self.observes_counters = self.observes_state = self.in_own_units = False
         with explaining(given):
             sample = self._adapted(first)
         try:
@@ -189,7 +189,7 @@ class HostSource(EnvSource):
     def _adapted(self, env: Any) -> GymEnv | GymVectorEnv:
         env = from_torchrl(env, self.observes_counters) if isinstance(env, EnvBase) else env
         env = OtherVector(env) if is_other_vector(env) else env
-        env = TeamEnv(env) if is_parallel_env(env) else env
+        env = TeamEnv(env, self.observes_state) if is_parallel_env(env) else env
         if not isinstance(env, gym.Env | VectorEnv):
             raise InputError(f"The factory returned a {type(env).__name__}, not an environment.")
         for wrap in self.wrappers:

@@ -1,7 +1,5 @@
 """`check`: finds the mistakes in a composed agent that would give a plausible, wrong curve."""
 
-import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,35 +9,27 @@ from torch import Tensor
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_agent
-from trl_agents._agent.composed import Composed, composed
+from trl_agents._agent.composed import Composed
 from trl_agents._agent.update import time_order
 from trl_agents._agent.update.phases import PhaseRunner
 from trl_agents._base import trials
-from trl_agents._base.errors import InputError, RunError, notify
+from trl_agents._base.errors import InputError, notify
 from trl_agents._datasets.source import DataLike, DataSource
-from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
 from trl_agents._envs.pure.batch import PureSource, play_randomly
-from trl_agents._envs.source import EnvLike
-from trl_agents._envs.spaces import in_space
+from trl_agents._envs.source import EnvLike, observe_state
 from trl_agents._jit import Backend, HiddenStateError, TraceError, jit
 from trl_agents._python_state.snapshot import Snapshot
-from trl_agents._run.steppers import stepper
 from trl_agents._tools.check import stock_comparison
-from trl_agents._torch import tables, tree
+from trl_agents._tools.check.examples import CheckError, learners_with_batches
+from trl_agents._torch import tree
 from trl_agents._torch.randomness import KeyedRandomness
-from trl_agents._torch.threads import ThreadPool
 from trl_agents._torch.tree import Nest
 from trl_agents._training.assembly import source_for
-from trl_agents._training.collecting import Choice, Collecting, check_fit, with_carry
-from trl_agents.memory import Dataset
+from trl_agents._training.collecting import check_fit
 
-_ENVS, _ROLLOUT, _UPDATES = 2, 16, 4
+_UPDATES = 4
 _VERIFIED_STEPS, _RANDOM_STEPS = 32, 2_000  # of a pure environment
 _LONGEST_WAIT = 1_000_000  # updates: a target that is copied less often never moves in practice
-
-
-class CheckError(InputError, AssertionError):
-    """An agent failed `check`."""
 
 
 @trials.trial("Checking the agent")
@@ -53,7 +43,7 @@ def check(
     """Test an agent on a few steps of `env`, in seconds. Gives the names of the checks it passed.
 
     A pure environment is tested too: for purity, and for values outside its spaces. An agent
-    that learns from data alone takes that in place of `env`.
+    that learns from data alone takes that in place of `env`. In a team, each group's is tested.
 
     Args:
         backend: The one to compare with "eager". "compiled" takes longer.
@@ -68,7 +58,8 @@ def check(
     source = source_for(agent, env, step_info=step_info) if plays else DataSource(env)  # type: ignore[arg-type]
     if not isinstance(source, DataSource):
         check_fit(agent, source)
-    passed, problems = [], []
+        observe_state(source, agent.traits.global_state)
+    passed, problems, skipped = [], [], set()
     if isinstance(source, PureSource):
         try:
             source.rules.verify(_VERIFIED_STEPS)
@@ -76,66 +67,31 @@ def check(
         except InputError as error:
             raise CheckError(f"The environment failed its checks: {error}") from error
         passed.append("environment")
-        if agent.traits.learners != ((),):  # a team has no single loss to check
-            notify("Checked only the environment: the other checks take a single agent.")
-            return passed
-    trial = _Trial(composed(agent, "check"), source, backend)
-    checks: dict[str, Callable[[], Iterator[str]]] = {
-        "purity": trial.purity,
-        "backends": trial.backends,
-        "vmap": trial.vmap,
-        "gradients": trial.gradients,
-        "targets": trial.targets,
-    }
-    checks |= {"actions": trial.actions} if agent.traits.actions else {}
-    if not trial.agent.learning.phases:  # what a stage does with gradients is out of sight
-        del checks["gradients"]
-    for name, find in checks.items():
-        try:
-            found = [f"- {name}: {problem}" for problem in find()]
-        except HiddenStateError as error:
-            found = [f"- purity: {error}"]
-        except TraceError as error:
-            notify(f"Skipped the check of {name}. {error}")
-            continue
-        problems += found
-        passed += [] if found else [name]
+    for where, parts in learners_with_batches(agent, source).items():
+        for name, find in _Trial(*parts, backend).checks().items():
+            try:
+                problems += [f"- {name}{where}: {problem}" for problem in find()]
+            except HiddenStateError as error:
+                problems.append(f"- purity{where}: {error}")
+            except TraceError as error:
+                notify(f"Skipped the check of {name}{where}. {error}")
+                skipped.add(name)
+            passed.append(name)
     if problems:
         raise CheckError("\n".join(["The agent failed its checks:", *dict.fromkeys(problems)]))
-    return passed
-
-
-class _Keeping(Collecting):
-    """Keeps every step in a list, so it runs only eagerly."""
-
-    def __init__(self, agent: Agent, envs: Batch) -> None:
-        super().__init__(agent, envs)
-        self.steps: list[TensorDict] = []
-
-    def act(self, state: Nest) -> Choice:
-        choice, space = super().act(state), self.envs.spaces.action
-        taken = (self.envs.spaces.unpacked(row.numpy(), in_space) for row in choice.action)
-        if not (self.actions.continuous or all(map(space.contains, taken))):
-            raise CheckError(f"The agent's actions {choice.action.tolist()} leave {space}.")
-        return choice
-
-    def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
-        self.steps.append(self.transitions(taken, outcome).clone())
-        return state
+    return [name for name in dict.fromkeys(passed) if name not in skipped]
 
 
 class _Trial:
     """Each check yields the problems that it finds."""
 
-    def __init__(self, agent: Composed, source: EnvSource | DataSource, backend: Backend) -> None:
+    def __init__(self, agent: Composed, state: State, batch: TensorDict, backend: Backend) -> None:
         self.agent, self.backend, self.key = agent, backend, random.key(0)
-        if isinstance(source, DataSource):
-            rows = Dataset(source, math.lcm(_ENVS * _ROLLOUT, agent.traits.minibatches))
-            self.state, self.batch = agent.init(self.key), rows.sample({}, self.key, {})
-            self.observation = self.batch.select(*agent.policy_module.in_keys, strict=False)
+        self.state, self.batch = state, batch
+        if spaces := agent.traits.spaces:
+            self.observation = batch.select(*(field.key for field in spaces.fields)).reshape(-1)
         else:
-            self.state, self.batch = self._collect(source)
-            self.observation = self.batch.select(*(f.key for f in source.spaces.fields)).reshape(-1)
+            self.observation = batch.select(*agent.policy_module.in_keys, strict=False)
         time_order.check_has_time(agent.traits.time_axis, self.batch, sampled=True)
         if self.batch.ndim > 1:
             time_order.check_time_is_last(agent.traits.time_axis, self.batch, "A run's batches")
@@ -143,6 +99,12 @@ class _Trial:
             "act": (agent.act, self.observation),
             "update": (agent.update, self.batch),
         }
+
+    def checks(self) -> dict[str, Callable[[], Iterator[str]]]:
+        found = [self.purity, self.backends, self.vmap]
+        found += [self.gradients] * bool(self.agent.learning.phases)  # a stage's are out of sight
+        found += [self.targets, *[self.actions] * bool(self.agent.traits.actions)]
+        return {find.__name__: find for find in found}
 
     def purity(self) -> Iterator[str]:
         for name, (function, data) in self.calls.items():
@@ -304,31 +266,6 @@ class _Trial:
         with torch.no_grad():
             self.agent.learning(tree.as_nest(state), self.batch, key, watch)
         return found
-
-    def _collect(self, source: EnvSource) -> tuple[State, TensorDict]:
-        """A state, and a batch of real transitions, as training would store them."""
-        traits = self.agent.traits
-        # Minibatches of whole sequences need as many of those, so the time axis is cut into them.
-        count = source.at_once(_ENVS)
-        pieces = traits.minibatches // math.gcd(traits.minibatches, count)
-        pieces = pieces if traits.experience.on_policy else 1
-        with contextlib.closing(source.open(Seeds((0,), count))) as envs:
-            keeping = _Keeping(self.agent, envs)
-            first = keeping.start(tree.as_nest(self.agent.init(self.key)), self.key)
-            playing = stepper(keeping, tree.map_leaves(tables.stacked, first))
-            try:
-                playing.start()
-                playing.prepare("eager", 1, ThreadPool(1))
-                for _ in range(math.lcm(_ROLLOUT, traits.minibatches, 4 * pieces)):
-                    playing.step()
-                playing.check()
-            except EnvError as error:
-                raise RunError(f"{error}.") from error
-        batch = torch.stack(keeping.steps, 1)
-        state = TensorDict(tree.first_row(with_carry(playing.state)), [])
-        if not (traits.experience.on_policy or traits.in_sequences):
-            return state, batch.reshape(-1)
-        return state, batch.reshape(len(batch) * pieces, -1)
 
 
 def _difference(

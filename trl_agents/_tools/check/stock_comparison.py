@@ -12,6 +12,7 @@ from gymnasium.spaces import Discrete
 from tensordict import TensorDictBase
 from torch.nn.functional import one_hot
 
+from trl_agents._agent.normalization import COUNTED
 from trl_agents._agent.update.learning import Learning
 from trl_agents._agent.update.phases import PhaseRunner, module_tensors
 from trl_agents._agent.update.stages import StageRunner
@@ -53,7 +54,8 @@ def differences(learning: Learning, state: Nest, batch: TensorDictBase, key: Key
         after = module_tensors(learning(state, batch, key)[0])
         # The best comparison leaves the most to TorchRL. Not every loss can do without the rest.
         inputs = [(start, learning.phases[0].arranged(prepared), False)]
-        if prepared.estimate and not any(runner.stage.prepared for runner in learning.stages):
+        has_absent = not prepared.batch.get(COUNTED, torch.tensor(True)).all()  # unknown to its GAE
+        if prepared.estimate and not (has_absent or any(x.stage.prepared for x in learning.stages)):
             before, bare, _ = dataclasses.replace(learning, estimating=None).opening(
                 state, batch, key
             )
