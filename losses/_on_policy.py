@@ -25,8 +25,6 @@ def a2c_loss(
     With `gae_lambda=1` the critic's targets are bootstrapped n-step returns.
     """
     loss = A2CLoss(actor, critic, loss_critic_type="l2", critic_coeff=value_coeff)
-    if isinstance(loss.tensor_keys.action, list):  # its `in_keys` fails on a composite's list
-        loss.set_keys(action="action")
     return _finished(loss, gamma, gae_lambda, entropy_coeff, normalize_advantage)
 
 

@@ -66,6 +66,12 @@ def only_calls_its_estimator(loss: nn.Module) -> bool:
     return all(getattr(loss, name, True) is None for name in others - {"self"})
 
 
+def mend_keys(loss: nn.Module) -> None:
+    """`A2CLoss.in_keys` fails on a composite's list of keys. Their parent means the same."""
+    if isinstance(loss, objectives.A2CLoss) and isinstance(loss.tensor_keys.action, list):
+        loss.set_keys(action="action")
+
+
 def estimators(loss: nn.Module) -> list[ValueEstimatorBase]:
     return [module for module in loss.modules() if isinstance(module, ValueEstimatorBase)]
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from test_teams import Leaving
+from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 import trl_agents as ta
 from trl_agents._envs.source import observe_state, source_of
@@ -123,6 +124,26 @@ def test_qmix_mixes_the_present_agents_best_allowed_values():
     errors = mixer.mix(chosen, whole_state(batch, present)) - after["reward"].mean(-2) - 0.9 * ahead
     torch.testing.assert_close(metrics["loss"], errors.square().mean())
     torch.testing.assert_close(metrics["td_error"], errors.square()[:, 0])
+
+
+def test_qmix_learns_nothing_where_its_group_is_absent_and_takes_any_batch():
+    team = team_of("qmix", Masked)
+    state, batch, _ = played(team, Masked)
+    for rows in (batch[:1], batch.reshape(4, -1).transpose(0, 1)):
+        assert team.update(state, rows, KEY)[1]["loss"] > 0
+    batch["walker", "done"] = torch.ones_like(batch["walker", "done"])
+    assert team.update(state, batch, KEY)[1]["grad_norm/loss"] == 0
+
+
+@pytest.mark.parametrize("name", ["ippo", "ppo"])
+def test_a_policy_gives_a_collector_all_that_an_update_needs(name):
+    team = team_of(name, Leaving, **ONCE)
+    state, batch, _ = played(team, Leaving)
+    batch = batch.exclude("action", *team.traits.stored)
+    with set_exploration_type(ExplorationType.RANDOM), torch.no_grad():
+        batch = team.policy(state)(batch)
+    assert team.update(state, batch, KEY)[1]["max_ratio"] == pytest.approx(1, abs=1e-5)
+    assert team.traits.run_defaults["rollout"] == 64
 
 
 CASES = {"mappo": "state", "ippo": "masked", "qmix": "masked", "a2c": "box", "pqn": "masked"}

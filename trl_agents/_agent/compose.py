@@ -46,7 +46,7 @@ from trl_agents._envs.teams import STATE, TeamSpaces
 from trl_agents._settings.fields import checked
 from trl_agents._torch import generators
 from trl_agents.explore import Exploration, Noise
-from trl_agents.losses._stock_facts import advantage_key, takes_one_hot, time_axis
+from trl_agents.losses._stock_facts import advantage_key, mend_keys, takes_one_hot, time_axis
 from trl_agents.optim import Optimizer, Tensors
 
 _STOCK_EXPLORATION = (EGreedyModule, AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule)
@@ -140,6 +140,7 @@ def compose(
     if env is None and (explore is not None or normalize):
         raise InputError("`explore` and `normalize` need `env`.")
 
+    mend_keys(loss)
     inventory = Inventory(loss, policy)
     if descends:
         _check_policy_is_trained(inventory, policy)

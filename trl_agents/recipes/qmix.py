@@ -53,7 +53,7 @@ def qmix(group: ta.Group, s: Settings) -> ta.Agent:
 def as_one(state: TensorDict, batch: TensorDict, key: Tensor) -> tuple[TensorDict, TensorDict]:
     """The group gets its agents' mean reward, and goes on while any of them does."""
     after = batch["next"]
-    over = ~after["present"].bool().any(-2)
+    over = ~(batch["present"].bool().any(-2) & after["present"].bool().any(-2))
     after.update({"reward": after["reward"].mean(-2), "terminated": over, "done": over})
     if "priority_weight" in batch:
         batch["priority_weight"] = batch["priority_weight"].amax(-1)
@@ -61,8 +61,8 @@ def as_one(state: TensorDict, batch: TensorDict, key: Tensor) -> tuple[TensorDic
 
 
 class Mixer(QMixer):
-    """Absent agents add nothing."""
+    """Absent agents add nothing, and a group that is absent has no value to learn."""
 
     def forward(self, values: Tensor, present: Tensor, state: Tensor) -> Tensor:
-        values = torch.where(present.bool(), values, 0.0)
-        return super().forward(values, state[..., 0, :].contiguous())
+        values = torch.where(present.bool(), values, 0.0).contiguous()
+        return super().forward(values, state[..., 0, :].contiguous()) * present.bool().any(-2)

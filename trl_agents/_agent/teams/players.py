@@ -86,14 +86,17 @@ class GroupAgent(Player):
         return self.agent.init(key)
 
     def act(self, state: State | None, seen: TensorDictBase, key: Key, explore: bool) -> Move:
-        if self.kept:  # as its loss will see them
-            shown = expand_as_right(seen[PRESENT][..., 0], seen["observation"])
-            seen = seen.copy().set("observation", seen["observation"].masked_fill(~shown, 0))
-        state, step = self.agent.act(state, self.view(seen), key, explore)
+        return self.move(*self.agent.act(state, self.view(seen), key, explore))
+
+    def move(self, state: State | None, step: TensorDictBase) -> Move:
         return Move(state, self.action_of(step), {x: step[x] for x in self.kept if x in step})
 
     def view(self, seen: TensorDictBase) -> TensorDictBase:
-        return seen
+        if not self.kept:
+            return seen
+        # Its loss sees zeros for the absent, and compares its outputs with those that it gives now.
+        shown = expand_as_right(seen[PRESENT][..., 0], seen["observation"])
+        return seen.copy().set("observation", seen["observation"].masked_fill(~shown, 0))
 
     def action_of(self, step: TensorDictBase) -> Tensor:
         return step["action"]
@@ -134,7 +137,7 @@ class SharedAgent(DirectAgent):
         return by_agent.reshape(-1)
 
     def view(self, seen: TensorDictBase) -> TensorDictBase:
-        rows = (*seen.batch_size, self.group.size)
+        seen, rows = super().view(seen), (*seen.batch_size, self.group.size)
         by_agent = TensorDict({key: seen[key] for key in self.group.observed}, rows)
         if "is_init" in seen:
             by_agent["is_init"] = seen["is_init"].reshape(*seen.batch_size, 1, 1).expand(*rows, 1)

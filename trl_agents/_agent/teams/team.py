@@ -65,6 +65,7 @@ class Team(Agent):
             raise InputError("A team's groups learn all from replay, or all from rollouts.")
         kept = [(name, *key) for name, learner in self._learners.items() for key in learner.kept]
         reads_state = any(learner.reads(STATE) for learner in self._learners.values())
+        rollouts = [x for t in learning.values() if (x := t.run_defaults.get("rollout"))]
         traits = Traits(
             name="Team",
             actions=Actions.plain(spaces),
@@ -78,6 +79,7 @@ class Team(Agent):
             carried=tuple(("groups", n, *path) for n, t in learning.items() for path in t.carried),
             learners=tuple(("groups", name) for name in learning),
             schedules=tuple(x.under("groups", n) for n, t in learning.items() for x in t.schedules),
+            run_defaults={"rollout": max(rollouts)} if rollouts else {},  # type: ignore[type-var]
             groups=groups,
             judged=tuple(name for name in groups if name in learning) or groups,
         )
@@ -249,7 +251,9 @@ class TeamPolicy(TensorDictModuleBase):  # type: ignore[misc]
         self.players, self.names = players, list(modules)
         self.policies = nn.ModuleList(modules.values())
         self.in_keys = [(name, "observation") for name in players]
+        learners = {n: x for n, x in players.items() if isinstance(x, GroupAgent)}
         self.out_keys = [*((name, "action") for name in players), "action"]
+        self.out_keys += [(name, *key) for name, x in learners.items() for key in x.kept]
 
     @property
     def data(self) -> TensorDictBase:
@@ -260,7 +264,9 @@ class TeamPolicy(TensorDictModuleBase):  # type: ignore[misc]
         def choose(name: str, seen: TensorDictBase) -> Tensor:
             playing = self.players[name]
             if isinstance(playing, GroupAgent):
-                return playing.action_of(self.policies[self.names.index(name)](playing.view(seen)))
+                move = playing.move(None, self.policies[self.names.index(name)](playing.view(seen)))
+                tensordict.update({(name, *path): x for path, x in move.kept.items()})
+                return move.action
             key = torch.zeros((), dtype=torch.int64, device=seen[PRESENT].device).random_()
             return playing.act(None, seen, key, explore=False).action
 

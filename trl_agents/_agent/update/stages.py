@@ -143,7 +143,7 @@ class StageRunner:
         """A bonus that lacks the reward's last axis broadcasts to a square."""
         if REWARD in before and REWARD in after:
             old, new = (x[REWARD].shape[x.ndim :] for x in (before, after))
-            if old != new and new == after.batch_size[-1:]:
+            if old != new and new == after.batch_size[-1:] != (1,):
                 raise InputError(
                     f"The rewards that {self._noun} returns have the shape "
                     f"{list(after[REWARD].shape)}, and it got {list(before[REWARD].shape)}."
