@@ -164,7 +164,8 @@ def test_a_collector_of_the_users_own_policy_gets_new_weights():
 
 
 def test_advice_for_a_team_works():
-    for recipe, can_join in ((ta.ppo, False), (ta.ddpg, True)):
-        with pytest.raises(ta.InputError, match="several agents") as error:
-            recipe("pure/simple_spread_v4")
-        assert ("ta.team" in str(error.value)) == can_join
+    env = "pure/simple_spread_v4"
+    for recipe in (ta.ppo, ta.ddpg):
+        with pytest.raises(ta.InputError, match=r"several agents.*ta\.team"):
+            recipe(env)
+        assert ta.team(env, {"agent": recipe(ta.groups(env)["agent"])}).traits.learners

@@ -1,5 +1,6 @@
 """The shipped pure environments, against the originals that they stand in for."""
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -415,7 +416,7 @@ def test_classic_spaces_and_limits_are_the_originals(name, keywords):
 @each_of(PARTICLES)
 def test_particle_spaces_and_limits_are_the_originals(name, keywords):
     env, (theirs, inner) = shipped(name, **keywords), particle_original(name, **keywords)
-    assert env.spaces == theirs.spaces
+    assert env.spaces == dataclasses.replace(theirs.spaces, state=0)  # which is all that they see
     assert env.spaces.signature() == theirs.spaces.signature()
     assert list(env.spaces.columns.items()) == list(theirs.spaces.columns.items())
     assert env.observation_space == theirs.observation_space
