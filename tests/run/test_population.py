@@ -47,16 +47,18 @@ def test_each_varied_value_goes_with_every_seed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*TASKS, *LIKE])
+@pytest.mark.parametrize("name", [*TASKS, *LIKE, "discrete sac"])
 def test_every_sweepable_setting_lives_in_the_state(name):
     """If one were frozen into the trace, its members would silently be alike.
 
     So a graph that was traced with one value of each must do what an agent with others does.
     """
+    name, like = ("sac", "dqn") if name == "discrete sac" else (name, LIKE.get(name, name))
     schema = getattr(ta, name).schema
     varying = [setting for setting in schema.declarations if schema.can_vary(setting)]
     noisy = {"noise": "ou"} if name in ("ddpg", "td3", "td3_bc") else {}
-    like = LIKE.get(name, name)
+    if name == like == "sac":  # its actions are in a Box
+        varying.remove("entropy_share")
     if "first_sigma" in varying:  # it only sets a first weight, for actions in a Box
         varying.remove("first_sigma")
 
