@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torchrl.modules import MaskedCategorical
 from torchrl.objectives import (
     DDPGLoss,
     DiscreteSACLoss,
@@ -157,6 +158,9 @@ def discrete_sac_loss(
 
     The target entropy is `entropy_share` of that of a uniform choice among the allowed actions.
     """
+    for part in actor.modules():  # the loss multiplies a forbidden action's logit by 0
+        if issubclass(getattr(part, "distribution_class", object), MaskedCategorical):
+            part.distribution_kwargs["neg_inf"] = -1e9  # type: ignore[operator]
     loss = (_MaskedSACLoss if env.masked else DiscreteSACLoss)(
         actor,
         critic,
@@ -174,7 +178,7 @@ class _MaskedSACLoss(DiscreteSACLoss):  # type: ignore[misc]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         outputs, mask = super().forward(tensordict), tensordict["action_mask"]
-        lacking = 1 - mask.sum(-1).clamp(min=1).log() / math.log(max(mask.shape[-1], 2))
+        lacking = 1 - mask.sum(-1).log() / math.log(max(mask.shape[-1], 2))
         weights = self._maybe_get_priority_weight(tensordict)
         excess = self._reduce_loss(self.target_entropy * lacking, tensordict, weights=weights)
         return outputs.set("loss_alpha", outputs["loss_alpha"] + self.log_alpha * excess)

@@ -34,8 +34,9 @@ class Masked(Leaving):
         return self._noted(*super().step(actions))
 
     def _noted(self, seen, *rest):
-        for x in seen.values():
+        for name, x in seen.items():
             x["action_mask"][1:] = 1
+            x["action_mask"] *= not (rest[1:] and rest[1][name])  # none once it has terminated
         self.seen = seen
         return seen, *rest
 
@@ -104,6 +105,7 @@ def test_each_agent_has_its_own_advantages_while_it_is_present(name, kind):
         for x in pools
     ]
     assert not present.all()
+    assert metrics["grad_norm/loss"].isfinite()
     assert ("global_state" in batch) == ((name, kind) == ("mappo", "state"))
     torch.testing.assert_close(metrics["loss_critic"], advantages[present].square().mean())
     torch.testing.assert_close(metrics["loss_objective"], -torch.cat(gains).mean())

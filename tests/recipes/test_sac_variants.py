@@ -12,7 +12,7 @@ import trl_agents as ta
 from trl_agents._bind.torchrl_patches import branch_free
 from trl_agents._torch.randomness import KeyedRandomness
 
-from helpers import KEY, small, transitions
+from helpers import KEY, quick, small, transitions
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -82,3 +82,19 @@ def test_with_memory_the_critics_learn_as_in_stock_torchrl(name, kind):
     for key, weight in ((k, x) for k, x in weights.items() if x.requires_grad):
         step = state["params", f"qvalue_network.{key}"] - after["params", f"qvalue_network.{key}"]
         torch.testing.assert_close(step, weight.grad, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["a2c", "sac"])
+def test_a_mask_that_allows_nothing_in_mid_episode_ends_the_run(name):
+    class Stuck(ta.Env):
+        observation_space = Dict(observation=Box(0, 1, (2,)), action_mask=MultiBinary(3))
+        action_space = Discrete(3)
+
+        def reset(self, key):
+            return key, {"observation": torch.zeros(2), "action_mask": torch.zeros(3)}
+
+        def step(self, state, action, key):
+            return *self.reset(key), 1.0, False
+
+    with pytest.raises(ta.RunError, match="NaN or infinite"):
+        ta.train(small(name, Stuck()), Stuck(), steps=16, backend="eager", **quick(name))

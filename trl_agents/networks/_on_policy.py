@@ -143,5 +143,5 @@ def _part(spaces: Spaces, features: int, sigma: float) -> _Part:
     head = Head(features, int(space.n))
     if spaces.masked:
         masked = MaskedOneHotCategorical if spaces.one_hot else MaskedCategorical
-        return _Part(head, ["logits"], masked, {"neg_inf": _IMPOSSIBLE})
+        return _Part(head, ["logits"], masked, {})
     return _Part(head, ["logits"], OneHotCategorical if spaces.one_hot else Categorical, {})

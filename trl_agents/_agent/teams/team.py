@@ -302,6 +302,8 @@ def _seen(data: TensorDictBase, name: str, group: Group) -> TensorDictBase:
     else:
         shape = (*data.batch_size, *group.outcome_shape)
         seen[PRESENT] = seen["observation"].new_ones(shape, dtype=torch.bool)
+    if MASK in seen:  # a final observation often allows nothing
+        seen[MASK] = seen[MASK].masked_fill(~seen[PRESENT], 1)
     return seen.update(data.select("is_init", strict=False))
 
 
