@@ -300,7 +300,7 @@ def _actions_of(policy: nn.Module, spaces: Spaces, recurrence: Recurrence | None
         width = outputs[name].shape[-1]
         if isinstance(spaces.action, Discrete) and width != spaces.action.n:
             raise InputError(f"The policy's '{name}' has {width} entries, for {spaces.action}.")
-    return Actions.like(spaces, {key: x[0] for key, x in found.items()})
+    return Actions.of(spaces, [(tuple(x.shape[1:]), x.dtype) for x in found.values()])
 
 
 def _check_policy_is_trained(inventory: Inventory, policy: nn.Module) -> None:

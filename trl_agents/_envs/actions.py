@@ -1,5 +1,6 @@
 """The forms that an action takes between a policy and its environment."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,32 +46,22 @@ class Actions:
             )
 
     @classmethod
-    def like(cls, spaces: Spaces, examples: dict[Path, Tensor]) -> "Actions":
-        """In the form of one example for each of the `action_fields`."""
-        parts = {
-            x.key: cls(
-                replace(spaces, action=x.space) if x.route else spaces,
-                tuple(examples[x.key].shape),
-                examples[x.key].dtype,
-            )
-            for x in spaces.action_fields
-        }
-        return cls(spaces, (), torch.float32, parts) if spaces.composite else parts["action",]
+    def of(cls, spaces: Spaces, forms: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> "Actions":
+        """From the shape and the type of each of the `action_fields`."""
+        if not spaces.composite:
+            return cls(spaces, *forms[0])
+        pairs = zip(spaces.action_fields, forms, strict=True)
+        parts = {x.key: cls(replace(spaces, action=x.space), *form) for x, form in pairs}
+        return cls(spaces, (), torch.float32, parts)
 
     @classmethod
     def plain(cls, spaces: Spaces) -> "Actions":
         """In the form of the space itself."""
-        return cls.like(
-            spaces,
-            {
-                x.key: torch.empty(
-                    x.shape,
-                    dtype=torch.float32 if isinstance(x.space, Box) else torch.int64,
-                    device="meta",
-                )
-                for x in spaces.action_fields
-            },
-        )
+        forms = [
+            (x.shape, torch.float32 if isinstance(x.space, Box) else torch.int64)
+            for x in spaces.action_fields
+        ]
+        return cls.of(spaces, forms)
 
     @property
     def parts(self) -> dict[Path, "Actions"]:

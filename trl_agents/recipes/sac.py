@@ -1,5 +1,5 @@
-import functools
 from dataclasses import dataclass
+from typing import Any
 
 from gymnasium.spaces import Box, Discrete
 from torchrl.objectives import SoftUpdate
@@ -25,17 +25,17 @@ class Settings(ta.settings.ActorCritic, ta.settings.Remembering):
 @ta.recipe(actions=[Box, Discrete], learns_from="replay", run={"batch_size": 128})
 def sac(env: ta.Spaces, s: Settings) -> ta.Agent:
     """Soft actor-critic on TorchRL's `SACLoss` or `DiscreteSACLoss`, with a learned temperature."""
+    options: dict[str, Any] = {"gamma": s.gamma, "distance": s.loss, "alpha": s.alpha}
     if isinstance(env.action_space, Discrete):
         actor = ta.networks.stochastic_actor(env, s.make_body(env))
         critic = ta.networks.q_values(env, s.make_body(env, "critic"))
-        make = functools.partial(
-            ta.losses.discrete_sac_loss, actor, critic, env, entropy_share=s.entropy_share
+        loss = ta.losses.discrete_sac_loss(
+            actor, critic, env, entropy_share=s.entropy_share, **options
         )
     else:
         actor = ta.networks.squashed_gaussian_actor(env, s.make_body(env))
         critic = ta.networks.q_critic(env, s.make_body(env, "critic", with_action=True))
-        make = functools.partial(ta.losses.sac_loss, actor, critic, env.bounds())
-    loss = make(gamma=s.gamma, distance=s.loss, alpha=s.alpha)
+        loss = ta.losses.sac_loss(actor, critic, env.bounds(), **options)
     return ta.compose(
         env=env,
         policy=actor,

@@ -196,9 +196,8 @@ class Team(Agent):
         """The group's transitions. If its loss reads the other groups, they play on greedily."""
         view, now, later = self._transitions(batch, name), [], []
         if self._learners[name].reads(STATE):
-            for place in ((), ("next",)):
-                whole = self._global_state(batch, place).unsqueeze(-2)
-                view[*place, STATE] = whole.expand(*view[PRESENT].shape[:-1], -1)
+            for rows, whole in zip((view, view["next"]), self._global_states(batch), strict=True):
+                rows[STATE] = whole.unsqueeze(-2).expand(*view[PRESENT].shape[:-1], -1)
         if not (self._learners[name].reads(OTHERS) and self._team.groups[name].others):
             return view
         for other in (other for other in self._players if other != name):
@@ -208,11 +207,16 @@ class Team(Agent):
             later.append(_flat(rows["next"], move.action))
         return view.update({OTHERS: torch.cat(now, -1), ("next", OTHERS): torch.cat(later, -1)})
 
-    def _global_state(self, batch: TensorDictBase, place: tuple[str, ...]) -> Tensor:
-        if self._team.state:
-            return entry(batch, (*place, OWN_STATE), (self._team.state,)).float()
-        groups = (self._transitions(batch, name) for name in self._players)
-        return torch.cat([_flat(x[place] if place else x) for x in groups], -1)
+    def _global_states(self, batch: TensorDictBase) -> list[Tensor]:
+        """Before each step, and after it."""
+        if size := self._team.state:
+            return [
+                entry(batch, key, (size,)).float() for key in [(OWN_STATE,), ("next", OWN_STATE)]
+            ]
+        before = [self._transitions(batch, name) for name in self._players]
+        return [
+            torch.cat([*map(_flat, groups)], -1) for groups in (before, [x["next"] for x in before])
+        ]
 
     def _transitions(self, batch: TensorDictBase, name: str) -> TensorDictBase:
         group, rows = self._team.groups[name], _seen(batch, name, self._team.groups[name])

@@ -12,6 +12,7 @@ from torch import Tensor
 from trl_agents import random
 from trl_agents._base import streams
 from trl_agents._base.errors import InputError, location, summary
+from trl_agents._envs.actions import Actions
 from trl_agents._envs.batch import EnvError
 from trl_agents._envs.info import entry
 from trl_agents._envs.pure import hyper
@@ -224,10 +225,9 @@ def _bounds(field: Field) -> tuple[Tensor, Tensor]:
 
 
 def _some_action(spaces: Spaces) -> Tensor:
-    parts = [
-        torch.tensor(x.space.high).float()
-        if isinstance(x.space, Box)
-        else torch.tensor(value_range(x.space)[0]).expand(x.shape)
-        for x in spaces.action_fields
-    ]
-    return torch.cat([x.flatten().float() for x in parts]) if spaces.composite else parts[0].clone()
+    def of(field: Field) -> Tensor:
+        value = field.space.high if isinstance(field.space, Box) else value_range(field.space)[0]
+        return torch.tensor(value).expand(field.shape).clone()
+
+    action = tree.from_paths((field.key, of(field)) for field in spaces.action_fields)["action"]
+    return Actions.plain(spaces).playable(action)
