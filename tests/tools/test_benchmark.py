@@ -158,12 +158,13 @@ def test_ours_logs_as_for_a_user(settings, alone, many):
         ("dqn", {"warmup": 80, "update_every": 4}, 100, 5),
         ("sac", {"warmup": 90, "update_every": 10, "updates": 3}, 100, 3),
         ("ppo", {"envs": 2, "rollout": 4}, 16, 2 * 2 * 2),
+        ("a2c", {"envs": 2, "rollout": 4}, 16, 2),
     ],
 )
 @pytest.mark.parametrize("peer", [stock_torchrl, baselines3])
 def test_peers_do_our_work_at_their_best(peer, name, settings, steps, gradient_steps):
     pytest.importorskip("stable_baselines3")
-    agent = small(name)
+    agent = small(name, **{"shared": True} if name == "a2c" else {})
     # Stable-Baselines3 ticks before it learns from a step, and TorchRL after.
     last = steps + (peer is baselines3)
 

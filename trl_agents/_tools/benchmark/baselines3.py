@@ -46,6 +46,7 @@ def model_for(workload: Workload, seed: int, steps: int) -> Model:
         "algorithm": origin.recipe.name.upper(),
         "envs": s.envs,
         "hidden": list(origin.settings.hidden),
+        "shared": getattr(origin.settings, "shared", False),
         "activation": ACTIVATIONS[origin.settings.activation].__name__,
         "noise": getattr(origin.settings, "sigma", None),
         "options": common | own,

@@ -13,6 +13,7 @@ class Model(TypedDict):
     algorithm: str
     envs: int
     hidden: list[int]
+    shared: bool  # whether the policy and the value have one set of hidden layers
     activation: str  # a class in torch.nn
     noise: float | None
     options: dict[str, Any]
@@ -32,6 +33,8 @@ def build(model: Model, make_env: Callable[[], Any]) -> Any:
         zeros = np.zeros(envs.action_space.shape)
         options["action_noise"] = NormalActionNoise(zeros, zeros + model["noise"])
     policy = {"net_arch": model["hidden"], "activation_fn": getattr(torch.nn, model["activation"])}
+    if model["shared"]:
+        policy |= {"net_arch": [], "features_extractor_class": _trunk(**policy)}
     if not options.get("use_rms_prop"):
         policy["optimizer_kwargs"] = {"fused": True}
     built = getattr(stable_baselines3, model["algorithm"])(
@@ -41,6 +44,21 @@ def build(model: Model, make_env: Callable[[], Any]) -> Any:
         rate = options["learning_rate"]
         built.ent_coef_optimizer = torch.optim.Adam([built.log_ent_coef], rate, fused=True)
     return built
+
+
+def _trunk(net_arch: Any, activation_fn: Any) -> type:
+    """Its policies share only their extractor of features."""
+    import torch
+    from stable_baselines3.common.torch_layers import FlattenExtractor, create_mlp
+
+    class Trunk(FlattenExtractor):
+        def __init__(self, space: Any) -> None:
+            super().__init__(space)
+            layers = create_mlp(self.features_dim, 0, net_arch, activation_fn)
+            self.flatten: Any = torch.nn.Sequential(self.flatten, *layers)
+            self._features_dim = [self.features_dim, *net_arch][-1]
+
+    return Trunk
 
 
 def _main(given: dict[str, Any]) -> None:

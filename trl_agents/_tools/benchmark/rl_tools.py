@@ -109,6 +109,8 @@ def _networks(origin: Origin) -> dict[str, object]:
 
 def _ppo(workload: Workload, origin: Origin) -> dict[str, object]:
     s, agent_settings = workload.settings, origin.settings
+    if agent_settings.shared:
+        raise UnsupportedError("it has no 'shared'")
     return {
         "N_ENVIRONMENTS": s.envs,
         "ON_POLICY_RUNNER_STEPS_PER_ENV": s.rollout,

@@ -27,7 +27,7 @@ Play = Callable[[int], list[float]]
 
 # Agents' settings that a library with agents of its own isn't given.
 _ONLY_OURS = (
-    *("normalize", "dueling", "shared", "layer_norm", "network"),
+    *("normalize", "dueling", "layer_norm", "network"),
     *("normalize_returns", "fresh_advantages", "value_clip", "max_kl"),
 )
 # On-policy settings that the others do without, which only saves them work.
