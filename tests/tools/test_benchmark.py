@@ -1,5 +1,6 @@
 """The benchmark's method. No test here depends on how fast anything is."""
 
+import functools
 import importlib.util
 import json
 import statistics
@@ -127,7 +128,7 @@ def test_an_environment_without_an_original_gets_our_row_and_reasons():
 
 
 @pytest.mark.slow
-def test_a_team_races_itself_on_pettingzoo():
+def test_a_team_races_itself_and_torchrl_on_pettingzoo():
     pytest.importorskip("mpe2")
     env = "pure/simple_spread_v4"
     settings = {"envs": 4, "warmup": 8, "batch_size": 4, "update_every": 100}
@@ -137,7 +138,51 @@ def test_a_team_races_itself_on_pettingzoo():
     assert rows["trl-agents, pure"]["times_original"] == multiple(
         rows, "trl-agents, pure", "trl-agents"
     )
-    assert "no teams" in rows["TorchRL"]["skipped"]
+    assert rows["trl-agents"]["times_torchrl"] == multiple(rows, "trl-agents", "TorchRL")
+
+
+@pytest.mark.slow(but=["qmix"])
+@pytest.mark.parametrize("name", ["mappo", "ippo", "qmix", "maddpg"])
+def test_the_stock_loop_gives_a_groups_loss_whole_episodes_and_trains_it(name):
+    mpe2 = pytest.importorskip("mpe2.simple_spread_v4")
+    env = functools.partial(mpe2.parallel_env, max_cycles=4, continuous_actions=name != "qmix")
+    passes = {"epochs": 1, "minibatches": 1} if "ppo" in name else {}
+    agent = getattr(ta, name)(env, hidden=(8,), preset=False, **passes)
+    settings = {"rollout": 50} if passes else {"warmup": 90, "update_every": 10, "batch_size": 100}
+
+    def job():
+        (learner,), seen = agent.learners.values(), []
+        first = agent.init(ta.random.key(0))["groups", "agent", "params"]
+        learner.learning.loss.register_forward_pre_hook(lambda _, x: seen.append(x[0].clone()))
+        stock_torchrl.run(workload_of(agent, env, envs=2, **settings), 0, lambda _: True)
+        weights = learner.learning.inventory.originals
+        return [x.numpy() for x in seen], [not x.equal(weights[n]) for n, x in first.items()]
+
+    (batch,), moved = turns.once(job, 1)
+    after = batch["next"]
+    assert all(moved)
+    assert (after["reward"] < 0).all()  # a reset's are 0
+    assert not after["terminated"].any()
+    assert after["reward"].shape == ((100, 1) if name == "qmix" else (100, 3, 1))
+    assert name == "qmix" or 0.1 < after["done"].mean() < 0.4
+
+
+def test_the_stock_loop_runs_stages_on_its_own_weights():
+    def halve(state, batch, key):
+        return state.set("params", state["params"] / 2), batch
+
+    policy = ta.networks.q_actor("CartPole-v1", ta.networks.Trunk("CartPole-v1", (8,)))
+    phases = [ta.Phase(None, None, ta.optim.sgd(0.0)), ta.Stage(halve, every=2)]
+    loss = ta.losses.dqn_loss(policy)
+    parts = {"loss": loss, "updater": SoftUpdate(loss, tau=0.1), "phases": phases}
+    agent = ta.compose(env="CartPole-v1", policy=policy, weights="fresh", **parts)
+
+    def job():
+        stock_torchrl.run(workload_of(agent, "CartPole-v1", warmup=95), 0, lambda _: True)
+        return {x: agent.learning.inventory.originals[x].detach().numpy() for x in expected}
+
+    expected = (agent.init(ta.random.key(0))["params"] / 4).numpy()  # after five updates
+    torch.testing.assert_close(turns.once(job, 1), expected)
 
 
 @pytest.mark.parametrize(

@@ -85,8 +85,16 @@ class Team(Agent):
         )
         super().__init__(traits)
 
+    @property
+    def learners(self) -> dict[str, Agent]:
+        return {name: learner.agent for name, learner in self._learners.items()}
+
     def policy(self, state: State) -> TensorDictModuleBase:
-        return TeamPolicy(self._players, self._policies(state))
+        return self.played_by(self._policies(state))
+
+    def played_by(self, modules: dict[str, nn.Module]) -> TensorDictModuleBase:
+        """With these as the policies of its `learners`."""
+        return TeamPolicy(self._players, modules)
 
     def as_plain(self, state: State) -> PlainPolicy:
         """Only the groups that learn."""

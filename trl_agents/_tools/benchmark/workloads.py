@@ -9,7 +9,7 @@ from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.hosts.source import HostSource
-from trl_agents._envs.source import EnvLike, source_as_set
+from trl_agents._envs.source import EnvLike, observe_state, source_as_set
 from trl_agents._envs.spaces import Picture
 from trl_agents._envs.teams import TeamSpaces
 from trl_agents._recipe.recipe import Origin, origin_of
@@ -54,6 +54,7 @@ class Workload:
     def of(cls, agent: Agent, env: EnvLike, settings: RunSettings) -> "Workload":
         source = source_as_set(env, settings)
         check_fit(agent, source)
+        observe_state(source, agent.traits.global_state)
         return cls(
             _without_shares(with_preset_fitted(agent, settings), settings), env, source, settings
         )

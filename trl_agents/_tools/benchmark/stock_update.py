@@ -1,0 +1,152 @@
+"""An agent's update as a TorchRL program makes it: in place, with torch's optimizers."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+import torch
+from tensordict import TensorDictBase
+from torchrl import compile_with_warmup
+from torchrl.objectives import HardUpdate, SoftUpdate, group_optimizers
+
+from trl_agents._agent.update.learning import Learning
+from trl_agents._agent.update.phases import PhaseRunner
+from trl_agents._agent.update.stages import Stage, StageRunner
+from trl_agents._tools.benchmark.workloads import UnsupportedError
+from trl_agents.optim import BuiltinOptimizer
+from trl_agents.schedules import Scalar, Schedule
+
+Step = Callable[[TensorDictBase], None]
+
+
+def gradient_step(
+    learning: Learning,
+    updater: SoftUpdate | HardUpdate | None,
+    compiled: bool,
+    autocast: torch.autocast,
+) -> Step:
+    """As in TorchRL's examples: one loss call and backward pass serve all phases, optimizers are
+    grouped, and the whole update is compiled after a first eager call.
+    """
+    phases = [runner.phase for runner in learning.phases]
+    clipped, kinds = [], defaultdict(list)
+    for runner in learning.phases:
+        made = _optimizer(runner)
+        kinds[runner.phase.every, type(made)].append(made)
+        if limit := getattr(runner.optimizer, "hyper", {}).get("max_grad_norm"):
+            clipped.append((made.param_groups[0]["params"], course(limit)[0]))
+    optimizers = [_grouped(alike) for alike in kinds.values()]
+
+    def update(batch: TensorDictBase, due: tuple[bool, ...], move_targets: bool) -> None:
+        with autocast:
+            outputs = learning.loss(batch)
+        periods = [every for (every, _), is_due in zip(kinds, due, strict=True) if is_due]
+        names = [name for x in phases if x.every in periods for name in x.objectives]
+        names = names or [name for name, _ in outputs.items() if name.startswith("loss")]
+        total: Any = sum(outputs[name].mean() for name in names)
+        total.backward()
+        for weights, limit in clipped:
+            torch.nn.utils.clip_grad_norm_(weights, limit)
+        for optimizer, is_due in zip(optimizers, due, strict=True):
+            if is_due:
+                optimizer.step()
+            optimizer.zero_grad()
+        if updater is not None and move_targets:
+            updater.step()
+
+    whole = compile_with_warmup(update, warmup=1) if compiled else update
+    counter = itertools.count(1)
+
+    def step(batch: TensorDictBase) -> None:
+        count = next(counter)
+        due = tuple(count % every == 0 for every, _ in kinds)
+        whole(batch, due, count % learning.updater_every == 0)
+
+    return step
+
+
+def epochs(learning: Learning, step: Step, compiled: bool) -> Step:
+    phase = learning.phases[0].phase
+    estimator: Any = None
+    if learning.estimating:
+        estimator = learning.loss.value_estimator
+        if learning.recurrence:  # which vmap can't take. This form has one call in place of two.
+            estimator.shifted, estimator.deactivate_vmap = True, True
+        estimator = torch.compile(estimator) if compiled else estimator
+
+    def learn(batch: TensorDictBase) -> None:
+        with torch.no_grad():
+            batch = estimator(batch) if estimator else batch
+        batch = batch if learning.recurrence else batch.reshape(-1)
+        for _ in range(phase.repeat):
+            shuffled = batch[torch.randperm(len(batch))] if phase.minibatches > 1 else batch
+            for part in shuffled.chunk(phase.minibatches):
+                step(part)
+
+    return learn
+
+
+def with_stages(learning: Learning, whole: TensorDictBase, update: Step) -> Step:
+    """Their functions are called as they are. The state lacks what torch's optimizers keep."""
+    kept = [("hyper", name) for runner in learning.phases for name in runner.numbers]
+    state, first = whole.exclude("optimizers", *kept), learning.first_phase
+    before, after = stages(learning.steps[:first]), stages(learning.steps[first:])
+
+    def run(due: list[Stage], batch: TensorDictBase) -> TensorDictBase:
+        for stage in due:
+            if (state["counters", "updates"] + 1) % stage.every == 0:
+                key = torch.zeros_like(state["counters", "updates"]).random_()
+                with torch.no_grad():
+                    changed, batch, *_ = cast(Any, stage.function(state.copy(), batch, key))
+                for path, x in changed.items(include_nested=True, leaves_only=True):
+                    if x is not (old := state[path]):
+                        old.copy_(x)
+        return batch
+
+    def staged(batch: TensorDictBase) -> None:
+        update(batch := run(before, batch))
+        run(after, batch)
+        state["counters", "updates"] += 1
+
+    return staged if learning.stages else update
+
+
+def stages(steps: Iterable[PhaseRunner | StageRunner]) -> list[Stage]:
+    return [x.stage for x in steps if isinstance(x, StageRunner)]
+
+
+def updater(learning: Learning) -> SoftUpdate | HardUpdate | None:
+    if learning.target_update is None:
+        return None
+    hyper = learning.target_update.hyper
+    if "tau" in hyper:
+        return SoftUpdate(learning.loss, tau=hyper["tau"])
+    return HardUpdate(learning.loss, value_network_update_interval=hyper["target_every"])
+
+
+def _grouped(optimizers: list[torch.optim.Optimizer]) -> torch.optim.Optimizer:
+    return optimizers[0] if len(optimizers) == 1 else group_optimizers(*optimizers)
+
+
+def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
+    ours = runner.optimizer
+    if not isinstance(ours, BuiltinOptimizer):
+        raise UnsupportedError("torch.optim has no twin of this optimizer")
+    hyper: dict[str, object] = {"weight_decay": 0.0, **ours.switches}
+    hyper |= {name: course(x)[0] for name, x in ours.hyper.items() if name != "max_grad_norm"}
+    if "beta1" in hyper:
+        hyper |= {"betas": (hyper.pop("beta1"), hyper.pop("beta2")), "fused": True}
+    weights = [runner.inventory.originals[name] for name in runner.trained]
+    optimizer: torch.optim.Optimizer = getattr(torch.optim, ours.name)(weights, **hyper)
+    return optimizer
+
+
+def course(scalar: Scalar) -> tuple[float, float, int]:
+    if callable(scalar):
+        raise UnsupportedError("the stock loop has no schedules that are functions")
+    return (
+        (scalar.start, scalar.end, scalar.usual_steps)
+        if isinstance(scalar, Schedule)
+        else (scalar, scalar, 1)
+    )
