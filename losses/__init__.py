@@ -13,11 +13,13 @@ from trl_agents.losses._on_policy import a2c_loss, ppo_loss
 from trl_agents.losses._rewriting import RewriteLoss
 from trl_agents.losses._teams import TeamDDPGLoss
 from trl_agents.losses._wgan import WGANLoss
+from trl_agents.losses._xqc import XQCLoss
 
 __all__ = [
     "RewriteLoss",
     "TeamDDPGLoss",
     "WGANLoss",
+    "XQCLoss",
     "a2c_loss",
     "ddpg_loss",
     "discrete_sac_loss",

@@ -59,5 +59,6 @@ from .recipes.sac import sac as sac
 from .recipes.td3 import td3 as td3
 from .recipes.td3_bc import td3_bc as td3_bc
 from .recipes.wgan import wgan as wgan
+from .recipes.xqc import xqc as xqc
 
 __version__: str

@@ -85,13 +85,15 @@ class Reinforcement(Common):
     normalize: bool = setting(False, "Standardise observations by their running statistics.")
     gamma: float = _fraction(0.99, "The discount.")
 
-    def make_trunk(self, env: Spaces, with_action: bool = False) -> networks.Trunk:
-        """The trunk that these settings describe. A critic's also reads the action."""
+    def make_trunk(
+        self, env: Spaces, with_action: bool = False, widths: str = "hidden"
+    ) -> networks.Trunk:
+        """The trunk with the setting named `widths`. A critic's also reads the action."""
         extra = networks.Bounds(env).features if with_action else 0
-        unread = {"hidden", "activation", "layer_norm"} - read_so_far()
+        unread = {widths, "activation", "layer_norm"} - read_so_far()
         trunk = networks.Trunk(
             env,
-            self.hidden,
+            getattr(self, widths),
             self.activation,
             extra,
             layer_norm=self.layer_norm,

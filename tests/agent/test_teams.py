@@ -284,6 +284,7 @@ def test_a_member_of_a_population_is_its_seed_alone(name, backend):
         (lambda: ta.bicnet("Pendulum-v1"), "needs a PettingZoo environment"),
         (lambda: ta.bicnet("mpe2:simple_sprd_v4"), "simple_sprd_v4"),
         (lambda: ta.bicnet(TAG, random_groups=["agnt"]), "Did you mean 'agent'"),
+        (lambda: ta.mappo(TAG, random_groups=["agent", "adversary"]), "names every group"),
         (lambda: ta.team(TAG, {"agent": "random"}), "'adversary' needs an agent"),
         (lambda: ta.team(SPREAD, {"agent": "randon"}), "or 'random', not 'randon'"),
         (lambda: ta.team(SPREAD, {"agent": ta.ddpg("Pendulum-v1")}), "other spaces"),

@@ -174,5 +174,7 @@ def test_returns_that_cannot_be_normalised_are_refused():
     env = "CartPole-v1"
     policy = ta.networks.q_actor(env, ta.networks.Trunk(env, (4,)))
     parts = {"env": env, "optimizer": ta.optim.sgd(0.1), "weights": "keep"}
-    with pytest.raises(ta.InputError, match="needs an agent that learns from rollouts"):
-        ta.compose(policy=policy, loss=ta.losses.dqn_loss(policy), normalize_returns=True, **parts)
+    with pytest.raises(ta.InputError, match="needs a loss whose value estimator"):
+        ta.compose(
+            policy=policy, loss=torch.nn.ModuleList([policy]), normalize_returns=True, **parts
+        )

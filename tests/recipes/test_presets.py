@@ -39,7 +39,7 @@ def test_every_preset_is_valid(name):
 @pytest.mark.parametrize(
     ("names", "env", "preset", "needs"),
     [
-        ("ppo sac td3 ddpg crossq", "Hopper-v5", "MuJoCo", "mujoco"),
+        ("ppo sac td3 ddpg crossq xqc", "Hopper-v5", "MuJoCo", "mujoco"),
         ("dqn pqn ppo", "MinAtar/Breakout-v1", "MinAtar/*", "minatar"),
         ("pqn a2c ppo", "pure/MountainCar-v0", "discrete actions", "torch"),
         ("a2c ppo sac crossq", "MountainCarContinuous-v0", "continuous actions", "torch"),

@@ -1,4 +1,4 @@
-"""SAC with Discrete actions against its formula, and with memory, like TD3, against TorchRL."""
+"""SAC with Discrete actions, SAC and TD3 with memory, and what a run does with them and XQC."""
 
 import copy
 import math
@@ -12,7 +12,17 @@ import trl_agents as ta
 from trl_agents._bind.torchrl_patches import branch_free
 from trl_agents._torch.randomness import KeyedRandomness
 
-from helpers import KEY, quick, small, transitions
+from helpers import (
+    KEY,
+    TRACED_OR_LONG,
+    assert_same,
+    long_but,
+    quick,
+    small,
+    stored,
+    trains_as_a_population,
+    transitions,
+)
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -98,3 +108,39 @@ def test_a_mask_that_allows_nothing_in_mid_episode_ends_the_run(name):
 
     with pytest.raises(ta.RunError, match="NaN or infinite"):
         ta.train(small(name, Stuck()), Stuck(), steps=16, backend="eager", **quick(name))
+
+
+MEMORY, SEQUENCES = {"recurrent": "gru", "recurrent_size": 4}, {"sequence_length": 3, "burn_in": 1}
+VARIANTS = {
+    "discrete": ("sac", "pure/CartPole-v1", {}, {}),
+    "sac-gru": ("sac", "pure/Pendulum-v1", MEMORY, SEQUENCES),
+    "td3-gru": ("td3", "pure/Pendulum-v1", MEMORY, SEQUENCES),
+    "xqc": ("xqc", "pure/Pendulum-v1", {"actor_hidden": (8,), "atoms": 11}, {}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", VARIANTS)
+def test_it_resumes_exactly_and_exports(case, tmp_path):
+    name, env, own, settings = VARIANTS[case]
+    agent, settings = small(name, env, hidden=(8,), **own), settings | quick(name)
+    whole = ta.train(agent, env, steps=18, backend="eager", **settings)
+    ta.train(agent, env, steps=14, backend="eager", out=tmp_path / "run", **settings)
+    assert_same(ta.resume(tmp_path / "run", steps=18).state, whole.state)
+
+    ta.export(agent, whole.state, tmp_path / "policy.pt2")
+    seen, policy = stored(whole).select("observation"), torch.export.load(tmp_path / "policy.pt2")
+    expected = agent.act(whole.state, seen, KEY, explore=False)[1]["action"]
+    blank = [torch.zeros(18, 1, 4)] * (own is MEMORY)
+    found = policy.module()(seen["observation"], *blank)
+    torch.testing.assert_close(found[0] if blank else found, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.compiles_a_lot
+@pytest.mark.parametrize("backend", TRACED_OR_LONG)
+@pytest.mark.parametrize("case", long_but(VARIANTS, "xqc"))
+def test_it_passes_check_and_runs_as_a_population(case, backend):
+    name, env, own, settings = VARIANTS[case]
+    agent = small(name, env, hidden=(8,), optimizer="sgd", **own)
+    trains_as_a_population(agent, env, backend, 1e-4, warmup=58, batch_size=8, **settings)

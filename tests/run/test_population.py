@@ -10,7 +10,7 @@ from trl_agents._base.errors import Notice
 
 from helpers import KEY, TASKS, assert_close, assert_same, batch_for, long_but, quick, small
 
-LIKE = {"iql": "sac", "td3_bc": "td3", "crossq": "sac"}  # whose task and batches serve
+LIKE = {"iql": "sac", "td3_bc": "td3", "crossq": "sac", "xqc": "sac"}  # whose batches serve
 
 
 def train(name, agent=None, updates=50, **settings):

@@ -93,8 +93,7 @@ def compose(
         phases: The steps of an update, in order: each a `Phase` or a `Stage`.
         explore: One from `ta.explore`. A stochastic policy needs none.
         normalize: Standardise observations by the statistics of the batches seen so far.
-        normalize_returns: Divide rewards by the deviation of the discounted returns so far. For
-            an agent that learns from rollouts.
+        normalize_returns: Divide rewards by the deviation of the discounted returns so far.
         exploit: Whether greedy actions come from the policy or from its target.
         updater_every: Step the updater only on each `updater_every`-th update.
         on_policy: Whether `train` gives it fresh rollouts in place of replay. By default it does
@@ -163,11 +162,8 @@ def compose(
         raise InputError(
             "Dict and Tuple actions need a stochastic policy that learns from rollouts."
         )
-    if normalize_returns and not (on_policy and hasattr(loss, "value_estimator")):
-        raise InputError(
-            "normalize_returns needs an agent that learns from rollouts, and a loss whose value "
-            "estimator has the discount."
-        )
+    if normalize_returns and not hasattr(loss, "value_estimator"):
+        raise InputError("normalize_returns needs a loss whose value estimator has the discount.")
 
     keeps_unclipped = on_policy and spaces is not None and spaces.any_continuous
     acted = recurrence if recurrence and recurrence.blanks else None

@@ -202,6 +202,7 @@ def _traits(policy: TensorDictModuleBase, acting: Acting, learning: Learning) ->
         recurrent=blanks,
         schedules=tuple(_schedules(acting, learning)),
         in_sequences=learning.recurrence is not None,
+        reads_returns=learning.scales_returns and not learning.on_policy,
         samples=not (policy.in_keys or acting.actions),
     )
 

@@ -24,6 +24,9 @@ LOST = ("mean_lost", "variance_lost")
 COUNTED = ("collector", "counted")  # where a batch has this, the rows that are real
 # A state has one shape however many environments a run has, so it follows only the first so many.
 _FOLLOWED = 64
+SO_FAR = "discounted_return"  # under "next": an episode's discounted sum, up to that reward
+_WIDEST = 5.0  # the largest scaled return from replay, so that a critic's range can be fixed
+_LONGEST = 1_000  # steps that an undiscounted reward is taken to go on for
 
 
 class Normalizer:
@@ -93,8 +96,30 @@ def _kahan(total: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
     return rounded, term - (rounded - total)
 
 
-def blank_return_statistics() -> dict[str, Tensor]:
-    return _blank(()) | {"so_far": torch.zeros(_FOLLOWED)}
+def blank_return_statistics(on_policy: bool) -> dict[str, Tensor]:
+    own = {"so_far": torch.zeros(_FOLLOWED)} if on_policy else {"largest": torch.zeros(())}
+    return _blank(()) | own
+
+
+def scaled_samples(
+    statistics: dict[str, Tensor],
+    batch: TensorDictBase,
+    reward: NestedKey,
+    terminated: NestedKey,
+    gamma: Tensor,
+) -> tuple[dict[str, Tensor], TensorDictBase]:
+    """As `scaled_rewards`, for rows in no order. A run stores each one's sum with it.
+
+    In rows from elsewhere a reward stands for the most that it could add up to.
+    """
+    rewards, sums = batch["next", reward], batch.get(("next", SO_FAR), None)
+    if sums is None:
+        forever = rewards / (1 - gamma).clamp(min=1 / _LONGEST)
+        sums = torch.where(batch["next", terminated], rewards, forever)
+    largest = torch.maximum(statistics["largest"], sums.abs().amax())
+    statistics = _merged(statistics, sums.flatten(), None) | {"largest": largest}
+    scale = torch.maximum(statistics["variance"].sqrt(), largest / _WIDEST)
+    return statistics, batch.copy().set(("next", reward), rewards / scale.clamp(min=1e-8))
 
 
 def scaled_rewards(

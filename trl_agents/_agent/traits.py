@@ -57,6 +57,7 @@ class Traits:
             every environment, and `act` resets it where `is_init` is set.
         recurrent: Those of them that greedy play needs too, each with its first value.
         in_sequences: Whether it must learn from [sequences, time].
+        reads_returns: Whether it wants each transition's discounted return so far.
         learners: Where its state holds weights, optimizers and hyperparameters.
         schedules: Its numbers that change with a count.
         groups: The groups whose returns are reported apart.
@@ -77,6 +78,7 @@ class Traits:
     carried: tuple[Path, ...] = ()
     recurrent: Mapping[Path, Tensor] = field(default_factory=dict)
     in_sequences: bool = False
+    reads_returns: bool = False
     learners: tuple[Path, ...] = ((),)
     schedules: tuple[ScheduleEntry, ...] = ()
     groups: tuple[str, ...] = ()

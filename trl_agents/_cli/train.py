@@ -19,8 +19,8 @@ class Options:
     lists that agent's own settings."""
 
     algo: Algo
-    """dqn, pqn, ddpg, td3, sac, crossq, a2c or ppo. With --data: iql or td3_bc. For teams: mappo,
-    ippo, qmix, bicnet, iddpg or maddpg. For images: wgan. For a recipe of your own:
+    """dqn, pqn, ddpg, td3, sac, crossq, xqc, a2c or ppo. With --data: iql or td3_bc. For teams:
+    mappo, ippo, qmix, bicnet, iddpg or maddpg. For images: wgan. For a recipe of your own:
     module:function."""
     env: Env
     """A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0; a pure environment, such as

@@ -249,6 +249,8 @@ class Recipe:
         found, at_random = groups(spaces), getattr(settings, "random_groups", ())
         for name in set(at_random) - {name.lower() for name in found}:
             raise InputError(f"There is no group '{name}'. {suggestion(name, found)}")
+        if {name.lower() for name in found} <= set(at_random):
+            raise InputError("random_groups names every group, so none would learn.")
         policies: dict[str, Agent | Literal["random"]] = {
             name: "random" if name.lower() in at_random else self._built(group, settings)
             for name, group in found.items()

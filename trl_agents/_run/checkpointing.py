@@ -32,6 +32,7 @@ def snapshot(engine: Engine) -> Checkpoint:
     elif envs is not None:
         parts["envs"] = Checkpoint(state["envs"], {"pure": True})
     tensors = {"state": engine.agent_state, "tally": _tally(state)}
+    tensors |= {"returns": state["returns"]} if "returns" in state else {}
     facts = {"steps": engine.steps, "tally": engine.process.learner.names}
     return Checkpoint(
         tensors | {name: part.tensors for name, part in parts.items()},
@@ -43,6 +44,7 @@ def restore(engine: Engine, saved: Checkpoint) -> None:
     state, envs, memory = engine.state, engine.process.envs, engine.process.memory
     tensors, facts = saved.tensors, saved.facts
     _copy(engine.agent_state, tensors["state"], "another agent, or of other settings, than these")
+    _copy(state.get("returns", {}), tensors.get("returns", {}), "a run that kept other returns")
     _restore_tally(engine, saved)
     state["steps"].fill_(facts["steps"])
     stored = Checkpoint(tensors.get("memory", {}), facts.get("memory", {}))

@@ -5,8 +5,9 @@ from tensordict import TensorDict, TensorDictBase
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
+from trl_agents._agent.normalization import SO_FAR
 from trl_agents._base.trials import trial
-from trl_agents._envs.batch import REAL, Batch
+from trl_agents._envs.batch import DONE, REAL, REWARD, Batch
 from trl_agents._jit import repeat
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
@@ -22,7 +23,7 @@ from trl_agents.random import Key
 
 
 class Online(Collecting):
-    """The state also has "memory" and "tally".
+    """The state also has "memory" and "tally", and maybe each episode's discounted "returns".
 
     The tally counts all "episodes". Of those since it was last cleared, "ended" has the sums that
     `episode_columns` names.
@@ -52,6 +53,10 @@ class Online(Collecting):
         state = super().start(example, random.key(0, device))
         taken = self.act(state).taken
         transitions = self.transitions(devices.moved(taken, devices.CPU), envs.blank_outcome())
+        has_discount = "gamma" in example.get("hyper", {})
+        self._sums = agent.traits.reads_returns and has_discount and data is None  # which has none
+        if self._sums:
+            transitions["next", SO_FAR] = transitions[REWARD].clone()
         blank = tree.as_nest(memory.init(transitions))
         blank = blank if data is None else preloaded(blank, data)
         self._blank = Placed(blank, "The memory", members)
@@ -65,12 +70,17 @@ class Online(Collecting):
         tally = self.learner.blank_tally(key.device)
         tally |= devices.moved(counts, devices.home(key.device))
         parts = {"memory": self._blank.on(key.device), "tally": tally}
+        if self._sums:
+            sums = torch.zeros(self.envs.count, 1, device=devices.home(key.device))
+            parts["returns"] = {"so_far": sums}
         return super().start(agent_state, key) | parts
 
     def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
         def add(memory: Nest, taken: Nest, outcome: Nest) -> Nest:
             return self.memory.add(memory, self.transitions(taken, outcome))
 
+        if self._sums:
+            state, outcome = self._with_returns(state, self.transitions(taken, outcome), outcome)
         before, memory = state["steps"], on_memory(add, state, taken, outcome)
         outcome = devices.moved(outcome, before.device)
         after = before + (
@@ -90,6 +100,13 @@ class Online(Collecting):
         for key in self.envs.spaces.reward_keys if self._clip_rewards else ():
             found[key] = found[key].clamp(-1, 1)
         return found
+
+    def _with_returns(self, state: Nest, step: TensorDict, outcome: Nest) -> tuple[Nest, Nest]:
+        before, gamma = state["returns"]["so_far"], state["agent"]["hyper"]["gamma"]
+        reward, done, gamma = (x.to(before.device) for x in (step[REWARD], step[DONE], gamma))
+        sums = before * gamma + reward
+        state = state | {"returns": {"so_far": torch.where(done, 0.0, sums)}}
+        return state, outcome | {"next": outcome["next"] | {SO_FAR: sums}}
 
     def _counted(self, tally: Nest, outcome: Nest) -> Nest:
         length = outcome["length"][:, None]

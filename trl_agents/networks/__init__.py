@@ -2,6 +2,7 @@
 
 from trl_agents.networks._layers import ACTIVATIONS, Bounds, Dueling, hidden_layers, mlp, orthogonal
 from trl_agents.networks._off_policy import (
+    categorical_critic,
     deterministic_actor,
     q_actor,
     q_critic,
@@ -20,6 +21,7 @@ __all__ = [
     "OwnNetwork",
     "Recurrent",
     "Trunk",
+    "categorical_critic",
     "deterministic_actor",
     "hidden_layers",
     "mlp",

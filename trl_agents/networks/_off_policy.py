@@ -52,6 +52,13 @@ def q_critic(env: EnvLike | Spaces, trunk: Trunk | Recurrent) -> TensorDictModul
     )
 
 
+def categorical_critic(env: EnvLike | Spaces, trunk: Trunk, support: Tensor) -> TensorDictModule:
+    """As `q_critic`, and writes "atom_log_probs": a distribution over the values in `support`."""
+    env = spaces_of(env)
+    written = ["state_action_value", "atom_log_probs"]
+    return TensorDictModule(ValueAtoms(env, trunk, support), [*env.keys, "action"], written)
+
+
 def deterministic_actor(env: EnvLike | Spaces, trunk: Trunk | Recurrent) -> TensorDictModuleBase:
     """Writes an "action" within the bounds of a Box."""
     env = spaces_of(env)
@@ -75,14 +82,27 @@ def squashed_gaussian_actor(env: EnvLike | Spaces, trunk: Trunk | Recurrent) -> 
 
 
 class ActionValue(nn.Module):
-    def __init__(self, env: Spaces, trunk: Trunk) -> None:
+    def __init__(self, env: Spaces, trunk: Trunk, outputs: int = 1) -> None:
         super().__init__()
-        self.bounds, self.trunk, self.head = Bounds(env), trunk, nn.Linear(trunk.features, 1)
+        self.bounds, self.trunk, self.head = Bounds(env), trunk, nn.Linear(trunk.features, outputs)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         *observation, action = inputs
         value: Tensor = self.head(self.trunk(*observation, self.bounds.inverse(action)))
         return value
+
+
+class ValueAtoms(nn.Module):
+    support: Tensor
+
+    def __init__(self, env: Spaces, trunk: Trunk, support: Tensor) -> None:
+        super().__init__()
+        self.logits = ActionValue(env, trunk, len(support))
+        self.register_buffer("support", support.clone())
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = self.logits(*inputs).log_softmax(-1)
+        return (log_probs.exp() * self.support).sum(-1, keepdim=True), log_probs
 
 
 class AfterMemory(nn.Module):

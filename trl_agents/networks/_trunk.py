@@ -27,7 +27,8 @@ class Trunk(nn.Module):
     """Any observation of `env` to `features` numbers, through `hidden` layers.
 
     Discrete parts become one-hot, pictures go through convolutions, and the rest is flattened.
-    It takes the tensors that `in_keys` names, then `extra` more numbers, such as an action.
+    It takes the tensors that `in_keys` names, then `extra` more numbers, such as an action. Its
+    `layers` get them all as `inputs` numbers.
 
     Args:
         layer_norm: A `LayerNorm` after each hidden layer and convolution, or after `network`.
@@ -55,7 +56,7 @@ class Trunk(nn.Module):
         spaces = spaces_of(env)
         encoders = [_encoder(field, network, layer_norm) for field in spaces.inputs]
         width = sum(encoder.features for encoder in encoders) + extra
-        self.in_keys = spaces.keys
+        self.in_keys, self.inputs = spaces.keys, width
         self.encoders = nn.ModuleList(encoders)
         self.has_hidden_layers = not network or any(isinstance(x, Convolutions) for x in encoders)
         self.layers: nn.Module

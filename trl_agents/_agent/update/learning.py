@@ -88,7 +88,8 @@ class Learning:
         state["hyper"] |= {name: torch.tensor(float(x)) for name, x in self.numbers.items()}
         state["counters"] = {name: torch.tensor(0) for name in ("steps", "updates")}
         state["normalizer"] = self.normalizer.init() if self.normalizer else {}
-        state["returns"] = normalization.blank_return_statistics() if self.scales_returns else {}
+        if self.scales_returns:
+            state["returns"] = normalization.blank_return_statistics(self.on_policy)
         return {name: group for name, group in state.items() if group}
 
     def __call__(
@@ -217,14 +218,14 @@ class Learning:
         time_order.check_minibatches(self.loss, batch, phases)
         return state, Prepared(batch, None, in_time, recurrent)
 
-    def _scaled(self, state: Nest, rollout: TensorDictBase) -> tuple[Nest, TensorDictBase]:
+    def _scaled(self, state: Nest, batch: TensorDictBase) -> tuple[Nest, TensorDictBase]:
         estimator: Any = self.loss.value_estimator
         gamma = module_tensors(state).get(self.inventory.name_of(estimator.gamma) or "")
         keys, gamma = estimator.tensor_keys, estimator.gamma if gamma is None else gamma
-        statistics, rollout = normalization.scaled_rewards(
-            state["returns"], rollout, keys.reward, keys.done, gamma
-        )
-        return state | {"returns": statistics}, rollout
+        scaled = normalization.scaled_rewards if self.on_policy else normalization.scaled_samples
+        ends = keys.done if self.on_policy else keys.terminated
+        statistics, batch = scaled(state["returns"], batch, keys.reward, ends, gamma)
+        return state | {"returns": statistics}, batch
 
     def _moves_statistics(self, runner: PhaseRunner) -> bool:
         """Whether its changes to buffers are kept: it is the first of those that run most often."""
