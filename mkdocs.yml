@@ -46,6 +46,7 @@ nav:
       - command-line.md
       - settings.md
       - experiments.md
+      - comparing.md
   - Tasks:
       - environments.md
       - pure-environments.md

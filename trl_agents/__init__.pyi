@@ -38,6 +38,8 @@ from ._store.loading import load as load
 from ._store.loading import load_agent as load_agent
 from ._tools.benchmark.speed import benchmark as benchmark
 from ._tools.check.checks import check as check
+from ._tools.compare.comparison import Comparison as Comparison
+from ._tools.compare.comparison import compare as compare
 from ._tools.export import export as export
 from ._tools.plot.drawing import plot as plot
 from ._training.training import Training as Training

@@ -1,6 +1,7 @@
 """Reading text files, and passing text on so that nothing takes it for markup."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import webencodings
@@ -33,3 +34,10 @@ def from_cell(cell: str) -> str:
 def printable(text: str) -> str:
     """With control characters spelt out, since a terminal would obey them."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def aligned(rows: Sequence[Sequence[object]]) -> str:
+    """Plain columns, which are never cut to fit a terminal."""
+    lines = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

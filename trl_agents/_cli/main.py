@@ -16,9 +16,10 @@ COMMANDS = {
     "resume": "DIR        finish a run, or extend it",
     "sweep": "FILE       search over agents, environments, settings and seeds",
     "plot": "DIR...     draw learning curves",
+    "compare": "DIR...     compare final scores, on each task and across tasks",
     "export": "DIR        write a policy as .onnx or .pt2",
     "collect": "DIR        record a policy's episodes as a Minari data set",
-    "benchmark": "[ALGO ENV] compare speed with stock TorchRL",
+    "benchmark": "[ALGO ENV] compare speed and learning with stock TorchRL",
 }
 
 

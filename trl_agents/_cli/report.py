@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from trl_agents._base.text import printable
+from trl_agents._base.text import aligned
 
 if TYPE_CHECKING:
     from trl_agents._run.run import Run
@@ -21,11 +21,7 @@ def report(run: "Run") -> None:
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Plain columns, which are never cut to fit a terminal."""
-    lines = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print(aligned([headings, *rows]))
 
 
 def member_label(member: Mapping[str, object]) -> str:

@@ -1,15 +1,17 @@
 """Learning curves from runs: the interquartile mean over seeds, with a confidence band."""
 
+import collections
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from trl_agents._agent.update.reporting import is_loss
-from trl_agents._base.errors import InputError, notify, require, suggestion
+from trl_agents._base.errors import InputError, notify, suggestion
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.spaces import Array
 from trl_agents._run.run import Run
@@ -42,6 +44,8 @@ class Curve:
     settings: dict[str, object]
     source: str  # the first run that it was read from
     seeds: dict[int, Array] = field(default_factory=dict)  # each one's rows of x and y
+    ends: dict[int, int] = field(default_factory=dict)  # the step of each one's last value
+    diverged: set[int] = field(default_factory=set)
     label: str = ""
 
     @property
@@ -50,23 +54,27 @@ class Curve:
 
     def band(self) -> Band:
         """Over the range that every seed covers, with a 95% interval over seeds."""
-        stats, series = require("scipy.stats", "plot"), list(self.seeds.values())
+        series = list(self.seeds.values())
         end = min(rows[-1, 0] for rows in series)
         start = min(end, max(rows[0, 0] for rows in series))
         x = np.unique(np.concatenate([rows[:, 0] for rows in series]).clip(start, end))
         x = x if len(x) <= _POINTS else np.linspace(start, end, _POINTS)
         values = np.stack([np.interp(x, *rows.T) for rows in series])
+        return Band(x, *middle(values))
 
-        def iqm(sample: Array, axis: int = 0) -> Array:
-            return np.asarray(stats.trim_mean(sample, 0.25, axis))
 
-        if len(values) == 1:
-            return Band(x, values[0], values[0], values[0])
-        if self.is_rough:
-            margin = _margin(values)
-            return Band(x, iqm(values), iqm(values) - margin, iqm(values) + margin)
-        options = {"n_resamples": _RESAMPLES, "method": "percentile", "batch": 200, "rng": 0}
-        return Band(x, iqm(values), *stats.bootstrap((values,), iqm, **options).confidence_interval)
+def middle(values: Array) -> tuple[Array, Array, Array]:
+    """The interquartile mean of [seeds, points], and the ends of its 95% interval."""
+
+    def iqm(sample: Array, axis: int = 0) -> Array:
+        return np.asarray(stats.trim_mean(sample, 0.25, axis))
+
+    if len(values) < ENOUGH_SEEDS:
+        margin = _margin(values) if len(values) > 1 else 0
+        return iqm(values), iqm(values) - margin, iqm(values) + margin
+    options = {"n_resamples": _RESAMPLES, "method": "percentile", "batch": 200, "rng": 0}
+    low, high = stats.bootstrap((values,), iqm, **options).confidence_interval
+    return iqm(values), low, high
 
 
 def _margin(values: Array) -> Array:
@@ -75,7 +83,7 @@ def _margin(values: Array) -> Array:
     kept, ordered = len(values) - 2 * cut, np.sort(values, 0)
     winsorized = ordered.clip(ordered[cut], ordered[-1 - cut])
     error = np.sqrt(winsorized.var(0) * len(values) / (kept * (kept - 1)))
-    return np.asarray(require("scipy.stats", "plot").t.ppf(0.975, kept - 1) * error)
+    return np.asarray(stats.t.ppf(0.975, kept - 1) * error)
 
 
 @dataclass(frozen=True)
@@ -88,10 +96,13 @@ class _Log:
     rows: list[Row]
 
 
+def configs(runs: Sequence[Run | Path]) -> list[Config]:
+    return [x.config if isinstance(x, Run) else x.read_config() for x in _each_run(runs)]
+
+
 def usual_column(runs: Sequence[Run | Path]) -> str:
     """An offline run plays only when it is evaluated."""
-    configs = [x.config if isinstance(x, Run) else x.read_config() for x in _each_run(runs)]
-    offline = any(x.settings.get("data") and not x.settings.get("online") for x in configs)
+    offline = any(x.settings.get("data") and not x.settings.get("online") for x in configs(runs))
     return "eval_return" if offline else "return"
 
 
@@ -114,49 +125,64 @@ def _logs(runs: Sequence[Run | Path], x: str, y: str) -> Iterator[_Log]:
             yield _Log(str(run.path), str(metrics.path), config, rows)
 
 
-def read_curves(runs: Sequence[Run | Path], x: str, y: str) -> list[Curve]:
+def read_curves(
+    runs: Sequence[Run | Path], x: str, y: str, say: Callable[[str], None] = notify
+) -> list[Curve]:
     """A curve for each experiment in these runs, run folders, or folders of them."""
     curves: list[Curve] = []
     columns: set[str] = set()
     blank = []
     for log in _logs(runs, x, y):
-        config, rows, varied = log.config, log.rows, _varied(log.config)
-        columns |= {name for row in rows for name, value in row.items() if value is not None}
-        known = (config.env or "An environment made in code", config.agent or "")
-        if not (config.env and config.agent):  # nothing says which such runs are alike
-            known = (known[0], f"{known[1]} ({log.run})".strip())
-        members: dict[int, list[Row]] = {}
-        for row in rows:
-            if row.get(y) is not None and np.isfinite(row[y]):
-                members.setdefault(row["member"], []).append(row)
-        blank += [] if members else [log.run]
-        for history in members.values():
-            first, last = history[0], history[-1]
+        config, varied, members = log.config, _varied(log.config), dict[int, list[Row]]()
+        columns |= {name for row in log.rows for name, value in row.items() if value is not None}
+        for row in log.rows:
+            members.setdefault(row["member"], []).append(row)
+        histories = {
+            member: [row for row in rows if row.get(y) is not None and np.isfinite(row[y])]
+            for member, rows in members.items()
+        }
+        lacking = [f"member {k} of {log.run}" for k, history in histories.items() if not history]
+        blank += lacking if any(histories.values()) else [log.run]
+        for history in filter(None, histories.values()):
+            first, last = history[0], members[history[0]["member"]][-1]
             for name in ("seed", *varied):
                 if len(found := {row[name] for row in history}) > 1:
                     raise InputError(
                         f"In {log.place}, member {first['member']} has more than one {name}: "
                         f"{', '.join(sorted(map(str, found)))}. Mend it, or move it away."
                     )
+            seed, known = first["seed"], _experiment(log)
             settings = _settings_of(config, {name: first[name] for name in varied})
-            if any(str(last[name]).lower() == "nan" for name in last if is_loss(name)):
-                notify(f"Member {first['member']} of {log.run} diverged, and is still counted.")
             alike = (c for c in curves if (c.env, c.agent, c.settings) == (*known, settings))
-            curve = next((c for c in alike if first["seed"] not in c.seeds), None)
+            curve = next((c for c in alike if seed not in c.seeds), None)
             if curve is None:
                 curves.append(curve := Curve(*known, settings, log.run))
+            if any(str(last[name]).lower() == "nan" for name in last if is_loss(name)):
+                say(f"Member {first['member']} of {log.run} diverged, and is still counted.")
+                curve.diverged.add(seed)
             points = np.array([[row[x], row[y]] for row in history], float)
             points[:, 0] = np.maximum.accumulate(points[:, 0])  # a kill may cut the last time short
-            if not y.startswith("eval_"):  # an evaluation is as long at the end as anywhere
+            if y.startswith("eval_"):  # an evaluation is as long at the end as anywhere
+                last = history[-1]
+            else:
                 points[-1, 1] = _last_value(history, y)
-            curve.seeds[first["seed"]] = points
+            curve.seeds[seed], curve.ends[seed] = points, last["step"]
     if not curves:
         advice = suggestion(y, columns) if columns else "They have logged nothing yet."
         raise InputError(f"These runs have no values of '{y}'. {advice}")
     if blank:
-        notify(f"Left out, as they have no values of '{y}': {', '.join(blank)}.")
+        say(f"Left out, as they have no values of '{y}': {', '.join(blank)}.")
     _label(curves)
     return curves
+
+
+def _experiment(log: _Log) -> tuple[str, str]:
+    """Its environment and its agent. Only a name says which runs made in code are alike."""
+    config, name = log.config, log.config.provenance.get("name")
+    env = config.env or config.provenance.get("task") or "An environment made in code"
+    if name or (config.env and config.agent):
+        return str(env), str(name or config.agent)
+    return str(env), f"{config.agent or ''} ({log.run})".strip()
 
 
 def _last_value(history: list[Row], y: str) -> float:
@@ -195,14 +221,18 @@ def _each_run(runs: Sequence[Run | Path]) -> Iterator[Run | RunFolder]:
 
 
 def _label(curves: list[Curve]) -> None:
-    """Name each by what sets it apart from the others on its environment."""
+    """Name each by the settings that set its agent's curves apart, on any environment."""
+    rivals = [[c for c in curves if (c.env, c.agent) == (x.env, x.agent)] for x in curves]
+    telling = {
+        (curve.agent, name)
+        for curve, others in zip(curves, rivals, strict=True)
+        for name, value in curve.settings.items()
+        if any(other.settings.get(name, value) != value for other in others)
+    }
     for curve in curves:
-        rivals = [c for c in curves if (c.env, c.agent) == (curve.env, curve.agent)]
-        distinctive = {
-            name: value
-            for name, value in curve.settings.items()
-            if any(rival.settings.get(name, value) != value for rival in rivals)
-        }
-        twins = sum(rival.settings == curve.settings for rival in rivals) > 1
-        source = [f"({curve.source})"] if twins else []
-        curve.label = " ".join(filter(None, [curve.agent, described(distinctive), *source]))
+        distinctive = {n: x for n, x in curve.settings.items() if (curve.agent, n) in telling}
+        curve.label = f"{curve.agent} {described(distinctive)}".strip()
+    for endings in ([f"({x.source})" for x in curves], [f"#{k}" for k in range(len(curves))]):
+        counts = collections.Counter((curve.env, curve.label) for curve in curves)
+        for curve, ending in zip(curves, endings, strict=True):
+            curve.label += f" {ending}" * (counts[curve.env, curve.label] > 1)

@@ -21,6 +21,7 @@ from trl_agents._tools.plot.curves import ENOUGH_SEEDS, Band, Curve, read_curves
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+FIGURES = (".png", ".svg", ".pdf")
 X_COLUMNS = {"steps": "step", "time": "seconds"}
 _AXES = {"step": "Steps", "seconds": "Seconds of training"}
 _NAMES = {"return": "Training return", "eval_return": "Greedy return"}
@@ -52,8 +53,11 @@ def plot(
     y = y or usual_column(given)
     curves = [(curve, curve.band()) for curve in read_curves(given, X_COLUMNS[x], y)]
     with plain_text():
-        figure = _figure(curves, X_COLUMNS[x], y)
-    # A notebook draws a figure only once pyplot has made one, unless the figure can draw itself.
+        return shown_in_notebooks(_figure(curves, X_COLUMNS[x], y))
+
+
+def shown_in_notebooks(figure: "Figure") -> "Figure":
+    """A notebook draws a figure only once pyplot has made one, unless it can draw itself."""
     vars(figure)["_repr_png_"] = functools.partial(_as_png, figure)
     return figure
 
@@ -66,7 +70,7 @@ def _as_png(figure: "Figure") -> bytes:
 
 def check_figure(path: Path) -> None:
     require("matplotlib", "plot")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+    if path.suffix.lower() not in FIGURES:
         raise InputError(f"A figure is a .png, .svg or .pdf file, not {path}.")
 
 
