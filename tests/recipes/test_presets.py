@@ -57,6 +57,15 @@ def test_the_command_says_which_preset_it_used(cli, names, env, preset, needs):
         assert config_of(name)["lr_decay_updates"] == "100%"
 
 
+@pytest.mark.parametrize(("name", "batch"), [("dqn", 128), ("sac", 256), ("a2c", 64), ("ppo", 64)])
+def test_torchrls_settings_are_one_flag(cli, name, batch):
+    status, out, _ = cli(f"train {name} CartPole-v1 --preset torchrl --steps 16 {EAGER} --out run")
+    s = config_of("run")
+    assert (status, out.splitlines()[0]) == (0, f"Training {name} with the preset for torchrl.")
+    assert (s.get("batch_size") or s["envs"] * s["rollout"] / s["minibatches"]) == batch
+    assert "has no preset for torch." in cli(f"train {name} CartPole-v1 --preset torch")[2]
+
+
 def test_without_a_preset_the_defaults_hold(cli):
     out = cli(f"train iql MountainCarContinuous-v0 --steps 4 {EAGER}")[1]
     assert "with no preset" in out

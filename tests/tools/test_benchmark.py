@@ -9,8 +9,11 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchrl.objectives import SoftUpdate
 
@@ -21,6 +24,7 @@ from trl_agents._tools.benchmark import (
     baselines3,
     display,
     floor,
+    learning,
     rl_tools,
     speed,
     stock_torchrl,
@@ -63,6 +67,14 @@ def test_benchmark(cli):
     assert {"trl-agents", "trl-agents, 2 seeds", "TorchRL"} <= set(rows)
     assert all(len(row["rounds"]) == 2 and row["peak_megabytes"] > 0 for row in rows.values())
     assert len(rows["TorchRL"]["scores"]) == 2
+    for name, curves in result["curves"].items():
+        assert (curves["steps"], np.shape(curves["returns"])) == ([10, 20, 30, 40], (2, 4))
+        assert (np.diff([0, *curves["seconds"]]) > 0).all()
+        assert [row[-1] for row in curves["returns"]] == rows[name]["scores"]
+        first = np.argmax(np.mean(curves["returns"], 0) >= result["target_return"])
+        assert rows[name]["seconds_to_target"] == curves["seconds"][first]
+    gaps = np.subtract(rows["trl-agents"]["scores"], rows["TorchRL"]["scores"])
+    assert rows["trl-agents"]["score_difference"]["mean"] == pytest.approx(gaps.mean())
     for name in ("trl-agents", "trl-agents, 2 seeds"):
         ours, stock = rows[name]["rounds"], rows["TorchRL"]["rounds"]
         multiple = (ours[0] / stock[0] + ours[1] / stock[1]) / 2  # the median of two rounds
@@ -154,7 +166,7 @@ def test_the_stock_loop_gives_a_groups_loss_whole_episodes_and_trains_it(name):
         (learner,), seen = agent.learners.values(), []
         first = agent.init(ta.random.key(0))["groups", "agent", "params"]
         learner.learning.loss.register_forward_pre_hook(lambda _, x: seen.append(x[0].clone()))
-        stock_torchrl.run(workload_of(agent, env, envs=2, **settings), 0, lambda _: True)
+        stock_torchrl.run(workload_of(agent, env, envs=2, **settings), 0, lambda *_: True)
         weights = learner.learning.inventory.originals
         return [x.numpy() for x in seen], [not x.equal(weights[n]) for n, x in first.items()]
 
@@ -178,7 +190,7 @@ def test_the_stock_loop_runs_stages_on_its_own_weights():
     agent = ta.compose(env="CartPole-v1", policy=policy, weights="fresh", **parts)
 
     def job():
-        stock_torchrl.run(workload_of(agent, "CartPole-v1", warmup=95), 0, lambda _: True)
+        stock_torchrl.run(workload_of(agent, "CartPole-v1", warmup=95), 0, lambda *_: True)
         return {x: agent.learning.inventory.originals[x].detach().numpy() for x in expected}
 
     expected = (agent.init(ta.random.key(0))["params"] / 4).numpy()  # after five updates
@@ -216,7 +228,7 @@ def test_peers_do_our_work_at_their_best(peer, name, settings, steps, gradient_s
     def job():
         stepped = []
         register_optimizer_step_post_hook(lambda optimizer, *_: stepped.append(optimizer))
-        peer.run(workload_of(agent, TASKS[name], **settings), 0, lambda now: now >= last)
+        peer.run(workload_of(agent, TASKS[name], **settings), 0, lambda now, _: now >= last)
         groups = [group for optimizer in set(stepped) for group in optimizer.param_groups]
         torch.distributions.Normal(0.0, -1.0)  # which a check would refuse
         return {
@@ -254,7 +266,7 @@ def test_torchrl_compiles_its_whole_update_and_can_lower_its_precision():
             lambda *_: types.add((torch.ones(1, 1) @ torch.ones(1, 1)).dtype)
         )
         workload = workload_of(agent, "Pendulum-v1", warmup=97)
-        stock_torchrl.run(workload, 0, lambda _: True, compiled=True, precision="bfloat16")
+        stock_torchrl.run(workload, 0, lambda *_: True, compiled=True, precision="bfloat16")
         return moved, types
 
     assert turns.once(job, 1) == ({"params", "targets"}, {torch.bfloat16})
@@ -269,7 +281,7 @@ def test_a_turn_holds_whole_rounds_of_updates(monkeypatch):
         nonlocal now
         for steps in range(1, 1_000):
             now += 1 + 90 * (steps % 10 == 0)
-            if tick(steps):
+            if tick(steps, None):
                 return
 
     turns.in_turns(contender, 3, 10)(SimpleNamespace(send=sent.append, recv=asked.__next__))
@@ -359,7 +371,9 @@ def test_rltools_races_in_both_ways_and_learns():
         assert rows[ours]["times_rltools"] == multiple(rows, ours, peer)
     entries = line_up(workload_of(agent, env, batch_size=100, steps=10_000), (), skip, False)
     for peer in ("RLtools", "RLtools, C++"):
-        assert speed._score(entries[peer], 0) > -400  # doing nothing scores about -1,200
+        assert (
+            learning.learned(entries[peer], 0)[-1].score > -400
+        )  # doing nothing scores about -1,200
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "pure/Pendulum-v1"])
@@ -375,9 +389,75 @@ def test_the_stock_loop_is_left_out_where_it_would_take_fewer_gradient_steps():
     parts = {"loss": loss, "updater": SoftUpdate(loss, tau=0.1), "phases": phases}
     agent = ta.compose(env="CartPole-v1", policy=policy, weights="fresh", **parts)
     with pytest.raises(UnsupportedError, match="epochs only on rollouts"):
-        stock_torchrl.run(workload_of(agent, "CartPole-v1"), 0, lambda _: True)
+        stock_torchrl.run(workload_of(agent, "CartPole-v1"), 0, lambda *_: True)
 
 
 def test_a_setting_that_only_we_get_is_refused():
     with pytest.raises(ta.InputError, match="would run without 'workers'"):
         ta.benchmark(small("dqn"), "CartPole-v1", envs=2, workers=2)
+
+
+def test_the_interval_of_a_difference_is_students_for_pairs():
+    first, second = np.random.default_rng(0).normal(size=(2, 6))
+    found, expected = learning.difference(first, second), stats.ttest_rel(first, second)
+    assert (found["low"], found["high"]) == pytest.approx(expected.confidence_interval())
+    assert learning.difference([5, 5], [5, 5]) == {"mean": 0, "low": 0, "high": 0}
+
+
+@pytest.mark.slow
+def test_torchrl_goes_without_a_stage_that_needs_our_optimizers_and_says_so():
+    def restart(state, batch, key):
+        return state.set("optimizers", state["optimizers"].apply(torch.zeros_like)), batch
+
+    policy = ta.networks.q_actor("CartPole-v1", ta.networks.Trunk("CartPole-v1", (8,)))
+    phases = [ta.Phase(None, None, ta.optim.adam()), ta.Stage(restart, every=500)]
+    loss = ta.losses.dqn_loss(policy)
+    parts = {"loss": loss, "updater": SoftUpdate(loss, tau=0.1), "phases": phases}
+    agent = ta.compose(env="CartPole-v1", policy=policy, weights="fresh", **parts)
+    result = ta.benchmark(agent, "CartPole-v1", skip=ONLY_TURNS, **BRIEFLY, **quick("dqn"))
+    assert result["contenders"]["TorchRL"]["without"] == ["its stages"]
+    assert result["contenders"]["trl-agents"]["times_torchrl"] > 0
+
+
+@pytest.mark.slow(but=["trl_agents._tools.benchmark.stock_torchrl"])
+@pytest.mark.parametrize("peer", [stock_torchrl, baselines3])
+def test_a_peers_learning_rate_falls_as_ours_does(peer):
+    pytest.importorskip("stable_baselines3")
+    agent = small("a2c", lr=0.01, lr_decay_updates="100%", lr_end_fraction=0.2)
+
+    def job():
+        rates = []
+        register_optimizer_step_post_hook(lambda x, *_: rates.append(x.param_groups[0]["lr"]))
+        peer.run(
+            workload_of(agent, "CartPole-v1", steps=32, **quick("a2c")), 0, lambda n, _: n > 32
+        )
+        return rates
+
+    # Stable-Baselines3 counts the steps of a rollout before it learns from that.
+    expected = [0.01, 0.008, 0.006, 0.004, 0.002][peer is baselines3 :]
+    assert turns.once(job, 1) == pytest.approx(expected)
+
+
+def test_torchrl_normalises_observations_and_is_scored_with_its_statistics():
+    def far():
+        space = gym.spaces.Box(-1e4, 1e4, (4,))
+        return gym.wrappers.TransformObservation(
+            gym.make("CartPole-v1"), lambda x: 9 * x + 50, space
+        )
+
+    agent = small("a2c", far, normalize=True)
+
+    def job():
+        seen, means = [], []
+        agent.learning.loss.register_forward_pre_hook(lambda _, x: seen.append(x[0]["observation"]))
+
+        def evaluate(agent, state, *_):
+            means.append(state["normalizer", "observation", "mean"].tolist())
+            return SimpleNamespace(overall=[0])
+
+        stock_torchrl.evaluate_on = evaluate
+        stock_torchrl.run(workload_of(agent, far), 0, lambda _, play: bool(play(1)))
+        return float(seen[0].abs().max()), means
+
+    largest, (mean,) = turns.once(job, 1)
+    assert (largest <= 10, mean) == (True, pytest.approx([50] * 4, abs=3))

@@ -12,7 +12,7 @@ import trl_agents as ta
 from trl_agents._base.errors import Notice
 from trl_agents._tools.plot.curves import read_curves
 
-from helpers import small
+from helpers import rolling_agent, small
 
 SHORT = "--steps 40 --warmup 100 --backend eager --eval-every 0 --log-every 10"
 
@@ -31,7 +31,7 @@ def write_run(folder, finals, settings="", first_seed=0, env="A-v0", steps=(10, 
 
 
 def test_seeds_are_pooled_into_an_interquartile_mean(cli):
-    pytest.importorskip("scipy")
+    pytest.importorskip("matplotlib")
     finals = [-1000, -5, 1, 2, 3, 4, 9, 11, 13, 50, 70, 9000]
     write_run("all/a", finals[:4], "lr = 0.1")
     write_run("all/b", finals[4:], "lr = 0.1\nseed = 4", first_seed=4)
@@ -53,13 +53,25 @@ def test_seeds_are_pooled_into_an_interquartile_mean(cli):
 
 
 def test_a_curve_ends_with_its_shortest_seed_and_a_repeated_seed_stays_apart(cli):
-    pytest.importorskip("scipy")
+    pytest.importorskip("matplotlib")
     write_run("a", [2])
     write_run("b", [8], first_seed=1, steps=(10, 30))
     write_run("again", [5])
     pooled, again = read_curves([Path("a"), Path("b"), Path("again")], "step", "return")
     assert (pooled.band().x[-1], pooled.band().middle[-1]) == (20, 3)
     assert again.label == "dqn (again)"
+
+
+def test_a_name_pools_a_composed_agents_runs_on_one_environment(tmp_path):
+    for seed, gravity in enumerate([9.8, 9.8, 5.0]):
+        env = ta.envs.CartPole()
+        env.hyper = env.hyper | {"gravity": gravity}
+        settings = {"seed": seed, "steps": 40, "warmup": 100, "backend": "eager", "eval_every": 0}
+        ta.train(rolling_agent(), env, out=tmp_path / str(seed), name="mine", **settings)
+    ta.resume(tmp_path / "2", rolling_agent(), env, steps=50)
+    both, other = read_curves([tmp_path], "step", "return")
+    assert (both.label, list(both.seeds), other.label) == ("mine", [0, 1], "mine")
+    assert (other.env.startswith("CartPole"), "gravity=5" in other.env) == (True, True)
 
 
 def test_runs_made_in_code_are_not_pooled(tmp_path):
@@ -79,7 +91,7 @@ def test_a_varied_shorthand_is_named_by_what_it_sets(tmp_path):
 
 
 def test_a_population_has_a_curve_for_each_varied_value(cli):
-    pytest.importorskip("scipy")
+    pytest.importorskip("matplotlib")
     cli(f"train dqn Counter-v0 {SHORT} --seeds 2 --vary lr=0.1,0.2 --out run")
     lines = cli("plot run --out p.svg")[1].splitlines()[1:]
     assert [line.split()[2:6] for line in lines] == [

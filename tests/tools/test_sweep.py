@@ -130,6 +130,46 @@ def test_a_sweep_survives_a_kill_and_a_failure_and_skips_what_is_finished(cli, m
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
 
+@pytest.mark.slow
+def test_three_shards_give_one_sweeps_results_though_one_is_killed(cli):
+    Path("s.toml").write_text(SWEEP.replace("seeds = 2", "seeds = 2\npack = 2"))
+    assert cli("sweep s.toml --out whole")[0] == 0
+    listed = [cli(f"sweep s.toml --out parts --dry-run --shard {k}/3")[1] for k in range(3)]
+    folders = [[line.split()[0] for line in text.splitlines()[1:]] for text in listed]
+    assert ([*map(len, folders)], Path("parts").exists()) == ([2, 1, 1], False)
+
+    def start(shard):
+        paths = Path("s.toml").resolve(), "--out", Path("parts").resolve(), "--shard", shard
+        command = [sys.executable, "-m", "trl_agents", "sweep", *paths, "--jobs", "1"]
+        return subprocess.Popen(command, cwd=TESTS, start_new_session=True)
+
+    first, *others = (start(f"{k}/3") for k in range(3))
+    while not any(any(Path("parts", x).glob("checkpoints/step-*")) for x in folders[0]):
+        assert first.poll() is None
+        time.sleep(0.01)
+    os.killpg(first.pid, signal.SIGKILL)
+    assert [process.wait(120) for process in (first, *others)] == [-signal.SIGKILL, 0, 0]
+    assert not Path("parts/results.csv").exists()
+    assert cli("sweep s.toml --out parts --dry-run --shard 1/3")[1].split()[8] == "finished"
+    assert cli("sweep s.toml --out parts --shard 0/3")[0] == 0
+    assert_same_sweeps("whole", "parts")
+
+
+@pytest.mark.parametrize(
+    ("flags", "table", "words"),
+    [("--shard 3/3", "grid", "from 0 to N - 1"), ("--shard 0/2", "optuna", "has no shards")],
+)
+def test_a_shard_that_cannot_be_is_refused(cli, flags, table, words):
+    Path("s.toml").write_text(SWEEP.replace("grid", table))
+    status, _, errors = cli(f"sweep s.toml {flags}")
+    assert (status, words in errors) == (2, True)
+
+
+def test_a_sweep_takes_a_preset_by_name(tmp_path):
+    (job,) = plan('agent = "dqn"\nenv = "Acrobot-v1"\npreset = "torchrl"', tmp_path)
+    assert (job.settings["steps"], job.settings["updates"]) == (500_000, 100)
+
+
 def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in Path(folder).glob("*-*/**/*")}
 

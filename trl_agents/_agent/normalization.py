@@ -15,7 +15,7 @@ from trl_agents.returns import discounted
 
 Statistics = dict[str, dict[str, Tensor]]  # each field's count, mean, variance and `LOST`
 
-_LIMIT = 10.0  # in deviations: a value that was constant so far would otherwise be enormous
+LIMIT = 10.0  # in deviations: a value that was constant so far would otherwise be enormous
 
 # What rounding took from the mean and the variance. After a million batches, that can be all that
 # one more adds. Float64 would do too, but not every device has it.
@@ -55,7 +55,7 @@ class Normalizer:
                 continue
             mean, variance = statistics[name]["mean"], statistics[name]["variance"]
             standard = (observation[field.key] - mean) * (variance + 1e-8).rsqrt()
-            result[field.key] = standard.clamp(-_LIMIT, _LIMIT)
+            result[field.key] = standard.clamp(-LIMIT, LIMIT)
         return result
 
 
@@ -147,7 +147,7 @@ def scaled_rewards(
     statistics["so_far"] = pad((sums * kept)[:, -1], (0, _FOLLOWED - len(kept)))
 
     # Sums that have all been alike have no deviation.
-    scale = torch.maximum(statistics["variance"].sqrt(), statistics["mean"].abs() / _LIMIT)
+    scale = torch.maximum(statistics["variance"].sqrt(), statistics["mean"].abs() / LIMIT)
     result = rollout.copy()
-    result["next", reward] = (rewards / scale.clamp(min=1e-8)).clamp(-_LIMIT, _LIMIT)
+    result["next", reward] = (rewards / scale.clamp(min=1e-8)).clamp(-LIMIT, LIMIT)
     return statistics, result

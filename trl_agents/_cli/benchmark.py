@@ -32,7 +32,7 @@ class Task:
     env: str
     settings: SettingValues = field(default_factory=dict)
     populations: tuple[int, ...] = ()
-    preset: bool = False
+    preset: bool | str = False
     needs: str | None = None
     skip: tuple[str, ...] = ()
     by_name: bool = True
@@ -72,6 +72,8 @@ class Options:
     """An agent. Without one: the standard workloads."""
     env: tyro.conf.Positional[str | None] = None
     """An environment. With pure/..., the others run on its original, and we run on both."""
+    preset: str | None = None
+    """Start from this preset, such as torchrl or CartPole-v1."""
     seconds: float = 1.0
     """The length of one turn."""
     rounds: int = 7
@@ -80,6 +82,8 @@ class Options:
     """Also train this many seeds at once, for each number given."""
     score_seeds: int = 3
     """Scored runs for each library."""
+    target_return: float | None = None
+    """The return to which those runs are timed. By default, one that all reach."""
     skip: tuple[str, ...] = ()
     """Any of compile (TorchRL under torch.compile), sb3, rltools, cores (a population on two
     threads), floor, score and process."""
@@ -97,6 +101,9 @@ def main(arguments: list[str]) -> None:
     options, given = parse_with_settings(Options, "benchmark", arguments)
     if options.algo and not options.env:
         raise InputError("Give an environment after the agent, such as CartPole-v1.")
+
+    if options.preset is not None and not options.algo:
+        raise InputError("--preset needs an agent and an environment.")
 
     from trl_agents._store.files import replacing
     from trl_agents._tools.benchmark import display
@@ -139,6 +146,8 @@ def _measure(task: Task, options: Options, given: SettingValues) -> Result:
     from trl_agents._tools.benchmark.speed import benchmark
 
     recipe = recipe_named(task.algo)
+    if options.preset is not None:
+        task = replace(task, preset=options.preset, settings={})
     agent, settings, _ = configured(recipe, task.env, task.preset, [], [task.settings, given])
     skip = options.skip + task.skip
     if options.brief:
@@ -151,6 +160,7 @@ def _measure(task: Task, options: Options, given: SettingValues) -> Result:
         rounds=options.rounds,
         populations=task.populations if options.populations is None else options.populations,
         score_seeds=options.score_seeds,
+        target_return=options.target_return,
         skip=skip,
         **settings,
     )

@@ -30,8 +30,13 @@ class Options:
     """The run folder. By default a new one under runs/."""
     config: Path | None = None
     """A TOML file of settings, such as a run's own config.toml."""
-    preset: bool = True
-    """Start from the settings that suit this environment, its family or its kind of actions."""
+    name: str | None = None
+    """What plot and compare call the agent."""
+    preset: str | None = None
+    """Start from these settings, such as torchrl. By default, from those that suit this
+    environment, its family or its kind of actions."""
+    no_preset: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Start from the defaults."""
     origin: Annotated[Path | None, tyro.conf.arg(name="from", metavar="DIR")] = None
     """Start from the agent's state in this run folder."""
     from_checkpoint: str | None = None
@@ -47,6 +52,8 @@ class Options:
 def main(arguments: list[str]) -> None:
     options, flags = parse_with_settings(Options, "train", arguments)
     recipe = recipe_named(options.algo)
+    if options.preset is not None and (options.no_preset or not options.preset):
+        raise InputError("--preset takes a name, and can't go with --no-preset.")
     of_origin = options.weights_only, options.from_checkpoint, options.changed_code
     if options.origin is None and (any(of_origin) or options.from_member is not None):
         raise InputError(
@@ -59,16 +66,17 @@ def main(arguments: list[str]) -> None:
     choice = options.from_checkpoint or "latest", options.from_member, options.changed_code
     start = Start(options.origin, *choice) if options.origin else None
     agent, settings, preset = configured_by_command(
-        recipe, options.env, options.preset, start, options.config, flags
+        recipe, options.env, options.preset or not options.no_preset, start, options.config, flags
     )
     out = options.out or _new_folder(recipe.name, options.env)
-    if options.preset:
+    if not options.no_preset:
         file = "" if recipe.is_shipped else f" in presets/{recipe.name.rpartition(':')[2]}.toml"
         reason = f"none{file} fits" if preset else f"{options.config} is a run's, and is complete"
         name = preset and preset.name
         used = f"the preset for {name}" if name else f"no preset, as {reason}"
         print(f"Training {recipe.name} with {used}.", flush=True)
-    report(train(agent, options.env, out=out, weights_only=options.weights_only, **settings))
+    settings |= {"out": out, "name": options.name, "weights_only": options.weights_only}
+    report(train(agent, options.env, **settings))
 
 
 def _new_folder(algo: str, env: str) -> Path:

@@ -141,6 +141,12 @@ class Recipe:
             raise InputError(f"In {self._presets_file}: {error}") from error
         return found
 
+    def named_preset(self, name: str) -> Preset:
+        if not (found := self.preset(name)).name:
+            known = ", ".join(Presets(self._presets_file).names) or "none"
+            raise InputError(f"{self.name} has no preset for {name}. It has: {known}.")
+        return found
+
     def values(
         self,
         given: Mapping[str, object],
@@ -208,10 +214,7 @@ class Recipe:
     ) -> SettingValues:
         """Bare spaces name no task, and get none unless it is named."""
         if isinstance(asked, str):
-            if not (found := self.preset(asked)).name:
-                known = ", ".join(Presets(self._presets_file).names) or "none"
-                raise InputError(f"{self.name} has no preset for {asked}. It has: {known}.")
-            return found.settings
+            return self.named_preset(asked).settings
         if not (asked and self._presets_file) or isinstance(env, Spaces | SampleForm):
             return {}
         task = env if isinstance(env, str) else None

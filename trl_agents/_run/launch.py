@@ -27,7 +27,7 @@ from trl_agents._settings.run import ENV, RunSettings
 from trl_agents._store import identity, loading, migrations
 from trl_agents._store.best import best_state
 from trl_agents._store.checkpoint import Checkpoint
-from trl_agents._store.consistency import Task, fixed_settings
+from trl_agents._store.consistency import Task, fixed_settings, title_of
 from trl_agents._store.folder import RunFolder
 from trl_agents._store.metrics import Metrics, write_metrics
 from trl_agents._torch.threads import use_threads
@@ -58,7 +58,7 @@ class Launch:
     given: Given
     warm_start: WarmStart | None = None
     env_id: str | None = None  # what a resumed run's file says, for a source that has no id
-    provenance: SettingValues = dataclasses.field(default_factory=dict)  # of a resumed run
+    provenance: SettingValues = dataclasses.field(default_factory=dict)  # a name, or a resumed one
     must_evaluate: bool = False
 
     def run(
@@ -99,7 +99,7 @@ class Launch:
                 write_metrics(folder.metrics_file, loop.tracker.columns, loop.tracker.rows)
                 if self.warm_start:  # which a resume couldn't make again
                     loop.save(None)
-            loop.callbacks = self._listeners(stack, loop)
+            loop.callbacks = self._listeners(stack, loop, config)
             checkpoint = loop.run(signals)
         run = self._result(loop, checkpoint, config, engine.stepper.backend)
         if signals:
@@ -184,12 +184,16 @@ class Launch:
             return None
         return stack.enter_context(contextlib.closing(evaluator))
 
-    def _listeners(self, stack: contextlib.ExitStack, loop: Loop) -> list[Callback]:
+    def _listeners(self, stack: contextlib.ExitStack, loop: Loop, config: Config) -> list[Callback]:
         folder, step = loop.folder, loop.engine.steps
         found = stack.enter_context(displays.progress_bar(step, self.settings.steps, self.progress))
-        loop.loggers = [] if self.logger is None else [loggers.as_scalars(self.logger.log_scalar)]
+        members, settings = loop.engine.members, loggers.hparams(config, loop.engine.agent_state)
+        if self.logger is not None:
+            if hasattr(self.logger, "log_hparams"):
+                self.logger.log_hparams(settings)
+            loop.loggers.append(loggers.as_scalars(self.logger.log_scalar, members))
         if folder and self.settings.tensorboard:
-            board = loggers.tensorboard(folder, loop.tracker.last_row_step)
+            board = loggers.tensorboard(folder, loop.tracker.last_row_step, members, settings)
             loop.loggers.append(stack.enter_context(board))
         return found + loop.loggers + ([self.callback] if self.callback else [])
 
@@ -204,7 +208,8 @@ class Launch:
         env = self.source.id or self.env_id
         code = identity.of_agent(self.agent) | identity.of_source(self.source)
         edited = self.warm_start.edited if self.warm_start else {}
-        provenance = {"code": code, "edited": edited} | self.provenance
+        task = title_of(self.source) if isinstance(self.source, EnvSource) and not env else None
+        provenance = {"code": code, "edited": edited, "task": task} | self.provenance
         if origin is None:
             return Config(None, env, of_run, provenance)
         recipe, values = origin.recipe, origin.recipe.schema.stored(origin.values)

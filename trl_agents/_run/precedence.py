@@ -44,18 +44,22 @@ class Start:
     changed_code: bool
 
 
-def preset_for(recipe: Recipe, env: str, *layers: Mapping[str, object]) -> Preset:
-    """The one that suits `env`, as these layers of settings make it."""
+def preset_for(
+    recipe: Recipe, env: str, asked: bool | str, *layers: Mapping[str, object]
+) -> Preset:
+    """The one that is named, or that suits `env` as these layers of settings make it."""
+    if isinstance(asked, str):
+        return recipe.named_preset(asked)
     of_run = layered(recipe.schema, recipe.run_defaults, *layers)[1]
     settings = RunSettings.of({name: of_run[name] for name in OF_THE_SOURCE if name in of_run})
     return recipe.preset(env, lambda: source_as_set(env, settings).spaces)
 
 
 def configured(
-    recipe: Recipe, env: str, with_preset: bool, defaults: Layers, given: Layers
+    recipe: Recipe, env: str, with_preset: bool | str, defaults: Layers, given: Layers
 ) -> Configured:
     """The preset lies under `defaults`, and those under what is `given`, which must have effect."""
-    preset = preset_for(recipe, env, *defaults, *given) if with_preset else None
+    preset = preset_for(recipe, env, with_preset, *defaults, *given) if with_preset else None
     defaults = [preset.settings, *defaults] if preset else defaults
     own, of_run = layered(recipe.schema, recipe.run_defaults, *defaults, *given)
     source = open_source(recipe.experience, env, RunSettings.of(of_run))
@@ -70,7 +74,7 @@ def configured(
 def configured_by_command(
     recipe: Recipe,
     env: str,
-    with_preset: bool,
+    with_preset: bool | str,
     start: Start | None,
     file: Path | None,
     flags: SettingValues,
@@ -85,6 +89,8 @@ def configured_by_command(
         defaults.append(_inherited(earlier, recipe, env, config))
         defaults.append(_of_the_member(start, recipe, given, env == earlier.env))
     if config.is_a_runs:  # it names every setting, whether or not that had an effect
+        if isinstance(with_preset, str):
+            raise InputError(f"{file} is a run's, and complete, so --preset would have no effect.")
         defaults.append(config.settings)
         given, with_preset = [asked_checkpoints(config, recipe), flags], False
     found = configured(recipe, env, with_preset, defaults, given)

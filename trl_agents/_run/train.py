@@ -28,6 +28,7 @@ def train(
     env: EnvLike | DataLike,
     *,
     out: str | Path | None = None,
+    name: str | None = None,
     callback: Callback | None = None,
     logger: Logger | None = None,
     progress: bool = True,
@@ -47,9 +48,11 @@ def train(
             its data.
         out: A folder for the configuration, metrics and checkpoints. Without one, nothing is
             written, and nothing is evaluated unless `eval_every` is given.
+        name: What plots and comparisons call the agent. Runs with one name and equal settings are
+            seeds of one experiment, even if their agent was composed in code.
         callback: Gets a row of metrics for each member whenever they are logged. Returning True
             ends the run there.
-        logger: A TorchRL `Logger`, which gets each metric too. It is left open.
+        logger: A TorchRL `Logger`, which gets the settings and each metric. It is left open.
         progress: Show a bar in a terminal or a notebook, and otherwise a line every half minute.
         memory: Takes the place of the replay or rollout that the settings describe.
         data: Transitions to learn from, offline unless `online` is set: a TensorDict, a TorchRL
@@ -90,6 +93,10 @@ def train(
     given = Given(memory, data, replay, revise)
     launch = Launch(agent, source, chosen, callback, logger, progress, given, start)
     launch.must_evaluate = "eval_every" in named or "eval_episodes" in named
+    if name is not None:
+        if not (isinstance(name, str) and name.strip() and name.isprintable()):
+            raise InputError(f"name must be a line of text, not {name!r}.")
+        launch.provenance = {"name": name.strip()}
     if out is None:
         return launch.run(None)
     folder = RunFolder(out)

@@ -39,6 +39,7 @@ class Config:
         provenance: What else made the run. It has the checksums of the user's "code", any
             "earlier_code" with the step up to which that ran, the steps at which the run "ended"
             before it was extended, and the "edited" numbers of the state that it started from.
+            It may have the run's "name", and a "task" that stands in for a missing `env`.
     """
 
     agent: str | None

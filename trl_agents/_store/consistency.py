@@ -10,9 +10,10 @@ from trl_agents._agent.hyperparameters import checksums, numbers, was_made_with
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.batch import EnvSource
+from trl_agents._envs.pure.batch import PureSource
 from trl_agents._recipe.recipe import Recipe
 from trl_agents._settings.config import Config
-from trl_agents._settings.fields import SettingValues, as_stored, canonical
+from trl_agents._settings.fields import SettingValues, as_stored, canonical, described
 from trl_agents._settings.ids import PURE
 from trl_agents._settings.run import ADJUSTABLE, CHECKPOINTS, OF_THE_SOURCE, REPORTING, RunSettings
 from trl_agents._settings.schema import Schema
@@ -49,6 +50,16 @@ class Task(NamedTuple):
         everything = [spec.kwargs | {"render_mode": None}]
         everything += [wrapper.kwargs or {} for wrapper in spec.additional_wrappers]
         return cls(spec.id, limit, ", ".join(arguments + wrappers), of_values(everything))
+
+
+def title_of(source: EnvSource) -> str | None:
+    """What tells an environment that was made in code from others, in a plot."""
+    if isinstance(source, PureSource):
+        own = vars(source.env) | vars(source.env).get("hyper", {})
+        plain = {name: x for name, x in own.items() if isinstance(x, int | float | str)}
+        return f"{type(source.env).__name__} {described(plain)}".strip()
+    task = Task.of(source)
+    return task.name and f"{task.name} {task.made_with or ''}".strip()
 
 
 def fixed_settings(settings: SettingValues) -> SettingValues:

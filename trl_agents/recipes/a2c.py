@@ -1,11 +1,18 @@
+from dataclasses import dataclass
+
 from gymnasium import Space
 
 import trl_agents as ta
 
 
+@dataclass(frozen=True, kw_only=True)
+class Settings(ta.settings.PolicyGradient):
+    minibatches: int = ta.setting(1, "Gradient steps for each rollout.", low=1, high=1_000_000)
+
+
 @ta.recipe(actions=[Space], learns_from="rollouts")
-def a2c(env: ta.Spaces, s: ta.settings.PolicyGradient) -> ta.Agent:
-    """Advantage actor-critic on TorchRL's `A2CLoss`: one gradient step for each rollout."""
+def a2c(env: ta.Spaces, s: Settings) -> ta.Agent:
+    """Advantage actor-critic on TorchRL's `A2CLoss`: one pass over each rollout."""
     body = s.make_body(env)
     sigma = s.first_sigma if env.any_continuous else 1.0
     actor = ta.networks.stochastic_actor(env, body, first_sigma=sigma)
@@ -23,7 +30,7 @@ def a2c(env: ta.Spaces, s: ta.settings.PolicyGradient) -> ta.Agent:
         env=env,
         policy=actor,
         loss=loss,
-        optimizer=s.make_optimizer(s.lr),
+        phases=[ta.Phase(None, None, s.make_optimizer(s.lr), minibatches=s.minibatches)],
         normalize=s.normalize,
         normalize_returns=s.normalize_returns,
         weights=ta.networks.orthogonal,

@@ -6,26 +6,29 @@ import math
 from gymnasium.spaces import Discrete
 
 from trl_agents._recipe.recipe import Origin
+from trl_agents._settings.shares import gradient_steps
 from trl_agents._tools.benchmark import baselines3_process
 from trl_agents._tools.benchmark.baselines3_process import Model
-from trl_agents._tools.benchmark.workloads import Play, Tick, UnsupportedError, Workload
+from trl_agents._tools.benchmark.workloads import Tick, UnsupportedError, Workload
 from trl_agents.networks import ACTIVATIONS
 
 _SHARED_AGENTS = ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")
 _ENDLESS = 10**12
 
 
-def run(workload: Workload, seed: int, tick: Tick) -> Play:
+def run(workload: Workload, seed: int, tick: Tick) -> None:
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
+    def play(episodes: int) -> list[float]:
+        judge = VecMonitor(DummyVecEnv([workload.host.make]))
+        judge.seed(seed)
+        returns = evaluate_policy(model, judge, episodes, return_episode_rewards=True)[0]
+        return list(map(float, returns))
+
     model = baselines3_process.build(model_for(workload, seed, _ENDLESS), workload.host.make)
-    model.learn(_ENDLESS, callback=lambda *_: not tick(model.num_timesteps))
-    judge = VecMonitor(DummyVecEnv([workload.host.make]))
-    judge.seed(0)
-    return lambda episodes: [
-        float(x) for x in evaluate_policy(model, judge, episodes, return_episode_rewards=True)[0]
-    ]
+    late = workload.settings.envs if workload.marks else 0  # it learns from a step after its call
+    model.learn(_ENDLESS, callback=lambda *_: not tick(model.num_timesteps - late, play))
 
 
 def command(workload: Workload) -> list[str]:
@@ -40,6 +43,8 @@ def model_for(workload: Workload, seed: int, steps: int) -> Model:
     origin, s = workload.plain_origin(_SHARED_AGENTS), workload.settings
     if origin.recipe.name == "sac" and isinstance(workload.source.spaces.action, Discrete):
         raise UnsupportedError("its SAC has no Discrete actions")
+    counts = gradient_steps(origin.values | workload.train_settings())
+    decay = s.steps * origin.settings.lr_decay_updates / max(1, counts)
     common = {"seed": seed, "device": s.device, "gamma": origin.settings.gamma}
     own = _on_policy(workload, origin) if workload.on_policy else _replay(workload, origin, steps)
     return {
@@ -50,6 +55,7 @@ def model_for(workload: Workload, seed: int, steps: int) -> Model:
         "activation": ACTIVATIONS[origin.settings.activation].__name__,
         "noise": getattr(origin.settings, "sigma", None),
         "options": common | own,
+        "decay": [decay, origin.settings.lr_end_fraction],
     }
 
 

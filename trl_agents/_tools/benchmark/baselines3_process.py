@@ -16,6 +16,7 @@ class Model(TypedDict):
     shared: bool  # whether the policy and the value have one set of hidden layers
     activation: str  # a class in torch.nn
     noise: float | None
+    decay: list[float]  # the steps over which the learning rate falls, or 0, and what is left of it
     options: dict[str, Any]
 
 
@@ -37,11 +38,16 @@ def build(model: Model, make_env: Callable[[], Any]) -> Any:
         policy |= {"net_arch": [], "features_extractor_class": _trunk(**policy)}
     if not options.get("use_rms_prop"):
         policy["optimizer_kwargs"] = {"fused": True}
+    rate, (steps, left) = options["learning_rate"], model["decay"]
+    if steps:
+        built = None  # which already asks for the rate as it is made
+        options["learning_rate"] = lambda _: (
+            rate * (1 - (1 - left) * min(1, getattr(built, "num_timesteps", 0) / steps))
+        )
     built = getattr(stable_baselines3, model["algorithm"])(
         "MlpPolicy", envs, policy_kwargs=policy, **options
     )
     if model["algorithm"] == "SAC":  # its temperature's optimizer takes no options
-        rate = options["learning_rate"]
         built.ent_coef_optimizer = torch.optim.Adam([built.log_ent_coef], rate, fused=True)
     return built
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trl_agents._run.evaluation import evaluate_on
+from trl_agents._agent.teams.team import Team
 from trl_agents._run.machine import cores
 from trl_agents._run.run import Run
 from trl_agents._run.train import train
-from trl_agents._tools.benchmark import baselines3, rl_tools, stock_torchrl
-from trl_agents._tools.benchmark.workloads import Play, Tick, UnsupportedError, Workload
+from trl_agents._tools.benchmark import baselines3, rl_tools, stock_torchrl, turns
+from trl_agents._tools.benchmark.workloads import Tick, UnsupportedError, Workload
 from trl_agents._training.assembly import run_settings
 from trl_agents._training.lengths import ENDLESS
 
@@ -36,11 +36,11 @@ class Contender:
     Attributes:
         peers: For each multiple that it reports, the rows of which the fastest counts.
         scored: Whether it learns differently from the rows before it.
-        without: The agent's settings that it goes without.
+        without: The agent's settings, or stages, that it goes without.
     """
 
     library: str
-    run: Callable[[Workload, int, Tick], Play]
+    run: Callable[[Workload, int, Tick], None]
     workload: Workload
     environment: str
     precision: str = "float32"
@@ -104,20 +104,23 @@ def _on_two_threads(workload: Workload, seeds: int, log_given: bool) -> Entry:
 def _peers(
     workload: Workload, original: Workload | UnsupportedError, skip: Collection[str]
 ) -> Iterator[Entry]:
-    def entry(library: str, run: Callable[..., Play], *variant: str) -> Entry:
+    def entry(library: str, run: Callable[..., None], *variant: str) -> Entry:
         name = ", ".join([library, *variant])
         if not isinstance(original, Workload):
             return name, original
         precision = workload.precision if workload.precision in variant else "float32"
-        theirs, without = original.for_others()
-        scored = "compiled" not in variant and not without
+        theirs, without = original.for_others(has if library == TORCHRL else ())
+        without += ["its stages"] * (library == TORCHRL and not stages)
+        scored = "compiled" not in variant
         return name, Contender(
             library, run, theirs, theirs.environment, precision, {}, scored, without
         )
 
+    has = () if isinstance(workload.agent, Team) else ("normalize", "fresh_advantages")
+    stages = not isinstance(original, Workload) or _runs_stages(original.for_others(has)[0])
     for precision in dict.fromkeys(("float32", workload.precision)):
         lower = [precision] if precision != "float32" else []
-        stock = functools.partial(stock_torchrl.run, precision=precision)
+        stock = functools.partial(stock_torchrl.run, precision=precision, stages=stages)
         yield entry(TORCHRL, stock, *lower)
         if "compile" not in skip:
             yield entry(TORCHRL, functools.partial(stock, compiled=True), "compiled", *lower)
@@ -129,13 +132,24 @@ def _peers(
             yield RLTOOLS_CPP, Contender(RLTOOLS, rl_tools.run, workload, "C++")
 
 
-def _run_ours(workload: Workload, seed: int, tick: Tick) -> Play:
-    """An ordinary run, with its folder and its log. It ticks at each row of that."""
+def _runs_stages(workload: Workload) -> bool:
+    """Whether the stock loop can, which only a trial shows. True if there are none."""
+    if not stock_torchrl.has_stages(workload.agent):
+        return True
+    first = workload.period + (0 if workload.on_policy else workload.settings.warmup)
+    try:
+        turns.once(lambda: stock_torchrl.run(workload, 0, lambda steps, _: steps >= first), 1)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def _run_ours(workload: Workload, seed: int, tick: Tick) -> None:
+    """An ordinary run, with its folder and its log. It ticks at each row, and isn't scored."""
     with tempfile.TemporaryDirectory() as folder:
-        result = endless(workload, out=folder, seed=seed, callback=lambda x: tick(x[0]["step"]))
-    return lambda episodes: evaluate_on(
-        workload.agent, result.state, workload.source, episodes, 0, None
-    ).overall.tolist()
+        endless(
+            workload, out=folder, seed=seed, callback=lambda x: tick(x[0]["step"], lambda _: [])
+        )
 
 
 def _log_every(workload: Workload) -> int:

@@ -1,10 +1,12 @@
 """Benchmark results as a table and as a chart."""
 
 import statistics
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -25,45 +27,74 @@ _PEERS: dict[Multiple, str] = {
 }
 _PURE_COLOUR, _HOST_COLOUR, _PEER_COLOUR = "#1a4480", "#5b9bd5", "#b4bcc8"
 _TITLE_BARS = 1.6  # the height that a panel's title takes, counted in bars
-_BAR_INCHES = 0.24
+_BAR_INCHES, _CURVE_INCHES = 0.24, 3.4
 
 
 def print_table(result: Result) -> None:
     rows = _finishers(result)
-    cells = [_cells(row) for row in rows.values()]
-    headings = [heading for heading in cells[0] if any(row[heading] for row in cells)]
-    table = Table(title=result["workload"], box=box.SIMPLE_HEAD, pad_edge=False)
+    tables = [_table(result["workload"], {label: _cells(row) for label, row in rows.items()})]
+    if scored := {label: _learning_cells(row) for label, row in rows.items() if "scores" in row}:
+        tables.append(_table("Learning", scored))
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.width = max(console.width, 160)
+    console.print(*tables, *_notes(result), sep="\n")
+
+
+def _table(title: str, rows: dict[str, dict[str, str]]) -> Table:
+    headings = [x for x in next(iter(rows.values())) if any(row[x] for row in rows.values())]
+    table = Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column("")
     for heading in headings:
         table.add_column(heading, justify="right")
-    for label, row in zip(rows, cells, strict=True):
+    for label, row in rows.items():
         table.add_row(label, *(row[heading] for heading in headings))
-    console = Console(highlight=False, markup=False, emoji=False)
-    console.width = max(console.width, 160)
-    console.print(table, *_notes(result), sep="\n")
+    return table
 
 
 @plain_text()
 def draw_chart(results: list[Result], path: Path) -> None:
-    columns = _in_columns(results)
-    height = max(sum(map(_height, column)) for column in columns)
+    columns, scored = _in_columns(results), [result for result in results if "curves" in result]
+    height = 0.5 + _BAR_INCHES * max(sum(map(_height, column)) for column in columns)
+    heights = [height, *[_CURVE_INCHES] * len(scored)]
     figure = require("matplotlib.figure", "plot").Figure(
-        figsize=(7.5 * len(columns), 0.5 + _BAR_INCHES * height), layout="constrained"
+        figsize=(max(7.5 * len(columns), 10 * bool(scored)), sum(heights)), layout="constrained"
     )
-    sides = figure.subfigures(1, len(columns), squeeze=False)[0]
+    speeds, *below = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    sides = speeds.subfigures(1, len(columns), squeeze=False)[0]
     for side, column in zip(sides, columns, strict=True):
         bars = [len(_finishers(result)) for result in column]
         panels = side.subplots(len(column), squeeze=False, height_ratios=bars)[:, 0]
         for axes, result in zip(panels, column, strict=True):
             _draw_panel(axes, result)
     machine = results[0]["machine"]
-    figure.supxlabel(
+    speeds.supxlabel(
         f"Environment steps a second ({machine['processor']}, threads: {machine['threads']})",
         fontsize="medium",
     )
+    for strip, result in zip(below, scored, strict=True):
+        _draw_curves(strip, result)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=110)
+
+
+def _draw_curves(strip: Any, result: Result) -> None:
+    by_steps, by_seconds = strip.subplots(1, 2, sharey=True)
+    for name, curves in result["curves"].items():
+        returns, without = np.array(curves["returns"]), result["contenders"][name].get("without")
+        label = f"{name}, without {', '.join(without)}" if without else name
+        for axes, x in ((by_steps, curves["steps"]), (by_seconds, curves["seconds"])):
+            (line,) = axes.plot(x, returns.mean(0), marker=".", label=textwrap.fill(label, 40))
+            quartiles = np.quantile(returns, [0.25, 0.75], 0)
+            axes.fill_between(x, *quartiles, color=line.get_color(), alpha=0.15, lw=0)
+    for axes in (by_steps, by_seconds):
+        axes.axhline(result["target_return"], color="0.5", linestyle="--", linewidth=1)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_xlim(left=0)
+    by_steps.set_title(result["workload"], loc="left", fontweight="bold")
+    by_steps.set(xlabel="Steps", ylabel=f"Greedy return ({len(returns)} seeds: mean, quartiles)")
+    by_seconds.set(xlabel="Seconds, compiling included")
+    by_seconds.legend(fontsize="small", frameon=False)
 
 
 def _finishers(result: Result) -> dict[str, Measured]:
@@ -87,13 +118,22 @@ def _cells(row: Measured) -> dict[str, str]:
         cells[f"x {peer}"] = _multiple(row[key]) if key in row else ""
     cells["of floor"] = f"{row['share_of_floor']:.0%}" if "share_of_floor" in row else ""
     cells["peak MB"] = f"{row['peak_megabytes']:,.0f}"
-    scores = row.get("scores")
-    cells["score (range)"] = (
-        f"{statistics.median(scores):.0f} ({min(scores):.0f} to {max(scores):.0f})"
-        if scores
-        else ""
-    )
     return cells
+
+
+def _learning_cells(row: Measured) -> dict[str, str]:
+    scores, gap = row["scores"], row.get("score_difference")
+    reached = "steps_to_target" in row
+    return {
+        "score (range)": _ranged(statistics.fmean(scores), min(scores), max(scores)),
+        "minus TorchRL's (95%)": _ranged(gap["mean"], gap["low"], gap["high"]) if gap else "",
+        "steps to target": f"{row['steps_to_target']:,}" if reached else "never",
+        "seconds to target": f"{row['seconds_to_target']:.1f}" if reached else "never",
+    }
+
+
+def _ranged(*values: float) -> str:
+    return "{} ({} to {})".format(*(f"{x:.0f}" if abs(x) >= 100 else f"{x:.3g}" for x in values))
 
 
 def _multiple(value: float) -> str:
@@ -105,7 +145,7 @@ def _notes(result: Result) -> Iterator[str]:
         if "skipped" in row:
             yield f"{name} was left out: {row['skipped']}."
         if "without" in row:
-            yield f"{name} ran without {', '.join(row['without'])}, and so has no score."
+            yield f"{name} ran without {', '.join(row['without'])}."
     if len({row.get("precision") for row in _finishers(result).values()}) > 1:
         yield "Rows that name no precision ran in float32."
     if floor := result.get("floor"):
@@ -117,7 +157,10 @@ def _notes(result: Result) -> Iterator[str]:
     if "no_floor" in result:
         yield f"No floor is given: {result['no_floor']}."
     if "score_steps" in result:
-        yield f"Scores are medians over seeds, after {result['score_steps']:,} steps."
+        yield (
+            f"Scores are greedy returns after {result['score_steps']:,} steps. The target is "
+            f"{result['target_return']:.4g}, and seconds include compiling."
+        )
     if whole := result.get("whole_process"):
         yield from _whole_process(whole)
 

@@ -3,6 +3,20 @@
 from typing import NotRequired, TypedDict
 
 
+class Difference(TypedDict):
+    """With a 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+class Curves(TypedDict):
+    steps: list[int]
+    seconds: list[float]  # compiling included
+    returns: list[list[float]]  # a row of mean greedy returns for each seed
+
+
 class Measured(TypedDict, total=False):
     """One contender. If it was left out, it has only `skipped`, which says why."""
 
@@ -20,7 +34,10 @@ class Measured(TypedDict, total=False):
     times_original: float  # of ours on the original of a pure environment
     times_one_thread: float
     share_of_floor: float
-    scores: list[float]  # a mean greedy return for each seed
+    scores: list[float]  # the final mean greedy return of each seed
+    score_difference: Difference  # from TorchRL's
+    steps_to_target: int  # where its mean curve first reaches the target, if it does
+    seconds_to_target: float
 
 
 class Machine(TypedDict):
@@ -82,4 +99,6 @@ class Result(TypedDict):
     floor: NotRequired[Floor]
     no_floor: NotRequired[str]  # why not
     score_steps: NotRequired[int]
+    curves: NotRequired[dict[str, Curves]]
+    target_return: NotRequired[float]
     whole_process: NotRequired[WholeProcess | None]

@@ -17,7 +17,7 @@ from trl_agents._jit import cache_folder
 from trl_agents._recipe.recipe import Origin, origin_of
 from trl_agents._tools.benchmark import rl_tools_process
 from trl_agents._tools.benchmark.rl_tools_process import Training
-from trl_agents._tools.benchmark.workloads import Play, Tick, UnsupportedError, Workload
+from trl_agents._tools.benchmark.workloads import Tick, UnsupportedError, Workload
 
 _SHARED_AGENTS = ("ppo", "sac")
 _IN_CPP = "pure/Pendulum-v1"
@@ -31,7 +31,7 @@ def can_race(workload: Workload) -> bool:
     return shared and continuous and importlib.util.find_spec("rltools") is not None
 
 
-def run(workload: Workload, seed: int, tick: Tick) -> Play:
+def run(workload: Workload, seed: int, tick: Tick) -> None:
     """On a pure environment, it uses its own in C++. Its process ends with this one."""
     training, threads = training_for(workload, seed), str(workload.settings.threads)
     if sys.platform == "linux" and not any(importlib.metadata.distributions(name="mkl")):
@@ -49,9 +49,8 @@ def run(workload: Workload, seed: int, tick: Tick) -> Play:
             pass_fds=[theirs.fileno()],
         )
     pipe.send(training)
-    while not tick(_ask(pipe, "train")):
+    while not tick(_ask(pipe, "train"), lambda episodes: _ask(pipe, episodes)):
         pass
-    return lambda episodes: _ask(pipe, episodes)
 
 
 def training_for(workload: Workload, seed: int) -> Training:
@@ -77,7 +76,7 @@ def training_for(workload: Workload, seed: int) -> Training:
         ),
         "seed": seed,
         "steps_a_call": workload.period,
-        "pause_at": s.steps,
+        "marks": list(workload.marks),
     }
 
 

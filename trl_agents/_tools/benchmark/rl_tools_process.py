@@ -36,7 +36,7 @@ class Training(TypedDict):
     folder: str  # for what it builds
     seed: int
     steps_a_call: int
-    pause_at: int  # it answers here too, so that a scored run is no longer than the others'
+    marks: list[int]  # it answers at these steps too, to be scored there
 
 
 def _serve(pipe: Connection) -> None:
@@ -44,10 +44,10 @@ def _serve(pipe: Connection) -> None:
     state, steps = _module(training).State(training["seed"]), 0
     while request := pipe.recv():
         if request != "train":
-            pipe.send(_play(state, _make(training), request))
+            pipe.send(_play(state, _make(training), request, training["seed"]))
             continue
         end = time.perf_counter() + _INTERVAL
-        pause_at = training["pause_at"] if steps < training["pause_at"] else sys.maxsize
+        pause_at = next((x for x in training["marks"] if x > steps), sys.maxsize)
         while True:
             state.step()
             steps += training["steps_a_call"]
@@ -82,10 +82,10 @@ def _make(training: Training) -> gymnasium.Env[Any, Any]:
     return gymnasium.wrappers.RescaleAction(env, np.float32(-1), np.float32(1))  # as it demands
 
 
-def _play(state: Any, env: gymnasium.Env[Any, Any], episodes: int) -> list[float]:
+def _play(state: Any, env: gymnasium.Env[Any, Any], episodes: int, seed: int) -> list[float]:
     returns = [0.0] * episodes
     for episode in range(episodes):
-        observation, done = env.reset(seed=episode)[0], False
+        observation, done = env.reset(seed=seed * episodes + episode)[0], False
         while not done:
             action = state.action(observation.astype(np.float32)).clip(-1, 1)
             observation, reward, terminated, truncated, _ = env.step(action)

@@ -18,7 +18,7 @@ from trl_agents._envs.source import EnvLike
 from trl_agents._settings.fields import SettingValues, canonical, checked
 from trl_agents._settings.limits import MEMBERS
 from trl_agents._settings.run import RunSettings
-from trl_agents._tools.benchmark import floor, turns, whole_process
+from trl_agents._tools.benchmark import floor, learning, turns, whole_process
 from trl_agents._tools.benchmark.contenders import (
     OURS,
     RLTOOLS,
@@ -30,9 +30,6 @@ from trl_agents._tools.benchmark.results import Machine, Measured, Result
 from trl_agents._tools.benchmark.workloads import UnsupportedError, Workload
 
 PARTS = ("compile", "sb3", "rltools", "cores", "floor", "score", "process")
-_SCORE_EPISODES = 10
-
-
 _FLOOR = "The floor"
 
 
@@ -44,6 +41,7 @@ def benchmark(
     rounds: int = 7,
     populations: Collection[int] = (),
     score_seeds: int = 3,
+    target_return: float | None = None,
     skip: Collection[str] = (),
     **settings: object,
 ) -> Result:
@@ -57,7 +55,8 @@ def benchmark(
         seconds: The length of one turn.
         rounds: Turns for each contender.
         populations: Also train this many seeds at once, for each number given.
-        score_seeds: Runs of `steps` steps for each library, whose greedy scores are compared.
+        score_seeds: Runs of `steps` steps for each library, whose learning curves are compared.
+        target_return: The return to which those are timed. By default, one that all reach.
         skip: Any of "compile" (TorchRL under torch.compile), "sb3", "rltools", "cores" (a pure
             environment's largest population on two threads), "floor", "score" and "process".
         settings: Those of `train`. `steps` is the length of the scored and whole-process runs.
@@ -69,6 +68,10 @@ def benchmark(
     seconds, rounds = checked("seconds", seconds, above=0), checked("rounds", rounds, int, low=1)
     sizes = [checked("populations", size, int, low=2, high=MEMBERS) for size in populations]
     runs = 0 if "score" in skip else checked("score_seeds", score_seeds, int, low=1)
+    if target_return is not None:
+        target_return = checked("target_return", target_return)
+        if not runs:
+            raise InputError("target_return would have no effect, as the scores are skipped.")
     workload = _workload(agent, env, settings)
     for name in (x for x in ("workers", "clip_rewards") if getattr(workload.settings, x)):
         raise InputError(
@@ -84,10 +87,8 @@ def benchmark(
         rows[name] = {} if name in contenders else {"skipped": str(entry)}
     race(result, contenders, None if "floor" in skip else _hosted(workload), seconds, rounds)
     if runs:
-        result["score_steps"] = workload.settings.steps
-        for name, contender in contenders.items():
-            if contender.scored and "skipped" not in rows[name]:
-                rows[name]["scores"] = [_score(contender, run) for run in range(runs)]
+        scored = {n: x for n, x in contenders.items() if x.scored and "skipped" not in rows[n]}
+        learning.add_curves(result, scored, runs, target_return)
     if "process" not in skip:
         result["whole_process"] = whole_process.measure(workload, not settings, "sb3" not in skip)
     return result
@@ -115,20 +116,6 @@ def _hosted(workload: Workload) -> Workload:
     with contextlib.suppress(UnsupportedError):
         return workload.on_original()
     return workload
-
-
-def _score(contender: Contender, run: int) -> float:
-    s = contender.workload.settings
-    workload = contender.workload.changed(log_every=s.steps)  # ours can stop only at a row
-
-    def job() -> float:
-        play = contender.run(workload, s.seed + run, lambda steps: steps >= s.steps)
-        return statistics.fmean(play(_SCORE_EPISODES))
-
-    try:
-        return float(turns.once(job, s.threads))
-    except UnsupportedError as reason:
-        raise RunError(f"A scored run stopped: {reason}") from None
 
 
 def _machine(workload: Workload) -> Machine:

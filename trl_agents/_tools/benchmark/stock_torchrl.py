@@ -1,5 +1,6 @@
 """The agent's own modules and loss in an ordinary TorchRL loop. It trains them in place."""
 
+import dataclasses
 import functools
 import logging
 from typing import Any
@@ -12,7 +13,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.data import Bounded, Categorical, LazyTensorStorage, OneHot, TensorDictReplayBuffer
-from torchrl.envs import EnvBase, GymWrapper, InitTracker, SerialEnv
+from torchrl.envs import ClipTransform, EnvBase, GymWrapper, InitTracker, SerialEnv, VecNormV2
 from torchrl.modules import (
     AdditiveGaussianModule,
     EGreedyModule,
@@ -24,14 +25,16 @@ from torchrl.modules import (
 from trl_agents import explore, random
 from trl_agents._agent.acting import Acting
 from trl_agents._agent.agent import Agent
-from trl_agents._agent.composed import Composed
+from trl_agents._agent.composed import Composed, composed
+from trl_agents._agent.normalization import LIMIT
 from trl_agents._agent.teams.team import Team
+from trl_agents._agent.update.learning import Learning
 from trl_agents._envs.spaces import MASK, AnySpace, GymEnv
 from trl_agents._envs.teams import Group
 from trl_agents._run.evaluation import evaluate_on
 from trl_agents._tools.benchmark import stock_update
 from trl_agents._tools.benchmark.stock_update import Step, course
-from trl_agents._tools.benchmark.workloads import Play, Tick, UnsupportedError, Workload
+from trl_agents._tools.benchmark.workloads import Tick, UnsupportedError, Workload
 
 _FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead more often
 # Compiling unrolls GAE, which takes minutes for a long rollout. There, its eager form is vectorized
@@ -40,12 +43,15 @@ _LONGEST_UNROLLED = 64
 
 
 def run(
-    workload: Workload, seed: int, tick: Tick, compiled: bool = False, precision: str = "float32"
-) -> Play:
+    workload: Workload,
+    seed: int,
+    tick: Tick,
+    compiled: bool = False,
+    precision: str = "float32",
+    stages: bool = True,
+) -> None:
     agent, s = workload.agent, workload.settings
-    team = agent if isinstance(agent, Team) else None
-    found = team.learners if team else {"": agent}
-    learners = {name: _supported(x, workload) for name, x in found.items()}
+    team, learners = agent if isinstance(agent, Team) else None, _learners(agent)
     logging.disable(logging.WARNING)  # TorchRL and the compiler say a lot
     torch.set_flush_denormal(True)
     torch.distributions.Distribution.set_default_validate_args(False)
@@ -56,6 +62,8 @@ def run(
     policies, explorations, updates = {}, [], {}
     for name, learner in learners.items():
         learning, own = learner.learning, state["groups", name] if team else state
+        learning = learning if stages else dataclasses.replace(learning, steps=[*learning.phases])
+        _check(learning, workload)
         _move(learner, device)
         updater = stock_update.updater(learning)  # first, as making one overwrites the targets
         learner.write_back(own)
@@ -80,7 +88,11 @@ def run(
             updates[name](learners[name].learning.batch_format.checked(rows, needs_outcome=True))
 
     policy, update = (team.played_by(policies), update_groups) if team else (policy, update)
-    env = _env(workload, seed)
+    env, norms = _env(workload, seed), {}
+    for name, field in learning.normalizer.fields.items() if learning.normalizer else ():
+        norms[name] = VecNormV2([field.key], decay=1.0, reduce_batch_dims=True)
+        clip = ClipTransform([field.key], low=-LIMIT, high=LIMIT)
+        env = env.append_transform(norms[name]).append_transform(clip)
     recurrent = agent.traits.in_sequences
     if recurrent or any(isinstance(x, OrnsteinUhlenbeckProcessModule) for x in explorations):
         env = env.append_transform(InitTracker())
@@ -96,50 +108,60 @@ def run(
         **({} if device.type == "cpu" else {"policy_device": device, "storing_device": device}),
         auto_register_policy_transforms=False,
     )
+
+    def play(episodes: int) -> list[float]:
+        for name, norm in norms.items():
+            loc, scale = (next(iter(x.values(True, True))) for x in (norm.loc, norm.scale))
+            state["normalizer", name].update({"mean": loc, "variance": scale.square()})
+        returns = evaluate_on(agent, state.cpu(), workload.source, episodes, seed, None)
+        return list(map(float, returns.overall))
+
     learn = update if workload.on_policy else _from_replay(workload, update)
     for number, batch in enumerate(collector, 1):
         with set_recurrent_mode(recurrent):
             learn(batch.reshape(s.envs, -1))
         for module in explorations:
             module.step(frames)
-        if tick(number * frames):
+        if tick(number * frames, play):
             break
     collector.shutdown()
-    return lambda episodes: evaluate_on(
-        agent, state.cpu(), workload.source, episodes, 0, None
-    ).overall.tolist()
 
 
-def _supported(agent: Agent, workload: Workload) -> Composed:
-    if not isinstance(agent, Composed):
-        raise UnsupportedError("the stock loop runs only composed agents")
+def _learners(agent: Agent) -> dict[str, Composed]:
+    found = agent.learners if isinstance(agent, Team) else {"": agent}
+    return {name: composed(x, "The benchmark") for name, x in found.items()}
+
+
+def has_stages(agent: Agent) -> bool:
+    return any(learner.learning.stages for learner in _learners(agent).values())
+
+
+def _check(learning: Learning, workload: Workload) -> None:
     if workload.source.spaces.composite:
         raise UnsupportedError("the stock loop has no Dict or Tuple actions")
-    learning, s = agent.learning, workload.settings
-    normalises = learning.normalizer or learning.scales_returns
-    if normalises or (not workload.on_policy and (s.prioritized or s.n_step > 1)):
-        raise UnsupportedError("the stock loop has no normalisation, priorities or n-step returns")
+    s = workload.settings
+    if learning.scales_returns or (learning.normalizer and isinstance(workload.agent, Team)):
+        raise UnsupportedError("the stock loop normalises only a single agent's observations")
+    if not workload.on_policy and (s.prioritized or s.n_step > 1):
+        raise UnsupportedError("the stock loop has no priorities or n-step returns")
     phases = [runner.phase for runner in learning.phases]
-    if any(x.sequences or x.fresh_advantages or x.until for x in phases):
+    if not phases:
+        raise UnsupportedError("the agent has only stages, and no loss for the stock loop")
+    if any(x.sequences or x.until for x in phases):
         raise UnsupportedError("the stock loop has only plain epochs")
     early = learning.steps[: learning.first_phase]
     between = learning.steps[len(early) :][: len(phases)] != learning.phases
-    if (
-        not phases
-        or between
-        or (learning.estimating and any(x.prepared for x in stock_update.stages(early)))
-    ):
+    if between or (learning.estimating and any(x.prepared for x in stock_update.stages(early))):
         raise UnsupportedError("the stock loop has stages only before and after its one loss call")
     if workload.on_policy and not learning.estimating and learning.time_axis is not None:
         raise UnsupportedError("the stock loop shuffles rollouts, and this loss reads time")
-    epochs = {(x.repeat, x.minibatches) for x in phases}
-    if len(epochs) > 1 or (not workload.on_policy and epochs != {(1, 1)}):
+    epochs = {(x.repeat, x.minibatches, x.fresh_advantages) for x in phases}
+    if len(epochs) > 1 or (not workload.on_policy and epochs != {(1, 1, False)}):
         raise UnsupportedError(
             "the stock loop has epochs only on rollouts, and alike for all phases"
         )
     if learning.recurrence and not workload.on_policy:
         raise UnsupportedError("the stock loop has recurrent networks only on rollouts")
-    return agent
 
 
 def _move(agent: Composed, device: torch.device) -> None:

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -30,13 +30,17 @@ def gradient_step(
     grouped, and the whole update is compiled after a first eager call.
     """
     phases = [runner.phase for runner in learning.phases]
-    clipped, kinds = [], defaultdict(list)
+    clipped, kinds, falling = [], defaultdict(list), []
     for runner in learning.phases:
         made = _optimizer(runner)
         kinds[runner.phase.every, type(made)].append(made)
         if limit := getattr(runner.optimizer, "hyper", {}).get("max_grad_norm"):
             clipped.append((made.param_groups[0]["params"], course(limit)[0]))
+        # A compiled update would be compiled again for each rate, and isn't scored.
+        if isinstance(rate := runner.optimizer.hyper["lr"], Schedule) and not compiled:
+            falling.append((made.param_groups[0]["params"][0], runner.phase.every, course(rate)))
     optimizers = [_grouped(alike) for alike in kinds.values()]
+    groups = {group["params"][0]: group for x in optimizers for group in x.param_groups}
 
     def update(batch: TensorDictBase, due: tuple[bool, ...], move_targets: bool) -> None:
         with autocast:
@@ -60,6 +64,8 @@ def gradient_step(
 
     def step(batch: TensorDictBase) -> None:
         count = next(counter)
+        for weight, every, (start, end, length) in falling:
+            groups[weight]["lr"] = start + (end - start) * min(1, (count - 1) // every / length)
         due = tuple(count % every == 0 for every, _ in kinds)
         whole(batch, due, count % learning.updater_every == 0)
 
@@ -75,11 +81,12 @@ def epochs(learning: Learning, step: Step, compiled: bool) -> Step:
             estimator.shifted, estimator.deactivate_vmap = True, True
         estimator = torch.compile(estimator) if compiled else estimator
 
-    def learn(batch: TensorDictBase) -> None:
-        with torch.no_grad():
-            batch = estimator(batch) if estimator else batch
-        batch = batch if learning.recurrence else batch.reshape(-1)
-        for _ in range(phase.repeat):
+    def learn(rollout: TensorDictBase) -> None:
+        for epoch in range(phase.repeat):
+            if epoch == 0 or phase.fresh_advantages:
+                with torch.no_grad():
+                    batch = estimator(rollout) if estimator else rollout
+                batch = batch if learning.recurrence else batch.reshape(-1)
             shuffled = batch[torch.randperm(len(batch))] if phase.minibatches > 1 else batch
             for part in shuffled.chunk(phase.minibatches):
                 step(part)
@@ -93,18 +100,24 @@ def with_stages(learning: Learning, whole: TensorDictBase, update: Step) -> Step
     state, first = whole.exclude("optimizers", *kept), learning.first_phase
     before, after = stages(learning.steps[:first]), stages(learning.steps[first:])
 
+    @torch.no_grad()
+    def called(stage: Stage, given: TensorDictBase, batch: TensorDictBase) -> Any:
+        return stage.function(given, batch, given["counters", "updates"].clone().random_())
+
     def run(due: list[Stage], batch: TensorDictBase) -> TensorDictBase:
         for stage in due:
             if (state["counters", "updates"] + 1) % stage.every == 0:
-                key = torch.zeros_like(state["counters", "updates"]).random_()
-                with torch.no_grad():
-                    changed, batch, *_ = cast(Any, stage.function(state.copy(), batch, key))
+                changed, batch, *_ = called(stage, state.copy(), batch)
                 for path, x in changed.items(include_nested=True, leaves_only=True):
                     if x is not (old := state[path]):
                         old.copy_(x)
         return batch
 
     def staged(batch: TensorDictBase) -> None:
+        if not state["counters", "updates"]:  # so that one which can't run here fails at once
+            trial = batch.clone()
+            for stage in (*before, *after):
+                trial = called(stage, state.clone(), trial)[1]
         update(batch := run(before, batch))
         run(after, batch)
         state["counters", "updates"] += 1
@@ -143,8 +156,8 @@ def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
 
 
 def course(scalar: Scalar) -> tuple[float, float, int]:
-    if callable(scalar):
-        raise UnsupportedError("the stock loop has no schedules that are functions")
+    if callable(scalar) or getattr(scalar, "curve", "linear") != "linear":
+        raise UnsupportedError("the stock loop has only linear schedules")
     return (
         (scalar.start, scalar.end, scalar.usual_steps)
         if isinstance(scalar, Schedule)

@@ -143,7 +143,7 @@ def in_turns(
     def job(pipe: Connection) -> None:
         clock = turns(pipe)
         next(clock)
-        contender(clock.send)
+        contender(lambda steps, _: clock.send(steps))
 
     return job
 

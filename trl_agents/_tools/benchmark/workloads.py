@@ -20,10 +20,10 @@ from trl_agents._settings.shares import Share, gradient_steps
 from trl_agents._training.assembly import with_preset_fitted
 from trl_agents._training.collecting import check_fit
 
-# A contender calls this with its step count as it goes, and stops when it returns True.
-Tick = Callable[[int], bool]
-# Greedy returns of the policy that a contender trained, for a number of episodes.
+# Greedy returns of a contender's policy as it is now, for a number of episodes.
 Play = Callable[[int], list[float]]
+# A contender calls this with its step count as it goes, and stops when it returns True.
+Tick = Callable[[int, Play], bool]
 
 # Agents' settings that a library with agents of its own isn't given.
 _ONLY_OURS = (
@@ -49,6 +49,7 @@ class Workload:
     env: EnvLike
     source: EnvSource
     settings: RunSettings
+    marks: tuple[int, ...] = ()  # the steps at which it is scored, if it is
 
     @classmethod
     def of(cls, agent: Agent, env: EnvLike, settings: RunSettings) -> "Workload":
@@ -129,14 +130,18 @@ class Workload:
         except InputError as error:
             raise UnsupportedError(str(error).rstrip(".")) from error
 
-    def for_others(self) -> tuple["Workload", list[str]]:
-        """Without the settings that other libraries are spared, and the names of those."""
+    def for_others(self, has: Collection[str] = ()) -> tuple["Workload", list[str]]:
+        """Without the settings that other libraries are spared, and the names of those.
+
+        A library that `has` all that it would be spared runs with them.
+        """
         origin = origin_of(self.agent)
         if not (origin and origin.recipe.is_shipped and self.on_policy):
             return self, []
         changes = {name: x for name, x in _SPARED.items() if origin.values.get(name, x) != x}
-        agent = origin.remade(**changes) if changes else self.agent
-        return dataclasses.replace(self, agent=agent), list(changes)
+        if changes.keys() <= set(has):
+            return self, []
+        return dataclasses.replace(self, agent=origin.remade(**changes)), list(changes)
 
     def plain_origin(self, recipes: Collection[str]) -> Origin:
         """The recipe and settings, for a library that builds plain layers of its own from them."""
@@ -149,6 +154,8 @@ class Workload:
             raise UnsupportedError(f"it has no '{extras[0]}'")
         if self.on_policy and origin.values["first_sigma"] != 1:
             raise UnsupportedError("it has no 'first_sigma'")
+        if origin.recipe.name == "a2c" and origin.values["minibatches"] != 1:
+            raise UnsupportedError("it has no 'minibatches'")
         if self.agent.traits.in_sequences:
             raise UnsupportedError("it has no recurrent networks")
         if self.source.spaces.composite:

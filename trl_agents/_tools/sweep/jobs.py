@@ -44,7 +44,7 @@ class Job:
     trials: list[Trial]  # the members are each of these with every seed
     folder: Path
     given: list[Mapping[str, object]]  # layers of settings
-    preset: bool
+    preset: bool | str
     settings: SettingValues  # the run's
     episodes: int
     inputs: dict[str, str]  # checksums of what it takes from other files than the sweep's
@@ -55,6 +55,9 @@ class Job:
         except (OSError, ValueError):
             return None
         return result if result.get("asked") == self._asked else None
+
+    def has_begun(self) -> bool:
+        return RunFolder(self.folder).holds_run()
 
     def run(self) -> Outcome:
         """Train, or go on training, and then score."""
@@ -76,7 +79,7 @@ class Job:
 
     def _train(self) -> None:
         recipe, env = find_recipe(self.trials[0].agent), self.trials[0].env
-        if RunFolder(self.folder).holds_run():
+        if self.has_begun():
             changes = {key: value for key, value in self.settings.items() if key in ADJUSTABLE}
             resume(self.folder, progress=False, **changes)
             return

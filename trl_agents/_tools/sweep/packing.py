@@ -29,11 +29,11 @@ def pack(trials: list[Trial], sweep: SweepSettings, out: Path) -> list[Job]:
     """Runs from before a shipped preset changed stay, as long as no newer one would join them."""
     inputs = _Inputs(sweep)
     jobs = _packed(trials, sweep, inputs, out)
-    if any(RunFolder(job.folder).holds_run() for job in jobs):
+    if any(job.has_begun() for job in jobs):
         return jobs
     inputs.presets_may_have_changed = True
     earlier = _packed(trials, sweep, inputs, out)
-    return earlier if all(RunFolder(job.folder).holds_run() for job in earlier) else jobs
+    return earlier if all(job.has_begun() for job in earlier) else jobs
 
 
 def _packed(trials: list[Trial], sweep: SweepSettings, inputs: "_Inputs", out: Path) -> list[Job]:
@@ -96,15 +96,17 @@ class _Inputs:
 
     def __init__(self, sweep: SweepSettings) -> None:
         self.presets_may_have_changed = False
-        self._uses_presets, self._found = sweep.preset, dict[str, SettingValues]()
+        self._asked, self._found = sweep.asked_preset, dict[str, SettingValues]()
 
     def preset(self, trial: Trial, of_run: SettingValues) -> SettingValues:
-        if not self._uses_presets:
+        if not self._asked:
             return {}
         recipe, made_with = find_recipe(trial.agent), _of_the_source(of_run)
+        if isinstance(self._asked, str):
+            return recipe.named_preset(self._asked).settings
         return self._once(
             ("preset", trial.agent, trial.env, made_with),
-            lambda: preset_for(recipe, trial.env, made_with).settings,
+            lambda: preset_for(recipe, trial.env, True, made_with).settings,
         )
 
     def code(self, trial: Trial, of_run: SettingValues) -> identity.Code:
@@ -150,7 +152,7 @@ def _job(trials: list[Trial], sweep: SweepSettings, inputs: _Inputs, out: Path) 
     def folder_for(what: object) -> RunFolder:
         return RunFolder(out / f"{folder_name(first.agent, first.env)}-{digest(what)}")
 
-    key = [first.env, sweep.preset, first.lasting, [trial.searched for trial in trials]]
+    key: list[object] = [first.env, sweep.asked_preset, first.lasting, [x.searched for x in trials]]
     key += [] if recipe.is_shipped else [recipe.name]
     folder, run = folder_for(key), RunSettings.of(settings)
     # A run whose schedules were stretched isn't the run that these steps would give.
@@ -168,7 +170,7 @@ def _job(trials: list[Trial], sweep: SweepSettings, inputs: _Inputs, out: Path) 
         sums["defaults"] = digest({n: x for n, x in left.items() if n not in free})
     if folder.holds_run() and not _is_current(folder, recipe, in_use, code, sums):
         folder = folder_for([key, repr(in_use), code(), sums])
-    return Job(trials, folder.path, given, sweep.preset, settings, sweep.episodes, sums)
+    return Job(trials, folder.path, given, sweep.asked_preset, settings, sweep.episodes, sums)
 
 
 def _is_current(

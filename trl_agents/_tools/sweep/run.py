@@ -9,14 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
+from filelock import FileLock
+
+from trl_agents._base.errors import InputError
 from trl_agents._base.text import as_cell
 from trl_agents._run.machine import cores
-from trl_agents._store.files import replacing
+from trl_agents._store.files import replacing, writing
 from trl_agents._tools.sweep import cluster, local
 from trl_agents._tools.sweep.jobs import Job, JobResult
 from trl_agents._tools.sweep.optuna_studies import Study
 from trl_agents._tools.sweep.packing import note_populations, pack
 from trl_agents._tools.sweep.search import RankBy, Search, Trial, distinct
+
+Results = dict[Path, JobResult | None]  # by each job's folder
 
 
 class RankedTrial(TypedDict):
@@ -39,7 +44,8 @@ class Sweep:
     """`at_once` is how many jobs run here, and `ray` the address of a cluster to use instead.
 
     Attributes:
-        jobs: Those of the trials so far.
+        shard: Which part of the jobs is this process's, and of how many.
+        jobs: Those of the trials so far, in its part.
         rows: The finished trials, best first.
         failures: What went wrong, by the name of the job's folder.
     """
@@ -49,10 +55,29 @@ class Sweep:
     at_once: int | None
     ray: str | None
     say: Callable[[str], None]
+    shard: tuple[int, int] = (0, 1)
     jobs: list[Job] = field(default_factory=list)
     rows: list[RankedTrial] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
     _scores: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.search.asked and self.shard[1] > 1:
+            raise InputError(
+                "Optuna chooses trials from the results of earlier ones, so its sweep has no "
+                "shards. Use [random], or --ray."
+            )
+
+    def planned(self) -> list[Job]:
+        """This shard's jobs. Nothing is written."""
+        if self.search.asked:
+            raise InputError("Optuna chooses its trials as it goes, so they can't be listed.")
+        return self._own(pack(self.search.trials, self.search.settings, self.out))
+
+    def _own(self, jobs: list[Job]) -> list[Job]:
+        """By name, since the order of `jobs` depends on which of them have begun."""
+        folders = sorted(job.folder for job in jobs)[self.shard[0] :: self.shard[1]]
+        return [job for job in jobs if job.folder in folders]
 
     def run(self) -> None:
         search = self.search
@@ -71,10 +96,13 @@ class Sweep:
         """Run the jobs that aren't finished, and rank the trials."""
         if not trials:
             return
-        self.jobs = jobs = pack(trials, self.search.settings, self.out)
-        results = {job.folder: job.finished() for job in jobs}
+        everyones = pack(trials, self.search.settings, self.out)
+        self.jobs = jobs = self._own(everyones)
+        results = {job.folder: job.finished() for job in everyones}
         finished = sum(map(bool, results.values()))
-        self.say(f"{len(trials)} trials in {len(jobs)} runs, {finished} finished, in {self.out}")
+        self.say(f"{len(trials)} trials in {len(results)} runs, {finished} finished, in {self.out}")
+        if self.shard[1] > 1:
+            self.say(f"This shard has {len(jobs)} of those runs.")
         names = {job.folder.name for job in jobs}  # a job that never began may be packed anew
         self.failures = {name: cause for name, cause in self.failures.items() if name in names}
         left = [x for x in jobs if not results[x.folder] and x.folder.name not in self.failures]
@@ -95,6 +123,20 @@ class Sweep:
             ending = "finished" if results[job.folder] else "failed"
             self.say(f"{count}/{len(left)} {job.folder.name} {ending}")
 
+        if self.shard[1] == 1:
+            self._rank(trials, jobs, results)
+            return
+        # Of shards that end together, one at least must see all results, and one at a time writes.
+        with writing(self.out), FileLock(self.out / ".lock"):
+            results = {job.folder: job.finished() for job in everyones}
+            if lacking := sum(not result for result in results.values()):
+                self.say(
+                    f"Runs still to finish: {lacking}. The last shard to end ranks the trials."
+                )
+            else:
+                self._rank(trials, everyones, results)
+
+    def _rank(self, trials: list[Trial], jobs: list[Job], results: Results) -> None:
         by, asked = self.search.settings.rank_by, {trial.key for trial in trials}
         rows = {
             trial.key: row

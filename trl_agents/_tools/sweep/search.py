@@ -96,11 +96,18 @@ class SweepSettings(Checked):
     ask: int = setting(0, "Trials to ask Optuna for at a time (0: automatic).", low=0)
     rank_by: RankBy = setting("median", "Which seed's score stands for a trial.")
     search_seed: int = setting(0, "The seed of those draws.", low=0)
-    preset: bool = setting(True, "Start from the shipped settings for each task.")
+    preset: str = setting("true", "Start from each task's preset, from none, or from this one.")
     episodes: int = setting(
         20, "Greedy episodes for each seed's score.", low=1, high=limits.EPISODES
     )
     pack: int = setting(32, "The most members in a population, unless one has more seeds.", low=1)
+
+    @property
+    def asked_preset(self) -> bool | str:
+        try:
+            return checked("preset", self.preset, bool)
+        except InputError:
+            return self.preset
 
     def trials_in_a_job(self, trial: "Trial") -> int:
         """How many such trials fit in a population."""
@@ -126,7 +133,7 @@ class Trial:
 
     def setup(self, sweep: SweepSettings) -> str:
         """The same for trials that differ only in what is searched."""
-        return digest([self.agent, self.env, sweep.preset, self.lasting])
+        return digest([self.agent, self.env, sweep.asked_preset, self.lasting])
 
     def has(self, name: str) -> bool:
         return name in _names_for(self.agent)
