@@ -66,6 +66,15 @@ def test_torchrls_settings_are_one_flag(cli, name, batch):
     assert "has no preset for torch." in cli(f"train {name} CartPole-v1 --preset torch")[2]
 
 
+def test_a_named_preset_overrides_an_earlier_run_and_a_runs_file_has_its_name(cli):
+    short = f"dqn CartPole-v1 --steps 16 {EAGER}"
+    cli(f"train {short} --no-preset --hidden 120 84 --name mine --out first")
+    assert cli(f"train {short} --from first --preset torchrl --out second")[0] == 0
+    assert (config_of("second")["lr"], config_of("second")["batch_size"]) == (2.5e-4, 128)
+    cli("train dqn CartPole-v1 --config first/config.toml --seed 1 --out third")
+    assert config_of("third")["provenance"]["name"] == "mine"
+
+
 def test_without_a_preset_the_defaults_hold(cli):
     out = cli(f"train iql MountainCarContinuous-v0 --steps 4 {EAGER}")[1]
     assert "with no preset" in out

@@ -104,7 +104,8 @@ def test_a_run_stores_each_episodes_discounted_return():
     total = torch.zeros(2, 1)
     for step in rows:
         total = 0.5 * total + step["next", "reward"]
-        torch.testing.assert_close(step[SO_FAR], total)
+        endless = torch.where(step["next", "truncated"], total / (1 - 0.5**5), total)
+        torch.testing.assert_close(step[SO_FAR], endless)
         total = total * ~step["next", "done"]
     assert rows["next", "done"].sum() == 4
 

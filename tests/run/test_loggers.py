@@ -44,12 +44,12 @@ def test_a_logger_gets_the_settings_and_each_settings_mean_over_seeds(kind, tmp_
     assert len(set(returns)) > 1
     if kind == "csv":
         logger.flush()
-        found = float((tmp_path / "run/scalars/return/lr=0.5.csv").read_text().split(",")[1])
+        found = float((tmp_path / "run/scalars/return/lr_0.5.csv").read_text().split(",")[1])
         (written,) = (file.read_text() for file in (tmp_path / "run/texts").iterdir())
         assert {"name: mine", "hidden: (16, 16)", "steps: 60"} <= {*written.splitlines()}
     else:
         logger.experiment.close()
-        found = events.EventAccumulator(str(tmp_path / "run")).Reload().Scalars("return/lr=0.5")
+        found = events.EventAccumulator(str(tmp_path / "run")).Reload().Scalars("return/lr_0.5")
         found = found[0].value
         assert any(b"(16, 16)" in file.read_bytes() for file in tmp_path.rglob("events*"))
     assert found == pytest.approx(sum(returns) / 3)

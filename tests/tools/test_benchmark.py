@@ -461,3 +461,53 @@ def test_torchrl_normalises_observations_and_is_scored_with_its_statistics():
 
     largest, (mean,) = turns.once(job, 1)
     assert (largest <= 10, mean) == (True, pytest.approx([50] * 4, abs=3))
+
+
+def test_torchrl_plays_clipped_actions_with_running_statistics():
+    class Strict(gym.Wrapper):
+        def step(self, action):
+            assert abs(action) <= 2
+            return super().step(action)
+
+    def job():
+        for name, settings in (
+            ("a2c", {"rollout": 40}),
+            ("crossq", {"warmup": 0, "update_every": 50}),
+        ):
+            workload = workload_of(
+                small(name, "Pendulum-v1"), lambda: Strict(gym.make("Pendulum-v1")), **settings
+            )
+            stock_torchrl.run(workload, 0, lambda *_: True)
+        return "played"
+
+    assert turns.once(job, 1) == "played"
+
+
+def test_a_composed_agents_shares_are_of_the_run_for_torchrl_too():
+    policy = ta.networks.q_actor("CartPole-v1", ta.networks.Trunk("CartPole-v1", (8,)))
+    loss = ta.losses.dqn_loss(policy)
+    parts = {"loss": loss, "updater": SoftUpdate(loss, tau=0.1), "weights": "fresh"}
+    parts["optimizer"] = ta.optim.sgd(ta.schedules.linear(0.4, 0, "100%"))
+    parts["explore"] = ta.explore.epsilon_greedy(ta.schedules.linear(1.0, 0.1, "50%"))
+    agent = ta.compose(env="CartPole-v1", policy=policy, **parts)
+
+    def job():
+        rates = []
+        register_optimizer_step_post_hook(lambda x, *_: rates.append(x.param_groups[0]["lr"]))
+        stock_torchrl.run(
+            workload_of(agent, "CartPole-v1", steps=100, warmup=96), 0, lambda *_: True
+        )
+        return rates
+
+    assert turns.once(job, 1) == pytest.approx([0.4, 0.3, 0.2, 0.1])
+    assert stock_torchrl._exploration(agent.acting, 100)[0].annealing_num_steps == 50
+
+
+def test_scored_runs_go_past_the_warmup_and_stop_where_every_library_can():
+    workload = workload_of(ta.dqn("CartPole-v1", preset="torchrl"), "CartPole-v1")
+    assert learning.marks_of(workload) == tuple(range(1_400, 14_001, 1_400))
+    assert learning.marks_of(
+        workload_of(small("dqn"), "CartPole-v1", steps=250, envs=8, warmup=9)
+    ) == (96, 192)
+    with pytest.raises(ta.InputError, match="Give at least 400"):
+        ta.benchmark(small("dqn"), "CartPole-v1", steps=350, warmup=300)

@@ -6,8 +6,10 @@ import json
 import re
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 from scipy import stats
 
 import trl_agents as ta
@@ -119,6 +121,35 @@ def test_settings_that_look_alike_stay_apart(tmp_path):
     for lr in (0.1, 0.1000001):
         write_run(tmp_path / str(lr), "", "T", [lr], settings=f"lr = {lr}")
     assert len({cell["method"] for cell in ta.compare(tmp_path).results["cells"]}) == 2
+
+
+def test_an_environments_arguments_make_a_task(tmp_path):
+    for name, gravity in [("a", 1), ("b", 2), ("a", 2)]:
+        write_run(
+            tmp_path / f"{name}{gravity}", name, "T", [1], settings=f"env_kwargs.g = {gravity}"
+        )
+    assert ta.compare(tmp_path).results["tasks"] == ["T g=2"]
+
+
+def test_environments_made_in_code_are_tasks_of_their_own(tmp_path):
+    settings = {"steps": 30, "warmup": 100, "backend": "eager", "name": "mine", "eval_every": 0}
+    envs = [gym.make("CartPole-v1", max_episode_steps=n) for n in (5, 500)] + [CartPoleEnv()]
+    runs = [
+        ta.train(small("dqn"), env, seed=k, out=tmp_path / str(k), **settings)
+        for k, env in enumerate(envs)
+    ]
+    first, *others = ta.compare(*runs, tmp_path).results["tasks"]
+    assert (first, others[0]) == ("CartPole-v1", "CartPole-v1 max_episode_steps=5")
+    assert others[1].startswith("CartPoleEnv gravity=9.8")
+
+
+def test_a_seed_that_diverged_before_its_first_score_counts(tmp_path):
+    write_run(tmp_path / "a", "a", "T", [5, np.nan], settings="steps = 200")
+    file = tmp_path / "a/metrics.csv"
+    file.write_text(file.read_text().replace("1000000.0", ""))
+    found = compared(tmp_path, {("b", "T"): [2, 3]})
+    assert [x["score"] for x in found["scores"]] == [5, 2, 2, 3]
+    assert any("it has 100 of 200 steps" in note for note in found["notes"])
 
 
 def test_a_name_stays_text_in_every_format(cli):

@@ -26,7 +26,7 @@ COUNTED = ("collector", "counted")  # where a batch has this, the rows that are 
 _FOLLOWED = 64
 SO_FAR = "discounted_return"  # under "next": an episode's discounted sum, up to that reward
 _WIDEST = 5.0  # the largest scaled return from replay, so that a critic's range can be fixed
-_LONGEST = 1_000  # steps that an undiscounted reward is taken to go on for
+LONGEST = 1_000  # steps that an undiscounted reward is taken to go on for
 
 
 class Normalizer:
@@ -114,7 +114,7 @@ def scaled_samples(
     """
     rewards, sums = batch["next", reward], batch.get(("next", SO_FAR), None)
     if sums is None:
-        forever = rewards / (1 - gamma).clamp(min=1 / _LONGEST)
+        forever = rewards / (1 - gamma).clamp(min=1 / LONGEST)
         sums = torch.where(batch["next", terminated], rewards, forever)
     largest = torch.maximum(statistics["largest"], sums.abs().amax())
     statistics = _merged(statistics, sums.flatten(), None) | {"largest": largest}

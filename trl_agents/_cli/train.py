@@ -75,7 +75,8 @@ def main(arguments: list[str]) -> None:
         name = preset and preset.name
         used = f"the preset for {name}" if name else f"no preset, as {reason}"
         print(f"Training {recipe.name} with {used}.", flush=True)
-    settings |= {"out": out, "name": options.name, "weights_only": options.weights_only}
+    settings |= {"out": out, "weights_only": options.weights_only}
+    settings |= {} if options.name is None else {"name": options.name}
     report(train(agent, options.env, **settings))
 
 

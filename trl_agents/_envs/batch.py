@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from trl_agents._base.errors import InputError
 from trl_agents._envs.spaces import Spaces
+from trl_agents._settings.fields import described
 from trl_agents._torch import tree
 from trl_agents._torch.tree import Nest
 from trl_agents.random import Key
@@ -86,6 +87,13 @@ class Batch(abc.ABC):
         )
 
 
+def kind_of(env: object) -> str:
+    own = getattr(env, "__dict__", {})
+    own = own | (own["hyper"] if isinstance(own.get("hyper"), dict) else {})
+    plain = {n: x for n, x in own.items() if isinstance(x, int | float | str) and n[0] != "_"}
+    return f"{type(env).__name__} {described(plain)}".strip()
+
+
 class EnvSource(abc.ABC):
     """What the user calls an environment, from which a run opens as many as it needs.
 
@@ -101,6 +109,7 @@ class EnvSource(abc.ABC):
     id: str | None
     time_limit: int | None
     parts: list[object]
+    kind: str  # the class of its environment, and the numbers and text that this holds
     num_envs: int | None = None
     spec: EnvSpec | None = None
 

@@ -57,12 +57,15 @@ def tensorboard(
 
 
 def as_scalars(log: Callable[[str, float, int], object], members: Sequence[Member]) -> Callback:
-    """A population has `return/member_3`, and its seeds' mean as `return` or `return/lr=0.1`."""
+    """A population has `return/member_3`, and its seeds' mean as `return` or `return/lr_0.1`.
+
+    MLflow takes no "=" in a name.
+    """
 
     def publish(rows: list[Row]) -> None:
         of_seeds = collections.defaultdict(list)
         for row in rows:
-            varied = " ".join(f"{n}={x}" for n, x in members[row["member"]].settings.items())
+            varied = "/".join(f"{n}_{x}" for n, x in members[row["member"]].settings.items())
             for name, value in row.items():
                 if value is not None and name not in ("step", "member", "seed"):
                     of_seeds[f"{name}/{varied}" if varied else name].append(value)

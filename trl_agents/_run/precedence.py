@@ -58,9 +58,10 @@ def preset_for(
 def configured(
     recipe: Recipe, env: str, with_preset: bool | str, defaults: Layers, given: Layers
 ) -> Configured:
-    """The preset lies under `defaults`, and those under what is `given`, which must have effect."""
+    """A preset lies under `defaults`, unless it is named. What is `given` must have effect."""
     preset = preset_for(recipe, env, with_preset, *defaults, *given) if with_preset else None
-    defaults = [preset.settings, *defaults] if preset else defaults
+    place = len(defaults) if isinstance(with_preset, str) else 0
+    defaults = [*defaults[:place], preset.settings, *defaults[place:]] if preset else defaults
     own, of_run = layered(recipe.schema, recipe.run_defaults, *defaults, *given)
     source = open_source(recipe.experience, env, RunSettings.of(of_run))
     named = [canonical(name) for layer in given for name in layer]
@@ -94,6 +95,7 @@ def configured_by_command(
         defaults.append(config.settings)
         given, with_preset = [asked_checkpoints(config, recipe), flags], False
     found = configured(recipe, env, with_preset, defaults, given)
+    found.settings["name"] = config.provenance.get("name")
     if start and earlier:
         named = layered(recipe.schema, *given)[0]
         found.settings["state"] = _state_for(found.agent, start, earlier, named)

@@ -6,11 +6,12 @@ import json
 import re
 from typing import NamedTuple
 
+import gymnasium as gym
+
 from trl_agents._agent.hyperparameters import checksums, numbers, was_made_with
 from trl_agents._base.errors import InputError
 from trl_agents._base.naming import SHIPPED_RECIPES
 from trl_agents._envs.batch import EnvSource
-from trl_agents._envs.pure.batch import PureSource
 from trl_agents._recipe.recipe import Recipe
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import SettingValues, as_stored, canonical, described
@@ -52,14 +53,12 @@ class Task(NamedTuple):
         return cls(spec.id, limit, ", ".join(arguments + wrappers), of_values(everything))
 
 
-def title_of(source: EnvSource) -> str | None:
+def title_of(source: EnvSource) -> str:
     """What tells an environment that was made in code from others, in a plot."""
-    if isinstance(source, PureSource):
-        own = vars(source.env) | vars(source.env).get("hyper", {})
-        plain = {name: x for name, x in own.items() if isinstance(x, int | float | str)}
-        return f"{type(source.env).__name__} {described(plain)}".strip()
-    task = Task.of(source)
-    return task.name and f"{task.name} {task.made_with or ''}".strip()
+    name, limit, made_with, _ = Task.of(source)
+    usual = getattr(gym.registry.get(name or ""), "max_episode_steps", None)
+    limited = described({"max_episode_steps": limit}) if name and limit != usual else ""
+    return " ".join(filter(None, [name or source.kind, made_with, limited]))
 
 
 def fixed_settings(settings: SettingValues) -> SettingValues:

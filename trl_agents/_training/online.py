@@ -5,9 +5,9 @@ from tensordict import TensorDict, TensorDictBase
 
 from trl_agents import random
 from trl_agents._agent.agent import Agent
-from trl_agents._agent.normalization import SO_FAR
+from trl_agents._agent.normalization import LONGEST, SO_FAR
 from trl_agents._base.trials import trial
-from trl_agents._envs.batch import DONE, REAL, REWARD, Batch
+from trl_agents._envs.batch import DONE, REAL, REWARD, TRUNCATED, Batch
 from trl_agents._jit import repeat
 from trl_agents._torch import devices, tree
 from trl_agents._torch.tree import Nest
@@ -106,6 +106,10 @@ class Online(Collecting):
         reward, done, gamma = (x.to(before.device) for x in (step[REWARD], step[DONE], gamma))
         sums = before * gamma + reward
         state = state | {"returns": {"so_far": torch.where(done, 0.0, sums)}}
+        # A critic looks past a time limit, so there the episode is taken to repeat for ever.
+        length, cut = (x.to(sums.device) for x in (outcome["length"][:, None], step[TRUNCATED]))
+        covered = 1 - gamma.clamp(max=1 - 1 / LONGEST) ** length.clamp(min=1)
+        sums = torch.where(cut, sums / covered, sums)
         return state, outcome | {"next": outcome["next"] | {SO_FAR: sums}}
 
     def _counted(self, tally: Nest, outcome: Nest) -> Nest:

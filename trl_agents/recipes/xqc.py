@@ -76,7 +76,10 @@ class BatchNorm(nn.BatchNorm1d):
     """Over the last axis, of any number of them."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.reshape(-1, self.num_features)).reshape(input.shape)
+        rows = input.reshape(-1, self.num_features)
+        if self.training and len(rows) == 1:
+            raise ta.InputError("Batch normalisation needs a batch_size of at least 2.")
+        return super().forward(rows).reshape(input.shape)
 
 
 def unit_rows(module: nn.Module) -> None:

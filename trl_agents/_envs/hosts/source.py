@@ -16,7 +16,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from torchrl.envs import EnvBase
 
 from trl_agents._base.errors import InputError, install_advice, location, notify, require, summary
-from trl_agents._envs.batch import EnvSource, Seeds
+from trl_agents._envs.batch import EnvSource, Seeds, kind_of
 from trl_agents._envs.hosts import atari
 from trl_agents._envs.hosts.base import HostBatch
 from trl_agents._envs.hosts.contents import SteppingParts
@@ -56,6 +56,7 @@ class HostSource(EnvSource):
     ) -> None:
         self.given, self.kwargs, self.wrappers = given, kwargs, wrappers
         self.is_instance, self.id = first is given, _id(given)
+        self.kind = kind_of(getattr(first, "unwrapped", first))
         self._original: Original | None = None
         self.observes_counters = self.observes_state = self.in_own_units = False
         with explaining(given):

@@ -13,7 +13,7 @@ from trl_agents._base import streams
 from trl_agents._base.errors import InputError
 from trl_agents._base.trials import trial
 from trl_agents._envs.actions import Actions
-from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds
+from trl_agents._envs.batch import Batch, EnvError, EnvSource, Seeds, kind_of
 from trl_agents._envs.pure import hyper
 from trl_agents._envs.pure.env import Env
 from trl_agents._envs.pure.rules import Rules
@@ -150,6 +150,7 @@ class PureBatch(Batch):
 class PureSource(EnvSource):
     def __init__(self, env: Env[object], id: str | None = None, limit: object = None) -> None:
         self.env, self.id, self.spaces, self.parts = env, id, _spaces(env), [env]
+        self.kind = kind_of(env)
         limit = env.max_episode_steps if limit is None else limit
         self.time_limit = None if limit is None else checked("max_episode_steps", limit, int, low=1)
 

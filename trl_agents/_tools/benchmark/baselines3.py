@@ -5,7 +5,7 @@ import math
 
 from gymnasium.spaces import Discrete
 
-from trl_agents._recipe.recipe import Origin
+from trl_agents._recipe.recipe import Origin, origin_of
 from trl_agents._settings.shares import gradient_steps
 from trl_agents._tools.benchmark import baselines3_process
 from trl_agents._tools.benchmark.baselines3_process import Model
@@ -14,6 +14,7 @@ from trl_agents.networks import ACTIVATIONS
 
 _SHARED_AGENTS = ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")
 _ENDLESS = 10**12
+_PLAIN = {"double": False, "noise": "gaussian", "noise_steps": 0, "weight_decay": 0}
 
 
 def run(workload: Workload, seed: int, tick: Tick) -> None:
@@ -29,6 +30,12 @@ def run(workload: Workload, seed: int, tick: Tick) -> None:
     model = baselines3_process.build(model_for(workload, seed, _ENDLESS), workload.host.make)
     late = workload.settings.envs if workload.marks else 0  # it learns from a step after its call
     model.learn(_ENDLESS, callback=lambda *_: not tick(model.num_timesteps - late, play))
+
+
+def lacks(workload: Workload) -> list[str]:
+    """The agent's settings that it goes without, though it does about the same work."""
+    origin = origin_of(workload.agent)
+    return [name for name, x in _PLAIN.items() if origin and origin.values.get(name, x) != x]
 
 
 def command(workload: Workload) -> list[str]:

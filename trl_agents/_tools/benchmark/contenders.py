@@ -110,13 +110,16 @@ def _peers(
             return name, original
         precision = workload.precision if workload.precision in variant else "float32"
         theirs, without = original.for_others(has if library == TORCHRL else ())
+        without += baselines3.lacks(theirs) if library == SB3 else []
         without += ["its stages"] * (library == TORCHRL and not stages)
         scored = "compiled" not in variant
         return name, Contender(
             library, run, theirs, theirs.environment, precision, {}, scored, without
         )
 
-    has = () if isinstance(workload.agent, Team) else ("normalize", "fresh_advantages")
+    has = (
+        () if isinstance(workload.agent, Team) else ("normalize", "fresh_advantages", "first_sigma")
+    )
     stages = not isinstance(original, Workload) or _runs_stages(original.for_others(has)[0])
     for precision in dict.fromkeys(("float32", workload.precision)):
         lower = [precision] if precision != "float32" else []

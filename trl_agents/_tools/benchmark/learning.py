@@ -1,6 +1,7 @@
 """Whether the contenders learn the same, and how soon: each trains alone, on several seeds."""
 
 import dataclasses
+import importlib
 import math
 import os
 import statistics
@@ -11,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from trl_agents._base.errors import RunError
+from trl_agents._base.errors import InputError, RunError
 from trl_agents._run.evaluation import evaluate_on
 from trl_agents._store.folder import RunFolder
 from trl_agents._store.loading import stored_state
 from trl_agents._tools.benchmark import turns
-from trl_agents._tools.benchmark.contenders import OURS, TORCHRL, Contender, endless
+from trl_agents._tools.benchmark.contenders import OURS, SB3, TORCHRL, Contender, endless
 from trl_agents._tools.benchmark.results import Curves, Difference, Result
 from trl_agents._tools.benchmark.workloads import Play, UnsupportedError, Workload
 
@@ -52,7 +53,8 @@ def add_curves(
         for point in np.flatnonzero(means[name] >= target)[:1]:
             row["steps_to_target"] = curve["steps"][point]
             row["seconds_to_target"] = curve["seconds"][point]
-        if TORCHRL in scores and name != TORCHRL and seeds > 1:
+        alike = not any(contenders[x].without for x in {name, TORCHRL} & contenders.keys())
+        if TORCHRL in scores and name != TORCHRL and seeds > 1 and alike:
             row["score_difference"] = difference(scores[name], scores[TORCHRL])
 
 
@@ -73,21 +75,31 @@ def _curves(runs: list[list[Point]]) -> Curves:
     }
 
 
+def marks_of(workload: Workload) -> tuple[int, ...]:
+    """Steps at which every library can stop."""
+    s, frames = workload.settings, workload.frames
+    first = frames if workload.on_policy else s.warmup + s.update_every
+    if (last := s.steps // frames * frames) < first:
+        least = math.ceil(first / frames) * frames
+        raise InputError(
+            f"{s.steps:,} steps would teach nothing. Give at least {least:,}, or skip 'score'."
+        )
+    every = frames * math.ceil(last / frames / _POINTS)
+    return (*range(every, last, every), last)
+
+
 def learned(contender: Contender, run: int) -> list[Point]:
     workload, s = contender.workload, contender.workload.settings
-    period = workload.period if workload.on_policy else 1
-    rounds = max(1, s.steps // period)
-    every = period * math.ceil(rounds / _POINTS)
-    marks = (*range(every, rounds * period, every), rounds * period)
-    workload = dataclasses.replace(workload, marks=marks)
+    workload = dataclasses.replace(workload, marks=marks_of(workload))
     # A folder of the caller's, since a job's process may be killed before it has cleaned up.
     with tempfile.TemporaryDirectory() as folder:
 
         def job() -> list[Point]:
             if contender.library != OURS:
                 return _theirs(contender, workload, s.seed + run)
-            if run == 0:
-                os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/cache"
+            if run == 0:  # Inductor keeps its precompiled headers in the temporary folder
+                os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/cache", TMPDIR=folder)
+                tempfile.tempdir = folder
             return _ours(workload, s.seed + run, RunFolder(f"{folder}/run"))
 
         try:
@@ -98,6 +110,8 @@ def learned(contender: Contender, run: int) -> list[Point]:
 
 def _theirs(contender: Contender, workload: Workload, seed: int) -> list[Point]:
     """The clock stands still while a policy is scored."""
+    if contender.library == SB3:
+        importlib.import_module("stable_baselines3")
     points, began = list[Point](), time.perf_counter()
 
     def tick(steps: int, play: Play) -> bool:

@@ -78,6 +78,8 @@ def benchmark(
             f"The other libraries would run without '{name}', so the rows couldn't be compared. "
             f"Give {name}={type(getattr(workload.settings, name))()}."
         )
+    if runs:
+        learning.marks_of(workload)  # refused now, not after the race
     entries = line_up(workload, sizes, skip, "log_every" in map(canonical, settings))
     contenders = {name: x for name, x in entries.items() if isinstance(x, Contender)}
 
@@ -97,10 +99,10 @@ def benchmark(
 def _workload(agent: Agent, env: EnvLike, given: SettingValues) -> Workload:
     check_is_agent(agent)
     on_policy = agent.traits.experience.on_policy
-    defaults = {"threads": 1, "steps": 50_000 if on_policy else 5_000}
-    settings = RunSettings.for_agent(
-        agent.traits.experience, {**agent.traits.run_defaults, **defaults}, given
-    )
+    defaults = {**agent.traits.run_defaults, "threads": 1}
+    warmup = RunSettings.for_agent(agent.traits.experience, defaults, given).warmup
+    defaults["steps"] = 50_000 if on_policy else max(5_000, warmup + 4_000)
+    settings = RunSettings.for_agent(agent.traits.experience, defaults, given)
     workload = Workload.of(agent, env, settings)
     if workload.source.num_envs is not None:
         raise InputError("Benchmark one environment, and give the number to run with `envs`.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, MultiBinary
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import TransformAction
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torchrl.collectors import Collector
@@ -29,14 +31,16 @@ from trl_agents._agent.composed import Composed, composed
 from trl_agents._agent.normalization import LIMIT
 from trl_agents._agent.teams.team import Team
 from trl_agents._agent.update.learning import Learning
+from trl_agents._bind.binding import evaluating
 from trl_agents._envs.spaces import MASK, AnySpace, GymEnv
 from trl_agents._envs.teams import Group
 from trl_agents._run.evaluation import evaluate_on
 from trl_agents._tools.benchmark import stock_update
 from trl_agents._tools.benchmark.stock_update import Step, course
 from trl_agents._tools.benchmark.workloads import Tick, UnsupportedError, Workload
+from trl_agents._torch.tree import by_path
 
-_FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead more often
+_STEPS = ("counters", "steps")
 # Compiling unrolls GAE, which takes minutes for a long rollout. There, its eager form is vectorized
 # and is a small part of the time.
 _LONGEST_UNROLLED = 64
@@ -69,14 +73,14 @@ def run(
         learner.write_back(own)
         for place, tensor in learning.inventory.originals.items():  # so that the state keeps up
             own[learning.inventory.roles[place], place] = tensor.detach()
-        exploration = [x.to(device) for x in _exploration(learner.acting)]
+        exploration = [x.to(device) for x in _exploration(learner.acting, s.steps)]
         explorations += exploration
         exploration = [_InAGroup(x) for x in exploration] if team else exploration
         # A recurrent critic's state must keep up too.
         modules = [*learning.acting_networks[1:], *exploration]
         policy = learner.policy_module
         policies[name] = TensorDictSequential(policy, *modules) if modules else policy
-        update = stock_update.gradient_step(learning, updater, compiled, lower)
+        update = stock_update.gradient_step(learning, updater, compiled, lower, workload.updates)
         if workload.on_policy:
             unrolls = compiled and s.rollout <= _LONGEST_UNROLLED
             update = stock_update.epochs(learning, update, unrolls)
@@ -98,16 +102,17 @@ def run(
         env = env.append_transform(InitTracker())
     if recurrent:
         env.append_transform(get_primers_from_module(policy))
-    frames = s.envs * (s.rollout if workload.on_policy else max(1, _FRAMES_AT_A_TIME // s.envs))
-    collector = Collector(
-        env,
-        policy,
-        frames_per_batch=frames,
-        init_random_frames=None if workload.on_policy else s.warmup,
-        compile_policy=compiled,
-        **({} if device.type == "cpu" else {"policy_device": device, "storing_device": device}),
-        auto_register_policy_transforms=False,
-    )
+    frames = workload.frames
+    with evaluating(policy):
+        collector = Collector(
+            env,
+            policy,
+            frames_per_batch=frames,
+            init_random_frames=None if workload.on_policy else s.warmup,
+            compile_policy=compiled,
+            **({} if device.type == "cpu" else {"policy_device": device, "storing_device": device}),
+            auto_register_policy_transforms=False,
+        )
 
     def play(episodes: int) -> list[float]:
         for name, norm in norms.items():
@@ -117,12 +122,17 @@ def run(
         return list(map(float, returns.overall))
 
     learn = update if workload.on_policy else _from_replay(workload, update)
-    for number, batch in enumerate(collector, 1):
+    batches, counters = iter(collector), [x for k, x in by_path(state).items() if k[-2:] == _STEPS]
+    for steps in itertools.count(frames, frames):
+        with evaluating(policy):
+            batch = next(batches)
+        for counter in counters:  # which a stage may read
+            counter.fill_(steps)
         with set_recurrent_mode(recurrent):
             learn(batch.reshape(s.envs, -1))
         for module in explorations:
             module.step(frames)
-        if tick(number * frames, play):
+        if tick(steps, play):
             break
     collector.shutdown()
 
@@ -160,6 +170,8 @@ def _check(learning: Learning, workload: Workload) -> None:
         raise UnsupportedError(
             "the stock loop has epochs only on rollouts, and alike for all phases"
         )
+    if learning.noise.names:
+        raise UnsupportedError("the stock loop doesn't redraw the noise of noisy layers")
     if learning.recurrence and not workload.on_policy:
         raise UnsupportedError("the stock loop has recurrent networks only on rollouts")
 
@@ -192,7 +204,12 @@ def _from_replay(workload: Workload, step: Step) -> Step:
 
 
 def _env(workload: Workload, seed: int) -> EnvBase:
-    make: Any = workload.host.make
+    def make() -> Any:
+        env, space = workload.host.make(), workload.source.spaces.action
+        if workload.on_policy and isinstance(space, Box):  # the loss gets them as they were drawn
+            env = TransformAction(env, lambda action: action.clip(space.low, space.high), None)
+        return env
+
     count, actions = workload.settings.envs, workload.agent.traits.actions
     wrap = functools.partial(
         GymWrapper, categorical_action_encoding=not (actions and actions.one_hot)
@@ -221,7 +238,7 @@ def _with_boxed_flags(env: GymEnv) -> GymEnv:
     return env
 
 
-def _exploration(acting: Acting) -> list[TensorDictModuleBase]:
+def _exploration(acting: Acting, steps: int) -> list[TensorDictModuleBase]:
     ours, actions = acting.exploration, acting.actions
     if ours is None or actions is None:
         return []
@@ -231,13 +248,15 @@ def _exploration(acting: Acting) -> list[TensorDictModuleBase]:
         count, shape = int(each.action.n), actions.shape if each is spaces else ()
         spec = OneHot(count) if actions.one_hot else Categorical(count, shape)
         mask = MASK if spaces.masked else None
-        return [EGreedyModule(spec, *course(ours.hyper["epsilon"]), action_mask_key=mask)]
+        return [
+            EGreedyModule(spec, *course(ours.hyper["epsilon"], steps, "step"), action_mask_key=mask)
+        ]
     if not isinstance(ours, explore.Gaussian | explore.OrnsteinUhlenbeck):
         raise UnsupportedError("TorchRL has no twin of this exploration")
     low, high = actions.spaces.bounds()
     spec = Bounded(low, high, low.shape)
-    sigma = course(ours.hyper["sigma"])[0] * float((high - low).mean()) / 2
-    start, end, steps = course(ours.hyper["scale"])
+    sigma = course(ours.hyper["sigma"], steps, "step")[0] * float((high - low).mean()) / 2
+    start, end, steps = course(ours.hyper["scale"], steps, "step")
     if isinstance(ours, explore.Gaussian):
         return [AdditiveGaussianModule(spec, start, end, steps, std=sigma)]
     options = {"theta": ours.hyper["theta"], "sigma": sigma, "dt": ours.hyper["dt"]}

@@ -15,7 +15,7 @@ from trl_agents._agent.update.phases import PhaseRunner
 from trl_agents._agent.update.stages import Stage, StageRunner
 from trl_agents._tools.benchmark.workloads import UnsupportedError
 from trl_agents.optim import BuiltinOptimizer
-from trl_agents.schedules import Scalar, Schedule
+from trl_agents.schedules import Clock, Scalar, Schedule
 
 Step = Callable[[TensorDictBase], None]
 
@@ -25,9 +25,13 @@ def gradient_step(
     updater: SoftUpdate | HardUpdate | None,
     compiled: bool,
     autocast: torch.autocast,
+    updates: int,
 ) -> Step:
     """As in TorchRL's examples: one loss call and backward pass serve all phases, optimizers are
     grouped, and the whole update is compiled after a first eager call.
+
+    Args:
+        updates: Those of the whole run.
     """
     phases = [runner.phase for runner in learning.phases]
     clipped, kinds, falling = [], defaultdict(list), []
@@ -35,10 +39,12 @@ def gradient_step(
         made = _optimizer(runner)
         kinds[runner.phase.every, type(made)].append(made)
         if limit := getattr(runner.optimizer, "hyper", {}).get("max_grad_norm"):
-            clipped.append((made.param_groups[0]["params"], course(limit)[0]))
+            clipped.append((made.param_groups[0]["params"], course(limit, 1)[0]))
         # A compiled update would be compiled again for each rate, and isn't scored.
         if isinstance(rate := runner.optimizer.hyper["lr"], Schedule) and not compiled:
-            falling.append((made.param_groups[0]["params"][0], runner.phase.every, course(rate)))
+            phase, weight = runner.phase, made.param_groups[0]["params"][0]
+            steps = updates * phase.repeat * phase.minibatches
+            falling.append((weight, phase.every, course(rate, steps)))
     optimizers = [_grouped(alike) for alike in kinds.values()]
     groups = {group["params"][0]: group for x in optimizers for group in x.param_groups}
 
@@ -95,8 +101,9 @@ def epochs(learning: Learning, step: Step, compiled: bool) -> Step:
 
 
 def with_stages(learning: Learning, whole: TensorDictBase, update: Step) -> Step:
-    """Their functions are called as they are. The state lacks what torch's optimizers keep."""
-    kept = [("hyper", name) for runner in learning.phases for name in runner.numbers]
+    """Their functions are called as they are. The state lacks what TorchRL's own objects keep."""
+    live = {*learning.inventory.originals, *(x for stage in learning.stages for x in stage.hyper)}
+    kept = [("hyper", name) for name in set(whole.get("hyper", {}).keys()) - live]
     state, first = whole.exclude("optimizers", *kept), learning.first_phase
     before, after = stages(learning.steps[:first]), stages(learning.steps[first:])
 
@@ -147,7 +154,7 @@ def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
     if not isinstance(ours, BuiltinOptimizer):
         raise UnsupportedError("torch.optim has no twin of this optimizer")
     hyper: dict[str, object] = {"weight_decay": 0.0, **ours.switches}
-    hyper |= {name: course(x)[0] for name, x in ours.hyper.items() if name != "max_grad_norm"}
+    hyper |= {name: course(x, 1)[0] for name, x in ours.hyper.items() if name != "max_grad_norm"}
     if "beta1" in hyper:
         hyper |= {"betas": (hyper.pop("beta1"), hyper.pop("beta2")), "fused": True}
     weights = [runner.inventory.originals[name] for name in runner.trained]
@@ -155,11 +162,11 @@ def _optimizer(runner: PhaseRunner) -> torch.optim.Optimizer:
     return optimizer
 
 
-def course(scalar: Scalar) -> tuple[float, float, int]:
-    if callable(scalar) or getattr(scalar, "curve", "linear") != "linear":
-        raise UnsupportedError("the stock loop has only linear schedules")
-    return (
-        (scalar.start, scalar.end, scalar.usual_steps)
-        if isinstance(scalar, Schedule)
-        else (scalar, scalar, 1)
-    )
+def course(scalar: Scalar, whole: int, clock: Clock | None = None) -> tuple[float, float, int]:
+    """Its start, its end and its length, in a run that takes `clock` to `whole`."""
+    if not isinstance(scalar, Schedule) and not callable(scalar):
+        return scalar, scalar, 1
+    if callable(scalar) or scalar.curve != "linear" or scalar.per not in (None, clock):
+        raise UnsupportedError("the stock loop has only linear schedules, on their usual clocks")
+    steps = scalar.steps
+    return scalar.start, scalar.end, steps if isinstance(steps, int) else steps.of(whole)

@@ -35,7 +35,9 @@ def measure(workload: Workload, tuned: bool, with_sb3: bool) -> WholeProcess | N
     origin = origin_of(workload.agent)
     if origin is None or workload.source.id is None or not _has_a_command(origin):
         return None
-    tuned = tuned and workload.name == "dqn CartPole-v1"
+    tuned = tuned and workload.name == "dqn CartPole-v1" and origin.given <= {"double"}
+    usual = layered(origin.recipe.schema, origin.recipe.preset("CartPole-v1").settings)[1]
+    tuned = tuned and origin.of_run in ({}, usual)
     workload = with_preset(workload) if tuned else workload
     variants = {workload.is_pure: workload}
     with contextlib.suppress(UnsupportedError):

@@ -25,12 +25,13 @@ Play = Callable[[int], list[float]]
 # A contender calls this with its step count as it goes, and stops when it returns True.
 Tick = Callable[[int, Play], bool]
 
+_FRAMES_AT_A_TIME = 100  # fewer would charge TorchRL the collector's overhead more often
 # Agents' settings that a library with agents of its own isn't given.
 _ONLY_OURS = (
     *("normalize", "dueling", "layer_norm", "network"),
     *("normalize_returns", "fresh_advantages", "value_clip", "max_kl"),
 )
-# On-policy settings that the others do without, which only saves them work.
+# On-policy settings that the others do without. That saves them work, but may cost them score.
 _SPARED = {
     "normalize": False,
     "normalize_returns": False,
@@ -100,6 +101,17 @@ class Workload:
         """Steps from one round of updates to the next."""
         s = self.settings
         return s.envs * s.rollout if self.on_policy else max(s.envs, s.update_every)
+
+    @property
+    def frames(self) -> int:
+        """The steps that TorchRL collects at a time."""
+        envs = self.settings.envs
+        return self.period if self.on_policy else envs * max(1, _FRAMES_AT_A_TIME // envs)
+
+    @property
+    def updates(self) -> int:
+        """In all its steps, but at least one."""
+        return gradient_steps(self.train_settings())
 
     @property
     def warmup(self) -> int:

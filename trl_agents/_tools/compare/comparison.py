@@ -71,7 +71,7 @@ def compare(
     if y is None and not all(evaluated):
         notes.append("Scores are the last training returns, as not every run was evaluated.")
     y = y or ("eval_return" if all(evaluated) else "return")
-    curves = read_curves(given, "step", y, notes.append)
+    curves = read_curves(given, "step", y, notes.append, as_scores=True)
     curves.sort(key=lambda curve: (curve.env, curve.label))
     methods = sorted({curve.label for curve in curves})
     results = Results(
@@ -98,6 +98,10 @@ def compare(
         _add_overall(results, normalized)
         if ranges is None:
             notes.append("Scores are normalised by each task's lowest and highest in these runs.")
+    else:
+        notes.append(
+            "No task has all the methods. Runs with one name, from --name, are one method."
+        )
     return Comparison(results)
 
 
@@ -115,8 +119,10 @@ def _ranges(reference: Reference) -> Ranges:
 
 def _add_task(results: Results, curves: list[Curve], ranges: Ranges | None) -> dict[str, Array]:
     """Gives the normalised scores of the methods that have a figure."""
-    env, found = curves[0].env, {}
-    worst = min(float(rows[-1, 1]) for curve in curves for rows in curve.seeds.values())
+    env, found = curves[0].env, dict[str, Array]()
+    finals = [float(rows[-1, 1]) for curve in curves for rows in curve.seeds.values()]
+    if (worst := min(filter(math.isfinite, finals), default=None)) is None:
+        return found
     rows = {curve.label: list(_scores(curve, worst)) for curve in curves}
     steps = {
         method: _common_steps(scores, results["notes"].append) for method, scores in rows.items()

@@ -126,7 +126,7 @@ _TEXTS: dict[str, Callable[[Results], str]] = {
 @plain_text()
 def as_figure(results: Results) -> "Figure":
     if not results["overall"]:
-        raise InputError(f"No task has all the methods. {' '.join(results['notes'])}")
+        raise InputError(f"There is nothing to draw. {' '.join(results['notes'])}")
     best = {row["method"]: row for row in results["overall"][:MOST_METHODS]}
     pairs = {
         f"{row['method']} over {row['over']}": row

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -17,12 +17,13 @@ from trl_agents._envs.spaces import Array
 from trl_agents._run.run import Run
 from trl_agents._settings.config import Config
 from trl_agents._settings.fields import described
-from trl_agents._settings.run import ADJUSTABLE, REPORTING, RunSettings
+from trl_agents._settings.run import ADJUSTABLE, ENV, REPORTING, RunSettings
 from trl_agents._store.consistency import trained_config
 from trl_agents._store.folder import RunFolder
 from trl_agents._store.metrics import Row
 from trl_agents.recipes import find_recipe
 
+_UNKNOWN = "An environment made in code"
 _COUNTS = ("step", "episodes", "updates", "seconds")  # the columns that are no means
 _POINTS, _RESAMPLES = 200, 2_000
 ENOUGH_SEEDS = 10  # below it a bootstrap is far too narrow, and any interval is rough
@@ -126,9 +127,18 @@ def _logs(runs: Sequence[Run | Path], x: str, y: str) -> Iterator[_Log]:
 
 
 def read_curves(
-    runs: Sequence[Run | Path], x: str, y: str, say: Callable[[str], None] = notify
+    runs: Sequence[Run | Path],
+    x: str,
+    y: str,
+    say: Callable[[str], None] = notify,
+    as_scores: bool = False,
 ) -> list[Curve]:
-    """A curve for each experiment in these runs, run folders, or folders of them."""
+    """A curve for each experiment in these runs, run folders, or folders of them.
+
+    Args:
+        as_scores: An environment's arguments make another task of it, and a member that diverged
+            before its first value has NaN.
+    """
     curves: list[Curve] = []
     columns: set[str] = set()
     blank = []
@@ -141,6 +151,12 @@ def read_curves(
             member: [row for row in rows if row.get(y) is not None and np.isfinite(row[y])]
             for member, rows in members.items()
         }
+        for member, rows in members.items() if as_scores else ():
+            if not histories[member] and _diverged(rows[-1]):
+                histories[member] = [rows[-1] | {y: np.nan}]
+        last_step, planned = log.rows[-1]["step"] if log.rows else 0, config.settings.get("steps")
+        if as_scores and isinstance(planned, int) and 0 < last_step < planned:
+            say(f"{log.run} is unfinished, or diverged: it has {last_step:,} of {planned:,} steps.")
         lacking = [f"member {k} of {log.run}" for k, history in histories.items() if not history]
         blank += lacking if any(histories.values()) else [log.run]
         for history in filter(None, histories.values()):
@@ -153,11 +169,12 @@ def read_curves(
                     )
             seed, known = first["seed"], _experiment(log)
             settings = _settings_of(config, {name: first[name] for name in varied})
+            known = (_task(log, known[0], settings), known[1]) if as_scores else known
             alike = (c for c in curves if (c.env, c.agent, c.settings) == (*known, settings))
             curve = next((c for c in alike if seed not in c.seeds), None)
             if curve is None:
                 curves.append(curve := Curve(*known, settings, log.run))
-            if any(str(last[name]).lower() == "nan" for name in last if is_loss(name)):
+            if _diverged(last):
                 say(f"Member {first['member']} of {log.run} diverged, and is still counted.")
                 curve.diverged.add(seed)
             points = np.array([[row[x], row[y]] for row in history], float)
@@ -176,10 +193,21 @@ def read_curves(
     return curves
 
 
+def _diverged(row: Row) -> bool:
+    return any(str(row[name]).lower() == "nan" for name in row if is_loss(name))
+
+
+def _task(log: _Log, env: str, settings: dict[str, Any]) -> str:
+    """Takes the environment's arguments out of `settings`."""
+    varied = {n.removeprefix(ENV): settings.pop(n) for n in list(settings) if n.startswith(ENV)}
+    arguments = described(dict(sorted((settings.pop("env_kwargs", {}) | varied).items())))
+    return f"{env} ({log.run})" if env == _UNKNOWN else f"{env} {arguments}".strip()
+
+
 def _experiment(log: _Log) -> tuple[str, str]:
     """Its environment and its agent. Only a name says which runs made in code are alike."""
     config, name = log.config, log.config.provenance.get("name")
-    env = config.env or config.provenance.get("task") or "An environment made in code"
+    env = config.env or config.provenance.get("task") or _UNKNOWN
     if name or (config.env and config.agent):
         return str(env), str(name or config.agent)
     return str(env), f"{config.agent or ''} ({log.run})".strip()
@@ -210,7 +238,8 @@ def _each_run(runs: Sequence[Run | Path]) -> Iterator[Run | RunFolder]:
     seen: set[Path] = set()
     for path in runs:
         if isinstance(path, Run):
-            yield path
+            yield from [] if path.out and path.out.resolve() in seen else [path]
+            seen |= {path.out.resolve()} if path.out else set()
             continue
         found = sorted(file.parent for file in path.expanduser().rglob("metrics.csv"))
         found = [folder for folder in found if (folder / "config.toml").is_file()]

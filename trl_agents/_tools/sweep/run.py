@@ -131,7 +131,8 @@ class Sweep:
             results = {job.folder: job.finished() for job in everyones}
             if lacking := sum(not result for result in results.values()):
                 self.say(
-                    f"Runs still to finish: {lacking}. The last shard to end ranks the trials."
+                    f"Runs still to finish: {lacking}. The last shard to end ranks the trials. "
+                    "If a run has failed, the command without --shard ranks the others."
                 )
             else:
                 self._rank(trials, everyones, results)
