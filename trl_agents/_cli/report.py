@@ -39,7 +39,7 @@ def _result(run: "Run", index: int, rows: "list[Row]") -> str:
         return f"greedy return {greedy:.1f}{''.join(more)}"
     if "return" not in rows[-1]:  # it learned from data
         named = ("step", "member", "seed", *run.members[index].settings)
-        shown = {n: x for n, x in rows[-1].items() if n not in named and x is not None}
+        shown = {n: x for n, x in rows[-1].items() if not (n in named or "/" in n or x is None)}
         return member_label(shown)
     training = next((row["return"] for row in reversed(rows) if row["return"] is not None), None)
     return "no episode finished" if training is None else f"training return {training:.1f}"
