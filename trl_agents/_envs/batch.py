@@ -91,7 +91,9 @@ def kind_of(env: object) -> str:
     own = getattr(env, "__dict__", {})
     own = own | (own["hyper"] if isinstance(own.get("hyper"), dict) else {})
     plain = {n: x for n, x in own.items() if isinstance(x, int | float | str) and n[0] != "_"}
-    return f"{type(env).__name__} {described(plain)}".strip()
+    metadata = getattr(env, "metadata", None)
+    name = metadata.get("name") if isinstance(metadata, dict) else None  # as PettingZoo's have
+    return f"{name or type(env).__name__} {described(plain)}".strip()
 
 
 class EnvSource(abc.ABC):

@@ -56,7 +56,10 @@ class HostSource(EnvSource):
     ) -> None:
         self.given, self.kwargs, self.wrappers = given, kwargs, wrappers
         self.is_instance, self.id = first is given, _id(given)
-        self.kind = kind_of(getattr(first, "unwrapped", first))
+        if isinstance(first, EnvBase):  # which says what it wraps
+            self.kind = " ".join(repr(first).split())
+        else:
+            self.kind = kind_of(getattr(first, "unwrapped", first))
         self._original: Original | None = None
         self.observes_counters = self.observes_state = self.in_own_units = False
         with explaining(given):
