@@ -54,7 +54,8 @@ def test_an_own_network_is_drawn_for_each_seed_and_trained(name):
 @pytest.mark.slow(but=["ppo"])
 @pytest.mark.parametrize("name", SHIPPED_RECIPES)
 def test_layer_norm_is_in_every_network(name):
-    agent, state = trained(name, hidden=(6,), layer_norm=True)
+    actor = {"actor_hidden": (6,)} if name == "xqc" else {}
+    agent, state = trained(name, hidden=(6,), layer_norm=True, **actor)
     learner = agent._learners["agent"].agent if hasattr(agent, "_learners") else agent
     norms = {m for m in learner.learning.inventory.modules if isinstance(m, nn.LayerNorm)}
     assert len(norms) == NETWORKS.get(name, 2)

@@ -187,7 +187,7 @@ def test_it_sweeps_exports_and_benchmarks(cli, module):
     result = json.loads(cli(f"benchmark mine:my_dqn CartPole-v1 --json {flags}")[1])["workloads"][0]
     assert result["workload"] == "mine:my_dqn CartPole-v1"
     ours, stock, *_ = result["contenders"].values()
-    assert (ours["steps_per_second"] > 0, "has no stages" in stock["skipped"]) == (True, True)
+    assert (ours["times_torchrl"] > 0, stock.get("without")) == (True, None)  # with its stage
 
 
 def test_a_plain_number_varies_if_it_is_in_the_state(module):
