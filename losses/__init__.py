@@ -6,6 +6,7 @@ from trl_agents.losses._off_policy import (
     dqn_loss,
     iql_loss,
     sac_loss,
+    target_entropy,
     td3_bc_loss,
     td3_loss,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "iql_loss",
     "ppo_loss",
     "sac_loss",
+    "target_entropy",
     "td3_bc_loss",
     "td3_loss",
 ]

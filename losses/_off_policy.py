@@ -134,14 +134,18 @@ def sac_loss(
     """`SACLoss` (Haarnoja et al., 2018) with twin critics and a learned temperature, alpha.
 
     The actor maximises min Q - alpha log pi, and critics learn r + gamma times that at s'.
-    The target entropy is -1 for each number of the action, measured as if it lay in [-1, 1]. One
-    whose bounds are equal doesn't count.
+    The temperature aims at `target_entropy(bounds)`.
     """
-    radius = (bounds[1] - bounds[0]) / 2
-    entropy = float((radius[radius > 0].log() - 1).sum())
+    entropy = target_entropy(bounds)
     loss = SACLoss(actor, critic, loss_function=distance, alpha_init=alpha, target_entropy=entropy)
     loss.make_value_estimator(gamma=gamma)
     return loss
+
+
+def target_entropy(bounds: tuple[Tensor, Tensor], each: float = -1.0) -> float:
+    """`each` for each number of the action that can vary, measured as if it lay in [-1, 1]."""
+    radius = (bounds[1] - bounds[0]) / 2
+    return float((radius[radius > 0].log() + each).sum())
 
 
 def discrete_sac_loss(

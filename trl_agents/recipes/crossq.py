@@ -30,9 +30,7 @@ def crossq(env: ta.Spaces, s: Settings) -> ta.Agent:
     """CrossQ (Bhatt et al., 2024) on TorchRL's `CrossQLoss`: batch statistics, and no targets."""
     actor = ta.networks.squashed_gaussian_actor(env, renormalised(s.make_trunk(env), s))
     critic = ta.networks.q_critic(env, renormalised(s.make_trunk(env, with_action=True), s))
-    low, high = env.bounds()
-    # -1 for each number of the action that can vary, measured as if it lay in [-1, 1].
-    entropy = float((((high - low)[high > low] / 2).log() - 1).sum())
+    entropy = ta.losses.target_entropy(env.bounds())
     loss = CrossQLoss(actor, critic, loss_function="l2", alpha_init=s.alpha, target_entropy=entropy)
     loss.make_value_estimator(gamma=s.gamma)
     return ta.compose(

@@ -30,9 +30,7 @@ def xqc(env: ta.Spaces, s: Settings) -> ta.Agent:
     actor = ta.networks.squashed_gaussian_actor(env, body)
     body = batch_normalised(s.make_trunk(env, with_action=True))
     critic = ta.networks.categorical_critic(env, body, support)
-    low, high = env.bounds()
-    # -1/2 for each number of the action that can vary, measured as if it lay in [-1, 1].
-    entropy = float((((high - low)[high > low] / 2).log() - 0.5).sum())
+    entropy = ta.losses.target_entropy(env.bounds(), each=-0.5)
     loss = ta.losses.XQCLoss(actor, critic, support, alpha_init=s.alpha, target_entropy=entropy)
     loss.make_value_estimator(gamma=s.gamma)
     networks = nn.ModuleDict({"actor_network": actor, "qvalue_network": critic})

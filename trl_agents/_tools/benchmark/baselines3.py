@@ -51,7 +51,7 @@ def model_for(workload: Workload, seed: int, steps: int) -> Model:
     if origin.recipe.name == "sac" and isinstance(workload.source.spaces.action, Discrete):
         raise UnsupportedError("its SAC has no Discrete actions")
     counts = gradient_steps(origin.values | workload.train_settings())
-    decay = s.steps * origin.settings.lr_decay_updates / max(1, counts)
+    decay = s.steps * origin.settings.lr_decay_updates / counts
     common = {"seed": seed, "device": s.device, "gamma": origin.settings.gamma}
     own = _on_policy(workload, origin) if workload.on_policy else _replay(workload, origin, steps)
     return {

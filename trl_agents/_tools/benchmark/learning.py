@@ -16,7 +16,7 @@ from trl_agents._base.errors import InputError, RunError
 from trl_agents._run.evaluation import evaluate_on
 from trl_agents._store.folder import RunFolder
 from trl_agents._store.loading import stored_state
-from trl_agents._tools.benchmark import turns
+from trl_agents._tools.benchmark import turns, whole_process
 from trl_agents._tools.benchmark.contenders import OURS, SB3, TORCHRL, Contender, endless
 from trl_agents._tools.benchmark.results import Curves, Difference, Result
 from trl_agents._tools.benchmark.workloads import Play, UnsupportedError, Workload
@@ -97,8 +97,8 @@ def learned(contender: Contender, run: int) -> list[Point]:
         def job() -> list[Point]:
             if contender.library != OURS:
                 return _theirs(contender, workload, s.seed + run)
-            if run == 0:  # Inductor keeps its precompiled headers in the temporary folder
-                os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/cache", TMPDIR=folder)
+            if run == 0:
+                os.environ.update(whole_process.caches_in(folder))
                 tempfile.tempdir = folder
             return _ours(workload, s.seed + run, RunFolder(f"{folder}/run"))
 

@@ -84,16 +84,18 @@ def run(
         if workload.on_policy:
             unrolls = compiled and s.rollout <= _LONGEST_UNROLLED
             update = stock_update.epochs(learning, update, unrolls)
-        updates[name] = update = stock_update.with_stages(learning, own, update)
+        updates[name] = stock_update.with_stages(learning, own, update)
 
     def update_groups(batch: TensorDictBase) -> None:
         assert team is not None
         for name, (_, rows) in team.shares(state, batch, key).items():
             updates[name](learners[name].learning.batch_format.checked(rows, needs_outcome=True))
 
-    policy, update = (team.played_by(policies), update_groups) if team else (policy, update)
+    policy = team.played_by(policies) if team else policies[""]
+    update = update_groups if team else updates[""]
+    normalizer = None if team else learners[""].learning.normalizer
     env, norms = _env(workload, seed), {}
-    for name, field in learning.normalizer.fields.items() if learning.normalizer else ():
+    for name, field in normalizer.fields.items() if normalizer else ():
         norms[name] = VecNormV2([field.key], decay=1.0, reduce_batch_dims=True)
         clip = ClipTransform([field.key], low=-LIMIT, high=LIMIT)
         env = env.append_transform(norms[name]).append_transform(clip)

@@ -103,8 +103,8 @@ def epochs(learning: Learning, step: Step, compiled: bool) -> Step:
 def with_stages(learning: Learning, whole: TensorDictBase, update: Step) -> Step:
     """Their functions are called as they are. The state lacks what TorchRL's own objects keep."""
     live = {*learning.inventory.originals, *(x for stage in learning.stages for x in stage.hyper)}
-    kept = [("hyper", name) for name in set(whole.get("hyper", {}).keys()) - live]
-    state, first = whole.exclude("optimizers", *kept), learning.first_phase
+    theirs = [("hyper", name) for name in set(whole.get("hyper", {}).keys()) - live]
+    state, first = whole.exclude("optimizers", *theirs), learning.first_phase
     before, after = stages(learning.steps[:first]), stages(learning.steps[first:])
 
     @torch.no_grad()

@@ -133,12 +133,16 @@ def _has_a_command(origin: Origin) -> bool:
     return not (in_code or "<" in recipe.name or recipe.name.startswith("__main__:"))
 
 
+def caches_in(folder: str) -> dict[str, str]:
+    """Environment variables. Inductor keeps its precompiled headers in the temporary folder."""
+    return {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
+
+
 def _timed(
     arguments: list[str], folder: str, run: Path | None = None, to_the_end: bool = True
 ) -> Timing:
     """Python with these arguments, which may write a `run` folder."""
-    # Inductor keeps its precompiled headers in the temporary folder, wherever its cache is.
-    caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
+    caches = caches_in(folder)
     caches["PYTHONPATH"] = os.pathsep.join(sys.path)  # where a user's recipe was found
     start, command = time.perf_counter(), [sys.executable, *arguments]
     with subprocess.Popen(

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from trl_agents._settings.ids import PURE
 from trl_agents._tools.compare import display, estimates
 from trl_agents._tools.compare.references import Ranges, read_references
 from trl_agents._tools.compare.results import Cell, Results, Score
-from trl_agents._tools.plot.curves import ENOUGH_SEEDS, Curve, configs, middle, read_curves
+from trl_agents._tools.plot.curves import ENOUGH_SEEDS, Curve, as_runs, configs, middle, read_curves
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -63,9 +62,7 @@ def compare(
         reference: Each task's scores that count as 0 and 1, or a CSV file of them with the columns
             env, low and high. By default, the lowest and highest score among these runs.
     """
-    if not runs or not all(isinstance(run, Run | str | os.PathLike) for run in runs):
-        raise InputError("compare takes runs or their folders, each as an argument of its own.")
-    given = [run if isinstance(run, Run) else Path(run) for run in runs]
+    given = as_runs(runs, "compare")
     ranges, notes = None if reference is None else _ranges(reference), list[str]()
     evaluated = [x.settings.get("eval_every") for x in configs(given)]
     if y is None and not all(evaluated):

@@ -58,10 +58,10 @@ def as_text(results: Results) -> str:
 
 
 def _tables(results: Results) -> Iterator[Table]:
-    def table(title: str, rows: Sequence[Any], *columns: str) -> Iterator[Table]:
+    def table(title: str, rows: Sequence[Any], *columns: str) -> list[Table]:
         lines = [[*(_text(row[name]) for name in columns), _interval(row)] for row in rows]
         headings = [name.upper() if name == "iqm" else name for name in columns]
-        yield from [Table(printable(title), [[*headings, "95% interval"], *lines])] * bool(rows)
+        return [Table(printable(title), [[*headings, "95% interval"], *lines])] if rows else []
 
     count = len(results["tasks"])
     tasks = f"{count} tasks" if count > 1 else "1 task"

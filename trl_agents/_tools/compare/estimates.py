@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from trl_agents._envs.spaces import Array
-
-_RESAMPLES = 2_000
+from trl_agents._tools.plot.curves import bootstrap
 
 
 class Estimate(NamedTuple):
@@ -57,10 +55,8 @@ def profile(tasks: Sequence[Array], levels: Sequence[float]) -> list[Estimate]:
 
 
 def _bootstrapped(statistic: Callable[..., Array], samples: Sequence[Array]) -> Estimate:
-    """SciPy redraws each sample apart, which is the stratified bootstrap."""
     value = float(statistic(*samples))
     if min(map(len, samples)) < 2:
         return Estimate(value, None, None)
-    options = {"n_resamples": _RESAMPLES, "method": "percentile", "batch": 200, "rng": 0}
-    interval = stats.bootstrap(samples, statistic, vectorized=True, **options).confidence_interval
-    return Estimate(value, float(interval.low), float(interval.high))
+    low, high = bootstrap(samples, statistic)
+    return Estimate(value, float(low), float(high))

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -73,9 +74,14 @@ def middle(values: Array) -> tuple[Array, Array, Array]:
     if len(values) < ENOUGH_SEEDS:
         margin = _margin(values) if len(values) > 1 else 0
         return iqm(values), iqm(values) - margin, iqm(values) + margin
+    return iqm(values), *bootstrap([values], iqm)
+
+
+def bootstrap(samples: Sequence[Array], statistic: Callable[..., Array]) -> tuple[Array, Array]:
+    """The ends of a 95% interval. Each sample is redrawn apart, so this is stratified."""
     options = {"n_resamples": _RESAMPLES, "method": "percentile", "batch": 200, "rng": 0}
-    low, high = stats.bootstrap((values,), iqm, **options).confidence_interval
-    return iqm(values), low, high
+    low, high = stats.bootstrap(samples, statistic, **options).confidence_interval
+    return low, high
 
 
 def _margin(values: Array) -> Array:
@@ -95,6 +101,12 @@ class _Log:
     place: str
     config: Config
     rows: list[Row]
+
+
+def as_runs(runs: Sequence[Run | str | Path], user: str) -> list[Run | Path]:
+    if not runs or not all(isinstance(run, Run | str | os.PathLike) for run in runs):
+        raise InputError(f"{user} takes runs or their folders, each as an argument of its own.")
+    return [run if isinstance(run, Run) else Path(run) for run in runs]
 
 
 def configs(runs: Sequence[Run | Path]) -> list[Config]:

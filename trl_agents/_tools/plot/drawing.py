@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import math
-import os
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,14 @@ from trl_agents._base.errors import InputError, notify, require
 from trl_agents._base.text import printable
 from trl_agents._run.run import Run
 from trl_agents._store.files import replacing
-from trl_agents._tools.plot.curves import ENOUGH_SEEDS, Band, Curve, read_curves, usual_column
+from trl_agents._tools.plot.curves import (
+    ENOUGH_SEEDS,
+    Band,
+    Curve,
+    as_runs,
+    read_curves,
+    usual_column,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,12 +50,10 @@ def plot(
         x: The horizontal axis.
         y: A column of the metrics. By default "return" or, if a run is offline, "eval_return".
     """
-    if not runs or not all(isinstance(run, Run | str | os.PathLike) for run in runs):
-        raise InputError("plot takes runs or their folders, each as an argument of its own.")
+    given = as_runs(runs, "plot")
     if x not in X_COLUMNS:
         raise InputError(f"x is 'steps' or 'time', not {x!r}.")
     require("matplotlib", "plot")
-    given = [run if isinstance(run, Run) else Path(run) for run in runs]
     y = y or usual_column(given)
     curves = [(curve, curve.band()) for curve in read_curves(given, X_COLUMNS[x], y)]
     with plain_text():

@@ -76,7 +76,7 @@ class Sweep:
 
     def _own(self, jobs: list[Job]) -> list[Job]:
         """By name, since the order of `jobs` depends on which of them have begun."""
-        folders = sorted(job.folder for job in jobs)[self.shard[0] :: self.shard[1]]
+        folders = set(sorted(job.folder for job in jobs)[self.shard[0] :: self.shard[1]])
         return [job for job in jobs if job.folder in folders]
 
     def run(self) -> None:
