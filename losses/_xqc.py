@@ -10,9 +10,11 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 from torchrl.objectives import SACLoss, ValueEstimators
 from torchrl.objectives.sac import compute_rsample_log_prob
 
+from trl_agents._base.errors import InputError
+
 
 class XQCLoss(SACLoss):  # type: ignore[misc]
-    """`SACLoss` for a `categorical_critic` (Palenicek et al., 2026). It takes the same options.
+    """`SACLoss` for a `categorical_critic` (Palenicek et al., 2026).
 
     The target is the distribution of the target critic with the lower mean. Each of its atoms z
     moves to r + gamma (z - alpha log pi), and is shared between its neighbours in `support`. The
@@ -23,6 +25,7 @@ class XQCLoss(SACLoss):  # type: ignore[misc]
 
     Args:
         support: The critic's own: evenly spaced, and rising.
+        options: Those of `SACLoss`, but for the ones that shape its critics' loss.
     """
 
     SUPPORTED_VALUE_ESTIMATORS = (ValueEstimators.TD0,)
@@ -34,6 +37,8 @@ class XQCLoss(SACLoss):  # type: ignore[misc]
         support: Tensor,
         **options: Any,
     ) -> None:
+        for name in sorted(options.keys() & {"loss_function", "skip_done_states", "value_network"}):
+            raise InputError(f"XQCLoss has no use for {name}. Leave it out.")
         super().__init__(actor, critic, **options)
         self.register_buffer("support", support.clone())
 

@@ -96,6 +96,11 @@ def test_linear_weights_keep_unit_rows_and_the_actor_learns_on_every_third_updat
         assert moved == [*[name.startswith("qvalue")] * 2, True]
 
 
+def test_an_option_of_sacs_that_it_would_ignore_is_refused():
+    with pytest.raises(ta.InputError, match="no use for loss_function"):
+        ta.losses.XQCLoss(None, None, torch.zeros(2), loss_function="l1")
+
+
 def test_a_run_stores_each_episodes_discounted_return():
     env, settings = ta.envs.Pendulum(), {"warmup": 100, "envs": 2, "clip_rewards": True}
     env.max_episode_steps = 5

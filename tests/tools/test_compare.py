@@ -152,6 +152,12 @@ def test_a_seed_that_diverged_before_its_first_score_counts(tmp_path):
     assert any("it has 100 of 200 steps" in note for note in found["notes"])
 
 
+def test_a_run_that_ended_early_gives_no_figure_of_its_last_score(tmp_path):
+    write_run(tmp_path / "a", "a", "T", [500], settings="steps = 200")
+    found = compared(tmp_path, {("b", "T"): [2, 3]})
+    assert ([cell["iqm"] for cell in found["cells"]], found["overall"]) == ([None, 2.5], [])
+
+
 def test_a_name_stays_text_in_every_format(cli):
     pytest.importorskip("matplotlib")
     name = r"=a_b|$\x$ & <i>50%"

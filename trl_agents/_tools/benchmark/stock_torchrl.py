@@ -27,7 +27,7 @@ from torchrl.modules import (
 from trl_agents import explore, random
 from trl_agents._agent.acting import Acting
 from trl_agents._agent.agent import Agent
-from trl_agents._agent.composed import Composed, composed
+from trl_agents._agent.composed import Composed
 from trl_agents._agent.normalization import LIMIT
 from trl_agents._agent.teams.team import Team
 from trl_agents._agent.update.learning import Learning
@@ -56,6 +56,8 @@ def run(
 ) -> None:
     agent, s = workload.agent, workload.settings
     team, learners = agent if isinstance(agent, Team) else None, _learners(agent)
+    if not learners:
+        raise UnsupportedError("the stock loop runs only composed agents")
     logging.disable(logging.WARNING)  # TorchRL and the compiler say a lot
     torch.set_flush_denormal(True)
     torch.distributions.Distribution.set_default_validate_args(False)
@@ -141,7 +143,7 @@ def run(
 
 def _learners(agent: Agent) -> dict[str, Composed]:
     found = agent.learners if isinstance(agent, Team) else {"": agent}
-    return {name: composed(x, "The benchmark") for name, x in found.items()}
+    return {name: x for name, x in found.items() if isinstance(x, Composed)}
 
 
 def has_stages(agent: Agent) -> bool:

@@ -124,6 +124,8 @@ def _add_task(results: Results, curves: list[Curve], ranges: Ranges | None) -> d
     steps = {
         method: _common_steps(scores, results["notes"].append) for method, scores in rows.items()
     }
+    # Its last score may be from just before it diverged.
+    steps |= {curve.label: None for curve in curves if curve.unfinished}
     counted = [x["score"] for method in rows if steps[method] for x in rows[method]] or [worst]
     low, high = (min(counted), max(counted)) if ranges is None else _range_of(env, ranges)
     for method, scores in rows.items():

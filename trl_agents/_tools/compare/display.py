@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trl_agents._base.errors import InputError, require
 from trl_agents._base.text import aligned, as_cell, printable
 from trl_agents._store.files import replacing
-from trl_agents._tools.compare.results import Interval, Results
+from trl_agents._tools.compare.results import Interval, Results, Score
 from trl_agents._tools.plot.drawing import FIGURES, plain_text, shown_in_notebooks
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def _as_latex(results: Results) -> str:
 
 def _as_csv(results: Results) -> str:
     file, scores = io.StringIO(), results["scores"]
-    rows = [list(scores[0]), *(map(as_cell, row.values()) for row in scores)]
+    rows = [list(Score.__annotations__), *(map(as_cell, row.values()) for row in scores)]
     csv.writer(file, lineterminator="\n").writerows(rows)
     return file.getvalue()
 

@@ -21,7 +21,7 @@ class Interval(TypedDict):
 
 
 class Cell(Interval):
-    """One method on one task. It has no figure if its seeds ran for unequal steps."""
+    """One method on one task. It has no figure if a run is unfinished, or their steps differ."""
 
     env: str
     method: str

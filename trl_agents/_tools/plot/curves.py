@@ -48,6 +48,7 @@ class Curve:
     seeds: dict[int, Array] = field(default_factory=dict)  # each one's rows of x and y
     ends: dict[int, int] = field(default_factory=dict)  # the step of each one's last value
     diverged: set[int] = field(default_factory=set)
+    unfinished: set[int] = field(default_factory=set)  # whose run ended before its steps
     label: str = ""
 
     @property
@@ -167,7 +168,8 @@ def read_curves(
             if not histories[member] and _diverged(rows[-1]):
                 histories[member] = [rows[-1] | {y: np.nan}]
         last_step, planned = log.rows[-1]["step"] if log.rows else 0, config.settings.get("steps")
-        if as_scores and isinstance(planned, int) and 0 < last_step < planned:
+        unfinished = isinstance(planned, int) and 0 < last_step < planned
+        if as_scores and unfinished:
             say(f"{log.run} is unfinished, or diverged: it has {last_step:,} of {planned:,} steps.")
         lacking = [f"member {k} of {log.run}" for k, history in histories.items() if not history]
         blank += lacking if any(histories.values()) else [log.run]
@@ -189,6 +191,8 @@ def read_curves(
             if _diverged(last):
                 say(f"Member {first['member']} of {log.run} diverged, and is still counted.")
                 curve.diverged.add(seed)
+            if unfinished:
+                curve.unfinished.add(seed)
             points = np.array([[row[x], row[y]] for row in history], float)
             points[:, 0] = np.maximum.accumulate(points[:, 0])  # a kill may cut the last time short
             if y.startswith("eval_"):  # an evaluation is as long at the end as anywhere
