@@ -14,6 +14,5 @@ else:
 
 
 @pytest.fixture(params=[DEVICE])
-def device(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # it rounds to ten bits
+def device(request):
     return torch.device(request.param, 0)

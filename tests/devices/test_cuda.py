@@ -1,15 +1,19 @@
 """What the stand-in can't show: machine code, cuDNN, and the generators of two GPUs."""
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
+from gymnasium.wrappers import TransformObservation
 
 import trl_agents as ta
 from trl_agents._jit import part
 from trl_agents._jit.compile import compiling, forks
-from trl_agents._jit.plan import cutting
+from trl_agents._jit.plan import cutting, device_steps
 from trl_agents._torch.randomness import KeyedRandomness
 
-from helpers import TASKS, assert_close, quick, small
+from helpers import TASKS, assert_close, assert_same, quick, small
 from stand_in import STEADY
 
 pytestmark = [
@@ -39,6 +43,68 @@ def test_so_does_one_with_priorities():
 def test_so_does_a_recurrent_one():
     env = "pure/CartPole-v1"
     agrees_with_the_cpu(small("ppo", env, recurrent="gru", recurrent_size=4), env, **quick("ppo"))
+
+
+def pictures():
+    patterns = np.random.default_rng(0).normal(size=(4, 4 * 84 * 84))
+
+    def drawn(x):
+        return (127 + 127 * np.sin(x @ patterns)).astype(np.uint8).reshape(4, 84, 84)
+
+    return TransformObservation(gym.make("CartPole-v1"), drawn, Box(0, 255, (4, 84, 84), np.uint8))
+
+
+def test_convolutions_are_in_float32():
+    """One step of SGD is a gradient, which TF32 gets wrong by about a thousandth."""
+    agent = small("dqn", pictures, optimizer="sgd", lr=1.0, max_grad_norm=0)
+    settings = {"warmup": 32, "batch_size": 32, "buffer_size": 64, "steps": 33, "eval_every": 0}
+    first = ta.train(agent, pictures, backend="eager", **settings | {"steps": 1}).state["params"]
+    there, here = (
+        ta.train(agent, pictures, device=name, backend="traced", **settings).state["params"].cpu()
+        for name in ("cuda", "cpu")
+    )
+    for name, step in (here - first).items(True, True):
+        assert (there[name] - here[name]).norm() <= 1e-4 * step.norm(), name
+    assert not (here == first).all()
+    assert torch.backends.cudnn.allow_tf32  # as it was
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "options", "settings"),
+    [
+        ("dqn", pictures, {}, {"buffer_size": 64, "batch_size": 32}),
+        ("sac", "pure/Pendulum-v1", {}, {"prioritized": True, "batch_size": 256}),
+        ("xqc", "pure/Pendulum-v1", {"actor_hidden": (16,)}, {"batch_size": 256}),
+        ("ppo", "pure/CartPole-v1", {"recurrent": "lstm"}, {}),
+        ("mappo", "pure/simple_spread_v4", {}, quick("ppo")),
+    ],
+)
+def test_a_run_resumes_bit_for_bit(name, env, options, settings, tmp_path):
+    agent = small(name, env, **options)
+    settings = (quick(name) if name != "mappo" else {}) | settings
+    settings |= {"device": "cuda", "backend": "compiled", "eval_every": 0}
+    ta.train(agent, env, steps=24, out=tmp_path, **settings)
+    resumed = ta.resume(tmp_path, agent, env, steps=64)
+    assert_same(resumed.state, ta.train(agent, env, steps=64, **settings).state)
+
+
+def test_a_custom_operator_that_draws_there_is_refused():
+    @torch.library.custom_op("on_cuda::noise", mutates_args=())
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        return torch.rand_like(x)
+
+    key = ta.random.key(0, "cuda")
+    with pytest.raises(ta.InputError, match="draws from torch's"), KeyedRandomness(key):
+        noise(torch.zeros(4, device="cuda"))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_each_gpu_captures_its_own_work():
+    for x in (torch.zeros(1, device="cuda:0"), torch.zeros(1, device="cuda:1")):
+        replay = device_steps.capture_for(x.device, True)(lambda x=x: x.add_(1), x.device)
+        assert x.item() == 0
+        replay()
+        assert x.item() == 1
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

@@ -73,6 +73,7 @@ def failing(call, device):
     [
         (failing, "not permitted"),
         (lambda call, device: lambda: None, "other results"),
+        (lambda call, device: (call(), lambda: None)[1], "other results"),
         (lambda call, device: lambda: (call(), call()), "other results"),
     ],
 )

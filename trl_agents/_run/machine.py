@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from trl_agents._base.errors import InputError, summary
+from trl_agents._torch.precision import exact_cudnn
 from trl_agents._torch.threads import ThreadPool, flushes_denormals, use_threads
 
 _WEIGHTS_WORTH_THREADS = 500_000  # below this, waking a thread costs more than it saves
@@ -58,7 +59,7 @@ def using_threads(threads: Threads) -> Iterator[ThreadPool]:
     # Adam's moments for a dead unit decay into denormals, which processors handle slowly.
     torch.set_flush_denormal(True)
     try:
-        with contextlib.closing(ThreadPool(threads.pool, threads.large)) as pool:
+        with exact_cudnn(), contextlib.closing(ThreadPool(threads.pool, threads.large)) as pool:
             yield pool
     finally:
         use_threads(threads_before)

@@ -54,6 +54,20 @@ def has_bfloat16_instructions(device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
+def exact_cudnn() -> Iterator[None]:
+    """cuDNN repeats its results, and uses TF32 only if matrix products were told to."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.deterministic = True
+    cudnn.allow_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = before[1] == "tf32"  # the older switch, which has to agree
+        cudnn.deterministic, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+
+
+@contextlib.contextmanager
 def networks_in_bfloat16() -> Iterator[None]:
     """A network is a module that has weights, and is called with tensors, not with a TensorDict.
 

@@ -110,8 +110,12 @@ def _unless_it_draws(func: OpOverload, args: Sequence[Any], kwargs: Arguments) -
         copies, named = tree_map_only(Tensor, torch.clone, (args, kwargs))  # it may write to them
         return func(*copies, **named), copies, named
 
-    before, result = torch.default_generator.get_state(), func(*args, **kwargs)
-    has_moved = not torch.equal(before, torch.default_generator.get_state())
+    def states() -> list[Tensor]:
+        used = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        return [generator.get_state() for generator in (torch.default_generator, *used)]
+
+    before, result = states(), func(*args, **kwargs)
+    has_moved = not all(map(torch.equal, before, states()))
     if has_moved and not tree.equal(again(), again()):
         raise InputError(
             f"The operator {func} draws from torch's generator, which no key can reach. Draw its "

@@ -23,6 +23,7 @@ aten = torch.ops.aten
 _PURE = {aten.copy_.default: aten.copy.default, aten.index_put_.default: aten.index_put.default}
 _OPTIONS = {
     "realize_reads_threshold": 0,  # what is used twice is computed once, which makes less code
+    "deterministic": True,  # a GPU's order of sums isn't chosen by timing them
     "graph_partition": False,  # it serves CUDA graphs of Inductor's own
 }
 

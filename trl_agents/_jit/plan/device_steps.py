@@ -33,7 +33,8 @@ def capture_for(device: torch.device, compiled: bool) -> Capture | None:
 def _as_cuda_graph(call: Call, device: torch.device) -> Call:
     """What replays the work of `call`, none of which is done now."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph):
+    # Torch's own stream for captures is on the first device that had one.
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         call()
     return graph.replay
 
@@ -88,18 +89,23 @@ class _DeviceSteps(Repeating):
     def _checked(self, plainly: Call, capture: Capture) -> Call | None:
         """Take the step in both ways. The plain one stands."""
         before = [tensor.to("cpu", copy=True) for tensor in self._changed]
+        # Most of a replay stays as it was, and needn't be kept a second time.
+        pieces = [x for pair in zip(self._changed, before, strict=True) for x in _pieces(*pair)]
+
+        def rewind() -> None:
+            for now, old in pieces:
+                now.copy_(old)
+
         try:
             replay = capture(plainly, self._device)
+            rewind()  # work that escaped the capture has really run, and is missing from the graph
             replay()
         except RuntimeError as error:
             problem = f"capturing one failed ({summary(error)})"
         else:
             problem = ""
-        # Most of a replay stays as it was, and needn't be kept a second time.
-        pieces = [x for pair in zip(self._changed, before, strict=True) for x in _pieces(*pair)]
         replayed = [old if torch.equal(x := now.cpu(), old) else x.clone() for now, old in pieces]
-        for now, old in pieces:
-            now.copy_(old)
+        rewind()
         plainly()
         found = zip(pieces, replayed, strict=True)
         if not problem and all(_agrees(old, other, now) for (now, old), other in found):

@@ -28,6 +28,7 @@ def build(model: Model, make_env: Callable[[], Any]) -> Any:
     from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
     torch.set_flush_denormal(True)
+    torch.backends.cudnn.allow_tf32 = False  # float32, as ours is
     torch.distributions.Distribution.set_default_validate_args(False)
     envs, options = VecMonitor(DummyVecEnv([make_env] * model["envs"])), dict(model["options"])
     if model["noise"] is not None:

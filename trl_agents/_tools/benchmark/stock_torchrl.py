@@ -60,6 +60,7 @@ def run(
         raise UnsupportedError("the stock loop runs only composed agents")
     logging.disable(logging.WARNING)  # TorchRL and the compiler say a lot
     torch.set_flush_denormal(True)
+    torch.backends.cudnn.allow_tf32 = False  # float32, as ours is
     torch.distributions.Distribution.set_default_validate_args(False)
     torch.manual_seed(seed)
     key, device = random.key(seed), torch.device(s.device)
