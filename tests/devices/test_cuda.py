@@ -45,6 +45,23 @@ def test_so_does_a_recurrent_one():
     agrees_with_the_cpu(small("ppo", env, recurrent="gru", recurrent_size=4), env, **quick("ppo"))
 
 
+@pytest.mark.parametrize("env", ["CartPole-v1", "pure/CartPole-v1"])
+def test_steps_are_replayed_as_graphs(env, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(replay(x)))
+    ta.train(small("dqn", env), env, steps=100, device="cuda", backend="compiled", **quick("dqn"))
+    assert len(replays) > 80
+
+
+@pytest.mark.parametrize("options", [{}, {"recurrent": "gru"}])
+def test_torchrl_runs_there_with_episodes_that_end_apart(options):
+    agent, skip = small("a2c", "CartPole-v1", **options), ("sb3", "floor", "score", "process")
+    settings = {"envs": 4, "rollout": 3, "device": "cuda", "seconds": 0.5, "rounds": 1}
+    found = ta.benchmark(agent, "CartPole-v1", skip=skip + ("compile",) * len(options), **settings)
+    assert all(row["steps_per_second"] > 0 for row in found["contenders"].values())
+    assert len(found["contenders"]) == 3 - len(options)
+
+
 def pictures():
     patterns = np.random.default_rng(0).normal(size=(4, 4 * 84 * 84))
 

@@ -85,6 +85,14 @@ def test_a_graph_that_fails_its_check_leaves_no_trace(capture, words, monkeypatc
     assert_same(found, after_steps("eager"))
 
 
+def test_a_state_that_the_host_has_no_room_for_goes_without_graphs(monkeypatch):
+    stand_in(monkeypatch, failing)
+    monkeypatch.setattr(device_steps, "free_bytes", lambda: 10)
+    with pytest.warns(Notice, match="lacks the memory"):
+        found = after_steps("traced")
+    assert_same(found, after_steps("eager"))
+
+
 def test_counts_that_depend_on_what_was_learned_are_read(monkeypatch):
     def function(state):
         return {"x": scanning.repeat(torch.cos, state["x"] * 2, state["x"].sum().long())}

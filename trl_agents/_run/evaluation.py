@@ -132,19 +132,26 @@ class _Greedy(Collecting):
         self._purpose = purpose
 
     def start(self, agent_state: Nest, key: Key) -> Nest:
-        state, ended = super().start(agent_state, key), self._ended(self.envs.blank_outcome())
-        return state | {"last": devices.moved(ended, devices.of(state["envs"]))}
+        state = super().start(agent_state, key)
+        return state | self._last(state, self.envs.blank_outcome())
 
     def episodes_key(self, keys: Key) -> Key:
         """Other episodes than training's with the same seed."""
         return random.split(keys[ENVS], 4)[get_args(Purpose).index(self._purpose) - 1]
 
     def absorb(self, state: Nest, taken: Nest, outcome: Nest) -> Nest:
-        return state | {"steps": state["steps"] + 1, "last": self._ended(outcome)}
+        return (
+            state
+            | {
+                "steps": state["steps"] + 1,
+            }
+            | self._last(state, outcome)
+        )
 
-    def _ended(self, outcome: Nest) -> Nest:
+    def _last(self, state: Nest, outcome: Nest) -> Nest:
         found = scores(self.agent.traits, self.envs.spaces, outcome)
-        return {"length": outcome["length"], "returns": found}
+        ended = {"length": outcome["length"], "returns": found}
+        return {"last": devices.moved(ended, state["steps"].device)}
 
 
 class Evaluator:

@@ -139,7 +139,11 @@ class Stepper:
 
 
 class HostStepper(Stepper):
-    """The step is two programs, with the environments' own step between them."""
+    """The step is two programs, with the environments' own step between them.
+
+    On a device, the programs work on twins of the environments' arrays. With nothing on the host,
+    they can be CUDA graphs.
+    """
 
     process: Collecting
     calls_python = True
@@ -158,7 +162,18 @@ class HostStepper(Stepper):
         return between | {"state": self.state, "outcome": self._envs.shared_outcome()}
 
     def build(self, backend: Backend, width: int, pool: ThreadPool) -> Backend:
-        process, buffers = self.process, self._buffers
+        process, leaves = self.process, tree.by_path(self._buffers)
+        device = self.state["steps"].device
+        twins = {
+            path: x.to(device)
+            for path, x in leaves.items()
+            if x.device != device and (path[0] in ("outcome", "action") or path[1] == "envs")
+        }
+        buffers = tree.from_paths((leaves | twins).items())
+
+        def sent(program: Program) -> list[Callable[[], object]]:
+            paths = [path for path in twins if path in program.read]
+            return [functools.partial(twins[path].copy_, leaves[path]) for path in paths]
 
         def act(member: Nest) -> Nest:
             return process.act(member["state"])._asdict()
@@ -176,8 +191,10 @@ class HostStepper(Stepper):
         self.programs = [before, after]
         self.read = {path[1:] for path in before.read | after.read if path[0] == "state"}
         record = self._envs.block.tobytes
-        step_envs, action = self._envs.step, buffers["action"].flatten(0, 1).numpy()
-        act_once, absorb_once = before.once, after.once
+        step_envs, action = self._envs.step, leaves["action",].flatten(0, 1).numpy()
+        fetched = [functools.partial(leaves["action",].copy_, buffers["action"])] if twins else []
+        self._act = act_once = in_sequence([*sent(before), before.once, *fetched])
+        self._absorb = absorb_once = in_sequence([*sent(after), after.once])
         unchecked = _CHECKED_STACKS if process.shares_frames else 0
         absorb_and_act = in_sequence([absorb_once, act_once])
 
@@ -186,7 +203,7 @@ class HostStepper(Stepper):
             step_envs(action)
             if unchecked:
                 unchecked -= 1
-                stacks = buffers["outcome"]["next"]["observation"]
+                stacks = leaves["outcome", "next", "observation"]
                 _check_stacks(buffers["taken"]["observation"], stacks)
             if self.tape is not None:
                 self.tape.append(record())
@@ -212,11 +229,10 @@ class HostStepper(Stepper):
         self.tape = []
 
     def again(self, positions: range) -> None:
-        act, absorb = self.programs
         for position in positions:
-            act.once()
+            self._act()
             self._play_back(position)
-            absorb.once()
+            self._absorb()
 
     def eagerly(self, process: Any, state: Nest, member: int, position: int) -> Nest:
         state, taken, _ = process.act(state)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from trl_agents._base.capacity import free_bytes
 from trl_agents._base.errors import notify, summary
 from trl_agents._jit.compile.calls import Call, Counts
 from trl_agents._jit.compile.native.routines import Repeating
@@ -88,6 +89,10 @@ class _DeviceSteps(Repeating):
 
     def _checked(self, plainly: Call, capture: Capture) -> Call | None:
         """Take the step in both ways. The plain one stands."""
+        if 2 * sum(tensor.nbytes for tensor in self._changed) > free_bytes():
+            plainly()
+            self._give_up("the host lacks the memory to check one")
+            return None
         before = [tensor.to("cpu", copy=True) for tensor in self._changed]
         # Most of a replay stays as it was, and needn't be kept a second time.
         pieces = [x for pair in zip(self._changed, before, strict=True) for x in _pieces(*pair)]
@@ -110,10 +115,12 @@ class _DeviceSteps(Repeating):
         found = zip(pieces, replayed, strict=True)
         if not problem and all(_agrees(old, other, now) for (now, old), other in found):
             return replay
-        self._capture = None
-        problem = problem or "one gave other results than the plain step"
-        notify(f"Going on without CUDA graphs, which is slower: {problem}.")
+        self._give_up(problem or "one gave other results than the plain step")
         return None
+
+    def _give_up(self, problem: str) -> None:
+        self._capture = None
+        notify(f"Going on without CUDA graphs, which is slower: {problem}.")
 
 
 def _pieces(tensor: Tensor, copy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -66,7 +66,8 @@ def line_up(
     entries: list[Entry] = [_ours(variant, 1, log_given) for variant in variants]
     entries += _peers(workload, original, skip)
     entries += [_ours(variant, size, log_given) for variant in variants for size in populations]
-    if workload.is_pure and populations and workload.settings.threads == 1 and "cores" not in skip:
+    on_one_core = workload.settings.threads == 1 and workload.settings.device == "cpu"
+    if workload.is_pure and populations and on_one_core and "cores" not in skip:
         entries.append(_on_two_threads(workload, max(populations), log_given))
     return dict(entries)
 

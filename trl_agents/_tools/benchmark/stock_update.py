@@ -91,7 +91,7 @@ def epochs(learning: Learning, step: Step, compiled: bool) -> Step:
         for epoch in range(phase.repeat):
             if epoch == 0 or phase.fresh_advantages:
                 with torch.no_grad():
-                    batch = estimator(rollout) if estimator else rollout
+                    batch = rollout if estimator is None else estimator(rollout)
                 batch = batch if learning.recurrence else batch.reshape(-1)
             shuffled = batch[torch.randperm(len(batch))] if phase.minibatches > 1 else batch
             for part in shuffled.chunk(phase.minibatches):
