@@ -256,7 +256,6 @@ def test_the_graph_is_as_large_for_long_sequences_as_for_short(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.compiles_a_lot
 @pytest.mark.parametrize(
     ("name", "kind"),
     [

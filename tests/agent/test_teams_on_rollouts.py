@@ -174,7 +174,6 @@ def test_it_resumes_exactly_exports_and_passes_check(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.compiles_a_lot
 @pytest.mark.parametrize("name", ["mappo", pytest.param("qmix", marks=pytest.mark.long)])
 def test_a_compiled_population_learns(name):
     given = {"rollout": 12} if name == "mappo" else {"warmup": 200, "batch_size": 32}

@@ -246,7 +246,6 @@ ALWAYS_COMPILED = ("DQNLoss", "SACLoss", "ClipPPOLoss", "KLPENPPOLoss")
 
 
 @pytest.mark.slow(but=["KLPENPPOLoss"])
-@pytest.mark.compiles_a_lot
 @pytest.mark.parametrize("case", long_but(LOSSES, *ALWAYS_COMPILED), indirect=True)
 def test_compiles(case):
     agent, _, batch = case

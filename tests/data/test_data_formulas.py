@@ -58,9 +58,7 @@ def test_the_penalty_of_a_linear_critic_with_weights_3_and_4():
 
 
 @pytest.mark.slow(but=["eager"])
-@pytest.mark.parametrize(
-    "backend", ["eager", pytest.param("compiled", marks=pytest.mark.compiles_a_lot)]
-)
+@pytest.mark.parametrize("backend", ["eager", "compiled"])
 def test_wgan(backend):
     agent = ta.wgan(torch.randn(9, 3), hidden=(8,), activation="tanh")
     state, update = agent.init(KEY), ta.jit(agent.update, backend)

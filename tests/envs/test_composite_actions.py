@@ -125,7 +125,6 @@ def test_it_passes_check():
 
 
 @pytest.mark.slow
-@pytest.mark.compiles_a_lot
 def test_a_compiled_population_learns_every_part():
     agent = small("a2c", Pure(), lr=0.02, gamma=0.0, normalize_advantage=True)
     run = ta.train(agent, Pure(), steps=20_000, seeds=2, backend="compiled")

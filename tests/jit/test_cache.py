@@ -4,6 +4,7 @@ import getpass
 import importlib
 import multiprocessing
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,10 @@ import torch
 
 import trl_agents as ta
 from trl_agents._base.errors import Notice
+from trl_agents._jit.compile import compiling
+from trl_agents._jit.compile.native import building
 
+IN_PYTHON = "Loops will run in Python, which is slower: this system can't build them."
 ROOT = Path(__file__).parents[2]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory maps")
 
@@ -83,6 +87,41 @@ def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(tmp_path):
         loaded, notices = in_new_process(tmp_path, TORCHINDUCTOR_CACHE_DIR=str(chosen.parent))
         assert {path.is_relative_to(own) for path in loaded} == {True}
         assert (str(chosen) in notices, words in notices) == (True, True)
+
+
+@pytest.mark.slow
+@on_linux
+@pytest.mark.parametrize("native", [True, False])
+def test_a_home_may_have_spaces_and_quotes_in_its_name(native, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "has_native_loops", lambda device: native)
+    compiling._say_once.cache_clear()
+    (home := tmp_path / "two words o'neill").mkdir()
+    loaded, notices = in_new_process(home)
+    assert loaded
+    assert notices == ("" if native else IN_PYTHON)
+
+
+@pytest.mark.slow
+@on_linux
+def test_another_node_with_this_processor_finds_the_code(tmp_path, monkeypatch):
+    assert (built := in_new_process(tmp_path))[0]
+    capabilities = dict(torch.cpu.get_capabilities())
+    larger = {name: 99 if name.startswith("num_") else x for name, x in capabilities.items()}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: larger)
+    monkeypatch.setattr(platform, "node", lambda: "another")
+    monkeypatch.setattr(torch, "__file__", "/elsewhere/torch/__init__.py")
+    assert in_new_process(tmp_path, PATH="") == built
+    here = building.entry_for("a graph")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities | {"cpu_name": "other"})
+    assert building.entry_for("a graph") != here
+
+
+@pytest.mark.parametrize(("system", "words"), [("win32", "MSVC"), ("linux", "g++")])
+def test_without_a_compiler_the_advice_suits_the_system(system, words, monkeypatch):
+    missing = importlib.import_module("torch._inductor.exc").InvalidCxxCompiler
+    error = missing.__new__(missing)
+    monkeypatch.setattr(sys, "platform", system)
+    assert words in str(compiling._compile_error(error))
 
 
 @pytest.mark.slow

@@ -8,8 +8,6 @@ from torch.nn import functional
 import trl_agents as ta
 from trl_agents._jit.compile import large_layers
 
-pytestmark = pytest.mark.compiles_a_lot
-
 
 def with_gradients(function):
     def both(x, *weights):

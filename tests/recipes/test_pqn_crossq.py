@@ -99,7 +99,6 @@ def test_renormalisation_is_batch_norm_and_then_the_running_statistics():
 
 
 @pytest.mark.slow
-@pytest.mark.compiles_a_lot
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)
 @pytest.mark.parametrize("name", long_but(TASKS, "pqn"))
 def test_it_passes_check_and_runs_as_a_population(name, backend):

@@ -137,7 +137,6 @@ def test_it_resumes_exactly_and_exports(case, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.compiles_a_lot
 @pytest.mark.parametrize("backend", TRACED_OR_LONG)
 @pytest.mark.parametrize("case", long_but(VARIANTS, "xqc"))
 def test_it_passes_check_and_runs_as_a_population(case, backend):

@@ -154,7 +154,6 @@ def test_twenty_kills_of_the_compiled_command(task, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.compiles_a_lot
 def test_a_killed_population_of_robots_ends_as_a_whole_one_on_other_threads(tmp_path):
     pytest.importorskip("mujoco")
     train = [sys.executable, "-m", "trl_agents", "train", "ppo", "pure/Hopper-v5", "--seeds", "2"]

@@ -314,10 +314,15 @@ def test_the_example_sweeps_are_valid(path, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_every_run_is_saved_and_stopped_with_the_sweep(stop, tmp_path):
+    """Here, as on Windows, a process is killed by any signal that the sweep sends it."""
+    program = (
+        "import os, signal, sys; from trl_agents._cli.main import main; kill = os.kill;"
+        "os.kill = lambda pid, number: kill(pid, number and signal.SIGKILL); sys.exit(main())"
+    )
     (tmp_path / "s.toml").write_text(SWEEP.replace("120", "1e9").replace("every = 20", "every = 0"))
-    command = [sys.executable, "-m", "trl_agents", "sweep", tmp_path / "s.toml", "--out", tmp_path]
+    command = [sys.executable, "-c", program, "sweep", tmp_path / "s.toml", "--out", tmp_path]
     process = subprocess.Popen([*command, "--jobs", "2"], cwd=TESTS)
     while len(list(tmp_path.glob("*/metrics.csv"))) < 2:
         assert process.poll() is None

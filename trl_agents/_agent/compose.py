@@ -36,6 +36,7 @@ from trl_agents._agent.update.torch_optimizers import is_torchs
 from trl_agents._agent.weights import Initialization, Initializer, ModuleCopy
 from trl_agents._base import trials
 from trl_agents._base.errors import InputError, summary
+from trl_agents._base.versions import naming_untested_torch
 from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.noise import KeptNoise
 from trl_agents._bind.torchrl_patches import own_modes
@@ -58,6 +59,7 @@ class Stages(nn.Module):
     """Stands for the loss of an agent that has none, and gives it its name."""
 
 
+@naming_untested_torch()
 def compose(
     *,
     env: EnvLike | Spaces | None = None,

@@ -9,6 +9,7 @@ import ctypes
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import threading
 import types
@@ -87,7 +88,7 @@ def _end_with_parent(stop: int, is_fork: bool) -> None:
 
     def watch() -> None:
         parent.join()
-        os.kill(os.getpid(), stop)
+        signal.raise_signal(stop)  # on Windows, `os.kill` would skip the handler
 
     if not is_fork:
         threading.Thread(target=watch, daemon=True).start()

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trl_agents._bind import attributes
 from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.torchrl_patches import branch_free, own_modes
-from trl_agents._torch import context, tree
+from trl_agents._torch import context, private, tree
 from trl_agents._torch.locks import LOCK
 from trl_agents._torch.patches import SET_DATA, Function, FunctionMode
+from trl_agents._torch.private import DisableTorchFunction
 
 
 @contextlib.contextmanager
@@ -117,8 +117,8 @@ class Changes:
 
     @staticmethod
     def _mark(tensor: Tensor) -> tuple[int, int]:
-        with torch._C.DisableTorchFunction():
-            return tensor.untyped_storage()._cdata, tensor._version
+        with DisableTorchFunction():
+            return private.identity(tensor.untyped_storage()), tensor._version
 
 
 @contextlib.contextmanager

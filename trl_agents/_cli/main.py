@@ -9,6 +9,7 @@ import warnings
 
 from trl_agents import __version__
 from trl_agents._base.errors import InputError, Notice, RunError, suggestion
+from trl_agents._base.versions import naming_untested_torch
 
 COMMANDS = {
     "train": "ALGO ENV   train an agent, or many seeds of it",
@@ -44,7 +45,7 @@ def run(arguments: list[str]) -> int:
     command, *rest = arguments
     if os.getcwd() not in sys.path:  # so that my_module:MyEnv-v0 is found, as `python -m` finds it
         sys.path.append(os.getcwd())
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), naming_untested_torch():
         warnings.simplefilter("default", Notice)
         warnings.showwarning = _show_warning
         try:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Literal, TypeVar
 
 from trl_agents._base.errors import InputError, notify, suggestion
+from trl_agents._base.versions import MovedNameError, naming_untested_torch
 from trl_agents._jit.compile.compiling import CompileError
 from trl_agents._jit.trace.graphs import TraceError
 from trl_agents._torch.context import assigned
@@ -23,6 +24,7 @@ def check(backend: str) -> None:
         raise InputError(f"Unknown backend '{backend}'. {suggestion(backend, known)}")
 
 
+@naming_untested_torch()
 def build(backend: Backend, plan: Callable[[bool], T]) -> tuple[T | None, Backend]:
     """`plan(compiled)`, or None for "eager", and the backend which that is.
 
@@ -31,7 +33,7 @@ def build(backend: Backend, plan: Callable[[bool], T]) -> tuple[T | None, Backen
     if backend == "auto":
         try:
             return plan(True), "compiled"
-        except (TraceError, CompileError) as error:
+        except (TraceError, CompileError, MovedNameError) as error:
             backend = "eager" if isinstance(error, TraceError) else "traced"
             notify(f"{error} Using the {backend} backend, which is slower.")
     return (None if backend == "eager" else plan(backend == "compiled")), backend

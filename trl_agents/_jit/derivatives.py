@@ -12,12 +12,13 @@ from torch import Tensor, fx
 
 from trl_agents._jit.trace import graphs
 from trl_agents._jit.trace.graphs import BODIES
+from trl_agents._torch import private
 from trl_agents._torch.context import layers
 
 
 def is_tracked(tensor: Tensor) -> bool:
     """Whether `torch.func.grad`, or one of its kin, tracks `tensor`."""
-    return any(map(torch._C._functorch.is_gradtrackingtensor, layers(tensor)))
+    return any(map(private.is_gradtrackingtensor, layers(tensor)))
 
 
 def differentiably(graph: graphs.Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from trl_agents._python_state.code_names import Owner, untraced
 from trl_agents._python_state.holders import ABSENT, PlaceGroup, View, contents
 from trl_agents._python_state.imported_state import GENERATORS
 from trl_agents._python_state.reach import MOST_BYTES, STREAMS, Reach
+from trl_agents._torch import private
 from trl_agents._torch.context import layers
+from trl_agents._torch.private import DisableTorchFunction
 
 _NUMBERS = (int, float, complex, np.generic)
 _BY_VALUE = (*_NUMBERS, str, bytes, torch.dtype, torch.device)
@@ -185,7 +186,7 @@ def changing(label: str) -> str:
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
     """For work on real tensors that no trace and no gradient should see."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with private.without_dispatch_modes(), DisableTorchFunction(), torch.no_grad():
         yield
 
 

@@ -8,6 +8,7 @@ from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents._agent.agent import Agent
 from trl_agents._base.errors import InputError
+from trl_agents._base.versions import naming_untested_torch
 from trl_agents._datasets.source import DataLike
 from trl_agents._envs.source import EnvLike
 from trl_agents._recipe.recipe import origin_of
@@ -26,6 +27,7 @@ from trl_agents._training.stored_data import Stored
 from trl_agents.memory import Memory
 
 
+@naming_untested_torch()
 def resume(
     path: str | Path,
     agent: Agent | None = None,

@@ -7,6 +7,7 @@ from torchrl.data import TensorDictReplayBuffer
 
 from trl_agents._agent.agent import Agent, State
 from trl_agents._base.errors import InputError
+from trl_agents._base.versions import naming_untested_torch
 from trl_agents._datasets.source import DataLike
 from trl_agents._envs.batch import EnvSource
 from trl_agents._envs.source import EnvLike
@@ -23,6 +24,7 @@ from trl_agents._training.stored_data import Stored
 from trl_agents.memory import Memory, _user_replay
 
 
+@naming_untested_torch()
 def train(
     agent: Agent,
     env: EnvLike | DataLike,

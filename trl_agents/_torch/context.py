@@ -8,14 +8,18 @@ from typing import TypeVar
 import torch
 from tensordict import nn as modes
 from torch import Tensor
-from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 from torchrl.modules.tensordict_module.rnn import recurrent_mode_state_manager
 
-from trl_agents._torch import locks, tree
+from trl_agents._torch import locks, private, tree
+from trl_agents._torch.private import (
+    DispatchKey,
+    FakeTensor,
+    FakeTensorMode,
+    get_unwrapped,
+    is_functorch_wrapped_tensor,
+    peek_interpreter_stack,
+    temporarily_clear_interpreter_stack,
+)
 
 T = TypeVar("T")
 
@@ -43,16 +47,16 @@ def outside_transforms() -> Iterator[None]:
     """Step out of any vmap or trace that is under way, and wait for that of another thread."""
     with locks.compiler(), contextlib.ExitStack() as stack:
         stack.enter_context(temporarily_clear_interpreter_stack())
-        stack.enter_context(_disable_current_modes())
-        for _ in _get_current_function_mode_stack():
-            stack.enter_context(_pop_mode_temporarily())
+        stack.enter_context(private.without_dispatch_modes())
+        for _ in private.function_modes():
+            stack.enter_context(private.without_last_function_mode())
         stack.enter_context(torch.inference_mode(False))
         # Inside a vmap rule, the dispatcher is told to skip vmap, and in torch 2.11 more.
-        skipped = torch._C._dispatch_tls_local_exclude_set()
+        skipped = private.excluded_keys()
         for name in ("FuncTorchDynamicLayerFrontMode", "FuncTorchBatched", "PythonTLSSnapshot"):
-            skipped = skipped.remove(getattr(torch._C.DispatchKey, name))
-        included = torch._C._dispatch_tls_local_include_set()
-        stack.enter_context(torch._C._ForceDispatchKeyGuard(included, skipped))
+            skipped = skipped.remove(getattr(DispatchKey, name))
+        included = private.included_keys()
+        stack.enter_context(private.ForceDispatchKeyGuard(included, skipped))
         yield
 
 
@@ -71,7 +75,7 @@ def with_gradients() -> Iterator[None]:
 
 def is_mapped(tensor: Tensor) -> bool:
     """Whether `tensor` is one row of a `torch.vmap`."""
-    return torch._C._functorch.is_batchedtensor(tensor)
+    return private.is_batchedtensor(tensor)
 
 
 def is_fake(value: object) -> bool:
@@ -90,18 +94,18 @@ def in_trace() -> bool:
 
 def in_transform() -> bool:
     """Whether a `torch.vmap`, or another transform of `torch.func`, is under way."""
-    return torch._C._functorch.peek_interpreter_stack() is not None
+    return peek_interpreter_stack() is not None
 
 
 def is_differentiated(tensors: Iterable[Tensor]) -> bool:
     """Whether derivatives may be asked of what is computed from `tensors`, in either mode."""
-    if torch.autograd.forward_ad._current_level >= 0:
+    if private.in_forward_mode():
         return True
     return torch.is_grad_enabled() and any(x.requires_grad for t in tensors for x in layers(t))
 
 
 def fake_mode() -> FakeTensorMode | None:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return private.get_dispatch_mode(private.DispatchModeKey.FAKE)
 
 
 def current_modes() -> tuple[object, ...]:

@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops import utils
-from torch._ops import HigherOrderOperator
-from torch.utils import _pytree as pytree
 
 from trl_agents._torch.context import is_fake, layers
 from trl_agents._torch.patches import Function, Patches
+from trl_agents._torch.private import HigherOrderOperator, higher_order_utils, pytree
 
 Tensors = Sequence[Tensor]
 
@@ -39,7 +37,8 @@ def _called(_: Function, function: Function, args: Sequence[object], kwargs: Any
 
 
 def _compiled(stock: Function, *args: Any, **kwargs: Any) -> object:
-    by_operator = args and getattr(args[0], "__module__", "").startswith("torch._higher_order_ops")
+    operators = higher_order_utils.__package__
+    by_operator = args and getattr(args[0], "__module__", "").startswith(operators)
     return args[0] if by_operator else stock(*args, **kwargs)
 
 
@@ -102,7 +101,7 @@ _replace("while_loop", _while_loop)
 _replace("scan", _scan)
 _replace("associative_scan", _associative_scan)
 _replace("map_impl", _map)
-if hasattr(utils, "_hop_compile_and_call"):
-    _PLAIN.replace(utils, "_hop_compile_and_call", _called)
+if hasattr(higher_order_utils, "_hop_compile_and_call"):
+    _PLAIN.replace(higher_order_utils, "_hop_compile_and_call", _called)
 else:  # in torch 2.11, each operator calls this itself
     _PLAIN.replace(torch, "compile", _compiled)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from trl_agents._torch import tree
+from trl_agents._torch import private, tree
 from trl_agents._torch.tables import Index
 
 
@@ -29,13 +29,13 @@ class Copy:
         ]
         if spare and spare.rows.keys() == rows.keys():
             self._whole, self._kept = spare._whole, spare._kept
-            torch._foreach_copy_(self._kept, self._whole)
+            private.foreach_copy_(self._kept, self._whole)
         else:
             self._whole = [x for path, x in tensors.items() if path not in rows]
             self._kept = [x.clone() for x in self._whole]
 
     def put_back(self) -> None:
-        torch._foreach_copy_(self._whole, self._kept)
+        private.foreach_copy_(self._whole, self._kept)
         for table, index, values in self._tables:
             table[index] = values
 
@@ -47,7 +47,7 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 def finite_rows(tensors: Sequence[Tensor]) -> list[bool]:
     """Whether each row is finite, in all of these tensors."""
-    norms = torch._foreach_norm(list(tensors), 1)
+    norms = private.foreach_norm(list(tensors), 1)
     if math.isfinite(torch.stack(norms).sum()):
         return [True] * len(tensors[0])
     return torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in tensors]).all(0).tolist()

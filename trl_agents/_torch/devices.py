@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trl_agents._torch import tree
 from trl_agents._torch.context import assigned
 from trl_agents._torch.patches import Function, FunctionMode
+from trl_agents._torch.private import tree_leaves, tree_map_only
 from trl_agents._torch.tree import Nest
 
 CPU = torch.device("cpu")

@@ -12,17 +12,20 @@ import sys
 from collections.abc import Sequence
 
 import torch
-from torch._C import DispatchKey
-from torch._dynamo import convert_frame
-from torch._library.utils import lookup_op
-from torch._ops import HigherOrderOperator
-from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from trl_agents._torch import private
 from trl_agents._torch.patches import Function, Patches
+from trl_agents._torch.private import (
+    DispatchKey,
+    HigherOrderOperator,
+    TorchDispatchMode,
+    convert_frame,
+    lookup_op,
+    python_dispatch,
+)
 
 _NAME = "TESTING_ONLY_GenericMode"  # torch has no kernel for this key, and tries it first
-_SPARE = torch._C._dispatch_key_parse(_NAME)
+_SPARE = private.dispatch_key_named(_NAME)
 _TO_MODES = (DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
 _DOZING = Patches()
 _REGISTERED: set[str] = set()
@@ -38,7 +41,7 @@ class Dozing:
         self._modes, self._patched = modes, _DOZING.applied()
 
     def __enter__(self) -> None:
-        _register(len(sys.modules), len(torch.library._defs), len(torch.ops.loaded_libraries))
+        _register(len(sys.modules), len(private.defined_operators), len(torch.ops.loaded_libraries))
         _ASLEEP.append(self._modes)
         self._patched.__enter__()
         _doze()
@@ -62,20 +65,20 @@ class Awake:
 
 def _doze() -> None:
     for _ in _ASLEEP[-1]:
-        torch._C._pop_torch_dispatch_stack(None)
-    torch._C._dispatch_tls_set_dispatch_key_included(_SPARE, True)
+        private.pop_dispatch_mode(None)
+    private.set_key_included(_SPARE, True)
 
 
 def _wake() -> bool:
     """Gives whether any dozed."""
-    if not torch._C._dispatch_tls_is_dispatch_key_included(_SPARE):
+    if not private.is_key_included(_SPARE):
         return False
     # They may be on the stack already: leaving inference mode puts back the keys, and only those.
-    active = list(map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack())))
+    active = list(map(private.dispatch_mode_at, range(private.dispatch_mode_count())))
     for mode in (mode for mode in _ASLEEP[-1] if mode not in active):
-        torch._C._push_on_torch_dispatch_stack(mode)
+        private.push_dispatch_mode(mode)
     for key in (_SPARE, *_TO_MODES):
-        torch._C._dispatch_tls_set_dispatch_key_included(key, key is not _SPARE)
+        private.set_key_included(key, key is not _SPARE)
     return True
 
 
@@ -107,17 +110,17 @@ def _register(*_signs_of_new_operators: int) -> None:
     """
     if not _REGISTERED:
         _library("_").fallback(_while_awake, _NAME)
-    for name in set(torch._C._dispatch_get_all_op_names()) - _REGISTERED:
+    for name in set(private.all_operator_names()) - _REGISTERED:
         namespace, _, rest = name.partition("::")
-        found = namespace == "aten" and torch._C._get_operation_overload(*name.partition(".")[::2])
+        found = namespace == "aten" and private.get_operation_overload(*name.partition(".")[::2])
         passes = found and torch.Tag.nondeterministic_seeded not in found[2]
         kernel = torch.library.fallthrough_kernel if passes else functools.partial(_called, name)
         _library(namespace).impl(rest, kernel, _NAME)
         _REGISTERED.add(name)
 
 
-_DOZING.replace(_python_dispatch, "_push_mode", _after_waking)
-_DOZING.replace(_python_dispatch, "_len_torch_dispatch_stack", _after_waking)
+_DOZING.replace(python_dispatch, "_push_mode", _after_waking)
+_DOZING.replace(python_dispatch, "_len_torch_dispatch_stack", _after_waking)
 _DOZING.replace(HigherOrderOperator, "__call__", _while_awake)  # it dispatches by itself
 # Under a mode, what `torch.compile` gave runs as plain Python, and so draws as the rest does.
 if hasattr(convert_frame, "any_torch_dispatch_mode_on_stack"):

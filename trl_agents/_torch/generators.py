@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_agents._torch import control_flow
 from trl_agents._torch.locks import LOCK
 from trl_agents._torch.patches import Patches
+from trl_agents._torch.private import OpOverload, TorchDispatchMode
 
 # Seeding, saving and restoring act on the generator that is given to `applied`.
 SEEDING = Patches()
@@ -83,7 +82,7 @@ def drawn(
             return func(*args, **kwargs)
     given = dict(zip(_types(func), args, strict=False)) | dict(kwargs)
     chosen: Any = given.get("generator")
-    if chosen is None or chosen._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
+    if chosen is None or private.identity(chosen) == private.identity(torch.default_generator):
         given["generator"] = generator
     return seeded(**given)
 

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 
 import torch
-from torch._dynamo.convert_frame import compile_lock
-from torch.fx import _symbolic_trace
+
+from trl_agents._torch.private import compile_lock, symbolic_trace
 
 # Torch's tracer, Inductor and dispatch modes keep state in globals, and agents may share modules.
 # So one thread traces, compiles or binds at a time. Each may lead to the others: hence one lock.
@@ -27,16 +27,16 @@ def compiler() -> Iterator[None]:
 
 
 def _is_traced_here() -> bool:
-    if not (_symbolic_trace._is_fx_tracing_flag and compile_lock.acquire(blocking=False)):
+    if not (symbolic_trace._is_fx_tracing_flag and compile_lock.acquire(blocking=False)):
         return False
     try:
-        return _symbolic_trace._is_fx_tracing_flag and not torch.compiler.is_compiling()
+        return symbolic_trace._is_fx_tracing_flag and not torch.compiler.is_compiling()
     finally:
         compile_lock.release()
 
 
 # An older torch has one flag for "a trace is under way", and a function from `torch.compile` raises
 # in any thread while it is set. Those that exist already hold this test, so it is changed in place.
-if hasattr(_symbolic_trace, "_is_fx_tracing_flag"):
-    _symbolic_trace.is_fx_symbolic_tracing.__defaults__ = (_is_traced_here,)
-    _symbolic_trace.is_fx_symbolic_tracing.__code__ = (lambda answer: answer()).__code__
+if hasattr(symbolic_trace, "_is_fx_tracing_flag"):
+    symbolic_trace.is_fx_symbolic_tracing.__defaults__ = (_is_traced_here,)
+    symbolic_trace.is_fx_symbolic_tracing.__code__ = (lambda answer: answer()).__code__

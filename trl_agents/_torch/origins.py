@@ -16,13 +16,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trl_agents._base.errors import innermost
-from trl_agents._torch import context, schemas, tree
+from trl_agents._torch import context, private, schemas, tree
+from trl_agents._torch.private import OpOverload, TorchDispatchMode, pytree
 
 _PLUMBING = tuple(str(Path(file).parent / "_")[:-1] for file in (torch.__file__, __file__))
 _HARMLESS = 0.5  # which nearly every function takes
@@ -75,7 +73,7 @@ class Origins(TorchDispatchMode):
         self._places: dict[int, Place] = {}  # of autograd's nodes, by their numbers
 
     def __enter__(self) -> Self:
-        self._caller, self._next_node = sys._getframe(1), torch._C._autograd._get_sequence_nr()
+        self._caller, self._next_node = sys._getframe(1), private.next_autograd_number()
         return super().__enter__()
 
     def first_in(self, tensors: Mapping[str, Tensor]) -> tuple[str, Origin] | None:
@@ -146,7 +144,7 @@ class Origins(TorchDispatchMode):
             return tag
         name, (part, stack) = func.overloadpacket.__name__.strip("_"), self._place()
         name = "torch.tensor" if func.is_view else name
-        if (node := torch._C._current_autograd_node()) is not None:
+        if (node := private.current_autograd_node()) is not None:
             forward = re.sub(r"Backward\d*", "", node.name())
             operation = f"the gradient of {re.sub(r'(?<=[a-z])(?=[A-Z])', '_', forward).lower()}"
         else:
@@ -201,7 +199,7 @@ class Origins(TorchDispatchMode):
 
     def _note_node(self, func: OpOverload) -> None:
         """Autograd numbers its nodes, and has just made that of this operation."""
-        following = torch._C._autograd._get_sequence_nr()
+        following = private.next_autograd_number()
         if following != self._next_node:
             self._places[following - 1], self._next_node = self._place(), following
             if func._schema.is_mutable:  # writing into a view makes one more node, afterwards
@@ -213,7 +211,7 @@ class Origins(TorchDispatchMode):
         inside = itertools.takewhile(lambda pair: pair[0] is not self._caller, frames)
         stack = [(frame.f_code.co_filename, line) for frame, line in inside]
         stack = [(file, line) for file, line in stack if not file.startswith(_PLUMBING)]
-        if (node := torch._C._current_autograd_node()) is None:
+        if (node := private.current_autograd_node()) is None:
             return self._part(), stack
         part, forward = self._places.get(node._sequence_nr(), (self._part(), []))
         is_written_in_python = isinstance(node, torch.autograd.function.BackwardCFunction)

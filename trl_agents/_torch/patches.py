@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
+
+from trl_agents._base.versions import moved_name
+from trl_agents._torch.private import skip_code
 
 Function = Callable[..., Any]
 
@@ -54,7 +56,10 @@ class Patches:
 
     def replace(self, owner: object, name: str, ours: Function) -> None:
         """`ours` takes the stock function, and then its arguments."""
-        stock = getattr(owner, name)
+        try:
+            stock = getattr(owner, name)
+        except AttributeError as error:
+            raise moved_name(error) from error
 
         def is_applied() -> bool:  # Dynamo can't follow a closure that holds `self`
             return self._thread.value is not None

@@ -14,10 +14,10 @@ from tensordict import is_tensor_collection
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from trl_agents._torch import private
 from trl_agents._torch.patches import Function, FunctionMode, Patches
+from trl_agents._torch.private import tree_leaves, tree_map_only
 
 # Each takes inputs, weights and a bias. This is how many axes follow that of the bias.
 _LAYERS: dict[object, int] = {
@@ -97,7 +97,7 @@ def in_bfloat16() -> bool:
 
 
 def _is_rounding() -> bool:
-    return any(isinstance(mode, _RoundedProducts) for mode in _get_current_function_mode_stack())
+    return any(isinstance(mode, _RoundedProducts) for mode in private.function_modes())
 
 
 def _is_network(module: nn.Module, args: Sequence[object]) -> bool:

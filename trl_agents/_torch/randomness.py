@@ -6,15 +6,19 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_map_only
 
 from trl_agents import random
 from trl_agents._base.errors import InputError
-from trl_agents._torch import context, control_flow, dozing, generators, schemas, tree
+from trl_agents._torch import context, control_flow, dozing, generators, private, schemas, tree
 from trl_agents._torch.locks import LOCK
 from trl_agents._torch.patches import Function, Patches
+from trl_agents._torch.private import (
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    TorchDispatchMode,
+    tree_map_only,
+)
 from trl_agents.random import Key
 
 aten = torch.ops.aten
@@ -56,7 +60,7 @@ class KeyedRandomness(TorchDispatchMode):
             super().__enter__()
             try:
                 # On a GPU, dozing is untried.
-                modes = _get_current_dispatch_mode_stack()
+                modes = private.dispatch_modes()
                 may_doze = all(isinstance(x, KeyedRandomness) and x.key.is_cpu for x in modes)
                 with dozing.Dozing(modes) if may_doze else contextlib.nullcontext():
                     yield
@@ -66,7 +70,7 @@ class KeyedRandomness(TorchDispatchMode):
     @classmethod
     def active(cls) -> "KeyedRandomness | None":
         with dozing.Awake():
-            modes = reversed(_get_current_dispatch_mode_stack())
+            modes = reversed(private.dispatch_modes())
         return next((mode for mode in modes if isinstance(mode, cls)), None)
 
     def next_key(self) -> Key:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch._ops import OpOverload
+from trl_agents._torch.private import OpOverload
 
 
 def by_name(func: OpOverload, args: Sequence[object], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trl_agents._torch import context, devices, tree
+from trl_agents._torch import context, devices, private, tree
 
 Index = tuple[Tensor, ...]
 
@@ -104,7 +104,7 @@ class _Overwritten(Tensor):
 
 def _has_views(table: Tensor) -> bool:
     storage = table.untyped_storage()  # which is a user too
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+    return bool(private.storage_use_count(private.identity(storage)) > 2)
 
 
 def _is_blank(tensor: Tensor) -> bool:

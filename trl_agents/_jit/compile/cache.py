@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import os
+import shlex
 import shutil
 import stat
 import sys
@@ -13,16 +14,16 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+import torch
 from filelock import FileLock
-from torch import Generator
-from torch._inductor import config
-from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
 from trl_agents._base.errors import notify
+from trl_agents._torch import private
 from trl_agents._torch.generators import SEEDING
-from trl_agents._torch.patches import Patches
+from trl_agents._torch.patches import Function, Patches
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -89,38 +90,61 @@ def cache_folder() -> Path:
 @contextlib.contextmanager
 def for_inductor(path: Path) -> Iterator[None]:
     """Make `path` Inductor's cache, in this thread."""
-    from torch._inductor import codecache, utils
-
     _redirect_inductor()
     path.mkdir(exist_ok=True)
     # Precompiled headers, and what worker processes build, would go to its usual folders.
-    is_shared = any(_made_private(Path(usual)) for usual in (codecache._HEADER_DIR, _chosen()))
+    is_shared = any(_made_private(Path(usual)) for usual in (private.HEADER_DIR, _chosen()))
     cautious = {"cpp_cache_precompile_headers": False, "compile_threads": 1} if is_shared else {}
-    utils.clear_caches()  # they hold paths
+    private.clear_caches()  # they hold paths
     try:
         # It also rewinds torch's generator, which would repeat another thread's draws.
-        with INDUCTOR.applied(str(path)), config.patch(cautious), SEEDING.applied(Generator()):
+        with (
+            INDUCTOR.applied(str(path)),
+            private.inductor_config.patch(cautious),
+            SEEDING.applied(torch.Generator()),
+        ):
             yield
     finally:
-        utils.clear_caches()
+        private.clear_caches()
+
+
+def keep_paths_whole(builder: Any, cache: Path) -> None:
+    """Inductor joins a compiler's arguments, quotes only some, and splits them at spaces."""
+    folders = cache, Path(torch.__file__).parent, Path(sys.prefix), Path(sys.base_prefix)
+    paths = sorted((x.as_posix() for x in folders), key=len, reverse=True)
+    marks = {path: f"\0{k}\0" for k, path in enumerate(paths) if shlex.quote(path) != path}
+    line = builder.get_command_line()
+    for path, mark in marks.items():
+        line = line.replace(path, mark)
+    words = shlex.split(line)
+    for path, mark in marks.items():
+        words = [word.replace(mark, path) for word in words]
+    builder.get_command_line = functools.partial(shlex.join, words)
 
 
 @functools.cache
 def _redirect_inductor() -> None:
-    """In each module that has imported the function. Later ones import our wrapper."""
+    """In each module that has imported `cache_dir`. Later ones import our wrapper."""
+    stock = private.cache_dir
     for name, module in list(sys.modules.items()):
-        if name.startswith("torch.") and vars(module).get("cache_dir") is cache_dir:
+        if name.startswith("torch.") and vars(module).get("cache_dir") is stock:
             INDUCTOR.replace(module, "cache_dir", lambda _: INDUCTOR.value)
+
+    def made(init: Function, builder: Any, *args: object, **kwargs: object) -> None:
+        init(builder, *args, **kwargs)
+        keep_paths_whole(builder, Path(INDUCTOR.value))
+
+    INDUCTOR.replace(private.cpp_builder.CppBuilder, "__init__", made)
 
 
 def _chosen() -> str:
-    return os.path.abspath(os.environ.get(_VARIABLE) or default_cache_dir())
+    return os.path.abspath(os.environ.get(_VARIABLE) or private.default_cache_dir())
 
 
 def _candidates() -> Iterator[tuple[Path, bool]]:
     """Each with whether the user asked for it."""
     # Torch sets the variable to its default when it is imported.
-    if (chosen := _chosen()) != os.path.abspath(default_cache_dir()):
+    if (chosen := _chosen()) != os.path.abspath(private.default_cache_dir()):
         yield Path(chosen, "trl_agents"), True
     try:
         own = platformdirs.user_cache_path("trl-agents", appauthor=False)

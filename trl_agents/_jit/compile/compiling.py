@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from torch import Tensor, fx
 
 from trl_agents._base.errors import InputError, notify, summary
 from trl_agents._base.garbage import rarely_collecting
+from trl_agents._base.versions import MovedNameError, if_untested
 from trl_agents._jit.compile import cache, forks, inductor
 from trl_agents._jit.compile.calls import Call
 from trl_agents._jit.compile.cpu_tuning import CPU_OPTIONS, tuned_for_cpu
@@ -20,9 +22,13 @@ from trl_agents._jit.compile.fidelity import as_eager
 from trl_agents._jit.compile.native import building, routines, source, wrapper_calls
 from trl_agents._jit.compile.native.wrapper_calls import UnsuitedError
 from trl_agents._jit.trace import graphs
-from trl_agents._torch import context
+from trl_agents._torch import context, private
 
 _WORTH_A_FORK = 100  # nodes
+_COMPILERS = {
+    "win32": "install MSVC, and work in its x64 Native Tools Command Prompt",
+    "darwin": "run xcode-select --install",
+}
 _REPORT = ContextVar[Callable[[list[str]], object] | None]("report", default=None)
 
 
@@ -147,7 +153,7 @@ def _copy_each(*tensors: Tensor) -> None:
     """A type at a time, which on a GPU is one launch."""
     for dtype in {x.dtype for x in tensors}:
         alike = [x for x in tensors if x.dtype == dtype]
-        torch._foreach_copy_(alike[::2], alike[1::2])
+        private.foreach_copy_(alike[::2], alike[1::2])
 
 
 def identity(module: fx.GraphModule) -> object:
@@ -170,7 +176,7 @@ def _with_python_wrapper(module: fx.GraphModule, on_cpu: bool, reason: str) -> K
     except Exception as error:
         raise _compile_error(error) from error
     if reason:
-        _say_once(f"Loops will run in Python, which is slower: {reason}.")
+        _say_once(f"Loops will run in Python, which is slower: {reason}.{if_untested()}")
     return InPython(function)
 
 
@@ -188,9 +194,12 @@ def _build_errors() -> Iterator[None]:
 
 
 def _compile_error(error: Exception) -> CompileError:
-    missing = "InvalidCxxCompiler" in summary(error)
-    cause = "no working C++ compiler was found (install g++ or clang++)"
-    return CompileError(f"Can't compile: {cause if missing else summary(error)}.")
+    if "InvalidCxxCompiler" in summary(error):
+        advice = _COMPILERS.get(sys.platform, "install g++ or clang++")
+        return CompileError(f"Can't compile: no working C++ compiler was found ({advice}).")
+    if isinstance(error, MovedNameError):
+        return CompileError(f"Can't compile. {error}")
+    return CompileError(f"Can't compile: {summary(error)}.{if_untested()}")
 
 
 _say_once = functools.cache(notify)

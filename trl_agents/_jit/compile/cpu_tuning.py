@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from trl_agents._jit.compile.large_layers import keep_onednn_calls, tuned_for_large_layers
 from trl_agents._jit.compile.native import small
+from trl_agents._torch import private
 
 aten = torch.ops.aten
 
@@ -73,11 +74,9 @@ def _sum_of_columns(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _unrolled(left: Tensor, right: Tensor) -> Tensor:
-    from torch._inductor.inductor_prims import fma, force_stride_order
-
     packed = right.contiguous()  # Inductor would skip this copy, and gather in its inner loop
-    packed = force_stride_order(packed, list(packed.stride()))
+    packed = private.force_stride_order(packed, list(packed.stride()))
     first, *rest = (
         (left[..., k : k + 1], packed[..., k : k + 1, :]) for k in range(left.shape[-1])
     )
-    return functools.reduce(lambda total, pair: fma(*pair, total), rest, torch.mul(*first))
+    return functools.reduce(lambda total, pair: private.fma(*pair, total), rest, torch.mul(*first))

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from trl_agents._jit.trace import aliasing
+from trl_agents._torch import private
+from trl_agents._torch.private import LazyGraphModule
 
 aten = torch.ops.aten
 
@@ -87,7 +88,7 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
             node.target = _expm1
         elif division := _division(node):
             node.target, node.kwargs = division, {}
-    return _LazyGraphModule({}, graph)
+    return LazyGraphModule({}, graph)
 
 
 def _division(node: fx.Node) -> Callable[..., Tensor] | None:
@@ -177,8 +178,6 @@ def _read_before_scattering(graph: fx.Graph) -> None:
 
 
 def _stored_apart(user: fx.Node, derived: set[fx.Node], operand: fx.Node) -> fx.Node:
-    from torch._inductor.inductor_prims import force_stride_order
-
     if operand not in derived:
         return operand
 
@@ -192,7 +191,7 @@ def _stored_apart(user: fx.Node, derived: set[fx.Node], operand: fx.Node) -> fx.
     with user.graph.inserting_before(user):
         copied = then(aten.expand.default, operand, [2, *shape]) if is_single else operand
         strides = copied.meta["val"].clone(memory_format=torch.contiguous_format).stride()
-        stored = then(force_stride_order, then(aten.clone.default, copied), strides)
+        stored = then(private.force_stride_order, then(aten.clone.default, copied), strides)
         return then(aten.select.int, stored, 0, 0) if is_single else stored
 
 

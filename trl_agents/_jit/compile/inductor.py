@@ -8,15 +8,14 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from trl_agents._base import hashing
 from trl_agents._jit.compile import fidelity
 from trl_agents._jit.compile.cache import INDUCTOR
 from trl_agents._jit.trace import graphs
 from trl_agents._jit.trace.simplify import CHECKS
+from trl_agents._torch import private
+from trl_agents._torch.private import FakeTensorMode
 
 aten = torch.ops.aten
 
@@ -37,16 +36,16 @@ def compiled(
     module: fx.GraphModule, options: Mapping[str, object]
 ) -> tuple[Callable[..., object], list[Tensor]]:
     """`module` behind Inductor's Python wrapper, and the constants that Inductor has made."""
-    from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx_inner  # takes a second
-
     _adapt_inductor()
-    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
-    with config.patch({**_OPTIONS, **fidelity.OPTIONS, **options}), enable_python_dispatcher():
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=private.ShapeEnv())
+    with (
+        private.inductor_config.patch({**_OPTIONS, **fidelity.OPTIONS, **options}),
+        private.enable_python_dispatcher(),
+    ):
         with mode:
             module = _decomposed(module, inputs := examples(module))
-        with torch._guards.tracing(torch._guards.TracingContext(mode)):
-            result: Any = compile_fx_inner(module, inputs, is_inference=True)
+        with private.guards.tracing(private.guards.TracingContext(mode)):
+            result: Any = private.compile_fx_inner(module, inputs, is_inference=True)
     constants = getattr(result, "constants", None) or {}
     return lambda *tensors: result(list(tensors)), list(constants.values())
 
@@ -60,9 +59,6 @@ def _decomposed(module: fx.GraphModule, inputs: list[Tensor]) -> fx.GraphModule:
 
     AOTAutograd would give the same, but traces twice, for graphs of any kind.
     """
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.fx_passes.post_grad import remove_noop_ops
-
     graph, places = module.graph, {node: node for node in graphs.placeholders(module)}
     last: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
@@ -73,9 +69,9 @@ def _decomposed(module: fx.GraphModule, inputs: list[Tensor]) -> fx.GraphModule:
         for node in (node for node in graphs.placeholders(module) if node in last):
             graph.call_function(aten.copy_.default, (node, last[node]))
     run = fx.Interpreter(module, garbage_collect_values=False).run
-    module = graphs.recorded(run, inputs, select_decomp_table())
+    module = graphs.recorded(run, inputs, private.select_decomp_table())
     module.graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in CHECKS)
-    remove_noop_ops(module.graph)
+    private.remove_noop_ops(module.graph)
     return module
 
 
@@ -100,17 +96,16 @@ def _simplified(stock: Any, term: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _lower_the_hash() -> None:
-    from torch._inductor.lowering import make_pointwise, register_lowering
-    from torch._inductor.virtualized import ops
+    ops = private.loop_ops
 
     def of_words(key: Any, position: Any) -> Any:
         return hashing.formula(
             key, position, lambda x: ops.constant(x, torch.int64), ops.bitwise_right_shift
         )
 
-    @register_lowering(hashing.HASH, broadcast=True)
+    @private.register_lowering(hashing.HASH, broadcast=True)
     def _(key: Any, position: Any) -> Any:
-        words = make_pointwise(of_words)(key, position)
+        words = private.make_pointwise(of_words)(key, position)
         words.realize()  # a hash of a hash would otherwise be written out again for each draw
         return words
 
@@ -119,15 +114,13 @@ def _keep_order_of_writes() -> None:
     """When it reshapes a loop to fuse it, it forgets what must come before that loop."""
     if torch.__version__ >= "2.16":
         return
-    from torch._inductor.dependencies import MemoryDep
-    from torch._inductor.scheduler import SchedulerNode
 
-    def reshaped(stock: Any, node: SchedulerNode, *args: Any, **kwargs: Any) -> None:
-        orderings = [read for read in node.read_writes.reads if not isinstance(read, MemoryDep)]
+    def reshaped(stock: Any, node: Any, *args: Any, **kwargs: Any) -> None:
+        orderings = [x for x in node.read_writes.reads if not isinstance(x, private.MemoryDep)]
         stock(node, *args, **kwargs)
         accesses = node.read_writes
         for ordering in orderings:
             accesses = accesses.with_read(ordering)
         node.set_read_writes(accesses.rename(node.mutation_renames))
 
-    INDUCTOR.replace(SchedulerNode, "recompute_size_and_body", reshaped)
+    INDUCTOR.replace(private.SchedulerNode, "recompute_size_and_body", reshaped)

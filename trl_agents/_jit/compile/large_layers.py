@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from trl_agents._jit.compile.native import small
+from trl_agents._torch import private
 
 aten = torch.ops.aten
 
@@ -52,9 +53,7 @@ def _fuse_single_rows(graph: fx.Graph) -> None:
 
 
 def _row_product(row: Tensor, right: Tensor) -> Tensor:
-    from torch._inductor.inductor_prims import force_stride_order
-
-    row = force_stride_order(row, [row.shape[1], 1])  # or it is computed again for each column
+    row = private.force_stride_order(row, [row.shape[1], 1])  # or each column computes it again
     return (row * right.T).sum(1)[None]
 
 
@@ -88,9 +87,8 @@ def _interleave_while_bytes(node: fx.Node) -> None:
 
 
 def _interleaved(stacks: Tensor) -> Tensor:
-    from torch._inductor.inductor_prims import force_stride_order
-
-    stacks = force_stride_order(stacks, list(stacks.stride()))  # or frames are fetched byte by byte
+    # Without this, frames are fetched byte by byte.
+    stacks = private.force_stride_order(stacks, list(stacks.stride()))
     a, b, c, d = stacks.to(torch.int32).unbind(1)[:: 1 if sys.byteorder == "little" else -1]
     words = a | b << 8 | c << 16 | d << 24
     # Flat, as torch 2.11 can't view a last axis of length 1 as bytes.
@@ -132,5 +130,5 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _linear(inputs: Tensor, weights: Tensor) -> Tensor:
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weights, None, "none", [], "")
+    outputs: Tensor = private.linear_pointwise(inputs, weights, None, "none", [], "")
     return outputs

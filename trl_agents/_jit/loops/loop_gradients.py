@@ -20,7 +20,7 @@ from trl_agents._jit.loops import loop_operator
 from trl_agents._jit.trace import graphs, tracing
 from trl_agents._jit.trace.aliasing import reached
 from trl_agents._jit.trace.graphs import is_loop, is_random
-from trl_agents._torch import context
+from trl_agents._torch import context, private
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ _COSTLY = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convoluti
 
 def is_possible(weights: list[Tensor]) -> bool:
     """Whether a scan that starts now, and closes over `weights`, can have such a pass."""
-    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    forward_mode = private.in_forward_mode()
     if not context.in_trace() or context.in_transform() or tracing.unrolls() or forward_mode:
         return False
     return not _derive_from_one_another(weights)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from trl_agents._jit import backends
 from trl_agents._jit.backends import Backend
@@ -14,6 +13,7 @@ from trl_agents._jit.plan.planning import Plan
 from trl_agents._jit.trace import graphs, tracing
 from trl_agents._jit.trace.graphs import BODIES
 from trl_agents._torch import context
+from trl_agents._torch.private import LazyGraphModule
 from trl_agents._torch.tree import Layout
 
 Axes = Sequence[int | None]
@@ -46,7 +46,7 @@ def apply(
         if node.op == "call_function":
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in computed])
-    name = _registered(_LazyGraphModule({}, graph))
+    name = _registered(LazyGraphModule({}, graph))
     outputs = _loop(name, length, count, *([given[node] for node in group] for group in groups))
     found = dict(zip(kept, outputs, strict=True))
     return [found[k] if k in found else carry[k].clone() for k in range(len(results))]

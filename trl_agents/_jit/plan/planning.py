@@ -8,8 +8,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from trl_agents._jit.compile import calls, compiling
 from trl_agents._jit.compile.calls import Call
@@ -20,6 +18,7 @@ from trl_agents._jit.plan.self_check import Checks
 from trl_agents._jit.trace import aliasing, graphs
 from trl_agents._jit.trace.graphs import BODIES, Loop
 from trl_agents._torch import context, tables
+from trl_agents._torch.private import FakeTensorMode, LazyGraphModule
 
 aten = torch.ops.aten
 
@@ -65,7 +64,7 @@ class Plan:
         if between_parts := compiled and _are_native(graphs.placeholders(module)):
             graph = fx.Graph()  # such cuts add nodes, and other plans may share the module
             graph.output(graph.graph_copy(module.graph, {}))
-            module = _LazyGraphModule({}, graph)
+            module = LazyGraphModule({}, graph)
         inputs, results = graphs.placeholders(module), graphs.results(module)
         labels = dict(zip(results, names, strict=False))
         self._views = {} if replaced or outer else _sharing(results)
@@ -308,5 +307,5 @@ def _kernel(
 
     if checks is None:
         return lambda: InPython(fx.GraphModule({}, graph).forward), list(buffers)
-    wait = batch.add(module := _LazyGraphModule({}, graph), segment.parts)
+    wait = batch.add(module := LazyGraphModule({}, graph), segment.parts)
     return lambda: self_check.checked(wait(), module, list(buffers), checks), list(buffers)

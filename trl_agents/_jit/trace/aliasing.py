@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from trl_agents._jit.trace.decompositions import DECOMPOSITIONS
 from trl_agents._torch import schemas, tree
+from trl_agents._torch.private import OpOverload
 
 aten = torch.ops.aten
 
@@ -93,7 +94,7 @@ def overwritten(graph: fx.Graph) -> set[fx.Node]:
     """The values that a graph with mutation writes into, and those that they are views of."""
     found: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        is_operator = isinstance(node.target, torch._ops.OpOverload)
+        is_operator = isinstance(node.target, OpOverload)
         if is_operator and (written := schemas.written(node.target, node.args, node.kwargs)):  # type: ignore[arg-type]
             fx.node.map_arg(written, found.add)
         elif node in found and is_view(node):

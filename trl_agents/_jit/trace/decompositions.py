@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import get_decompositions
+
+from trl_agents._torch.private import get_decompositions
 
 aten = torch.ops.aten
 

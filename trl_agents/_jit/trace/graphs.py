@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves
 
 from trl_agents._base.errors import InputError
 from trl_agents._jit.trace import readings
-from trl_agents._torch import tree
+from trl_agents._torch import private, tree
+from trl_agents._torch.private import proxy_tensor, tree_leaves
 
 FlatFunction = Callable[..., Sequence[Tensor]]
 
@@ -101,8 +99,10 @@ def recorded(
     function: Callable[..., object], fakes: Sequence[Tensor], decompositions: Any
 ) -> fx.GraphModule:
     # make_fx names inputs after the function's arguments, and a name could collide with a node's.
-    record = make_fx(lambda *x: function(*x), decompositions, _disable_torch_fn_metadata_mode=True)
-    with _use_lazy_graph_module(True):  # most graphs are never run from Python
+    record = proxy_tensor.make_fx(
+        lambda *x: function(*x), decompositions, _disable_torch_fn_metadata_mode=True
+    )
+    with private.use_lazy_graph_module(True):  # most graphs are never run from Python
         return record(*fakes)
 
 

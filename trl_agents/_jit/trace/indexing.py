@@ -10,6 +10,7 @@ from trl_agents._jit.trace.decompositions import BY_STRIDES
 from trl_agents._torch import tree
 from trl_agents._torch.context import layers
 from trl_agents._torch.patches import SET_DATA, Function, FunctionMode
+from trl_agents._torch.private import DisableTorchFunction
 
 _BY_STRIDES = [
     getattr(owner, f"as_strided{ending}")
@@ -92,7 +93,7 @@ def _lstm(*args: Any, **kwargs: Any) -> object:
 
 
 def _version(tensor: Tensor) -> int:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return layers(tensor)[-1]._version
 
 

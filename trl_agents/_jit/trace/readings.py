@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from trl_agents._python_state.snapshot import is_real, unrecorded
 from trl_agents._torch import tree
 from trl_agents._torch.context import assigned
 from trl_agents._torch.patches import Function, FunctionMode
+from trl_agents._torch.private import TorchDispatchMode, tree_leaves
 
 _CONVERSIONS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_map_only
 
 from trl_agents._jit.trace.graphs import by_placeholder, is_loop, is_random, values_of
 from trl_agents._jit.trace.simplify import simplify
 from trl_agents._torch.context import is_fake
+from trl_agents._torch.private import tree_map_only
 
 
 def relocate(module: fx.GraphModule, constants: Sequence[Tensor], handed_out: bool) -> None:

@@ -11,6 +11,7 @@ from trl_agents._base.hashing import HASH
 from trl_agents._jit.trace import aliasing
 from trl_agents._jit.trace.graphs import is_loop, is_random
 from trl_agents._jit.trace.parts import MARK
+from trl_agents._torch.private import OpOverload
 
 aten = torch.ops.aten
 
@@ -102,7 +103,7 @@ def _sees_strides(node: fx.Node) -> bool:
     target: Any = node.target
     if target in _SEE_STRIDES or is_random(node):
         return True
-    if not isinstance(target, torch._ops.OpOverload) or target is HASH or is_loop(node):
+    if not isinstance(target, OpOverload) or target is HASH or is_loop(node):
         return False
     is_known = torch.Tag.pointwise in target.tags or target.overloadpacket in _ANY_STRIDES
     return _is_foreign(node) or not (is_known or aliasing.is_view(node))

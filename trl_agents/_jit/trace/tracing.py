@@ -9,15 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._C._functorch import is_functorch_wrapped_tensor, peek_interpreter_stack
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensorMode,
-)
-from torch.autograd.grad_mode import _force_original_view_tracking
-from torch.fx.experimental import proxy_tensor
-from torch.utils._pytree import tree_map_only
 
 from trl_agents._base.errors import InputError, location, summary
 from trl_agents._base.garbage import rarely_collecting
@@ -34,7 +25,7 @@ from trl_agents._jit.trace.graphs import (
 from trl_agents._jit.trace.indexing import Indexing
 from trl_agents._jit.trace.relocating import relocate
 from trl_agents._jit.trace.simplify import simplify
-from trl_agents._torch import control_flow, devices, generators, tree
+from trl_agents._torch import control_flow, devices, generators, private, tree
 from trl_agents._torch.context import (
     assigned,
     fake_mode,
@@ -44,6 +35,17 @@ from trl_agents._torch.context import (
     outside_transforms,
 )
 from trl_agents._torch.patches import Function, FunctionMode
+from trl_agents._torch.private import (
+    DataDependentOutputException,
+    DisableTorchFunction,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    HigherOrderOperator,
+    is_functorch_wrapped_tensor,
+    peek_interpreter_stack,
+    proxy_tensor,
+    tree_map_only,
+)
 
 _CAPTURING = ContextVar("capturing", default=False)
 _UNROLLING = ContextVar("unrolling", default=False)
@@ -162,7 +164,7 @@ def unrolls() -> bool:
 def _record(function: FlatFunction, fakes: list[Tensor]) -> fx.GraphModule:
     module = recorded(lambda *args: list(function(*args)), fakes, DECOMPOSITIONS)
     for node in module.graph.nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, HigherOrderOperator):
             raise control_flow.refusal(node.target)
         if node.op == "get_attr" and not isinstance(held := getattr(module, node.target), Tensor):
             raise TraceError(f"A graph can't hold a {type(held).__name__}. Draw from a key.")
@@ -189,7 +191,7 @@ def _made_traceable(function: FlatFunction) -> FlatFunction:
             devices.resumed(),
             generators.unseedable(),
             torch.autograd.set_multithreading_enabled(False),  # a loop's backward pass traces
-            _force_original_view_tracking(True),  # or a view's gradient would depend on strides
+            private.tracking_views(True),  # or a view's gradient would depend on strides
             readings.Conversions(),
             readings.Scalars(),
             Indexing() as indexing,
@@ -253,7 +255,7 @@ class _Captures(FunctionMode):
                 raise ValueError("a vmap inside a loop uses a tensor from outside the loop")
             return tensor
         if id(tensor) not in self._pairs:
-            with torch._C.DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
+            with DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
                 fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
             self._pairs[id(tensor)] = fake, tensor
         return self._pairs[id(tensor)][0]

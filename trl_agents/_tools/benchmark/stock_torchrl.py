@@ -108,6 +108,7 @@ def run(
     if recurrent:
         env.append_transform(get_primers_from_module(policy))
     frames = workload.frames
+    places = {"env_device": "cpu", "policy_device": device, "storing_device": device}
     with evaluating(policy):
         collector = Collector(
             env,
@@ -115,7 +116,7 @@ def run(
             frames_per_batch=frames,
             init_random_frames=None if workload.on_policy else s.warmup,
             compile_policy=compiled,
-            **({} if device.type == "cpu" else {"policy_device": device, "storing_device": device}),
+            **({} if device.type == "cpu" else places),
             auto_register_policy_transforms=False,
         )
 

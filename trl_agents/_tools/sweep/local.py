@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import os
 import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
@@ -51,9 +51,9 @@ def _stop(running: dict[Connection, Process], signals: list[int]) -> None:
     # Jobs may have had our signal too, and the same one twice would stop them without saving.
     other = signal.SIGINT if signal.SIGTERM in signals else signal.SIGTERM
     try:
-        for process in running.values():
-            if process.pid and process.is_alive():
-                os.kill(process.pid, other)
+        for pipe in running:
+            with contextlib.suppress(OSError):  # it has ended
+                pipe.send(other)
         for pipe, process in running.items():
             _answer(pipe)
             process.join()
@@ -72,6 +72,12 @@ def _answer(pipe: Connection) -> Outcome | None:
 
 
 def _work(job: Job, show_warning: Callable[..., None], pipe: Connection) -> None:
+    def listen() -> None:
+        """On Windows, any signal from another process would kill the job unsaved."""
+        with contextlib.suppress(EOFError, OSError):
+            signal.raise_signal(pipe.recv())
+
     warnings.showwarning = show_warning
+    threading.Thread(target=listen, daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
         pipe.send(job.run())

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 
 from trl_agents._jit.compile import cache
-from trl_agents._torch import locks
+from trl_agents._torch import locks, private
 
 T = TypeVar("T")
 
@@ -105,10 +105,11 @@ def _has_failed(work: Future[Any]) -> bool:
 def _prelude() -> tuple[Path, Future[None]]:
     """The header, which is compiled once: torch's take longer than most kernels."""
     text = (_HERE / "prelude.h").read_text()
-    from torch._inductor.cpp_builder import get_compiler_version_info, get_cpp_compiler
 
-    compiler = get_cpp_compiler()
-    facts = (text, _FLAGS, _LINKS_BY_NAME, _machine(), get_compiler_version_info(compiler))
+    compiler = private.cpp_builder.get_cpp_compiler()
+    version = private.cpp_builder.get_compiler_version_info(compiler)
+    installed = torch.__file__, os.path.getmtime(torch.__file__)  # clang checks those of headers
+    facts = (text, _FLAGS, _LINKS_BY_NAME, _machine(), version, installed)
     entry = cache.Entry(cache.cache_folder() / f"h{cache.hashed(facts)}")
     header = entry.path / "prelude.h"
     if (known := _HEADERS.get(header)) and not _has_failed(known) and entry.path.exists():
@@ -138,12 +139,10 @@ def _builder(
     extra: Sequence[str] = (),
 ) -> Any:
     """With the compiler and the flags that Inductor would use."""
-    from torch._inductor import config, cpp_builder, cpu_vec_isa
-
     # Trusting the processor's flags saves several trial builds.
-    with locks.compiler(), config.patch({"cpp.vec_isa_ok": True}):
-        flags = cpp_builder.CppTorchOptions(
-            cpu_vec_isa.pick_vec_isa(), extra_flags=_FLAGS, precompiling=precompiling
+    with locks.compiler(), private.inductor_config.patch({"cpp.vec_isa_ok": True}):
+        flags = private.cpp_builder.CppTorchOptions(
+            private.pick_vec_isa(), extra_flags=_FLAGS, precompiling=precompiling
         )
     if not (header or precompiling):  # our own code, in which a * b + c may round once
         flags._passthrough_args += ["-ffp-contract=fast", shlex.quote(f"-I{_HERE}")]
@@ -152,7 +151,9 @@ def _builder(
         flags._libraries = [x for x in flags._libraries if not x.startswith("torch")]
     flags._passthrough_args += map(shlex.quote, extra)
     flags.precompiled_header = str(header) if header else None
-    return cpp_builder.CppBuilder(name, str(source), flags, str(source.parent))
+    builder = private.cpp_builder.CppBuilder(name, str(source), flags, str(source.parent))
+    cache.keep_paths_whole(builder, source.parents[1])
+    return builder
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:
@@ -176,6 +177,8 @@ def _own_code() -> str:
 
 
 def _machine() -> object:
+    """Its processor and libraries, so that a cluster's nodes can share a cache."""
     variables = [os.environ.get(name) for name in ("CXX", "ATEN_CPU_CAPABILITY")]
-    capabilities = sorted(torch.cpu.get_capabilities().items())
-    return torch.__version__, torch.__file__, capabilities, sys.version, platform.node(), variables
+    processor = sorted(x for x in torch.cpu.get_capabilities().items() if "num_" not in x[0])
+    libraries = torch.__version__, torch.version.git_version, sys.version, platform.libc_ver()
+    return processor, libraries, variables, _LINKS_BY_NAME or torch.__file__

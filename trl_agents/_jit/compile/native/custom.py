@@ -4,16 +4,16 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from trl_agents._jit.compile.native import building
 from trl_agents._jit.compile.native.wrapper_calls import Direct, Operation
+from trl_agents._torch.private import OpOverload
 
 TWINS: dict[str, Callable[[], Any]] = {}
 
 
-def in_machine_code(operator: torch._ops.OpOverload, load: Callable[[], Any]) -> None:
+def in_machine_code(operator: OpOverload, load: Callable[[], Any]) -> None:
     """`load` gives the C function, each time that code which calls it is loaded.
 
     That takes an array of words: for each argument and then each result, a whole number as it is,

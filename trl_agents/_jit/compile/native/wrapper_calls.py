@@ -10,13 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trl_agents._base.errors import summary
 from trl_agents._jit.compile import cache, inductor
+from trl_agents._torch import private
 from trl_agents._torch.patches import Patches
+from trl_agents._torch.private import (
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    tree_leaves,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 
@@ -36,7 +41,7 @@ class KernelCall(NamedTuple):
 class Operation(NamedTuple):
     """A call into torch's library. A result that is one of its arguments is None."""
 
-    operator: torch._ops.OpOverload
+    operator: OpOverload
     arguments: Sequence[object]
     results: Sequence[object]
 
@@ -77,18 +82,16 @@ def record(module: fx.GraphModule, options: Mapping[str, object]) -> Recording:
 
 @functools.cache
 def _record_kernels() -> None:
-    from torch._inductor.async_compile import AsyncCompile
-    from torch._inductor.scheduler import Scheduler
 
     def kernel(_: object, __: object, types: list[str], source: str) -> Callable[..., None]:
         calls = _RECORDING.value
         return lambda *arguments: calls.append(KernelCall(source, types, arguments))
 
-    _RECORDING.replace(AsyncCompile, "cpp_pybinding", kernel)
+    _RECORDING.replace(private.AsyncCompile, "cpp_pybinding", kernel)
     # A guess that takes a tenth of Inductor's time, for the sake of activations that fill a GPU.
-    _RECORDING.replace(Scheduler, "can_fusion_increase_peak_memory", lambda *_: False)
+    _RECORDING.replace(private.Scheduler, "can_fusion_increase_peak_memory", lambda *_: False)
     # Nothing draws here. It would start CUDA, which takes memory, and fails in a fork.
-    _RECORDING.replace(torch._dynamo.utils, "preserve_rng_state", lambda *_, **__: nullcontext())
+    _RECORDING.replace(private.dynamo_utils, "preserve_rng_state", lambda *_, **__: nullcontext())
 
 
 def tensors_of(call: Recorded) -> Iterator[Tensor]:
@@ -97,7 +100,7 @@ def tensors_of(call: Recorded) -> Iterator[Tensor]:
 
 def storage(tensor: Tensor) -> int:
     """The same for tensors that share memory."""
-    return tensor.untyped_storage()._cdata
+    return private.identity(tensor.untyped_storage())
 
 
 class _Operations(TorchDispatchMode):
