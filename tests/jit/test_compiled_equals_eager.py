@@ -178,6 +178,8 @@ REFUSALS = [
     lambda x, i: F.embedding(i, x),
     lambda x, i: F.cross_entropy(x[:2], i),
     lambda x, i: torch.div(i, (i + 1) * (i - 3), rounding_mode="trunc"),
+    lambda x, i: i // ((i + 1) * (i - 3)),
+    lambda x, i: i % ((i + 1) * (i - 3)).prod(),
     lambda x, i: i.fmod((i + 1) * (i - 3)),
     lambda x, i: torch.linalg.cholesky(torch.diag((i + 1.0) * (3 - i))),
 ]

@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 from trl_agents._torch import control_flow
 from trl_agents._torch.locks import LOCK
 from trl_agents._torch.patches import Patches
-from trl_agents._torch.private import OpOverload, TorchDispatchMode
+from trl_agents._torch.private import OpOverload, TorchDispatchMode, identity
 
 # Seeding, saving and restoring act on the generator that is given to `applied`.
 SEEDING = Patches()
@@ -82,7 +82,7 @@ def drawn(
             return func(*args, **kwargs)
     given = dict(zip(_types(func), args, strict=False)) | dict(kwargs)
     chosen: Any = given.get("generator")
-    if chosen is None or private.identity(chosen) == private.identity(torch.default_generator):
+    if chosen is None or identity(chosen) == identity(torch.default_generator):
         given["generator"] = generator
     return seeded(**given)
 

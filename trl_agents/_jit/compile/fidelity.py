@@ -86,19 +86,15 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
             node.target = _OF_FLAGS[node.target]
         elif kind is aten.expm1:
             node.target = _expm1
-        elif division := _division(node):
-            node.target, node.kwargs = division, {}
+        elif (rounding := node.kwargs.get("rounding_mode") or kind) in _DIVISIONS:
+            of_floats = node.meta["val"].is_floating_point()
+            if _DIVIDES_BY_ZERO and not of_floats and isinstance(given[1], fx.Node):
+                with graph.inserting_before(node):
+                    node.update_arg(1, _call(graph, _unless_zero, given[1]))
+            ours = (_OF_FLOATS if of_floats else _OF_INTEGERS).get(rounding)
+            if ours and isinstance(given[0], fx.Node):
+                node.target, node.kwargs = ours, {}
     return LazyGraphModule({}, graph)
-
-
-def _division(node: fx.Node) -> Callable[..., Tensor] | None:
-    """Our own form of it, if it is one that needs that."""
-    kind = node.kwargs.get("rounding_mode") or getattr(node.target, "overloadpacket", None)
-    of_floats = {"floor": _floored, aten.floor_divide: _floored, aten.remainder: _remainder}
-    of_integers = {"trunc": _truncated, aten.fmod: _fmod}
-    if kind not in of_floats | of_integers or not isinstance(node.args[0], fx.Node):
-        return None
-    return (of_floats if node.meta["val"].is_floating_point() else of_integers).get(kind)
 
 
 def _call(graph: fx.Graph, function: Callable[..., Tensor], *given: Any) -> fx.Node:
@@ -111,6 +107,11 @@ def _unless_negative(index: Tensor, ignored: int = 0) -> Tensor:
     """One that is too large is caught."""
     wrong = (index < 0) & (index != ignored) if ignored else index < 0
     return torch.where(wrong, torch.iinfo(index.dtype).max, index)
+
+
+def _unless_zero(divisor: Tensor) -> Tensor:
+    """A 0 becomes an index that is too large, which is caught."""
+    return torch.stack([divisor, divisor]).gather(0, 2 * (divisor[None] == 0))[0]
 
 
 def _counting(scatter: Any) -> Callable[..., Tensor]:
@@ -158,6 +159,12 @@ def _floored(above: Tensor, below: Tensor) -> Tensor:
     rest = torch.fmod(above, below)
     whole = ((above - rest) / below).round() - ((rest != 0) & ((rest < 0) ^ (below < 0))).int()
     return torch.where(torch.ones_like(rest) * below == 0, above / below, whole)
+
+
+_OF_FLOATS = {"floor": _floored, aten.floor_divide: _floored, aten.remainder: _remainder}
+_OF_INTEGERS = {"trunc": _truncated, aten.fmod: _fmod}
+_DIVISIONS = _OF_FLOATS | _OF_INTEGERS
+_DIVIDES_BY_ZERO = torch.__version__ < "2.13"  # and so ends the process
 
 
 def _expm1(value: Tensor) -> Tensor:
