@@ -81,7 +81,8 @@ def test_what_a_vector_wrapper_adds_is_found_in_same_step_mode():
         return gym.wrappers.vector.RecordEpisodeStatistics(vector(AutoresetMode.SAME_STEP)())
 
     row = ta.train(small("dqn", env), env, info=["episode.l", "count"], **RUN).metrics[-1]
-    assert (row["info/episode.l"], row["info/count"]) == (row["length"], 3)
+    reported = 2 if gym.__version__.startswith("1.3.") else 3  # its wrapper misses a step
+    assert (row["info/episode.l"], row["info/count"], row["length"]) == (reported, 3, 3)
 
 
 @pytest.mark.slow

@@ -74,11 +74,12 @@ def test_seeds_and_generators_are_not_ignored():
         torch.manual_seed(3)
         return x + torch.rand(2)
 
+    reason = "from a key" if torch.__version__ >= "2.13" else "from a key|Generator"
     for function in (seeded, lambda x: x + torch.rand(2, generator=generator)):
-        with pytest.raises(InputError, match="from a key"):
+        with pytest.raises(InputError, match=reason):
             ta.jit(function, "traced")(torch.zeros(2))
         generator.manual_seed(3)
-        with pytest.warns(Notice, match="from a key"):
+        with pytest.warns(Notice, match=reason):
             assert_close(ta.jit(function)(torch.zeros(2)), seeded(torch.zeros(2)))
 
 

@@ -65,6 +65,8 @@ def _entries(holder: object, label: str) -> Iterator[tuple[str, bytes]]:
             continue
         if isinstance(value, types.ModuleType) and value.__name__ == f"{label}.{name}":
             continue  # a package has those of its modules that happen to be imported
+        if name == "metadata" and isinstance(value, dict):  # Gymnasium 1.3's vectors write into it
+            value = {key: x for key, x in value.items() if key != "autoreset_mode"}
         yield (place := f"{label}.{name}"), _digest(value)
         # Its file may have been edited since. A loader such as pytest's rewrites it in one process.
         if (

@@ -5,7 +5,10 @@ backends outlive a change in them.
 """
 
 import pkgutil
+import threading
 from typing import Any
+
+import torch
 
 from trl_agents._base.versions import moved_name
 
@@ -104,6 +107,18 @@ def __getattr__(name: str) -> Any:
         return pkgutil.resolve_name(ON_DEMAND[name])
     except (ImportError, AttributeError) as error:
         raise moved_name(error) from error
+
+
+def _guard_from_the_main_thread(
+    stock: Any = getattr(torch._C, "_ensureCUDADeviceGuardSet", None),
+) -> None:
+    """Without a GPU, the first fake tensor mode installs a guard that dies with its thread."""
+    if stock and threading.current_thread() is threading.main_thread():
+        stock()
+
+
+if torch.__version__ < "2.14":
+    torch._C._ensureCUDADeviceGuardSet = _guard_from_the_main_thread
 
 
 def identity(wrapper: Any) -> int:

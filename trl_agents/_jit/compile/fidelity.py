@@ -14,6 +14,8 @@ from trl_agents._torch.private import LazyGraphModule
 
 aten = torch.ops.aten
 
+_IS_OLD = torch.__version__ < "2.13"
+_HALVES = (torch.float16, torch.bfloat16)
 # The position of the index of operators that refuse a negative one, which Inductor would wrap.
 _FROM_ZERO = {
     aten.embedding: 1,
@@ -84,11 +86,13 @@ def as_eager(module: fx.GraphModule) -> fx.GraphModule:
                 node.target = _widened(node.target, node.meta["val"])
         elif node.target in _OF_FLAGS and all(x.meta["val"].dtype == torch.bool for x in given):
             node.target = _OF_FLAGS[node.target]
+        elif _IS_OLD and kind is aten._to_copy and node.meta["val"].dtype in _HALVES:
+            node.target = _rounded
         elif kind is aten.expm1:
             node.target = _expm1
         elif (rounding := node.kwargs.get("rounding_mode") or kind) in _DIVISIONS:
             of_floats = node.meta["val"].is_floating_point()
-            if _DIVIDES_BY_ZERO and not of_floats and isinstance(given[1], fx.Node):
+            if _IS_OLD and not of_floats and isinstance(given[1], fx.Node):
                 with graph.inserting_before(node):
                     node.update_arg(1, _call(graph, _unless_zero, given[1]))
             ours = (_OF_FLOATS if of_floats else _OF_INTEGERS).get(rounding)
@@ -110,7 +114,7 @@ def _unless_negative(index: Tensor, ignored: int = 0) -> Tensor:
 
 
 def _unless_zero(divisor: Tensor) -> Tensor:
-    """A 0 becomes an index that is too large, which is caught."""
+    """Older code divides by 0, which ends the process. An index that is too large is caught."""
     return torch.stack([divisor, divisor]).gather(0, 2 * (divisor[None] == 0))[0]
 
 
@@ -164,7 +168,12 @@ def _floored(above: Tensor, below: Tensor) -> Tensor:
 _OF_FLOATS = {"floor": _floored, aten.floor_divide: _floored, aten.remainder: _remainder}
 _OF_INTEGERS = {"trunc": _truncated, aten.fmod: _fmod}
 _DIVISIONS = _OF_FLOATS | _OF_INTEGERS
-_DIVIDES_BY_ZERO = torch.__version__ < "2.13"  # and so ends the process
+
+
+def _rounded(value: Tensor, **options: Any) -> Tensor:
+    """Older code drops a cast to 16 bits that is followed by one back."""
+    half: Tensor = aten._to_copy.default(value, **options)
+    return (half.view(torch.int16) | 0).view(half.dtype)
 
 
 def _expm1(value: Tensor) -> Tensor:

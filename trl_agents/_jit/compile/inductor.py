@@ -83,6 +83,8 @@ def examples(module: fx.GraphModule) -> list[Tensor]:
 def _adapt_inductor() -> None:
     _lower_the_hash()
     _keep_order_of_writes()
+    for check in CHECKS:  # torch 2.11 would drop that of a factorisation
+        fx.node.has_side_effect(check)
     INDUCTOR.replace(sympy, "simplify", _simplified)
 
 

@@ -50,8 +50,8 @@ void panel(Range rows, Word j, Range inner, const Matrix& a, const float* b, Mat
     UNROLLED(int y = 0; y < kHeight; ++y) {
       UNROLLED(int x = 0; x < width; ++x) {
         if (y >= height) continue;
-        Vector& target = *(Vector*)(c.data + c.rows[i + y] + c.columns[j + x * kLanes]);
-        target = adds ? target + sums[y][x] : sums[y][x];
+        Vector* target = (Vector*)(c.data + c.rows[i + y] + c.columns[j + x * kLanes]);
+        *target = adds ? *target + sums[y][x] : sums[y][x];
       }
     }
   }

@@ -18,7 +18,8 @@ struct Matrix {
 
   Matrix(const Word* x, Word k) : data((float*)x[0] + k * x[1]), row(x[2]), column(x[3]) {}
   INLINE float& operator()(Word i, Word j) const { return data[i * row + j * column]; }
-  INLINE Vector& from(Word i, Word j) const { return *(Vector*)(data + i * row + j); }
+  // Not a reference, which clang would take to be aligned.
+  INLINE Vector* from(Word i, Word j) const { return (Vector*)(data + i * row + j); }
 };
 
 template <int first, int... lane>
@@ -47,7 +48,7 @@ INLINE void block(Word i, Word j, Word inner, const Matrix a, const Matrix b, co
     }
   }
   UNROLLED(int y = 0; y < height; ++y) {
-    UNROLLED(int x = 0; x < width; ++x) c.from(i + y, j + x * kLanes) = sums[y][x];
+    UNROLLED(int x = 0; x < width; ++x) *c.from(i + y, j + x * kLanes) = sums[y][x];
   }
 }
 
@@ -71,7 +72,7 @@ void dots(Word i, Word columns, Word inner, const Matrix a, const Matrix b, cons
     Vector sums[kLanes] = {};
     auto add = [&](Word k, auto kept) __attribute__((always_inline)) {
       Vector left[height];
-      UNROLLED(int y = 0; y < height; ++y) left[y] = in_register(kept(a.from(i + y, k)));
+      UNROLLED(int y = 0; y < height; ++y) left[y] = in_register(kept(*a.from(i + y, k)));
       UNROLLED(int x = 0; x < width; ++x) {
         const Vector right = in_register(kept(*(Vector*)(b.data + (j + x) * b.column + k)));
         UNROLLED(int y = 0; y < height; ++y) sums[y * width + x] += left[y] * right;
@@ -151,7 +152,7 @@ void turn(const Word* words) {
           }
           UNROLLED(int n = 0; n < kLanes; ++n) tile[n] = next[n];
         }
-        UNROLLED(int n = 0; n < kLanes; ++n) b.from(i + n, j) = tile[n];
+        UNROLLED(int n = 0; n < kLanes; ++n) *b.from(i + n, j) = tile[n];
       }
     }
   }
