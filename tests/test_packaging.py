@@ -14,19 +14,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
+def pip(*arguments):
+    subprocess.check_call([sys.executable, "-m", "pip", *arguments, "-q", "--no-deps"])
+
+
 def install(source, target):
-    command = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--no-deps",
-        "--target",
-        target,
-        source,
-    ]
-    subprocess.check_call(command)
+    pip("install", "--target", target, source)
     assert (target / "trl_agents/losses/__init__.py").is_file()
     assert not (target / "losses").exists()
 
@@ -40,23 +33,11 @@ def install(source, target):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_an_installed_copy_learns_cartpole(kind, tmp_path):
+def test_an_installed_copy_learns_cartpole_and_trains_a_cheetah(kind, tmp_path):
     source = f"git+{ROOT.as_uri()}"
     if kind == "wheel":
         subprocess.check_call(["git", "clone", "-q", ROOT, tmp_path / "clone"])
-        subprocess.check_call(
-            [
-                sys.executable,
-                "-m",
-                "pip",
-                "wheel",
-                "-q",
-                "--no-deps",
-                "-w",
-                tmp_path,
-                tmp_path / "clone",
-            ]
-        )
+        pip("wheel", "-w", tmp_path, tmp_path / "clone")
         shutil.rmtree(tmp_path / "clone")
         (source,) = tmp_path.glob("*.whl")
     run = install(source, tmp_path / "site")
@@ -64,6 +45,8 @@ def test_an_installed_copy_learns_cartpole(kind, tmp_path):
     assert "on the compiled backend" in run("train", "dqn", "pure/CartPole-v1", "--out", "run")
     returns = json.loads(run("eval", "run", "--json"))["members"][0]["returns"]
     assert statistics.fmean(returns) >= 475
+    cheetah = run("train", "ppo", "pure/HalfCheetah-v5", "--steps", "10000", "--out", "cheetah")
+    assert "on the compiled backend" in cheetah
 
 
 def test_every_package_is_listed_for_the_wheel():

@@ -388,8 +388,9 @@ def test_the_stock_loop_is_left_out_where_it_would_take_fewer_gradient_steps():
     loss = ta.losses.dqn_loss(policy)
     parts = {"loss": loss, "updater": SoftUpdate(loss, tau=0.1), "phases": phases}
     agent = ta.compose(env="CartPole-v1", policy=policy, weights="fresh", **parts)
+    workload = workload_of(agent, "CartPole-v1")
     with pytest.raises(UnsupportedError, match="epochs only on rollouts"):
-        stock_torchrl.run(workload_of(agent, "CartPole-v1"), 0, lambda *_: True)
+        turns.once(lambda: stock_torchrl.run(workload, 0, lambda *_: True), 1)
 
 
 def test_a_setting_that_only_we_get_is_refused():
