@@ -198,6 +198,7 @@ def test_reference_scores_as_people_save_them(text, tmp_path):
     ("text", "words"),
     [
         ("A-v0,0,1", "must name the columns"),
+        ("env,low,high\n", "no scores under its header"),
         ("env,low,high\nA-v0,0,1,234", "line 2 has 4 cells"),
         ("env;low;high\nA-v0;0,5;1", "'0,5', not a number"),
         ("env;low;high\nA-v0;0;1.234", "Write 1234 or 1.2340"),

@@ -4,8 +4,10 @@ Those of Inductor load when they are first asked for, as `private.name`, so the 
 backends outlive a change in them.
 """
 
+import functools
 import pkgutil
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -109,16 +111,14 @@ def __getattr__(name: str) -> Any:
         raise moved_name(error) from error
 
 
-def _guard_from_the_main_thread(
-    stock: Any = getattr(torch._C, "_ensureCUDADeviceGuardSet", None),
-) -> None:
-    """Without a GPU, the first fake tensor mode installs a guard that dies with its thread."""
-    if stock and threading.current_thread() is threading.main_thread():
-        stock()
+def _if_on_the_main_thread(function: Callable[[], None]) -> None:
+    if threading.current_thread() is threading.main_thread():
+        function()
 
 
-if torch.__version__ < "2.14":
-    torch._C._ensureCUDADeviceGuardSet = _guard_from_the_main_thread
+# Without a GPU, the first fake tensor mode installs a shared guard that dies with its thread.
+if torch.__version__ < "2.14" and (_set := getattr(torch._C, "_ensureCUDADeviceGuardSet", None)):
+    torch._C._ensureCUDADeviceGuardSet = functools.partial(_if_on_the_main_thread, _set)
 
 
 def identity(wrapper: Any) -> int:

@@ -29,6 +29,8 @@ def read_references(path: Path) -> Ranges:
     found = [[k for k, name in enumerate(names) if name in known] for known in _COLUMNS]
     if any(len(places) != 1 for places in found):
         raise InputError(f"The first line of {path} must name the columns env, low and high, once.")
+    if not lines:
+        raise InputError(f"{path} has no scores under its header.")
     ranges: Ranges = {}
     dotted = [x for cells in lines.values() for x in cells if re.fullmatch(r"[-+]?\d*\.\d+", x)]
     if separator == ";" and dotted and all(map(_THOUSANDS.fullmatch, dotted)):
