@@ -1,7 +1,11 @@
-"""CartPole with its velocities hidden. Only an agent that remembers can tell how the pole moves.
+"""Tasks with their velocities hidden. Only an agent that remembers can tell how the pole moves.
 
-python examples/memory.py --seeds 5
+python examples/memory.py --seeds 5     # PPO on CartPole
+python examples/memory.py --algo sac    # or td3, on Pendulum
 """
+
+import functools
+from typing import Literal
 
 import gymnasium as gym
 import tyro
@@ -9,23 +13,37 @@ import tyro
 import trl_agents as ta
 
 
-def without_velocities() -> gym.Env:
-    env = gym.make("CartPole-v1")
-    space = gym.spaces.Box(env.observation_space.low[::2], env.observation_space.high[::2])
-    return gym.wrappers.TransformObservation(env, lambda state: state[::2], space)
+def without_velocities(task: str) -> gym.Env:
+    env, kept = gym.make(task), {"CartPole-v1": [0, 2], "Pendulum-v1": [0, 1]}[task]
+    space = gym.spaces.Box(env.observation_space.low[kept], env.observation_space.high[kept])
+    return gym.wrappers.TransformObservation(env, lambda state: state[kept], space)
 
 
-SETTINGS = {"hidden": (32,), "normalize": True, "gamma": 0.98, "clip": 0.1, "entropy_coeff": 0.02}
-SETTINGS |= {"lr": 2e-3, "lr_decay_updates": 23_440}  # to zero in 300,000 steps
+SHARED = {"hidden": (32,), "gamma": 0.98, "lr": 2e-3, "lr_decay_updates": "100%", "preset": False}
+SETTINGS = {
+    "ppo": {"normalize": True, "clip": 0.1, "entropy_coeff": 0.02},
+    "sac": {"tau": 0.02},
+    "td3": {"tau": 0.02, "sigma": 0.2},
+}
 
 
-def main(steps: int = 300_000, seeds: int = 1, seed: int = 0, backend: str = "auto") -> None:
-    for name, memory in (("with", {"recurrent": "gru", "recurrent_size": 32}), ("without", {})):
-        agent = ta.ppo(without_velocities, preset=False, **SETTINGS, **memory)
-        run = ta.train(
-            agent, without_velocities, steps=steps, seeds=seeds, seed=seed, backend=backend
-        )
-        returns = ta.evaluate(agent, run.state, without_velocities, episodes=20)
+def main(
+    algo: Literal["ppo", "sac", "td3"] = "ppo",
+    steps: int | None = None,
+    seeds: int = 1,
+    seed: int = 0,
+    backend: str = "auto",
+) -> None:
+    if algo == "ppo":
+        task, size, run = "CartPole-v1", 32, {"steps": steps or 300_000}
+    else:  # a batch is of 16 sequences, or of as many single steps as they have
+        task, size, run = "Pendulum-v1", 64, {"steps": steps or 100_000, "update_every": 2}
+    env = functools.partial(without_velocities, task)
+    for name, memory in (("with", {"recurrent": "gru", "recurrent_size": size}), ("without", {})):
+        agent = getattr(ta, algo)(env, **SHARED, **SETTINGS[algo], **memory)
+        batch = {} if algo == "ppo" else {"batch_size": 16 if memory else 256}
+        state = ta.train(agent, env, seeds=seeds, seed=seed, backend=backend, **run, **batch).state
+        returns = ta.evaluate(agent, state, env, episodes=20)
         print(f"Mean return {name} memory: {returns.mean(-1).round(1)}")
 
 
