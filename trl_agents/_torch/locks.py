@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -27,10 +28,11 @@ def compiler() -> Iterator[None]:
 
 
 def _is_traced_here() -> bool:
-    if not (symbolic_trace._is_fx_tracing_flag and compile_lock.acquire(blocking=False)):
+    tracer: Any = symbolic_trace  # only an older one has this flag
+    if not (tracer._is_fx_tracing_flag and compile_lock.acquire(blocking=False)):
         return False
     try:
-        return symbolic_trace._is_fx_tracing_flag and not torch.compiler.is_compiling()
+        return tracer._is_fx_tracing_flag and not torch.compiler.is_compiling()
     finally:
         compile_lock.release()
 
