@@ -110,8 +110,9 @@ def for_inductor(path: Path) -> Iterator[None]:
 
 def keep_paths_whole(builder: Any, cache: Path) -> None:
     """Inductor joins a compiler's arguments, quotes only some, and splits them at spaces."""
-    folders = cache, Path(torch.__file__).parent, Path(sys.prefix), Path(sys.base_prefix)
-    paths = sorted((x.as_posix() for x in folders), key=len, reverse=True)
+    installed = Path(torch.__file__).parent, sys.prefix, sys.base_prefix
+    folders = cache, tempfile.gettempdir(), *installed  # Inductor's headers are in the second
+    paths = sorted((Path(x).as_posix() for x in folders), key=len, reverse=True)
     marks = {path: f"\0{k}\0" for k, path in enumerate(paths) if shlex.quote(path) != path}
     line = builder.get_command_line()
     for path, mark in marks.items():
