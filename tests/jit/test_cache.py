@@ -41,7 +41,7 @@ def compile_and_call(home, variables, nameless):
         assert ta.jit(lambda x: x * 3 + 41, "compiled")(torch.arange(2.0)).tolist() == [41, 44]
     mapped = [Path(region.path) for region in psutil.Process().memory_maps()]
     notices = [str(warning.message) for warning in caught if warning.category is Notice]
-    return [path for path in mapped if path.is_relative_to(home)], " ".join(notices)
+    return {path for path in mapped if path.is_relative_to(home)}, " ".join(notices)
 
 
 def in_new_process(home, nameless=False, **variables):
@@ -104,13 +104,14 @@ def test_a_home_may_have_spaces_and_quotes_in_its_name(native, tmp_path, monkeyp
 @pytest.mark.slow
 @on_linux
 def test_another_node_with_this_processor_finds_the_code(tmp_path, monkeypatch):
-    assert (built := in_new_process(tmp_path))[0]
+    built = in_new_process(tmp_path)[0]  # with libraries that other graphs would need
     capabilities = dict(torch.cpu.get_capabilities())
     larger = {name: 99 if name.startswith("num_") else x for name, x in capabilities.items()}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: larger)
     monkeypatch.setattr(platform, "node", lambda: "another")
     monkeypatch.setattr(torch, "__file__", "/elsewhere/torch/__init__.py")
-    assert in_new_process(tmp_path, PATH="") == built
+    found, notices = in_new_process(tmp_path, PATH="")
+    assert (bool(found), found <= built, notices) == (True, True, "")
     here = building.entry_for("a graph")
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities | {"cpu_name": "other"})
     assert building.entry_for("a graph") != here
