@@ -13,7 +13,7 @@ from trl_agents._torch.randomness import KeyedRandomness
 from helpers import KEY, small, stored, transitions
 
 ENV, SO_FAR = "Pendulum-v1", ("next", "discounted_return")
-TINY = {"hidden": (8,), "actor_hidden": (6,), "atoms": 11}
+TINY = {"hidden": (8,), "actor_hidden": (6,), "atoms": 11, "input_eps": 0.2}
 
 
 def outputs(state, prefix, rows, member=..., training=True):
@@ -27,7 +27,8 @@ def outputs(state, prefix, rows, member=..., training=True):
 
     def norm(x, k):
         kinds = ("running_mean", "running_var", "weight", "bias")
-        return batch_norm(x, *(named(f"layers.{k}.{kind}").clone() for kind in kinds), training)
+        given = (named(f"layers.{k}.{kind}").clone() for kind in kinds)
+        return batch_norm(x, *given, training, eps=1e-5 if k else TINY["input_eps"])
 
     features = norm(linear(norm(rows, 0), named("layers.1.weight")), 2).relu()
     head = "linear" if prefix == "actor" else "head"

@@ -20,15 +20,16 @@ class Settings(ta.settings.Reinforcement):
     alpha: float = ta.setting(0.01, "The first temperature.", above=0, vary=True)
     policy_delay: int = ta.setting(3, "Critic updates for each of the actor.", low=1)
     atoms: int = ta.setting(101, "The values that a critic gives chances to.", low=2, high=1_000)
+    input_eps: float = ta.setting(1e-5, "Added to each input's variance in batch norm.", above=0)
 
 
 @ta.recipe(actions=[Box], learns_from="replay", run={"batch_size": 256, "updates": 2})
 def xqc(env: ta.Spaces, s: Settings) -> ta.Agent:
     """XQC (Palenicek et al., 2026): SAC with batch norm, unit weights and categorical critics."""
     support = torch.linspace(-5, 5, s.atoms)  # which holds every normalised return
-    body = batch_normalised(s.make_trunk(env, widths="actor_hidden"))
+    body = batch_normalised(s.make_trunk(env, widths="actor_hidden"), s.input_eps)
     actor = ta.networks.squashed_gaussian_actor(env, body)
-    body = batch_normalised(s.make_trunk(env, with_action=True))
+    body = batch_normalised(s.make_trunk(env, with_action=True), s.input_eps)
     critic = ta.networks.categorical_critic(env, body, support)
     entropy = ta.losses.target_entropy(env.bounds(), each=-0.5)
     loss = ta.losses.XQCLoss(actor, critic, support, alpha_init=s.alpha, target_entropy=entropy)
@@ -58,9 +59,9 @@ def xqc(env: ta.Spaces, s: Settings) -> ta.Agent:
     )
 
 
-def batch_normalised(trunk: ta.networks.Trunk) -> ta.networks.Trunk:
+def batch_normalised(trunk: ta.networks.Trunk, input_eps: float) -> ta.networks.Trunk:
     """With a `BatchNorm` of its input, and one in place of each linear layer's bias."""
-    layers = nn.Sequential(BatchNorm(trunk.inputs, momentum=0.01))
+    layers = nn.Sequential(BatchNorm(trunk.inputs, eps=input_eps, momentum=0.01))
     for layer in trunk.layers.children() if trunk.has_hidden_layers else [trunk.layers]:
         layers.append(layer)
         if isinstance(layer, nn.Linear):
