@@ -17,7 +17,7 @@ TINY = {"hidden": (8,), "actor_hidden": (6,), "atoms": 11, "input_eps": 0.2}
 
 
 def outputs(state, prefix, rows, member=..., training=True):
-    """Of a network with one hidden layer, by its weights in `state`."""
+    """Of a network with one hidden layer, by its weights in `state`. Training moves statistics."""
     groups = (state[role].items() for role in ("params", "targets", "buffers"))
     own = {name: x[member] for group in groups for name, x in group if name.startswith(prefix)}
 
@@ -27,8 +27,8 @@ def outputs(state, prefix, rows, member=..., training=True):
 
     def norm(x, k):
         kinds = ("running_mean", "running_var", "weight", "bias")
-        given = (named(f"layers.{k}.{kind}").clone() for kind in kinds)
-        return batch_norm(x, *given, training, eps=1e-5 if k else TINY["input_eps"])
+        given = (named(f"layers.{k}.{kind}") for kind in kinds)
+        return batch_norm(x, *given, training, momentum=0.01, eps=1e-5 if k else TINY["input_eps"])
 
     features = norm(linear(norm(rows, 0), named("layers.1.weight")), 2).relu()
     head = "linear" if prefix == "actor" else "head"
@@ -79,7 +79,7 @@ def test_its_losses_are_the_papers(steps):
     }
     assert 0 < lower.sum() < 16
     assert after["terminated"].any()
-    torch.testing.assert_close(metrics.select(*expected).to_dict(), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(metrics.select(*expected).to_dict(), expected, atol=2e-6, rtol=1e-5)
 
 
 def test_linear_weights_keep_unit_rows_and_the_actor_learns_on_every_third_update():

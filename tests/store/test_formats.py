@@ -18,7 +18,7 @@ from toy_envs import counted_episodes, named_entries
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FORMAT_1 = FIXTURES / "format-1"
-OF_FORMAT_1 = [name for name in SHIPPED_RECIPES if name not in ("ippo", "mappo", "qmix", "xqc")]
+OF_FORMAT_1 = [name for name in SHIPPED_RECIPES if not (FIXTURES / "format-2" / name).exists()]
 WGAN_DATA = torch.arange(24.0).reshape(12, 2)
 SEEN = torch.arange(36.0).reshape(12, 3) / 64
 IQL_DATA = TensorDict({"observation": SEEN, "action": SEEN[:, :1]}, [12])
@@ -85,11 +85,21 @@ WITH_TWO_CHECKPOINTS = {
     "recipe": [8, 9],
     "offline": [-211.777, -129.043],
 }
+SINCE_FORMAT_2 = {
+    "ippo": [-28.089, -24.953],
+    "mappo": [-27.903, -24.848],
+    "mixed": [71.907, 9.28],
+    "qmix": [-95.763, -95.955],
+    "sac-discrete": [11, 9],
+    "sac-gru": [-151.608, -244.634],
+    "td3-gru": [-148.837, -246.384],
+    "xqc": [-176.185, -262.941],
+}
+STORED = [(name, version) for name in WITH_TWO_CHECKPOINTS for version in (1, 2)]
 
 
 @pytest.mark.slow(but=["recipe-2"])
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", WITH_TWO_CHECKPOINTS)
+@pytest.mark.parametrize(("name", "version"), [*STORED, *((name, 2) for name in SINCE_FORMAT_2)])
 def test_a_run_plays_and_resumes_as_in_its_release(name, version, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(FIXTURES)
     out = shutil.copytree(FIXTURES / f"format-{version}" / name, tmp_path / name)
@@ -100,12 +110,15 @@ def test_a_run_plays_and_resumes_as_in_its_release(name, version, tmp_path, monk
         if name == "recipe"
         else ta.load_agent(out)
     )
-    found = ta.evaluate(agent, ta.load(out, agent), env, 2, env_kwargs={"max_episode_steps": 30})
-    np.testing.assert_allclose(found, WITH_TWO_CHECKPOINTS[name], atol=0.005)
+    kwargs = config_of(out).get("env_kwargs", {}) | {"max_episode_steps": 30}
+    found = ta.evaluate(agent, ta.load(out, agent), env, 2, env_kwargs=kwargs)
+    np.testing.assert_allclose(found, (WITH_TWO_CHECKPOINTS | SINCE_FORMAT_2)[name], atol=0.005)
     own = [agent] if name == "recipe" else []
     again = ta.resume(out, *own, checkpoint="step:12", out=tmp_path / "again", **given).state
-    assert_close(again.select("params", "counters"), last.select("params", "counters"), atol=2e-5)
     longer = ta.resume(out, *own, steps=48, **given).state
+    if "groups" in last:
+        again, last, longer = (x["groups", "agent"] for x in (again, last, longer))
+    assert_close(again.select("params", "counters"), last.select("params", "counters"), atol=2e-5)
     assert any(not x.equal(last["params", k]) for k, x in longer["params"].items())
 
 
