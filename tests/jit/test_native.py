@@ -163,6 +163,17 @@ def test_where_loops_cant_be_built_they_run_in_python_and_that_is_said_once(monk
     assert notices == ["Loops will run in Python, which is slower: this system can't build them."]
 
 
+def test_if_inductor_fails_in_two_ways_the_first_is_named_too(monkeypatch):
+    errors = iter([ValueError("the cause"), ValueError("its consequence")])
+
+    def failing(module):
+        raise next(errors)
+
+    monkeypatch.setattr(compiling, "tuned_for_cpu", failing)
+    with pytest.raises(ta.InputError, match=r"its consequence.*the cause"):
+        ta.jit(lambda x: x.tan() * 7.125, "compiled")(torch.ones(2))
+
+
 def test_a_build_that_was_interrupted_is_tried_again(monkeypatch):
     (interrupted := Future()).set_exception(RuntimeError("the compiler was killed"))
     monkeypatch.setitem(building._SHIPPED, "loops", interrupted)

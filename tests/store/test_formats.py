@@ -140,6 +140,14 @@ def test_a_sweep_of_a_preset_is_found_finished_and_its_runs_resume(version, cli)
     assert ta.resume(run, steps=32).state["counters", "steps"] == 32
 
 
+def test_a_setting_that_was_added_since_had_its_default():
+    folder = FORMAT_1 / "a2c"
+    own = {"env": "CartPole-v1", "preset": False, "hidden": config_of(folder)["hidden"]}
+    assert "params" in ta.load(folder, ta.a2c(**own))
+    with pytest.raises(ta.InputError, match="minibatches = 1, and this agent has 2"):
+        ta.load(folder, ta.a2c(**own, minibatches=2))
+
+
 def test_a_sweep_of_format_1_is_found_finished(cli):
     shutil.copytree(FORMAT_1 / "sweep", "sweep")
     ranking = Path("sweep/results.csv").read_text()

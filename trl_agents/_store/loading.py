@@ -46,8 +46,9 @@ def load(
     if path.is_dir():
         state, saved = stored_state(folder := RunFolder(path), checkpoint)
         if agent is not None and folder.config_file.is_file() and not changed_code:
-            part = "" if origin_of(agent) else "policy"
-            identity.check_agent(folder, folder.read_config(), agent, part)
+            config, part = folder.read_config(), "" if origin_of(agent) else "policy"
+            identity.check_agent(folder, config, agent, part)
+            saved.facts.setdefault("agent", config.agent)
     elif checkpoint != "latest":
         raise InputError(f"{path} is one file. Only a run folder has checkpoints to choose from.")
     else:
@@ -190,8 +191,11 @@ def _check_plays_alike(path: Path, saved: Checkpoint, agent: Agent) -> None:
     if (origin := origin_of(agent)) is None:
         return
     schema = origin.recipe.schema
+    is_own = saved.facts.get("agent") == origin.recipe.name
+    then = consistency.fixed_settings(schema.stored(schema.defaults)) if is_own else {}
+    then |= saved.facts.get("settings", {})  # which lack any that were added since
     for name, value in consistency.fixed_settings(schema.stored(origin.values)).items():
-        trained = saved.facts.get("settings", {}).get(name, value)
+        trained = then.get(name, value)
         if trained != value and not (schema.can_vary(name) or name in origin.unfitted):
             raise InputError(
                 f"{path} was trained with {name} = {trained}, and this agent has {value}. "

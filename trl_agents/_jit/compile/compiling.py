@@ -174,7 +174,9 @@ def _with_python_wrapper(module: fx.GraphModule, on_cpu: bool, reason: str) -> K
             module = tuned_for_cpu(as_eager(module)) if on_cpu else as_eager(module)
             function, _ = inductor.compiled(module, options)
     except Exception as error:
-        raise _compile_error(error) from error
+        # A module of torch's that failed to load gives another error the second time.
+        earlier = "" if summary(error) in reason else reason
+        raise _compile_error(error, earlier) from error
     if reason:
         _say_once(f"Loops will run in Python, which is slower: {reason}.{if_untested()}")
     return InPython(function)
@@ -193,13 +195,14 @@ def _build_errors() -> Iterator[None]:
         raise UnsuitedError(f"building them failed ({summary(error)})") from error
 
 
-def _compile_error(error: Exception) -> CompileError:
+def _compile_error(error: Exception, earlier: str = "") -> CompileError:
     if "InvalidCxxCompiler" in summary(error):
         advice = _COMPILERS.get(sys.platform, "install g++ or clang++")
         return CompileError(f"Can't compile: no working C++ compiler was found ({advice}).")
     if isinstance(error, MovedNameError):
         return CompileError(f"Can't compile. {error}")
-    return CompileError(f"Can't compile: {summary(error)}.{if_untested()}")
+    note = f" Loops can't be machine code either: {earlier}." if earlier else ""
+    return CompileError(f"Can't compile: {summary(error)}.{note}{if_untested()}")
 
 
 _say_once = functools.cache(notify)
