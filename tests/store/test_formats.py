@@ -18,7 +18,7 @@ from toy_envs import counted_episodes, named_entries
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FORMAT_1 = FIXTURES / "format-1"
-OF_FORMAT_1 = [name for name in SHIPPED_RECIPES if not (FIXTURES / "format-2" / name).exists()]
+OF_FORMAT_1 = [name for name in SHIPPED_RECIPES if name not in ("ippo", "mappo", "qmix", "xqc")]
 WGAN_DATA = torch.arange(24.0).reshape(12, 2)
 SEEN = torch.arange(36.0).reshape(12, 3) / 64
 IQL_DATA = TensorDict({"observation": SEEN, "action": SEEN[:, :1]}, [12])

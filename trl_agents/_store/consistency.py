@@ -69,10 +69,14 @@ def fixed_settings(settings: SettingValues) -> SettingValues:
     return result
 
 
+def fixed_defaults(schema: Schema) -> SettingValues:
+    return fixed_settings(schema.stored(schema.defaults))
+
+
 def settings_since_added(config: Config) -> SettingValues:
     """What a checkpoint means by lacking a setting: its default, if the setting is one of ours."""
     schemas = [RunSettings.schema(), *_shipped_schema(config)]
-    return fixed_settings({n: x for s in schemas for n, x in s.stored(s.defaults).items()})
+    return {name: x for schema in schemas for name, x in fixed_defaults(schema).items()}
 
 
 def trained_config(

@@ -192,7 +192,7 @@ def _check_plays_alike(path: Path, saved: Checkpoint, agent: Agent) -> None:
         return
     schema = origin.recipe.schema
     is_own = saved.facts.get("agent") == origin.recipe.name
-    then = consistency.fixed_settings(schema.stored(schema.defaults)) if is_own else {}
+    then = consistency.fixed_defaults(schema) if is_own else {}
     then |= saved.facts.get("settings", {})  # which lack any that were added since
     for name, value in consistency.fixed_settings(schema.stored(origin.values)).items():
         trained = then.get(name, value)
