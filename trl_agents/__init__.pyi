@@ -15,7 +15,7 @@ from ._agent.agent import State as State
 from ._agent.compose import compose as compose
 from ._agent.teams.team import groups as groups
 from ._agent.teams.team import team as team
-from ._agent.update.phases import Phase as Phase
+from ._agent.update.phase import Phase as Phase
 from ._agent.update.stages import Stage as Stage
 from ._base.errors import InputError as InputError
 from ._base.errors import RunError as RunError

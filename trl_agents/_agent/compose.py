@@ -29,7 +29,8 @@ from trl_agents._agent.recurrent import discovery
 from trl_agents._agent.recurrent.recurrence import Recurrence
 from trl_agents._agent.update.advantages import Advantages
 from trl_agents._agent.update.learning import Learning
-from trl_agents._agent.update.phases import Phase, PhaseRunner
+from trl_agents._agent.update.phase import Phase
+from trl_agents._agent.update.phase_runner import PhaseRunner
 from trl_agents._agent.update.stages import Stage, StageRunner
 from trl_agents._agent.update.targets import TargetUpdate
 from trl_agents._agent.update.torch_optimizers import is_torchs

@@ -22,9 +22,8 @@ from trl_agents._agent.recurrent.recurrence import RECURRENT, Recurrence
 from trl_agents._agent.recurrent.unrolling import state_keys
 from trl_agents._agent.traits import ScheduleEntry, Traits
 from trl_agents._agent.update.learning import Learning
-from trl_agents._agent.update.phases import module_tensors
 from trl_agents._base.errors import InputError
-from trl_agents._bind.binding import bound, evaluating
+from trl_agents._bind.binding import bound, evaluating, module_tensors
 from trl_agents._settings.experience import DATA, REPLAY, ROLLOUTS
 from trl_agents._torch import tree
 from trl_agents._torch.randomness import KeyedRandomness

@@ -7,12 +7,25 @@ from typing import Any
 from torch import Tensor, nn
 
 from trl_agents._bind import attributes
-from trl_agents._bind.inventory import Inventory
+from trl_agents._bind.inventory import ROLES, Inventory
 from trl_agents._bind.torchrl_patches import branch_free, own_modes
 from trl_agents._torch import context, private, tree
 from trl_agents._torch.locks import LOCK
 from trl_agents._torch.patches import SET_DATA, Function, FunctionMode
 from trl_agents._torch.private import DisableTorchFunction
+from trl_agents._torch.tree import Nest
+
+
+def module_tensors(state: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Every tensor of a state that a module may use, by name."""
+    groups = (state.get(role, {}) for role in ROLES)
+    return {name: value for group in groups for name, value in group.items()}
+
+
+def with_values(state: Nest, values: Mapping[str, Tensor]) -> Nest:
+    """`state` with the values that modules left in their tensors."""
+    roles = [role for role in ("params", "buffers", "hyper") if role in state]
+    return state | {r: {name: values.get(name, x) for name, x in state[r].items()} for r in roles}
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trl_agents import explore, optim, random
 from trl_agents._agent.agent import Agent
 from trl_agents._agent.compose import compose
-from trl_agents._agent.update.phases import Phase
+from trl_agents._agent.update.phase import Phase
 from trl_agents._base.errors import InputError
 from trl_agents._bind.resetting import reset
 from trl_agents._envs.source import EnvLike, spaces_of

@@ -22,9 +22,14 @@ from torchrl.objectives.value import (
 from trl_agents import random
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.normalization import COUNTED
-from trl_agents._agent.update.phases import module_tensors, with_values
 from trl_agents._base import streams
-from trl_agents._bind.binding import Changes, bound, in_place_of_forward
+from trl_agents._bind.binding import (
+    Changes,
+    bound,
+    in_place_of_forward,
+    module_tensors,
+    with_values,
+)
 from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.torchrl_patches import is_altered
 from trl_agents._torch.context import with_gradients

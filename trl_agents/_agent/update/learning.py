@@ -15,13 +15,13 @@ from trl_agents._agent.normalization import Normalizer
 from trl_agents._agent.recurrent.recurrence import Recurrence
 from trl_agents._agent.update import reporting, time_order
 from trl_agents._agent.update.advantages import Advantages
-from trl_agents._agent.update.phases import PhaseRunner, Prepared, module_tensors, priority_key
+from trl_agents._agent.update.phase_runner import PhaseRunner, Prepared, priority_key
 from trl_agents._agent.update.skipping import when_due
 from trl_agents._agent.update.stages import StageRunner
 from trl_agents._agent.update.targets import TargetUpdate
 from trl_agents._base import streams
 from trl_agents._base.errors import InputError
-from trl_agents._bind.binding import bound, evaluating
+from trl_agents._bind.binding import bound, evaluating, module_tensors
 from trl_agents._bind.inventory import ROLES, Inventory
 from trl_agents._bind.noise import KeptNoise
 from trl_agents._datasets.transitions import STEPS

@@ -9,11 +9,10 @@ from tensordict import TensorDict, TensorDictBase
 from trl_agents import random
 from trl_agents._agent.batches import explain_missing_keys, tensors_of
 from trl_agents._agent.update import reporting
-from trl_agents._agent.update.phases import module_tensors
 from trl_agents._agent.update.skipping import when_due
 from trl_agents._base import streams
 from trl_agents._base.errors import InputError
-from trl_agents._bind.binding import DataAsCopy, bind_first_members, bound
+from trl_agents._bind.binding import DataAsCopy, bind_first_members, bound, module_tensors
 from trl_agents._bind.inventory import Inventory
 from trl_agents._envs.batch import REWARD
 from trl_agents._jit import part

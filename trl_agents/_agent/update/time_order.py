@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tensordict import TensorDictBase
 from torch import nn
 
-from trl_agents._agent.update.phases import Phase
+from trl_agents._agent.update.phase import Phase
 from trl_agents._base.errors import InputError
 from trl_agents._bind.attributes import is_of_library
 from trl_agents.losses._stock_facts import advantage_key, time_axis

@@ -11,7 +11,7 @@ from torchrl import compile_with_warmup
 from torchrl.objectives import HardUpdate, SoftUpdate, group_optimizers
 
 from trl_agents._agent.update.learning import Learning
-from trl_agents._agent.update.phases import PhaseRunner
+from trl_agents._agent.update.phase_runner import PhaseRunner
 from trl_agents._agent.update.stages import Stage, StageRunner
 from trl_agents._tools.benchmark.workloads import UnsupportedError
 from trl_agents.optim import BuiltinOptimizer

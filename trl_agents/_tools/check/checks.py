@@ -11,7 +11,7 @@ from trl_agents import random
 from trl_agents._agent.agent import Agent, State, check_is_agent
 from trl_agents._agent.composed import Composed
 from trl_agents._agent.update import time_order
-from trl_agents._agent.update.phases import PhaseRunner
+from trl_agents._agent.update.phase_runner import PhaseRunner
 from trl_agents._base import trials
 from trl_agents._base.errors import InputError, notify
 from trl_agents._datasets.source import DataLike, DataSource

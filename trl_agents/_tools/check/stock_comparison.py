@@ -14,10 +14,10 @@ from torch.nn.functional import one_hot
 
 from trl_agents._agent.normalization import COUNTED
 from trl_agents._agent.update.learning import Learning
-from trl_agents._agent.update.phases import PhaseRunner, module_tensors
+from trl_agents._agent.update.phase_runner import PhaseRunner
 from trl_agents._agent.update.stages import StageRunner
 from trl_agents._base.errors import notify, summary
-from trl_agents._bind.binding import written_in
+from trl_agents._bind.binding import module_tensors, written_in
 from trl_agents._jit import using_backend
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest

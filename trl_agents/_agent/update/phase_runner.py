@@ -1,12 +1,11 @@
-"""Phases: which outputs of the loss train which weights, and the gradient step itself."""
+"""A phase's gradient steps, on the tensors of one loss."""
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -15,16 +14,15 @@ from torch import Tensor, nn
 from trl_agents import random, schedules
 from trl_agents._agent.batches import explain_missing_keys
 from trl_agents._agent.update import reporting
-from trl_agents._agent.update.epochs import PRIORITY, Epochs, Until
+from trl_agents._agent.update.epochs import PRIORITY, Epochs
+from trl_agents._agent.update.phase import Phase, Weights
 from trl_agents._agent.update.torch_optimizers import Groups, TorchOptimizer, is_torchs
 from trl_agents._base import streams
 from trl_agents._base.errors import InputError, suggestion
-from trl_agents._bind.binding import bound
-from trl_agents._bind.inventory import ROLES, Inventory
+from trl_agents._bind.binding import bound, module_tensors, with_values
+from trl_agents._bind.inventory import Inventory
 from trl_agents._bind.noise import KeptNoise
 from trl_agents._jit import part
-from trl_agents._settings.fields import checked
-from trl_agents._settings.limits import STEPS_IN_A_ROW
 from trl_agents._torch import tree
 from trl_agents._torch.context import in_trace, with_gradients
 from trl_agents._torch.randomness import KeyedRandomness
@@ -32,14 +30,11 @@ from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import reports_absolute_error
 from trl_agents.optim import (
     BuiltinOptimizer,
-    Optimizer,
     Tensors,
     UserOptimizer,
     as_optimizer,
     norm_of,
 )
-
-Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
 Estimate = Callable[[Nest, TensorDictBase], TensorDictBase]  # gives a batch its advantages
 
@@ -57,70 +52,6 @@ class Prepared(NamedTuple):
     estimate: Estimate | None = None
     in_time: bool = False
     recurrent: bool = False
-
-
-@dataclass(frozen=True)
-class Phase:
-    """One part of an update. Phases run in order, each on the weights that the last one left.
-
-    Args:
-        objective: The output of the loss to minimise, or several to add up. None: every `loss*`.
-        weights: The modules or parameters to train. None: all of them, or those of a torch
-            optimizer.
-        optimizer: One from `ta.optim`, or any object with its `init` and `update`. Or an Adam,
-            AdamW, RMSprop or SGD from `torch.optim`, whose options are read when it is composed.
-        repeat: Passes over the batch. With `minibatches`, these are epochs.
-        minibatches: Shuffle the batch for each pass, and take a step on each of this many parts.
-        every: Run only on each `every`-th update.
-        reduction: What to do with an objective that has a value for each sample.
-        sequences: Cut minibatches of whole environments, so that each keeps its time axis. False
-            shuffles single steps. By default they are shuffled unless the loss may read time.
-        fresh_advantages: Estimate the advantages again before each pass.
-        until: From the state and a pass's mean metrics, to whether the later passes are dropped.
-    """
-
-    objective: str | Sequence[str] | None
-    weights: Weights | None
-    optimizer: Optimizer | torch.optim.Optimizer
-    _: KW_ONLY
-    repeat: int = 1
-    minibatches: int = 1
-    every: int = 1
-    reduction: Literal["mean", "sum"] = "mean"
-    sequences: bool | None = None
-    fresh_advantages: bool = False
-    until: Until | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("repeat", "minibatches", "every"):
-            object.__setattr__(self, name, checked(name, getattr(self, name), int, low=1))
-        if self.repeat * self.minibatches > STEPS_IN_A_ROW:
-            raise InputError(
-                f"A phase takes at most {STEPS_IN_A_ROW:,} steps on a batch, not {self.repeat:,} "
-                f"epochs (repeat) of {self.minibatches:,} minibatches."
-            )
-        if not (self.until is None or callable(self.until)):
-            raise InputError("until is a function of the state and the metrics.")
-        if self.reduction not in ("mean", "sum"):
-            raise InputError(f"reduction is 'mean' or 'sum', not {self.reduction!r}.")
-        if not is_torchs(self.optimizer):  # that is read once it is known which weights it has
-            as_optimizer(self.optimizer)
-
-    @property
-    def objectives(self) -> tuple[str, ...]:
-        return (self.objective,) if isinstance(self.objective, str) else tuple(self.objective or ())
-
-
-def module_tensors(state: Mapping[str, Tensors]) -> Tensors:
-    """Every tensor of a state that a module may use, by name."""
-    groups = (state.get(role, {}) for role in ROLES)
-    return {name: value for group in groups for name, value in group.items()}
-
-
-def with_values(state: Nest, values: Tensors) -> Nest:
-    """`state` with the values that modules left in their tensors."""
-    roles = [role for role in ("params", "buffers", "hyper") if role in state]
-    return state | {r: {name: values.get(name, x) for name, x in state[r].items()} for r in roles}
 
 
 class PhaseRunner:
