@@ -39,7 +39,10 @@ EVERYTHING = {
         {"normalize": True, "target_every": 7},
         {"n_step": 3, "prioritized": True, "buffer_size": 50},
     ),
-    "ddpg": ({"noise": "ou", "lr_decay_updates": 99}, {"envs": 3, "update_every": 2}),
+    "ddpg": (
+        {"noise": "ou", "lr_decay_updates": 99, "lr_end_fraction": 0.1},
+        {"envs": 3, "update_every": 2},
+    ),
     "a2c": ({"normalize": True}, {"seeds": 2}),
 }
 
