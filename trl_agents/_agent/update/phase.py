@@ -12,10 +12,7 @@ from trl_agents._agent.update.torch_optimizers import is_torchs
 from trl_agents._base.errors import InputError
 from trl_agents._settings.fields import checked
 from trl_agents._settings.limits import STEPS_IN_A_ROW
-from trl_agents.optim import (
-    Optimizer,
-    as_optimizer,
-)
+from trl_agents.optim import Optimizer, as_optimizer
 
 Weights = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 

@@ -28,13 +28,7 @@ from trl_agents._torch.context import in_trace, with_gradients
 from trl_agents._torch.randomness import KeyedRandomness
 from trl_agents._torch.tree import Nest
 from trl_agents.losses._stock_facts import reports_absolute_error
-from trl_agents.optim import (
-    BuiltinOptimizer,
-    Tensors,
-    UserOptimizer,
-    as_optimizer,
-    norm_of,
-)
+from trl_agents.optim import BuiltinOptimizer, Tensors, UserOptimizer, as_optimizer, norm_of
 
 Estimate = Callable[[Nest, TensorDictBase], TensorDictBase]  # gives a batch its advantages
 
